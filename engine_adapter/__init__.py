@@ -1,0 +1,1 @@
+"""One contract for every decode engine, an adapter for each server, and the bundled engine."""

@@ -1,0 +1,209 @@
+"""What the proxy may ask of an engine, whichever server is behind it.
+
+An adapter hides one wire format and states its abilities as data. Callers ask for an ability, never for a name.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import AsyncGenerator, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Json = dict[str, Any]
+Headers = Mapping[str, str]
+
+
+class EngineError(Exception):
+    """The engine refused, failed or could not be reached. `message` is fit to show to the client."""
+
+    def __init__(
+        self,
+        status: int,
+        message: str,
+        *,
+        code: str | None = None,
+        param: str | None = None,
+        retry_after: str | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.status, self.message, self.code, self.param, self.retry_after = status, message, code, param, retry_after
+
+
+@dataclass(frozen=True, slots=True)
+class Abilities:
+    takes_ids: bool = False
+    """`complete` takes a prompt of ids, and `tokenize`, `detokenize` and `single_tokens` work."""
+    returns_ids: bool = False
+    """Every generated id arrives in `Step.ids`."""
+    renders: bool = False
+    """`render` works."""
+    constraint: bool = False
+    """`complete` obeys `Generation.constraint`."""
+    json_schema: bool = False
+    """`complete` obeys `Generation.json_schema`, from the first token on."""
+    chat: bool = True
+    """`chat` works."""
+    continues_chat: bool = False
+    """`chat` can go on writing a final assistant message."""
+
+
+@dataclass(frozen=True, slots=True)
+class ModelCard:
+    """What a server says of one of its models."""
+
+    id: str
+    context_length: int | None = None
+    folder: str | None = None
+    """Where its tokenizer files can be read on this machine."""
+    template: str | None = None
+    """Its chat template, if the server shows it and it is Jinja."""
+    special_tokens: Mapping[str, str] = field(default_factory=dict)
+    """`bos_token` and `eos_token`, for a template rendered with no tokenizer files."""
+    model_type: str | None = None
+    reasoning_key: str = "reasoning"
+    """The key under which the server's own chat route sends reasoning."""
+    raw_obstacle: str | None = None
+    """Why `complete` cannot stand in for the chat route, if it cannot."""
+
+
+@dataclass(frozen=True, slots=True)
+class Sampling:
+    """None leaves a setting at the default of the server's chat route. Adapters refuse, by name, what they lack."""
+
+    max_tokens: int | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    seed: int | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    logit_bias: Mapping[int, float] | None = None
+    logprobs: int | None = None
+    """Report each token's log-probability, and this many of the likeliest tokens."""
+
+
+@dataclass(frozen=True, slots=True)
+class Constraint:
+    """Free reasoning, then a grammar. On the wire it is the request's `constraint` field, with these keys."""
+
+    grammar: str
+    """llguidance Lark. It never sees a reasoning token, and alone decides when a stop id may follow."""
+    phase: Literal["undecided", "reasoning", "grammar"] = "grammar"
+    """Where the prompt leaves off. While undecided, the first tokens must open reasoning or start the grammar."""
+    openers: Sequence[Sequence[int]] = ()
+    closers: Sequence[Sequence[int]] = ()
+    """Each ends reasoning. The first is written for a model that spends its budget or keeps trying to stop."""
+    budget: int | None = None
+    """The most tokens of reasoning."""
+
+
+@dataclass(frozen=True, slots=True)
+class Conversation:
+    """Messages and tools in the shapes of OpenAI Chat, for a server to render."""
+
+    messages: Sequence[Json]
+    tools: Sequence[Json] = ()
+    tool_choice: str | Json = "auto"
+    template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    reasoning_effort: str | None = None
+    continue_final: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Generation:
+    """How to generate one choice."""
+
+    model: ModelCard
+    sampling: Sampling = Sampling()
+    stop_ids: Collection[int] = ()
+    """Ids that end the turn, besides the model's own."""
+    markers: Collection[str] = ()
+    """Special tokens that must stay in the text."""
+    constraint: Constraint | None = None
+    json_schema: Json | None = None
+    extra: Mapping[str, Any] = field(default_factory=dict)
+    """Fields of the client's request that we do not know."""
+    headers: Headers = field(default_factory=dict)
+
+
+@dataclass(slots=True)
+class Logprob:
+    token: str
+    logprob: float
+    top: Sequence[tuple[str, float]] = ()
+
+
+@dataclass(slots=True)
+class CallPiece:
+    """Part of a call that the server parsed itself, exactly as it came."""
+
+    index: int | None
+    id: str | None
+    name: str | None
+    arguments: str
+
+
+@dataclass(slots=True)
+class Step:
+    """One event of the stream: any number of tokens."""
+
+    text: str
+    ids: Sequence[int] = ()
+    """Empty unless the engine `returns_ids`."""
+    logprobs: Sequence[Logprob] = ()
+    reasoning: str = ""
+    """Only from `chat`, like `calls`."""
+    calls: Sequence[CallPiece] = ()
+
+
+@dataclass(slots=True)
+class End:
+    """The last item of every stream that does not raise. Counts are None where the server gives none."""
+
+    reason: Literal["stop", "length"]
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+    cached_tokens: int | None = None
+
+
+Stream = AsyncGenerator[list[Step | End], None]
+"""Each list holds what one read brought. Closing the stream cancels the generation."""
+
+
+class Engine(ABC):
+    """Every method raises `EngineError`, and nothing else, for a fault of the server or the network."""
+
+    name: str
+    abilities: Abilities
+
+    @abstractmethod
+    async def models(self, headers: Headers) -> list[Json]:
+        """The entries of `/v1/models`. Loads no model."""
+
+    @abstractmethod
+    async def describe(self, model: str, headers: Headers) -> ModelCard: ...
+
+    @abstractmethod
+    def complete(self, prompt: Sequence[int] | str, generation: Generation) -> Stream:
+        """Continue a rendered prompt, which holds its own BOS, and return the raw output."""
+
+    @abstractmethod
+    def chat(self, conversation: Conversation, generation: Generation) -> Stream:
+        """Use the chat route, with as little parsing as the server allows. Output that it failed to parse is text."""
+
+    async def render(self, model: ModelCard, conversation: Conversation, headers: Headers) -> list[int] | str:
+        """The prompt that the chat route would use, BOS included: ids if the engine `takes_ids`, else text."""
+        raise NotImplementedError
+
+    async def tokenize(self, model: ModelCard, text: str, headers: Headers) -> list[int]:
+        """Special tokens in `text` become their ids, and none is added."""
+        raise NotImplementedError
+
+    async def detokenize(self, model: ModelCard, ids: Sequence[int], headers: Headers) -> str:
+        """Special tokens are spelled out."""
+        raise NotImplementedError
+
+    async def single_tokens(self, model: ModelCard, texts: Collection[str], headers: Headers) -> dict[str, int]:
+        """Those of `texts` that are one token each, with their ids."""
+        raise NotImplementedError

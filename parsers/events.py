@@ -1,0 +1,72 @@
+"""What a session reports, in the order that the model wrote it."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(slots=True)
+class Content:
+    text: str
+
+
+@dataclass(slots=True)
+class Reasoning:
+    text: str
+
+
+@dataclass(slots=True)
+class CallOpened:
+    """A call that streams live has its name. `Arguments` follow, then `Call`, `Damaged` or a cut-off `Note`."""
+
+    name: str
+
+
+@dataclass(slots=True)
+class Arguments:
+    """The next piece of a live call's JSON text."""
+
+    text: str
+
+
+@dataclass(slots=True)
+class Call:
+    """A complete call. `arguments` is the text of one JSON object; `start` is its opener's offset in the output."""
+
+    name: str
+    arguments: str
+    start: int = 0
+
+
+@dataclass(slots=True)
+class Damaged:
+    """Text that set out to be a call and cannot be read as one. `name` is known if the header was sound."""
+
+    text: str
+    start: int = 0
+    name: str | None = None
+
+
+@dataclass(slots=True)
+class Note:
+    """Something was repaired, or dropped. `kind` comes from a small fixed set, so that it can label a metric."""
+
+    kind: str
+    dropped: bool = False
+
+
+Event = Content | Reasoning | CallOpened | Arguments | Call | Damaged | Note
+
+
+def collect(events: Iterable[Event]) -> dict[str, Any]:
+    """Join events into one message. A damaged call's text is kept, as content."""
+    content, reasoning, calls = [], [], []
+    for event in events:
+        match event:
+            case Content(text) | Damaged(text):
+                content.append(text)
+            case Reasoning(text):
+                reasoning.append(text)
+            case Call(name, arguments):
+                calls.append({"name": name, "arguments": arguments})
+    return {"content": "".join(content) or None, "reasoning_content": "".join(reasoning) or None, "tool_calls": calls}

@@ -1,0 +1,1 @@
+"""The HTTP front: dialects, prompt building and the tool policy."""

@@ -1,0 +1,27 @@
+"""The one error that reaches a client. Each dialect gives it its own shape."""
+
+REQUIRED_CALL_MISSING = "required_tool_call_missing"
+INVALID_CALL = "invalid_tool_call"
+INVALID_OUTPUT = "invalid_structured_output"
+CONTEXT_LENGTH_EXCEEDED = "context_length_exceeded"
+
+
+class ApiError(Exception):
+    def __init__(
+        self,
+        status: int,
+        message: str,
+        *,
+        code: str | None = None,
+        param: str | None = None,
+        retry_after: str | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.status, self.message, self.code, self.param, self.retry_after = status, message, code, param, retry_after
+
+
+class TurnFailure(ApiError):
+    """The model did not do what the request demands. We have tried again already, so the client should not."""
+
+    def __init__(self, code: str, message: str) -> None:
+        super().__init__(422, message, code=code)

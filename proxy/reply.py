@@ -1,0 +1,86 @@
+"""The one event stream that every dialect translates out of.
+
+For each choice: any mix of reasoning, content and calls, then `Finished`. Nothing comes between a call's
+`CallBegan` and its `CallEnded` but its own `Arguments`. A failure is an `ApiError`, raised in place of the rest.
+"""
+
+from collections import Counter
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from engine_adapter.contract import Logprob
+from parsers.events import Arguments, Content, Reasoning
+from proxy.request import ToolCall
+
+__all__ = ["Arguments", "Content", "Reasoning"]
+
+FinishReason = Literal["stop", "length", "tool_calls"]
+
+
+@dataclass(slots=True)
+class CallBegan:
+    id: str
+    name: str
+    arguments: str
+    """All of them for a held call. Empty for a live one, whose `Arguments` follow."""
+
+
+@dataclass(slots=True)
+class CallEnded:
+    call: ToolCall
+
+
+@dataclass(slots=True)
+class Logprobs:
+    """For the tokens generated since the last such event."""
+
+    tokens: Sequence[Logprob]
+
+
+@dataclass(slots=True)
+class Usage:
+    """Of one choice. Every choice reports the same prompt."""
+
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    completion_tokens: int = 0
+    reasoning_tokens: int = 0
+
+
+@dataclass(slots=True)
+class Finished:
+    reason: FinishReason
+    usage: Usage
+    stop_string: str | None = None
+
+
+ReplyEvent = Content | Reasoning | CallBegan | Arguments | CallEnded | Logprobs | Finished
+
+Emit = Callable[[int, list[ReplyEvent]], Awaitable[None]]
+"""Takes a choice's index and its next events. Awaiting it is what holds a fast engine to a slow client's pace."""
+
+
+@dataclass(slots=True)
+class Attempt:
+    """One generation, as the parser saw it. Kept only when captures are on."""
+
+    prompt: str
+    pieces: list[str] = field(default_factory=list)
+    """The raw output, token by token where the engine shows tokens. Text that we wrote for the model is included."""
+    finish: str | None = None
+
+
+@dataclass(slots=True)
+class Report:
+    """What happened to one choice, for logs, metrics and captures. Filled in as the turn runs."""
+
+    usage: Usage = field(default_factory=Usage)
+    first_token_at: float | None = None
+    """On the clock of `time.monotonic`."""
+    finish: FinishReason | None = None
+    repairs: Counter[str] = field(default_factory=Counter)
+    dropped: Counter[str] = field(default_factory=Counter)
+    recoveries: Counter[str] = field(default_factory=Counter)
+    """Continuations that we started, by cause. Like repairs and drops, the keys are a small fixed set."""
+    attempts: list[Attempt] = field(default_factory=list)

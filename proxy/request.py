@@ -1,0 +1,65 @@
+"""The one request that every dialect translates into."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from engine_adapter.contract import Json, Sampling
+
+
+@dataclass(frozen=True, slots=True)
+class Tool:
+    name: str
+    description: str | None = None
+    parameters: Json | None = None
+    strict: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class ToolChoice:
+    mode: Literal["none", "auto", "required"] = "auto"
+    names: frozenset[str] | None = None
+    """The permitted tools: one for a named choice, several for `allowed_tools`, None for all."""
+    parallel: bool = True
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: str
+    """JSON text. In history it may be empty or broken."""
+
+
+@dataclass(frozen=True, slots=True)
+class Message:
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | list[Json] = ""
+    """Text, or Chat content parts when one of them is not text."""
+    reasoning: str | None = None
+    calls: Sequence[ToolCall] = ()
+    call_id: str | None = None
+    """The call that a tool message answers."""
+    name: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    model: str | None
+    messages: Sequence[Message]
+    tools: Sequence[Tool] = ()
+    tool_choice: ToolChoice = ToolChoice()
+    sampling: Sampling = field(default_factory=Sampling)
+    n: int = 1
+    stop: Sequence[str] = ()
+    stream: bool = False
+    output_schema: Json | None = None
+    """The answer must be JSON that fits this schema."""
+    prefill: bool = False
+    """The last message is the assistant's, and the model goes on writing it."""
+    thinking: bool | None = None
+    reasoning_effort: str | None = None
+    reasoning_budget: int | None = None
+    template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    extra: Mapping[str, Any] = field(default_factory=dict)
+    """Chat fields that we do not know. A foreign upstream gets them; the bundled engine refuses them."""
