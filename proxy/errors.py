@@ -1,5 +1,10 @@
 """The one error that reaches a client. Each dialect gives it its own shape."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from engine_adapter.contract import EngineError
+
 REQUIRED_CALL_MISSING = "required_tool_call_missing"
 INVALID_CALL = "invalid_tool_call"
 INVALID_OUTPUT = "invalid_structured_output"
@@ -25,3 +30,14 @@ class TurnFailure(ApiError):
 
     def __init__(self, code: str, message: str) -> None:
         super().__init__(422, message, code=code)
+
+
+@contextmanager
+def engine_errors() -> Iterator[None]:
+    """Pass an engine's error on with its status, message and `Retry-After`."""
+    try:
+        yield
+    except EngineError as error:
+        raise ApiError(
+            error.status, error.message, code=error.code, param=error.param, retry_after=error.retry_after
+        ) from error
