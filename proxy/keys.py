@@ -1,0 +1,22 @@
+"""What the middleware and the handlers leave on an HTTP request for each other."""
+
+from typing import TYPE_CHECKING
+
+from aiohttp import web
+
+from engine_adapter.contract import Headers
+from proxy.errors import ApiError
+
+if TYPE_CHECKING:
+    from proxy.gateway import Job
+
+REQUEST_ID = web.RequestKey("request_id", str)
+
+UPSTREAM_HEADERS: web.RequestKey[Headers] = web.RequestKey("upstream_headers")
+"""The end-to-end headers, with the right credential. They say nothing of the body: no `Content-*`, no `Accept*`."""
+
+JOB: "web.RequestKey[Job]" = web.RequestKey("job")
+"""Set once the request is prepared."""
+
+ERROR = web.RequestKey("error", ApiError)
+"""Set on any failure, also one that was reported inside a stream."""

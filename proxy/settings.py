@@ -1,0 +1,179 @@
+"""Every setting, declared once. The flags, the environment variables and docs/settings.md are made from this."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal
+from urllib.parse import urlsplit
+
+import orjson
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ByteSize,
+    ConfigDict,
+    Field,
+    FilePath,
+    NonNegativeFloat,
+    PositiveFloat,
+    PositiveInt,
+)
+
+from engine_adapter.local.options import EngineOptions
+
+
+def _json_text(value: object) -> object:
+    return orjson.loads(value) if isinstance(value, str) else value
+
+
+def _http_url(text: str) -> str:
+    url = urlsplit(text)
+    if url.scheme not in ("http", "https") or not url.hostname or url.port == 0 or url.query or url.fragment:
+        raise ValueError("expected a URL such as http://127.0.0.1:8000")
+    return text.rstrip("/")
+
+
+def _origin(text: str) -> str:
+    url = urlsplit(text)
+    if text != "*" and (not url.scheme or not url.netloc or url.path.strip("/")):
+        raise ValueError("expected an origin such as https://chat.example.com, or *")
+    return text.rstrip("/").lower()
+
+
+def _key(text: str) -> str:
+    key = text.strip()
+    if not key or not key.isascii() or not key.isprintable():
+        raise ValueError("a key must be printable ASCII, and not empty")
+    return key
+
+
+def _route(text: str) -> str:
+    if not text.startswith("/") or "{" in text or "}" in text:
+        raise ValueError("expected a path such as /tokenize")
+    return text
+
+
+def _store(text: str) -> str:
+    if text not in ("memory", "off") and urlsplit(text).scheme not in ("redis", "rediss", "unix"):
+        raise ValueError("expected memory, off or a URL such as redis://127.0.0.1:6379")
+    return text
+
+
+def _known_format(name: str) -> str:
+    import parsers  # not at the top, to keep --help quick
+
+    parsers.find_format(name)
+    return name
+
+
+Key = Annotated[str, AfterValidator(_key)]
+Size = Annotated[ByteSize, Field(gt=0)]
+MIB = 2**20
+
+
+class Listening(BaseModel):
+    """Listening"""
+
+    host: str = Field("127.0.0.1", min_length=1, description="The address to listen on.")
+    port: int = Field(8080, ge=0, le=65535, description="The port to listen on; 0 takes a free one.")
+
+
+class Access(BaseModel):
+    """Access"""
+
+    api_key: list[Key] = Field(
+        [], repr=False, description="A key that callers must send, on every route but the probes and metrics."
+    )
+    allow_origin: list[Annotated[str, AfterValidator(_origin)]] = Field(
+        [], description="A web origin whose pages may call us; * allows all. Other browser requests are refused."
+    )
+
+
+class ExistingServer(BaseModel):
+    """An existing server"""
+
+    upstream: Annotated[str, AfterValidator(_http_url)] | None = Field(
+        None, description="URL of an inference server, with or without /v1. Without it, the bundled engine runs."
+    )
+    upstream_key: Key | None = Field(
+        None,
+        repr=False,
+        description="The upstream's key, for discovery. With --api-key, it also replaces callers' credentials.",
+    )
+    mode: Literal["auto", "raw", "chat"] = Field(
+        "auto", description="raw sends a rendered prompt; chat uses the server's chat route; auto prefers raw."
+    )
+    tokenizer: str | None = Field(
+        None, description="The model's tokenizer, as a Hugging Face id or a folder, where it cannot be discovered."
+    )
+    pass_route: list[Annotated[str, AfterValidator(_route)]] = Field(
+        [], description="A further path to pass to the upstream untouched."
+    )
+    connect_timeout: PositiveFloat = Field(10, description="Seconds to connect to the engine.")
+    first_token_timeout: PositiveFloat = Field(900, description="Seconds to the first token: queue and prefill.")
+    stall_timeout: PositiveFloat = Field(300, description="Seconds between tokens.")
+
+
+class Parsing(BaseModel):
+    """Prompts and parsing"""
+
+    format: Annotated[str, AfterValidator(_known_format)] | None = Field(
+        None, description="The model's output format; see `tokensieve formats`. By default it is detected."
+    )
+    chat_template: FilePath | None = Field(None, description="A Jinja file to use in place of the model's template.")
+    chat_template_kwargs: Annotated[dict[str, Any], BeforeValidator(_json_text)] = Field(
+        {}, description="Default template variables, as a JSON object."
+    )
+    stream_arguments: bool = Field(
+        False, description="Stream a call's arguments as they are written, instead of sending the call once complete."
+    )
+    reasoning_key: Literal["reasoning", "reasoning_content"] | None = Field(
+        None, description="The Chat field that carries reasoning. By default, the one that the upstream uses."
+    )
+    keep_alive: PositiveFloat = Field(10, description="Seconds of silence in a stream before a keep-alive event.")
+
+
+class Storing(BaseModel):
+    """Stored responses"""
+
+    store: Annotated[str, AfterValidator(_store)] = Field(
+        "memory",
+        repr=False,
+        description="Where Responses are kept: memory, off, or a redis:// URL that replicas share.",
+    )
+    store_max_bytes: Size = Field(ByteSize(128 * MIB), description="The most that the memory store holds.")
+    store_ttl: PositiveInt = Field(86_400, description="Seconds that a stored response is kept.")
+
+
+class Limits(BaseModel):
+    """Limits"""
+
+    max_requests: PositiveInt = Field(4096, description="The most requests in progress at once.")
+    max_body_bytes: Size = Field(ByteSize(32 * MIB), description="The largest request body.")
+    max_depth: PositiveInt = Field(128, le=200, description="The deepest nesting of JSON in a request.")
+    max_tools: PositiveInt = Field(1024, description="The most tools in a request.")
+    max_schema_bytes: Size = Field(ByteSize(MIB), description="The largest JSON schema in a request.")
+    max_choices: PositiveInt = Field(128, description="The largest n.")
+    max_held_chars: PositiveInt = Field(8_000_000, description="The most output held back while a call is written.")
+    max_event_bytes: Size = Field(ByteSize(16 * MIB), description="The largest event in the engine's stream.")
+
+
+class Operating(BaseModel):
+    """Operation"""
+
+    drain_delay: NonNegativeFloat = Field(
+        0, description="Seconds after SIGTERM in which readiness fails but new requests are still served."
+    )
+    grace_period: NonNegativeFloat = Field(25, description="Seconds that running requests then get to finish.")
+    log_level: Literal["debug", "info", "warning", "error"] = Field(
+        "info", description="The least severe lines to log; requests are logged at info."
+    )
+    capture: Path | None = Field(
+        None, description="A folder in which to record each request's prompt, raw output and result."
+    )
+    capture_max_bytes: Size = Field(ByteSize(256 * MIB), description="Past this, the oldest captures are deleted.")
+
+
+class Settings(Operating, Limits, Storing, EngineOptions, Parsing, ExistingServer, Access, Listening):
+    """Pydantic lists inherited fields from the last base to the first."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, hide_input_in_errors=True)
