@@ -1,0 +1,204 @@
+"""Any OpenAI-compatible server, and the base of every adapter: a subclass holds only what differs.
+
+Chat requests carry OpenAI's fields alone, since some servers reject any other. Completions are in vLLM's dialect,
+which only the operator can vouch for.
+"""
+
+import asyncio
+import re
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import asdict
+from typing import Any, ClassVar
+
+from engine_adapter import faults
+from engine_adapter.contract import (
+    Abilities,
+    Conversation,
+    Engine,
+    EngineError,
+    Generation,
+    Headers,
+    Json,
+    ModelCard,
+    Sampling,
+    Stream,
+)
+from engine_adapter.readers import ChatReader, CompletionReader
+from engine_adapter.salvage import salvaging
+from engine_adapter.transport import Transport, parse_object
+
+_GUESSED_ROOM = 32768
+"""The limit sent when neither the client nor the server names one: left out, it would be 16."""
+_STATED_CONTEXT = re.compile(r"(?:context length (?:is |of |\()|max_model_len\D{0,20})(\d+)")
+
+
+class Generic(Engine):
+    name = "an OpenAI-compatible server"
+    abilities = Abilities(takes_ids=True, returns_ids=True)
+
+    prefix = "/v1"
+    locked_route = "/v1/models"
+    """A cheap route that needs the server's key, if it has one."""
+    sampling_names: ClassVar[Mapping[str, str | None]] = {}
+    """The server's names for fields of `Sampling`, where they differ. None marks one that it lacks."""
+    raw_fields: ClassVar[Json] = {
+        "add_special_tokens": False,
+        "skip_special_tokens": False,
+        "spaces_between_special_tokens": False,
+        "return_token_ids": True,
+    }
+    """What makes completions raw."""
+
+    def __init__(self, transport: Transport, context_length: int | None = None) -> None:
+        self.transport = transport
+        self.context_length = context_length
+        """The operator's figure, which overrides the server's."""
+
+    async def models(self, headers: Headers) -> list[Json]:
+        return await list_models(self.transport, self.prefix, headers)
+
+    async def describe(self, model: str, headers: Headers) -> ModelCard:
+        entry = await self.entry(model, headers)
+        return ModelCard(
+            model,
+            self.context_length or entry.get("max_model_len"),
+            raw_obstacle="the server is not known to return raw tokens (if it does, give --tokenizer)",
+        )
+
+    async def revision(self, entry: Json, headers: Headers) -> object:
+        """Something cheap to learn that changes whenever the model's card would."""
+        return [entry.get(key) for key in ("root", "parent", "max_model_len")]
+
+    async def entry(self, model: str, headers: Headers) -> Json:
+        return next((entry for entry in await self.models(headers) if entry["id"] == model), {})
+
+    def complete(self, prompt: Sequence[int] | str, generation: Generation) -> Stream:
+        def within_stated_context(body: Json, error: EngineError) -> Json | None:
+            stated = _STATED_CONTEXT.search(error.message) if error.code == faults.OVERFLOW else None
+            if stated is None or isinstance(prompt, str):
+                return None
+            return body | {"max_tokens": self.limit(prompt, generation, int(stated[1]))}
+
+        body, reader = self.completion_body(prompt, generation), CompletionReader(generation.sampling.logprobs)
+        path = f"{self.prefix}/completions"
+        return self.transport.stream(path, body, generation.headers, reader, within_stated_context)
+
+    def chat(self, conversation: Conversation, generation: Generation) -> Stream:
+        return salvaging(self.chat_stream(conversation, generation))
+
+    def chat_stream(self, conversation: Conversation, generation: Generation) -> Stream:
+        body, reader = self.chat_body(conversation, generation), ChatReader(generation.sampling.logprobs)
+        return self.transport.stream(
+            f"{self.prefix}/chat/completions", body, generation.headers, reader, self.amend_chat
+        )
+
+    def amend_chat(self, body: Json, error: EngineError) -> Json | None:
+        """A limit that does not fit beside the prompt is dropped: the context, which is smaller, then ends the turn."""
+        return without(body, "max_tokens") if error.code == faults.OVERFLOW else None
+
+    def completion_body(self, prompt: Sequence[int] | str, generation: Generation) -> Json:
+        return self.common_body(generation) | present(
+            prompt=prompt,
+            max_tokens=self.limit(prompt, generation, generation.model.context_length),
+            logprobs=generation.sampling.logprobs,
+            stop_token_ids=sorted(generation.stop_ids) or None,
+            **self.raw_fields,
+        )
+
+    def chat_body(self, conversation: Conversation, generation: Generation) -> Json:
+        body = self.common_body(generation) | self.conversation_fields(conversation)
+        if conversation.tools and conversation.tool_choice != "auto":
+            body["tool_choice"] = self.tool_choice(conversation.tool_choice)
+        if (top := generation.sampling.logprobs) is not None:
+            body |= present(logprobs=True, top_logprobs=top or None)
+        return body
+
+    def common_body(self, generation: Generation) -> Json:
+        body = {**generation.extra, **self.sampling_fields(generation.sampling), "model": generation.model.id}
+        if generation.json_schema is not None:
+            schema = {"name": "output", "schema": generation.json_schema}
+            body["response_format"] = {"type": "json_schema", "json_schema": schema}
+        return body | {"stream": True, "stream_options": {"include_usage": True}}
+
+    def conversation_fields(self, conversation: Conversation) -> Json:
+        return present(
+            messages=conversation.messages,
+            tools=conversation.tools or None,
+            chat_template_kwargs=conversation.template_kwargs or None,
+            reasoning_effort=conversation.reasoning_effort,
+        )
+
+    def tool_choice(self, choice: str | Json) -> str | Json:
+        """The nearest choice that the server takes and that keeps every tool in the prompt."""
+        return choice
+
+    def sampling_fields(self, sampling: Sampling) -> Json:
+        """All but `logprobs`, which each route spells in its own way."""
+        fields = present(**asdict(sampling))
+        if bias := fields.pop("logit_bias", None):
+            fields["logit_bias"] = {str(id): amount for id, amount in bias.items()}
+        for field in fields:
+            if self.sampling_names.get(field, field) is None:
+                raise faults.unsupported(field, self.name)
+        return {self.sampling_names.get(field) or field: value for field, value in without(fields, "logprobs").items()}
+
+    def limit(self, prompt: Sequence[int] | str, generation: Generation, context_length: int | None) -> int | None:
+        wanted = generation.sampling.max_tokens
+        if context_length is None:
+            return wanted or _GUESSED_ROOM
+        if isinstance(prompt, str):
+            return min(wanted or context_length, context_length)
+        if (room := context_length - len(prompt)) < 1:
+            message = (
+                f"The prompt has {len(prompt)} tokens, and the model's maximum context length is {context_length}."
+            )
+            raise EngineError(400, message, code=faults.OVERFLOW, param="messages")
+        return min(wanted or room, room)
+
+    async def tokenize(self, model: ModelCard, text: str, headers: Headers) -> list[int]:
+        return await self.ask_ids({"model": model.id, "prompt": text, "add_special_tokens": False}, headers)
+
+    async def detokenize(self, model: ModelCard, ids: Sequence[int], headers: Headers) -> str:
+        return await self.ask_text("/detokenize", {"model": model.id, "tokens": ids}, "prompt", headers)
+
+    async def single_tokens(self, model: ModelCard, texts: Collection[str], headers: Headers) -> dict[str, int]:
+        found = await asyncio.gather(*(self.tokenize(model, text, headers) for text in texts))
+        return {text: ids[0] for text, ids in zip(texts, found, strict=True) if len(ids) == 1}
+
+    async def ask_ids(self, body: Json, headers: Headers, path: str = "/tokenize") -> list[int]:
+        ids = (await self.transport.ask(path, headers, body)).get("tokens")
+        if not isinstance(ids, list):
+            raise EngineError(501, f"The upstream's answer to {path} holds no tokens.")
+        return ids
+
+    async def ask_text(self, path: str, body: Json, key: str, headers: Headers) -> str:
+        text = (await self.transport.ask(path, headers, body)).get(key)
+        if not isinstance(text, str):
+            raise EngineError(501, f"The upstream's answer to {path} holds no `{key}`.")
+        return text
+
+    async def ask_optional(self, path: str, headers: Headers) -> Json:
+        """For a route that only some versions or settings have."""
+        try:
+            return await self.transport.ask(path, headers)
+        except EngineError as error:
+            if error.status in (400, 403, 404, 405, 501):
+                return {}
+            raise
+
+
+async def list_models(transport: Transport, prefix: str, headers: Headers) -> list[Json]:
+    path = f"{prefix}/models"
+    listing = parse_object(path, await transport.fetch(path, headers, seconds=transport.timeouts.connect))
+    entries = listing.get("data") or []
+    if not isinstance(entries, list) or not all(isinstance(e, dict) and isinstance(e.get("id"), str) for e in entries):
+        raise faults.broken(f"The upstream's answer to {path} is not a list of models.")
+    return entries
+
+
+def present(**fields: Any) -> Json:
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def without(fields: Json, *names: str) -> Json:
+    return {name: value for name, value in fields.items() if name not in names}

@@ -1,0 +1,136 @@
+"""Readers turn one server's events into steps. A stream has ended well only when its reader has seen a finish reason.
+
+These two read OpenAI's shapes. An event of an unexpected shape may raise anything; the transport reports it.
+"""
+
+from abc import ABC, abstractmethod
+from typing import Any, Literal
+
+from engine_adapter import faults
+from engine_adapter.codec import dumps, loads, loads_exactly
+from engine_adapter.contract import CallPiece, End, Json, Logprob, Step
+
+Reason = Literal["stop", "length"]
+
+_REASONS: dict[str, Reason] = {
+    **dict.fromkeys(("stop", "eos", "eos_token", "word", "stop_sequence", "tool_calls", "function_call"), "stop"),
+    **dict.fromkeys(("length", "limit", "model_length", "repetition"), "length"),
+}
+
+
+class Reader(ABC):
+    __slots__ = ("done", "reason", "top", "usage")
+
+    def __init__(self, top: int | None = None) -> None:
+        self.top = top or 0
+        """How many of the likeliest tokens were asked for. Servers may send more."""
+        self.reason: Reason | None = None
+        self.usage: tuple[int | None, int | None, int | None] = (None, None, None)
+        """Prompt, completion and cached tokens."""
+        self.done = False
+        """No more events will come."""
+
+    @abstractmethod
+    def read(self, payload: bytes) -> Step | None: ...
+
+    def finish(self, reason: str) -> None:
+        if reason not in _REASONS:
+            raise faults.broken(f"The upstream gave up on the generation (finish reason {reason!r}).")
+        self.reason = _REASONS[reason]
+
+    def end(self) -> End:
+        if self.reason is None:
+            raise faults.broken("The upstream's stream ended with no finish reason, so the reply is incomplete.")
+        return End(self.reason, *self.usage)
+
+    def logprobs(self, entries: list[Json] | None) -> list[Logprob]:
+        """From the shape of OpenAI Chat, which llama.cpp and Ollama use too."""
+        return [
+            Logprob(
+                entry["token"],
+                entry["logprob"],
+                [(other["token"], other["logprob"]) for other in entry.get("top_logprobs") or ()][: self.top],
+            )
+            for entry in entries or ()
+        ]
+
+
+class _ChoiceReader(Reader):
+    __slots__ = ()
+
+    def choice(self, payload: bytes) -> Any:
+        if payload == b"[DONE]":
+            self.done = True
+            return None
+        event = loads(payload)
+        if usage := event.get("usage"):
+            cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
+            self.usage = (usage.get("prompt_tokens"), usage.get("completion_tokens"), cached)
+        if event.get("error"):
+            raise faults.from_json(event)
+        choices = event.get("choices")
+        if not choices:
+            if event.get("object") == "error":
+                raise faults.from_json(event)
+            return None
+        choice = choices[0]
+        if reason := choice.get("finish_reason"):
+            self.finish(reason)
+        return choice
+
+
+class CompletionReader(_ChoiceReader):
+    __slots__ = ()
+
+    def read(self, payload: bytes) -> Step | None:
+        choice = self.choice(payload)
+        if choice is None:
+            return None
+        step = Step(text_of(choice.get("text")), choice.get("token_ids") or ())
+        if logprobs := choice.get("logprobs"):
+            step.logprobs = self.logprobs(logprobs["content"]) if "content" in logprobs else self._columns(logprobs)
+        return step if step.text or step.ids or step.logprobs else None
+
+    def _columns(self, logprobs: Json) -> list[Logprob]:
+        tokens = logprobs["tokens"]
+        tops = logprobs.get("top_logprobs") or [None] * len(tokens)
+        return [
+            Logprob(token, logprob, sorted((top or {}).items(), key=lambda other: -other[1])[: self.top])
+            for token, logprob, top in zip(tokens, logprobs["token_logprobs"], tops, strict=True)
+        ]
+
+
+class ChatReader(_ChoiceReader):
+    __slots__ = ()
+
+    def read(self, payload: bytes) -> Step | None:
+        choice = self.choice(payload)
+        if choice is None:
+            return None
+        key = "delta" if "delta" in choice else "message"
+        delta = choice.get(key) or {}
+        step = Step(text_of(delta.get("content")))
+        step.reasoning = text_of(delta.get("reasoning_content") or delta.get("reasoning"))
+        if delta.get("tool_calls"):
+            step.calls = call_pieces(loads_exactly(payload)["choices"][0][key]["tool_calls"])
+        if logprobs := choice.get("logprobs"):
+            step.logprobs = self.logprobs(logprobs.get("content"))
+        return step if step.text or step.reasoning or step.calls or step.logprobs else None
+
+
+def text_of(value: object) -> str:
+    if isinstance(value, str):
+        return value
+    if value is None:
+        return ""
+    raise TypeError("text is not a string")
+
+
+def call_pieces(calls: list[Json]) -> list[CallPiece]:
+    pieces = []
+    for call in calls:
+        function = call.get("function") or {}
+        arguments = function.get("arguments")
+        text = dumps(arguments).decode() if isinstance(arguments, dict | list) else text_of(arguments)
+        pieces.append(CallPiece(call.get("index"), call.get("id"), function.get("name"), text))
+    return pieces

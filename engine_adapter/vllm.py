@@ -1,0 +1,77 @@
+"""vLLM: ids in and out of `/v1/completions`, and the operator's own prompt from `/tokenize`."""
+
+import asyncio
+from dataclasses import replace
+
+from engine_adapter.contract import Abilities, Conversation, EngineError, Generation, Headers, Json, ModelCard, Stream
+from engine_adapter.folders import readable_folder
+from engine_adapter.generic import Generic, without
+
+
+class Vllm(Generic):
+    name = "vLLM"
+    abilities = Abilities(takes_ids=True, returns_ids=True, renders=True, json_schema=True, continues_chat=True)
+
+    _has_parser = True
+    """No route tells. The first refusal does."""
+
+    async def describe(self, model: str, headers: Headers) -> ModelCard:
+        entry = await self.base_entry(model, headers)
+        tokenizer = await self.ask_optional("/tokenizer_info", headers)
+        template = tokenizer.get("chat_template")
+        return ModelCard(
+            model,
+            self.context_length or entry.get("max_model_len"),
+            folder=await asyncio.to_thread(readable_folder, entry.get("root")),
+            template=template if isinstance(template, str) else None,
+            special_tokens={k: tokenizer[k] for k in ("bos_token", "eos_token") if isinstance(tokenizer.get(k), str)},
+        )
+
+    async def base_entry(self, model: str, headers: Headers) -> Json:
+        """A LoRA adapter has the tokenizer and the context of its parent."""
+        entry = await self.entry(model, headers)
+        return (await self.entry(entry["parent"], headers) if entry.get("parent") else None) or entry
+
+    async def render(self, model: ModelCard, conversation: Conversation, headers: Headers) -> list[int] | str:
+        if effort := conversation.reasoning_effort:
+            # The chat route makes these two variables of the field, which `/tokenize` lacks.
+            variables = {
+                "enable_thinking": effort != "none",
+                **conversation.template_kwargs,
+                "reasoning_effort": effort,
+            }
+            conversation = replace(conversation, template_kwargs=variables, reasoning_effort=None)
+        return await self.ask_ids({"model": model.id, **self.conversation_fields(conversation)}, headers)
+
+    def conversation_fields(self, conversation: Conversation) -> Json:
+        fields = super().conversation_fields(conversation)
+        if conversation.continue_final:
+            fields |= {"continue_final_message": True, "add_generation_prompt": False}
+        return fields
+
+    def chat(self, conversation: Conversation, generation: Generation) -> Stream:
+        return self.chat_stream(conversation, generation)
+
+    def chat_body(self, conversation: Conversation, generation: Generation) -> Json:
+        body = super().chat_body(conversation, generation)
+        if conversation.tools and not self._has_parser:
+            body["tool_choice"] = "none"
+        return body | {"skip_special_tokens": False, "spaces_between_special_tokens": False}
+
+    def amend_chat(self, body: Json, error: EngineError) -> Json | None:
+        if "--tool-call-parser" not in error.message:
+            return super().amend_chat(body, error)
+        # With no parser, only `none` is accepted. It still renders the tools, and leaves the output as it is.
+        self._has_parser = False
+        return body | {"tool_choice": "none"}
+
+
+class TensorRt(Generic):
+    """vLLM's names, but an unknown field is an error, and ids come only in place of text."""
+
+    name = "TensorRT-LLM"
+    abilities = Abilities(takes_ids=True, json_schema=True)
+    raw_fields = without(Generic.raw_fields, "return_token_ids")
+
+    def chat_body(self, conversation: Conversation, generation: Generation) -> Json:
+        return super().chat_body(conversation, generation) | {"skip_special_tokens": False}

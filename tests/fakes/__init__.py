@@ -1,0 +1,27 @@
+"""Scripted inference servers. Each follows its real server's wire format, traps included.
+
+    folder = build_tokenizer(tmp_path, markers=["<tool_call>", "</tool_call>"])
+    async with FakeVllm(folder) as fake:  # or `with fake.in_thread():`, for a client that blocks
+        fake.script("Hello", Script("Cut off", per_chunk=ALL, finish="length"))
+        ...  # point the proxy at fake.url
+        assert fake.generations[0].prompt.endswith("assistant\\n")
+
+See `Script` for what a reply can do, and `FakeServer` for what a server records.
+"""
+
+from tests.fakes.script import ALL, Refusal, Script
+from tests.fakes.vllm import FakeBundled, FakeMinimal, FakeVllm
+from tests.fakes.vocabulary import CHATML, HERMES, Vocabulary, build_tokenizer
+
+__all__ = [
+    "ALL",
+    "CHATML",
+    "HERMES",
+    "FakeBundled",
+    "FakeMinimal",
+    "FakeVllm",
+    "Refusal",
+    "Script",
+    "Vocabulary",
+    "build_tokenizer",
+]

@@ -1,0 +1,34 @@
+"""What a fake server does with one request for a generation."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+ALL = 10**9
+
+
+@dataclass
+class Script:
+    output: str | Sequence[int | str] = ""
+    """Text, ids, or a mix. The limit and the stop ids of the request cut it, as they would cut a model."""
+    per_chunk: int = 1
+    finish: str = "stop"
+    """`stop` adds the model's EOS. Any other reason is sent as it is."""
+    delay: float = 0
+    """Seconds between the headers and the first chunk."""
+    pause: float = 0
+    """Seconds after each chunk."""
+    fault: str | None = None
+    """What follows the output in place of a finish: `reset`, `end` (a clean one), `error` (an event) or `stall`."""
+    error: str = "The engine fell over"
+    deltas: Sequence[dict] = ()
+    """On a chat route, what the server's own parser sends after the output, in the shape of OpenAI's deltas."""
+
+
+@dataclass
+class Refusal:
+    """An HTTP error in place of a stream. `message` goes out in the server's own error shape, `html` as a page."""
+
+    status: int
+    message: str = "Refused"
+    headers: dict = field(default_factory=dict)
+    html: str | None = None
