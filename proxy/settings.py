@@ -1,7 +1,7 @@
 """Every setting, declared once. The flags, the environment variables and docs/settings.md are made from this."""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
 import orjson
@@ -16,6 +16,7 @@ from pydantic import (
     NonNegativeFloat,
     PositiveFloat,
     PositiveInt,
+    model_validator,
 )
 
 from engine_adapter.local.options import EngineOptions
@@ -177,3 +178,9 @@ class Settings(Operating, Limits, Storing, EngineOptions, Parsing, ExistingServe
     """Pydantic lists inherited fields from the last base to the first."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, hide_input_in_errors=True)
+
+    @model_validator(mode="after")
+    def _one_engine(self) -> Self:
+        if self.mode == "chat" and not self.upstream:
+            raise ValueError("--mode chat needs --upstream: the bundled engine has no chat route")
+        return self

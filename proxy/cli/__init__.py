@@ -1,0 +1,135 @@
+"""The command line. What a user can get wrong ends in one line, and each command imports only what it runs."""
+
+import os
+from collections.abc import Coroutine
+from importlib.util import find_spec
+from pathlib import Path
+from typing import IO, Any, Literal, TypeVar
+
+import click
+from pydantic import Field
+
+from engine_adapter.contract import EngineError
+from engine_adapter.local.options import EngineOptions
+from proxy.cli.flags import Flag, flags_of
+from proxy.errors import ApiError
+from proxy.settings import Listening, Settings
+from proxy.terminal import visible
+
+Result = TypeVar("Result")
+
+
+class Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:
+            raise  # click ends quietly on this one
+        except (ApiError, EngineError, OSError) as error:
+            raise click.ClickException(visible(" ".join(str(error).split()))) from None
+        except click.UsageError as error:
+            error.ctx = None  # which leaves out the usage text
+            raise
+
+
+@click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
+@click.version_option(package_name="tokensieve")
+def main() -> None:
+    """Turn an open model's raw tokens into clean reasoning, text and tool calls."""
+    os.environ.setdefault(
+        "TRANSFORMERS_NO_ADVISORY_WARNINGS", "1"
+    )  # such as that torch is absent, as it is meant to be
+
+
+@main.add_command
+@flags_of(Settings)
+def serve(settings: Settings) -> None:
+    """Serve the Chat, Responses and Messages APIs, from the bundled engine or in front of --upstream."""
+    if not settings.upstream:
+        _need_engine_extra()
+    from proxy.server import lifecycle, logs
+
+    logs.configure(settings.log_level)
+    _run(lifecycle.serve(settings))
+
+
+class EngineSettings(EngineOptions, Listening):
+    port: int = Field(8000, ge=1, le=65535, description="The port to listen on.")
+
+
+@main.add_command
+@flags_of(EngineSettings)
+def engine(settings: EngineSettings) -> None:
+    """Run the bundled engine alone, as a server of raw completions."""
+    _need_engine_extra()
+    from engine_adapter.local import server
+    from proxy.server import logs
+
+    logs.configure("info")
+    server.serve(settings, settings.host, settings.port)
+
+
+@main.add_command
+@flags_of(Settings)
+def doctor(settings: Settings) -> None:
+    """Check tool calling on --upstream, directly and through the proxy. Takes the flags of serve."""
+    if not settings.upstream:
+        raise click.UsageError("doctor needs --upstream URL.")
+    from proxy.doctor import run
+    from proxy.server import logs
+
+    logs.configure("error")
+    raise SystemExit(_run(run(settings)))
+
+
+@main.command()
+@click.option("--format", "name", cls=Flag, required=True, metavar="NAME", help="See `tokensieve formats`.")
+@click.option(
+    "--tools",
+    cls=Flag,
+    type=click.File("rb"),
+    help="A JSON list of tools, or a request body. Without it, every marked call is read.",
+)
+@click.option("--prompt", cls=Flag, default="", help="The end of the prompt, if it leaves reasoning or a message open.")
+@click.option("--finish", cls=Flag, type=click.Choice(["stop", "length"]), default="stop", help="How the output ended.")
+@click.argument("file", type=click.File("rb"), default="-")
+def parse(name: str, tools: IO[bytes] | None, prompt: str, finish: Literal["stop", "length"], file: IO[bytes]) -> None:
+    """Parse a model's raw output, from FILE or standard input, and print the result as JSON."""
+    from proxy.cli.parse import parse_file
+
+    click.echo(parse_file(name, tools, prompt, finish, file))
+
+
+@main.command()
+def formats() -> None:
+    """List the output formats, and the models that use each."""
+    from parsers import FORMATS
+
+    width = max(map(len, FORMATS))
+    for name, format in FORMATS.items():
+        click.echo(f"{name:{width}}  {format.models}")
+
+
+@main.command()
+@click.option("--format", "name", cls=Flag, metavar="NAME", help="Parse with this format instead of the recorded one.")
+@click.argument("file", type=click.Path(exists=True, dir_okay=False, path_type=Path))
+def replay(name: str | None, file: Path) -> None:
+    """Parse a capture again, and show the raw tokens beside the result."""
+    from proxy.cli.replay import show
+
+    show(file, name)
+
+
+def _run(work: Coroutine[Any, Any, Result]) -> Result:
+    import uvloop
+
+    return uvloop.run(work)
+
+
+def _need_engine_extra() -> None:
+    if find_spec("torch") is None:
+        from proxy.cli.install import engine_command
+
+        raise click.ClickException(
+            f"The bundled engine is not installed. Use --upstream URL, or install it with: {engine_command()}"
+        )

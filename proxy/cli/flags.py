@@ -1,0 +1,115 @@
+"""A settings model becomes flags and environment variables. Click gathers the text, and pydantic judges it."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import wraps
+from pathlib import Path
+from typing import Any, Literal, TypeVar, get_args, get_origin
+
+import click
+from pydantic import BaseModel, ByteSize, ValidationError
+from pydantic.fields import FieldInfo
+
+Model = TypeVar("Model", bound=BaseModel)
+
+_METAVARS = {ByteSize: "SIZE", int: "N", float: "SECONDS", Path: "PATH", dict: "JSON"}
+
+
+class Flag(click.Option):
+    """Every flag is also `TOKENSIEVE_<FLAG>`."""
+
+    def __init__(self, declarations: list[str], **attributes: Any) -> None:
+        super().__init__(declarations, envvar=variable_name(declarations[0]), **attributes)
+
+    def resolve_envvar_value(self, ctx: click.Context) -> str | None:
+        value = super().resolve_envvar_value(ctx)
+        # Kubernetes sets TOKENSIEVE_PORT=tcp://... in every pod near a Service named tokensieve.
+        return None if self.name == "port" and value and "://" in value else value
+
+
+def variable_name(flag: str) -> str:
+    return "TOKENSIEVE_" + flag.removeprefix("--").replace("-", "_").upper()
+
+
+def flag_name(field_name: str) -> str:
+    return "--" + field_name.replace("_", "-")
+
+
+@dataclass(frozen=True)
+class Setting:
+    """A field, in the words that --help and the settings reference use for it."""
+
+    name: str
+    field: FieldInfo
+
+    @property
+    def repeats(self) -> bool:
+        return get_origin(self.field.annotation) is list
+
+    @property
+    def metavar(self) -> str:
+        kinds = list(_kinds(self.field.annotation))
+        if bool in kinds:
+            return ""
+        if choices := next((get_args(kind) for kind in kinds if get_origin(kind) is Literal), None):
+            return "|".join(choices)
+        return next((word for kind, word in _METAVARS.items() if kind in kinds), "TEXT")
+
+    @property
+    def default(self) -> str:
+        default = self.field.default
+        if isinstance(default, ByteSize):
+            return default.human_readable().replace(".0", "")
+        return "" if default is False or default in (None, [], {}) else str(default)
+
+    def option(self) -> Flag:
+        notes = "  May be repeated." if self.repeats else f"  [default: {self.default}]" if self.default else ""
+        return Flag(
+            [flag_name(self.name)],
+            default=None,
+            is_flag=not self.metavar,
+            multiple=self.repeats,
+            metavar=self.metavar,
+            help=f"{self.field.description}{notes}",
+        )
+
+
+def _kinds(annotation: Any) -> Iterator[Any]:
+    yield from (annotation, get_origin(annotation))
+    for argument in get_args(annotation):
+        yield from _kinds(argument)
+
+
+def flags_of(model: type[Model]) -> Callable[[Callable[[Model], None]], click.Command]:
+    """Make a command of a function that takes the validated model."""
+
+    def decorate(function: Callable[[Model], None]) -> click.Command:
+        @wraps(function)
+        def run(**values: Any) -> None:
+            try:
+                settings = model(**{name: value for name, value in values.items() if value not in (None, ())})
+            except ValidationError as error:
+                raise BadSetting(error) from None
+            function(settings)
+
+        options: list[click.Parameter] = [Setting(*item).option() for item in model.model_fields.items()]
+        epilog = "Every flag is also an environment variable: --api-key is TOKENSIEVE_API_KEY."
+        return click.command(params=options, epilog=epilog)(run)
+
+    return decorate
+
+
+class BadSetting(click.ClickException):
+    """Names the flag or variable, and not its value, which may be a secret."""
+
+    exit_code = 2
+
+    def __init__(self, error: ValidationError) -> None:
+        first = error.errors()[0]
+        message = first["msg"].removeprefix("Value error, ")
+        if first["loc"]:
+            name = str(first["loc"][0])
+            source = click.get_current_context().get_parameter_source(name)
+            flag = flag_name(name)
+            message = f"{variable_name(flag) if source is click.core.ParameterSource.ENVIRONMENT else flag}: {message}"
+        super().__init__(message)

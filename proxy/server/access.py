@@ -1,0 +1,90 @@
+"""Who may call us, and which of their headers go on. Our own keys never leave this process."""
+
+from hashlib import sha256
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from proxy import keys
+from proxy.errors import ApiError
+from proxy.settings import Settings
+
+_CREDENTIALS = ("authorization", "x-api-key")
+_HOP_BY_HOP = frozenset({"connection", "keep-alive", "te", "trailer", "transfer-encoding", "upgrade"})
+_SETTLED_HERE = frozenset({"host", "expect", "origin"})
+_NOT_FORWARDED = _HOP_BY_HOP | _SETTLED_HERE
+_NOT_FORWARDED_PREFIXES = ("proxy-", "content-", "accept")
+
+
+def _fingerprint(header: str) -> bytes:
+    """Keys are compared by hash, so that the time taken says nothing of them."""
+    key = header[7:] if header[:7].lower() == "bearer " else header
+    return sha256(key.strip().encode(errors="replace")).digest()
+
+
+def _end_to_end(request: web.Request) -> dict[str, str]:
+    named = {name.strip() for name in ",".join(request.headers.getall("Connection", ())).lower().split(",")}
+    headers: dict[str, str] = {}
+    for spelled, value in request.headers.items():
+        name = spelled.lower()
+        if name in _NOT_FORWARDED or name in named or name.startswith(_NOT_FORWARDED_PREFIXES):
+            continue
+        if value.isascii():  # HTTP gives other bytes no meaning, and client libraries refuse them
+            headers[name] = f"{headers[name]}{'; ' if name == 'cookie' else ', '}{value}" if name in headers else value
+    return headers
+
+
+class Keys:
+    def __init__(self, settings: Settings) -> None:
+        self._ours = {_fingerprint(key) for key in settings.api_key}
+        self._upstream_key = settings.upstream_key
+
+    @web.middleware
+    async def check(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        headers = _end_to_end(request)
+        if self._ours:
+            if not any(_fingerprint(headers.get(name, "")) in self._ours for name in _CREDENTIALS):
+                message = "Missing or wrong API key. Send it as `Authorization: Bearer KEY` or as `x-api-key: KEY`."
+                raise ApiError(401, message, code="invalid_api_key")
+            headers = {name: value for name, value in headers.items() if _fingerprint(value) not in self._ours}
+            if self._upstream_key:
+                headers.pop("x-api-key", None)
+                headers["authorization"] = f"Bearer {self._upstream_key}"
+        if key := headers.get("x-api-key"):
+            # Anthropic's clients send only this header, and the routes that we call read only the other.
+            headers.setdefault("authorization", f"Bearer {key}")
+        request[keys.UPSTREAM_HEADERS] = headers
+        return await handler(request)
+
+
+class Origins:
+    """We serve no pages, so every request with an `Origin` is foreign, even one that a rebound name makes look ours."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._allowed = frozenset(settings.allow_origin)
+
+    def _allows(self, origin: str) -> bool:
+        return "*" in self._allowed or origin.lower() in self._allowed
+
+    @web.middleware
+    async def check(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        origin = request.headers.get("Origin")
+        if origin is None:
+            return await handler(request)
+        if not self._allows(origin):
+            raise ApiError(403, "Requests from this origin are refused (--allow-origin).", code="origin_not_allowed")
+        if request.method == "OPTIONS":
+            permitted = {
+                "Access-Control-Allow-Methods": "GET, POST, DELETE",
+                "Access-Control-Allow-Headers": request.headers.get("Access-Control-Request-Headers", ""),
+                "Access-Control-Max-Age": "600",
+            }
+            return web.Response(status=204, headers=permitted)
+        return await handler(request)
+
+    async def label(self, request: web.Request, response: web.StreamResponse) -> None:
+        origin = request.headers.get("Origin")
+        if origin is not None and self._allows(origin):
+            response.headers["Access-Control-Allow-Origin"] = origin
+            response.headers["Access-Control-Expose-Headers"] = "*"
+            response.headers.add("Vary", "Origin")

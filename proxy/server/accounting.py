@@ -1,0 +1,79 @@
+"""Every request gets an id, an answer in its own dialect whatever goes wrong, one log line and one count."""
+
+import logging
+import re
+import time
+from uuid import uuid4
+
+from aiohttp import web
+from aiohttp.typedefs import Handler, Middleware
+
+from proxy import keys
+from proxy.errors import ApiError, engine_errors
+from proxy.exchange import error_response
+from proxy.server.metrics import Metrics
+from proxy.server.outcome import Outcome
+
+log = logging.getLogger(__name__)
+
+CLIENT_LEFT = 499
+"""nginx's status for it. It is counted and logged, never sent."""
+_CALLERS_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
+_HEADERS_SENT = web.RequestKey("headers_sent", bool)
+
+
+def accounting(metrics: Metrics) -> Middleware:
+    @web.middleware
+    async def account(request: web.Request, handler: Handler) -> web.StreamResponse:
+        arrival, status = time.monotonic(), CLIENT_LEFT
+        given = request.headers.get("X-Request-Id", "")
+        request[keys.REQUEST_ID] = given if _CALLERS_ID.fullmatch(given) else f"req_{uuid4().hex}"
+        try:
+            response = await handler(request)
+            status = response.status
+            return response
+        finally:
+            outcome = Outcome.of(request, status, arrival)
+            metrics.record(outcome)
+            fields = {"id": request[keys.REQUEST_ID], "method": request.method, **outcome.log_fields()}
+            log.info("request", extra={"fields": fields})
+
+    return account
+
+
+async def label(request: web.Request, response: web.StreamResponse) -> None:
+    request[_HEADERS_SENT] = True
+    if request_id := request.get(keys.REQUEST_ID):
+        response.headers["X-Request-Id"] = response.headers["Request-Id"] = request_id  # OpenAI's name, and Anthropic's
+    if response.status == 401:
+        response.headers.setdefault("WWW-Authenticate", "Bearer")
+
+
+@web.middleware
+async def shape_errors(request: web.Request, handler: Handler) -> web.StreamResponse:
+    try:
+        with engine_errors():
+            return await handler(request)
+    except Exception as caught:
+        if isinstance(caught, ConnectionError) and (request.transport is None or request.transport.is_closing()):
+            return web.Response(status=CLIENT_LEFT)
+        error = request[keys.ERROR] = _as_api_error(request, caught)
+        if request.get(_HEADERS_SENT) and request.transport:
+            request.transport.abort()  # a broken reply must not look whole
+        return error_response(request, error)
+
+
+def _as_api_error(request: web.Request, error: Exception) -> ApiError:
+    match error:
+        case ApiError():
+            return error
+        case web.HTTPRequestEntityTooLarge():
+            message = f"The request body is over the limit of {request.client_max_size} bytes (--max-body-bytes)."
+            return ApiError(413, message, code="request_too_large")
+        case web.HTTPException():
+            return ApiError(error.status, f"{error.reason}: {request.method} {request.rel_url.raw_path}")
+        case web.RequestPayloadError():
+            return ApiError(400, "The request body is cut off, or does not match its Content-Encoding.")
+    request_id = request.get(keys.REQUEST_ID)
+    log.error("unexpected error", exc_info=error, extra={"fields": {"id": request_id}})
+    return ApiError(500, f"Internal error. The server's log has more, under {request_id}.", code="internal_error")

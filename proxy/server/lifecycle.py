@@ -1,0 +1,116 @@
+"""Start-up and shutdown. The port is taken before anything slow begins, and the engine outlives every stream."""
+
+import asyncio
+import gc
+import logging
+import os
+import resource
+import signal
+import socket
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from ipaddress import ip_address
+
+from aiohttp import web
+
+from engine_adapter.local.supervisor import Supervisor
+from engine_adapter.upstream import Timeouts, Upstream
+from proxy.server.app import Service
+from proxy.settings import Settings
+from proxy.store import open_store
+
+log = logging.getLogger(__name__)
+
+_BACKLOG = 4096
+_LAST_WRITE_SECONDS = 1.0
+"""For a stream that was cut off to send its error event."""
+
+
+def connect(settings: Settings, engine_socket: str | None = None) -> Upstream:
+    return Upstream(
+        settings.upstream or "http://engine",
+        key=settings.upstream_key,
+        socket=engine_socket,
+        timeouts=Timeouts(settings.connect_timeout, settings.first_token_timeout, settings.stall_timeout),
+        context_length=settings.context_length,
+        max_event_bytes=settings.max_event_bytes,
+    )
+
+
+@asynccontextmanager
+async def serving(settings: Settings) -> AsyncIterator[str]:
+    """Run the whole proxy, and give its URL. Leaving normally drains it; leaving by an exception cuts it off."""
+    async with AsyncExitStack() as stack:
+        listener = stack.enter_context(_listen(settings.host, settings.port))
+        supervisor = None if settings.upstream else Supervisor(settings)
+        if supervisor:
+            stack.push_async_callback(supervisor.stop)
+        upstream, store = connect(settings, supervisor.socket if supervisor else None), open_store(settings)
+        stack.push_async_callback(upstream.close)
+        stack.push_async_callback(store.close)
+        service = Service(settings, upstream, store)
+
+        # Cancelling the handler of a client that has left is what cancels its generation.
+        runner = web.AppRunner(
+            service.application(), handler_cancellation=True, access_log=None, shutdown_timeout=_LAST_WRITE_SECONDS
+        )
+        await runner.setup()
+        stack.push_async_callback(runner.cleanup)
+        stack.callback(service.traffic.cut_off)
+        site = web.SockSite(runner, listener, backlog=_BACKLOG)
+        await site.start()
+
+        await service.gateway.load_local()
+        if supervisor:
+            await supervisor.start()
+            await service.gateway.warm_up()
+            service.probes.discovered = True
+        else:
+            stack.callback(asyncio.create_task(service.probes.discover(service.gateway, settings)).cancel)
+        service.traffic.opened.set()
+        log.info("Serving on %s", site.name)
+        if not settings.api_key and not ip_address(listener.getsockname()[0]).is_loopback:
+            log.warning("There is no --api-key, so all who reach this port can use what the engine allows them.")
+        yield site.name
+
+        log.info("Shutting down; requests in progress: %d", len(service.traffic))
+        service.probes.stopping = True
+        await asyncio.sleep(settings.drain_delay)
+        await service.traffic.drain(settings.grace_period)
+
+
+async def serve(settings: Settings) -> None:
+    """Serve until a signal. The first drains; another, or one during start-up, stops at once."""
+    _allow_many_sockets()
+    main, stop, started = asyncio.current_task(), asyncio.Event(), False
+    assert main is not None
+
+    def on_signal() -> None:
+        if stop.is_set() or not started:
+            main.cancel()
+        stop.set()
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, on_signal)
+    with suppress(asyncio.CancelledError):
+        async with serving(settings):
+            started = True
+            gc.freeze()  # or each full collection would stall every stream to walk the libraries' objects
+            await stop.wait()
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        address = socket.getaddrinfo(host, port, family, socket.SOCK_STREAM)[0][4]
+        return socket.create_server(address, family=family, backlog=_BACKLOG, dualstack_ipv6=host == "::")
+    except OSError as error:
+        cause = error.strerror if isinstance(error, socket.gaierror) else os.strerror(error.errno or 0)
+        raise OSError(f"Cannot listen on {host}:{port}: {cause}. Choose another --host or --port.") from error
+
+
+def _allow_many_sockets() -> None:
+    """Each stream takes two, and the usual soft limit is 1,024."""
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    with suppress(ValueError):  # macOS refuses its own unlimited hard limit
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

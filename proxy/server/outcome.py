@@ -1,0 +1,67 @@
+"""How a request ended, in counts and fixed words. It is all that logs and metrics see, so they can leak no text."""
+
+import time
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+from aiohttp import web
+
+from proxy import keys
+from proxy.errors import ApiError
+
+
+@dataclass(slots=True)
+class Outcome:
+    route: str
+    """The pattern, not the path."""
+    status: int
+    """Of the error, if there was one, even when it came after a 200 had been sent."""
+    seconds: float
+    error: ApiError | None
+    model: str | None = None
+    format: str | None = None
+    first_token_seconds: float | None = None
+    tokens: Counter[str] = field(default_factory=Counter)
+    finishes: Counter[str] = field(default_factory=Counter)
+    repairs: Counter[str] = field(default_factory=Counter)
+    dropped: Counter[str] = field(default_factory=Counter)
+    recoveries: Counter[str] = field(default_factory=Counter)
+
+    @classmethod
+    def of(cls, request: web.Request, status: int, arrival: float) -> Self:
+        resource, error = request.match_info.route.resource, request.get(keys.ERROR)
+        route = resource.canonical if resource else "other"
+        outcome = cls(route, error.status if error else status, time.monotonic() - arrival, error)
+        if (job := request.get(keys.JOB)) is None:
+            return outcome
+        outcome.model, outcome.format = job.model, job.format.name
+        firsts = (report.first_token_at - arrival for report in job.reports if report.first_token_at is not None)
+        outcome.first_token_seconds = min(firsts, default=None)
+        for report in job.reports:
+            usage = report.usage
+            outcome.tokens |= Counter(prompt=usage.prompt_tokens, cached=usage.cached_tokens)  # shared by the choices
+            outcome.tokens += Counter(completion=usage.completion_tokens, reasoning=usage.reasoning_tokens)
+            outcome.finishes.update([report.finish] if report.finish else [])
+            outcome.repairs += report.repairs
+            outcome.dropped += report.dropped
+            outcome.recoveries += report.recoveries
+        return outcome
+
+    def log_fields(self) -> dict[str, Any]:
+        first = self.first_token_seconds
+        fields = {
+            "route": self.route,
+            "status": self.status,
+            "error": self.error and self.error.code,
+            "ms": round(self.seconds * 1000, 1),
+            "first_token_ms": first and round(first * 1000, 1),
+            "model": self.model,
+            "format": self.format,
+            "tokens": dict(self.tokens),
+            "finishes": dict(self.finishes),
+            "repairs": dict(self.repairs),
+            "dropped": dict(self.dropped),
+            "recoveries": dict(self.recoveries),
+        }
+        return {name: value for name, value in fields.items() if value not in (None, {})}

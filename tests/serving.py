@@ -1,0 +1,105 @@
+"""The whole proxy, for end-to-end tests: on the test's own event loop, or as a child process."""
+
+import asyncio
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import asynccontextmanager, contextmanager
+from pathlib import Path
+
+import httpx
+from prometheus_client.parser import text_string_to_metric_families
+
+from proxy.server.lifecycle import serving
+from proxy.settings import Settings
+
+TOKENSIEVE = str(Path(sys.executable).with_name("tokensieve"))
+CLIENT = httpx.Client(trust_env=False)
+
+
+@asynccontextmanager
+async def in_process(**settings):
+    """Gives the URL, without /v1. Requests may be sent at once; /readyz may take a moment."""
+    given = {name: str(value) if isinstance(value, Path) else value for name, value in settings.items()}
+    async with serving(Settings(**{"port": 0, "grace_period": 0, **given})) as url:
+        yield url
+
+
+async def until(condition, seconds=10):
+    """Wait for a condition, which may be a coroutine function."""
+    async with asyncio.timeout(seconds):
+        while True:
+            result = condition()
+            if await result if asyncio.iscoroutine(result) else result:
+                return
+            await asyncio.sleep(0.01)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def environment(**variables):
+    """Ours, without any setting that the developer has exported."""
+    return {name: value for name, value in os.environ.items() if not name.startswith("TOKENSIEVE_")} | variables
+
+
+def samples(text):
+    """A metrics page as {'name{label=value}': number}."""
+    return {
+        sample.name + "".join(f"{{{key}={value}}}" for key, value in sorted(sample.labels.items())): sample.value
+        for family in text_string_to_metric_families(text)
+        for sample in family.samples
+    }
+
+
+class Child(subprocess.Popen):
+    """A server process. `output()` is all that it has printed."""
+
+    def __init__(self, command, port, env=None):
+        self.url = f"http://127.0.0.1:{port}"
+        self._output = tempfile.TemporaryFile()  # noqa: SIM115
+        super().__init__(list(map(str, command)), env=env, stdout=self._output, stderr=subprocess.STDOUT)
+
+    def __exit__(self, *error):
+        self.send_signal(signal.SIGTERM)
+        try:
+            self.wait(30)
+        finally:
+            self.kill()
+
+    def output(self):
+        descriptor = self._output.fileno()
+        return os.pread(descriptor, os.fstat(descriptor).st_size, 0).decode(errors="replace")
+
+    def log(self):
+        return [json.loads(line) for line in self.output().splitlines() if line.startswith("{")]
+
+    def metrics(self):
+        return samples(CLIENT.get(f"{self.url}/metrics").text)
+
+    def wait_for(self, path, seconds=180):
+        deadline = time.monotonic() + seconds
+        while self.poll() is None and time.monotonic() < deadline:
+            try:
+                if CLIENT.get(self.url + path).is_success:
+                    return self
+            except httpx.TransportError:
+                pass
+            time.sleep(0.02)
+        raise AssertionError(f"{path} did not answer:\n{self.output()}")
+
+
+@contextmanager
+def child(*arguments, ready="/health", **variables):
+    """Run `tokensieve ARGUMENTS --port FREE`, and wait for the route `ready`. This blocks: a server that the child
+    needs must not live on the calling thread's event loop."""
+    port = free_port()
+    with Child([TOKENSIEVE, *arguments, "--port", port], port, environment(**variables)) as process:
+        yield process.wait_for(ready) if ready else process
