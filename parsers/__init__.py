@@ -1,0 +1,19 @@
+"""Parser sessions: a model's raw output in, reasoning, content and calls out."""
+
+from parsers.declaration import Format
+from parsers.events import collect
+from parsers.formats import FORMATS, find_format
+from parsers.session import Session, Vocabulary, open_session
+from parsers.storage import dump_format, load_format
+
+__all__ = [
+    "FORMATS",
+    "Format",
+    "Session",
+    "Vocabulary",
+    "collect",
+    "dump_format",
+    "find_format",
+    "load_format",
+    "open_session",
+]

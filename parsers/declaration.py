@@ -1,0 +1,128 @@
+"""A format is data: markers, headers with named holes, and a kind of body.
+
+Every string is spelled as the model writes it. Whitespace around a marker is framing: it is written exactly, and
+read leniently. The holes are `{name}`, `{key}`, `{type}`, `{id}` and `{index}`.
+"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Between:
+    opener: str
+    closer: str
+
+
+@dataclass(frozen=True)
+class JsonBody:
+    """The arguments, as one JSON object."""
+
+    kind: Literal["json"] = "json"
+
+
+@dataclass(frozen=True)
+class EnvelopeBody:
+    """A JSON object that holds the name and the arguments. With no `name_key`, the name is its only key."""
+
+    name_key: str | None = "name"
+    arguments_key: str = "arguments"
+    array: bool = False
+    id_key: str | None = None
+    kind: Literal["envelope"] = "envelope"
+
+
+@dataclass(frozen=True)
+class TagsBody:
+    """One tagged parameter after another. Strings are written raw, so their type comes from the schema."""
+
+    opener: str
+    closer: str
+    variants: tuple[str, ...] = ()
+    string_type: str = "string"
+    other_type: str | None = None
+    """With `string_type`, what the `{type}` hole says. None stands for JSON's own names of types."""
+    null: str = "null"
+    quote: Between | None = None
+    """Encloses a string that holds markup."""
+    kind: Literal["tags"] = "tags"
+
+
+@dataclass(frozen=True)
+class LiteralBody:
+    """Like a JSON object, with bare keys and with `quote` on both sides of a raw string."""
+
+    quote: str
+    kind: Literal["literal"] = "literal"
+
+
+@dataclass(frozen=True)
+class PythonBody:
+    """A list of Python calls with keyword arguments."""
+
+    kind: Literal["python"] = "python"
+
+
+Body = JsonBody | EnvelopeBody | TagsBody | LiteralBody | PythonBody
+
+
+@dataclass(frozen=True)
+class Call:
+    opener: str
+    body: Body
+    closer: str = ""
+    variants: tuple[str, ...] = ()
+    """Other openers that models write. They are read, and never written."""
+
+
+@dataclass(frozen=True)
+class Section:
+    """One way of writing a turn's calls."""
+
+    call: Call
+    opener: str = ""
+    closer: str = ""
+    separator: str | None = ""
+    """What stands between two calls, or None if a turn has only one."""
+    required: bool = False
+    """Without the opener there is no call."""
+
+
+@dataclass(frozen=True)
+class Messages:
+    """A turn made of messages, each routed by its header: `start`, a route, `body`, the text, `end`."""
+
+    start: str
+    body: str
+    end: str
+    reasoning: str
+    answer: str
+    calls: tuple[str, ...]
+    """The routes of a message to a tool."""
+    channel: str | None = None
+    content_type: str | None = None
+    namespace: str = ""
+    """What the name of a request's tool begins with. Any other recipient is built in."""
+
+
+@dataclass(frozen=True)
+class Format:
+    name: str
+    models: str = ""
+    calls: tuple[Section, ...] = ()
+    """Every spelling is read. The first is the one that we write."""
+    reasoning: tuple[Between, ...] = ()
+    answer: Between | None = None
+    messages: Messages | None = None
+    ends: tuple[str, ...] = ()
+    """What a model writes when its turn is over."""
+    call_id: str = "call{index:05d}"
+    """The ids that the model saw in training."""
+
+    def __post_init__(self) -> None:
+        for section in self.calls:
+            named_in_body = isinstance(section.call.body, EnvelopeBody | PythonBody)
+            if not (named_in_body or self.messages or "{name}" in section.call.opener):
+                raise ValueError(f"format {self.name}: a call's opener needs a {{name}} hole")
+            if isinstance(section.call.body, TagsBody) and "{key}" not in section.call.body.opener:
+                raise ValueError(f"format {self.name}: a parameter's opener needs a {{key}} hole")

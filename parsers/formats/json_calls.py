@@ -1,0 +1,97 @@
+"""Formats whose arguments are JSON."""
+
+from parsers.declaration import Between, Call, EnvelopeBody, Format, JsonBody, Section
+from parsers.formats.common import CHATML_END, DEEPSEEK_END, THINK, THINK_ON_OWN_LINES
+
+HERMES = Format(
+    name="hermes",
+    models="Hermes, Qwen 2.5 and 3, QwQ, Granite 4, and any model whose template knows no tools",
+    reasoning=(THINK_ON_OWN_LINES,),
+    calls=(Section(Call("<tool_call>\n", EnvelopeBody(), "\n</tool_call>"), separator="\n"),),
+    ends=(CHATML_END,),
+)
+
+DEEPSEEK_V3 = Format(
+    name="deepseek-v3",
+    models="DeepSeek V3 and R1",
+    reasoning=(THINK_ON_OWN_LINES,),
+    calls=(
+        Section(
+            Call(
+                "<｜tool▁call▁begin｜>function<｜tool▁sep｜>{name}\n```json\n",
+                JsonBody(),
+                "\n```<｜tool▁call▁end｜>",
+                variants=(
+                    "<｜tool▁call▁begin｜>function<｜tool▁sep｜>{name}",
+                    "<｜tool▁call▁begin｜>{name}<｜tool▁sep｜>",
+                ),
+            ),
+            "<｜tool▁calls▁begin｜>",
+            "<｜tool▁calls▁end｜>",
+            separator="\n",
+            required=True,
+        ),
+    ),
+    ends=(DEEPSEEK_END,),
+)
+
+DEEPSEEK_V31 = Format(
+    name="deepseek-v31",
+    models="DeepSeek V3.1",
+    reasoning=(THINK,),
+    calls=(
+        Section(
+            Call("<｜tool▁call▁begin｜>{name}<｜tool▁sep｜>", JsonBody(), "<｜tool▁call▁end｜>"),
+            "<｜tool▁calls▁begin｜>",
+            "<｜tool▁calls▁end｜>",
+            required=True,
+        ),
+    ),
+    ends=(DEEPSEEK_END,),
+)
+
+KIMI_K2 = Format(
+    name="kimi-k2",
+    models="Kimi K2 to K2.6",
+    reasoning=(THINK,),
+    calls=(
+        Section(
+            Call(
+                "<|tool_call_begin|>functions.{name}:{index}<|tool_call_argument_begin|>",
+                JsonBody(),
+                "<|tool_call_end|>",
+                variants=(
+                    "<|tool_call_begin|>{name}:{index}<|tool_call_argument_begin|>",
+                    "<|tool_call_begin|>{name}<|tool_call_argument_begin|>",
+                ),
+            ),
+            "<|tool_calls_section_begin|>",
+            "<|tool_calls_section_end|>",
+        ),
+    ),
+    ends=(CHATML_END,),
+    call_id="functions.{name}:{index}",
+)
+
+_LLAMA_CALL = Call("", EnvelopeBody(arguments_key="parameters"))
+
+LLAMA_JSON = Format(
+    name="llama-json",
+    models="Llama 3.1 to 3.3",
+    reasoning=(THINK,),
+    calls=(Section(_LLAMA_CALL, separator=None), Section(_LLAMA_CALL, "<|python_tag|>", separator=None)),
+    ends=("<|eot_id|>", "<|eom_id|>"),
+)
+
+MISTRAL = Format(
+    name="mistral",
+    models="Mistral, Ministral, Magistral, Devstral",
+    reasoning=(Between("[THINK]", "[/THINK]"), THINK),
+    calls=(
+        Section(Call("[TOOL_CALLS]{name}[ARGS]", JsonBody(), variants=("[TOOL_CALLS]{name}",))),
+        Section(Call("[TOOL_CALLS]{name}[CALL_ID]{id}[ARGS]", JsonBody())),
+        Section(Call("[TOOL_CALLS]", EnvelopeBody(array=True, id_key="id"))),
+        Section(Call("[TOOL_CALLS] ", EnvelopeBody(array=True, id_key="id"))),
+    ),
+    ends=("</s>",),
+)

@@ -1,0 +1,31 @@
+"""Formats whose arguments are literals in a notation other than JSON."""
+
+from parsers.declaration import Between, Call, Format, LiteralBody, PythonBody, Section
+from parsers.formats.common import THINK
+
+_PYTHON_CALLS = Call("", PythonBody())
+
+PYTHONIC = Format(
+    name="pythonic",
+    models="Llama 4, Llama 3.2 1B and 3B, LFM2",
+    reasoning=(THINK,),
+    calls=(
+        Section(_PYTHON_CALLS),
+        Section(_PYTHON_CALLS, "<|python_start|>", "<|python_end|>"),
+        Section(_PYTHON_CALLS, "<|tool_call_start|>", "<|tool_call_end|>"),
+        Section(_PYTHON_CALLS, "<|python_tag|>"),
+    ),
+    ends=("<|eot|>", "<|eom|>", "<|eot_id|>"),
+)
+
+GEMMA4 = Format(
+    name="gemma4",
+    models="Gemma 4",
+    reasoning=(Between("<|channel>thought\n", "\n<channel|>"), Between("<|channel>", "<channel|>")),
+    calls=(
+        Section(
+            Call("<|tool_call>call:{name}", LiteralBody('<|"|>'), "<tool_call|>", variants=("<|tool_call>{name}",))
+        ),
+    ),
+    ends=("<turn|>", "<|tool_response>"),
+)

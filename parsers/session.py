@@ -1,0 +1,107 @@
+"""A session reads one choice's output. It does no I/O, and knows only a format and the tools."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from parsers.declaration import Format
+from parsers.draft import IsLive, never_live
+from parsers.events import Content, Event
+from parsers.formats import find_format
+from parsers.messages import MessageReader
+from parsers.reader import TurnReader
+from parsers.tape import Reading, Tape, markers
+from parsers.toolbox import Toolbox, Tools
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """The tokens that are more than their text."""
+
+    markers: Mapping[int, str] = field(default_factory=dict)
+    """Those that a marker of the format is, or is partly, made of."""
+    stop_ids: Collection[int] = frozenset()
+    control_ids: Collection[int] = frozenset()
+    """Other special tokens. Outside a call they are never text."""
+
+
+class Verdict(NamedTuple):
+    events: list[Event]
+    is_stop: bool
+    record_token: bool
+    """The token belongs to the output and counts in usage. As in vLLM, the stop token does, and none after it."""
+
+
+class Session:
+    def __init__(
+        self, format: Format, tools: Tools | None, prompt: str, vocabulary: Vocabulary, is_live: IsLive
+    ) -> None:
+        self._events: list[Event] = []
+        self._tape = tape = Tape()
+        tape.atoms = tuple(vocabulary.markers.values())
+        self._vocabulary = vocabulary
+        self._notable_ids = {*vocabulary.markers, *vocabulary.stop_ids, *vocabulary.control_ids}
+        self._stopped = False
+        reader = MessageReader if format.messages else TurnReader
+        self._reader = reader(tape, format, Toolbox(tools), self._events.append, is_live)
+        self._reading = self._reader.read(prompt) if self._reader.watched else self._read_plainly()
+        next(self._reading)
+
+    @property
+    def in_reasoning(self) -> bool:
+        return self._reader.channel is self._reader.reasoning
+
+    def feed(self, text: str) -> list[Event]:
+        """Read any piece of text, cut anywhere."""
+        tape = self._tape
+        if tape.wakes(text):
+            tape.text += text
+            next(self._reading)
+        elif text:
+            tape.past.append(text)
+            tape.base += len(text)
+            tape.sink(text)
+        if not self._events:
+            return []
+        events = self._events.copy()
+        self._events.clear()
+        return events
+
+    def feed_token(self, token_id: int, text: str) -> Verdict:
+        """Read one token. `text` is what it adds to the output, in whole characters."""
+        if self._stopped:
+            return Verdict([], True, False)
+        if token_id in self._notable_ids:
+            tape, vocabulary = self._tape, self._vocabulary
+            if token_id in vocabulary.stop_ids:
+                self._stopped = True
+                return Verdict([], True, True)
+            if marker := vocabulary.markers.get(token_id):
+                tape.atom_offsets.add(tape.base + len(tape.text) + text.rfind(marker))
+            elif not self._reader.in_call:
+                text = ""
+        return Verdict(self.feed(text), False, True)
+
+    def finalize(self, finish: str = "stop") -> list[Event]:
+        """End the turn with `stop` or `length`, and release what was held."""
+        if finish not in ("stop", "length"):
+            raise ValueError(f"finish must be 'stop' or 'length', not {finish!r}")
+        self._tape.finish = finish
+        next(self._reading, None)
+        return self.feed("")
+
+    def _read_plainly(self) -> Reading[None]:
+        yield from self._tape.until(markers(), lambda text: self._events.append(Content(text)))
+
+
+def open_session(
+    format: str | Format,
+    tools: Tools | None = None,
+    prompt: str = "",
+    *,
+    vocabulary: Vocabulary | None = None,
+    is_live: IsLive = never_live,
+) -> Session:
+    """`tools` are OpenAI Chat tools, or None if unknown. `is_live` says which tools' arguments may stream."""
+    declared = find_format(format) if isinstance(format, str) else format
+    return Session(declared, tools, prompt or "", vocabulary or Vocabulary(), is_live)

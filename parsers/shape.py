@@ -1,0 +1,169 @@
+"""What a JSON Schema lets a value be, as far as its type goes.
+
+A shape may admit more than the schema does, and never less, so a value that it rejects is certainly invalid.
+"""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any, TypeVar
+from urllib.parse import unquote
+
+T = TypeVar("T")
+Schema = Any
+
+KINDS = ("string", "integer", "number", "boolean", "null", "array", "object")
+_PYTHON_KINDS = {str: "string", int: "integer", float: "number", bool: "boolean", list: "array", dict: "object"}
+_DEEPEST_REFERENCE = 64
+
+
+def kind_of(value: object) -> str:
+    return _PYTHON_KINDS.get(type(value), "null")
+
+
+def resolve(reference: str, root: Schema) -> Schema:
+    """Follow a pointer into the same document. Anything else admits everything."""
+    if reference != "#" and not reference.startswith("#/"):
+        return True
+    node = root
+    try:
+        for step in unquote(reference).split("/")[1:]:
+            node = node[int(step) if isinstance(node, list) else step.replace("~1", "/").replace("~0", "~")]
+    except (LookupError, TypeError, ValueError):
+        return True
+    return node
+
+
+class Shape:
+    def __init__(self, schema: Schema = True, root: Schema = None) -> None:
+        self.schema, self.root = schema, schema if root is None else root
+        self._members: dict[tuple[str, bool], Shape] = {}
+
+    @cached_property
+    def kinds(self) -> frozenset[str]:
+        return self._fold(_own_kinds, _intersection, _union)
+
+    @cached_property
+    def takes_any_string(self) -> bool:
+        return "string" in self.kinds and self._fold(lambda node: _choices(node) is None and _is_text(node), all, any)
+
+    def takes_string(self, text: str) -> bool:
+        return self._fold(lambda node: _is_text(node) and text in (_choices(node) or [text]), all, any)
+
+    @cached_property
+    def keys(self) -> dict[str, None]:
+        """The declared properties, in order."""
+        return self._fold(lambda node: dict.fromkeys(_field(node, "properties", dict)), _merged, _merged)
+
+    @cached_property
+    def required(self) -> frozenset[str]:
+        return self._fold(lambda node: frozenset(map(str, _field(node, "required", list))), _union, _intersection)
+
+    def member(self, key: str, declared_only: bool = False) -> "Shape":
+        """With `declared_only`, alternatives that do not mention the key have no say."""
+        if self.schema is True:
+            return self
+        if (key, declared_only) not in self._members:
+            child = self._child("object", lambda node: _own_member(node, key), declared_only)
+            self._members[key, declared_only] = child
+        return self._members[key, declared_only]
+
+    def item(self, index: int) -> "Shape":
+        return self._items[min(index, len(self._items) - 1)]
+
+    @cached_property
+    def _items(self) -> list["Shape"]:
+        positions = self._fold(lambda node: len(_tuple_items(node)), max, max)
+        return [self._child("array", lambda node, at=at: _own_item(node, at)) for at in range(positions + 1)]  # type: ignore[misc]
+
+    def _child(self, kind: str, own: Callable[[Schema], Schema], declared_only: bool = False) -> "Shape":
+        def both(parts: list[Schema]) -> Schema:
+            parts = [part for part in parts if part is not True]
+            return False if False in parts else {"allOf": parts} if len(parts) > 1 else parts[0] if parts else True
+
+        def either(parts: list[Schema]) -> Schema:
+            parts = [part for part in parts if part is not False]
+            if declared_only and any(part is not True for part in parts):
+                parts = [part for part in parts if part is not True]
+            return True if True in parts else {"anyOf": parts} if len(parts) > 1 else parts[0] if parts else False
+
+        schema = self._fold(lambda node: own(node) if kind in _own_kinds(node) else False, both, either)
+        # Nothing fits a forbidden member, so there is nothing to mend it into.
+        return Shape(schema or True, self.root)
+
+    def _fold(self, own: Callable[[Schema], T], both: Callable[[list[T]], T], either: Callable[[list[T]], T]) -> T:
+        """Combine what each node says through `$ref`, `allOf`, `anyOf` and `oneOf`, visiting each node once."""
+        results: dict[int, T] = {}
+
+        def visit(node: Schema, depth: int) -> T:
+            if not isinstance(node, dict) or depth > _DEEPEST_REFERENCE:
+                return own(node is not False)
+            if id(node) not in results:
+                results[id(node)] = own(True)
+                conjuncts = list(_field(node, "allOf", list))
+                if reference := _field(node, "$ref", str):
+                    conjuncts.append(resolve(reference, self.root))
+                parts = [own(node), *(visit(part, depth + 1) for part in conjuncts)]
+                for keyword in ("anyOf", "oneOf"):
+                    if alternatives := _field(node, keyword, list):
+                        parts.append(either([visit(part, depth + 1) for part in alternatives]))
+                results[id(node)] = both(parts)
+            return results[id(node)]
+
+        return visit(self.schema, 0)
+
+
+ANYTHING = Shape()
+
+
+def _field(node: Schema, keyword: str, kind: type[Any]) -> Any:
+    value = node.get(keyword) if isinstance(node, dict) else None
+    return value if isinstance(value, kind) else kind()
+
+
+def _choices(node: Schema) -> list[Any] | None:
+    return [node["const"]] if isinstance(node, dict) and "const" in node else _field(node, "enum", list) or None
+
+
+def _is_text(node: Schema) -> bool:
+    return "string" in _own_kinds(node)
+
+
+def _own_kinds(node: Schema) -> frozenset[str]:
+    if node is False:
+        return frozenset()
+    named = _field(node, "type", list) or [_field(node, "type", str)]
+    kinds = {kind for kind in KINDS if kind in named} or set(KINDS)
+    if "number" in kinds:
+        kinds.add("integer")
+    if choices := _choices(node):
+        listed = set(map(kind_of, choices))
+        kinds &= listed | {"integer", "number"} if listed & {"integer", "number"} else listed
+    return frozenset(kinds | {"null"} if _field(node, "nullable", bool) else kinds)
+
+
+def _own_member(node: Schema, key: str) -> Schema:
+    if key in _field(node, "properties", dict):
+        return node["properties"][key]
+    # Patterns are the client's own, and Python's regex engine can be made to hang.
+    return True if node is True or "patternProperties" in node else node.get("additionalProperties", True)
+
+
+def _tuple_items(node: Schema) -> list[Schema]:
+    return list(_field(node, "prefixItems", list) or _field(node, "items", list))
+
+
+def _own_item(node: Schema, index: int) -> Schema:
+    positions = _tuple_items(node)
+    return positions[index] if index < len(positions) else _field(node, "items", dict) or True
+
+
+def _intersection(sets: list[frozenset[str]]) -> frozenset[str]:
+    return frozenset.intersection(*sets)
+
+
+def _union(sets: list[frozenset[str]]) -> frozenset[str]:
+    return frozenset.union(*sets)
+
+
+def _merged(parts: list[dict[str, None]]) -> dict[str, None]:
+    return {key: None for part in parts for key in part}

@@ -1,0 +1,182 @@
+"""The text of a turn, as readers see it: one endless string.
+
+A reader is a generator that yields when it needs text that has not come. No method here answers before the text
+settles the answer, which is why a result never depends on where chunks were cut.
+"""
+
+import re
+from collections.abc import Callable, Collection, Generator
+from functools import lru_cache
+from typing import TypeVar
+
+T = TypeVar("T")
+Reading = Generator[None, None, T]
+Sink = Callable[[str], object]
+
+SPACE = re.compile(r"\s*")
+REREAD_ALLOWANCE = 4096
+
+
+class Broken(Exception):
+    """The text is not what the reader set out to read."""
+
+
+class Markers:
+    """Literals to look for. The longest wins."""
+
+    def __init__(self, texts: Collection[str]) -> None:
+        self.texts = frozenset(texts)
+        self.beginnings = frozenset(text[:end] for text in texts for end in range(1, len(text)))
+        self.whole = re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")
+        self.whole_or_begun = re.compile("|".join(_branches(self.texts)) or "(?!)")
+
+
+def _branches(texts: Collection[str]) -> list[str]:
+    """A trie as a regex, in which the end of the input may stand for the rest of a marker."""
+    branches = []
+    for first in sorted({text[0] for text in texts if text}):
+        rests = {text[1:] for text in texts if text.startswith(first)}
+        options = "|".join([*_branches(rests), "" if "" in rests else r"\Z"])
+        branches.append(f"{re.escape(first)}(?:{options})")
+    return branches
+
+
+@lru_cache(maxsize=2048)
+def markers(*texts: str) -> Markers:
+    return Markers({text for text in texts if text})
+
+
+def discard(text: str) -> None:
+    pass
+
+
+class Tape:
+    def __init__(self, text: str = "", finish: str | None = None) -> None:
+        self.past: list[str] = []
+        self.base = 0
+        """The length of `past`, and so the offset of `text`."""
+        self.text, self.pos = text, 0
+        self.finish = finish
+        self.starved = False
+        """A reader wanted more than the turn holds."""
+        self.wakes: Callable[[str], object] = len
+        self.sink: Sink = discard
+        """A chunk for which `wakes` is false goes straight here, and the reader sleeps on."""
+        self.atoms: Collection[str] = ()
+        """The parts of markers that the vocabulary has as single tokens."""
+        self.atom_offsets: set[int] = set()
+        self._reread = 0
+
+    @property
+    def offset(self) -> int:
+        return self.base + self.pos
+
+    def since(self, offset: int) -> str:
+        pieces, start = [self.text[max(offset - self.base, 0) : self.pos]], self.base
+        for piece in reversed(self.past):
+            if start <= offset:
+                break
+            start -= len(piece)
+            pieces.append(piece if start >= offset else piece[offset - start :])
+        return "".join(reversed(pieces))
+
+    def behind(self, count: int) -> str:
+        return self.since(max(self.offset - count, 0))
+
+    def rewind(self, offset: int) -> None:
+        """Go back over something of bounded length."""
+        if offset < self.base:
+            pieces = [self.text]
+            while offset < self.base:
+                pieces.append(self.past.pop())
+                self.base -= len(pieces[-1])
+            self.text = "".join(reversed(pieces))
+        self.pos = offset - self.base
+
+    def reread(self, offset: int) -> bool:
+        """Go back any distance, unless that would make the turn's work more than linear."""
+        cost = self._reread + self.offset - offset
+        if cost > 2 * self.offset + REREAD_ALLOWANCE:
+            return False
+        self._reread = cost
+        self.rewind(offset)
+        return True
+
+    def spelled(self, marker: str) -> bool:
+        """Whether the marker that comes next arrived in ordinary tokens, though it has a token of its own."""
+        return any(atom in marker and self.offset + marker.index(atom) not in self.atom_offsets for atom in self.atoms)
+
+    def wait(self, wakes: Callable[[str], object] = len, sink: Sink = discard) -> bool:
+        """Get ready for the next chunk, which the caller then yields for. False if there is none."""
+        if self.finish:
+            self.starved = True
+            return False
+        if self.pos:
+            self.past.append(self.text[: self.pos])
+            self.base += self.pos
+            self.text, self.pos = self.text[self.pos :], 0
+        self.wakes, self.sink = len if self.text else wakes, sink
+        return True
+
+    def peek(self) -> Reading[str]:
+        """The next character, or nothing at the end of the turn."""
+        while self.pos == len(self.text) and self.wait():
+            yield
+        return self.text[self.pos : self.pos + 1]
+
+    def run(self, characters: re.Pattern[str] = SPACE, limit: int = 1 << 40) -> Reading[str]:
+        """Consume a run of one class of characters."""
+        pieces = []
+        while True:
+            match = characters.match(self.text, self.pos, self.pos + limit)
+            assert match, "a run may be empty"
+            pieces.append(match[0])
+            self.pos, limit = match.end(), limit - len(match[0])
+            if self.pos < len(self.text) or not limit or not self.wait():
+                return "".join(pieces)
+            yield
+
+    def next(self, wanted: Markers) -> Reading[str]:
+        """The marker that comes next, if one does. It is not consumed."""
+        while self.pos == len(self.text) or self._begun(wanted.whole_or_begun.match(self.text, self.pos), wanted):
+            if not self.wait():
+                break
+            yield
+        match = wanted.whole.match(self.text, self.pos)
+        return match[0] if match else ""
+
+    def accept(self, wanted: Markers) -> Reading[str]:
+        marker = yield from self.next(wanted)
+        self.pos += len(marker)
+        return marker
+
+    def until(self, wanted: Markers, sink: Sink = discard) -> Reading[str]:
+        """Pour text into `sink` up to the next marker, which is returned and not consumed, or to the end."""
+        while True:
+            match = (wanted.whole if self.finish else wanted.whole_or_begun).search(self.text, self.pos)
+            end = match.start() if match else len(self.text)
+            if end > self.pos:
+                sink(self.text[self.pos : end])
+                self.pos = end
+            if match and (self.finish or not self._begun(match, wanted)):
+                return match[0]
+            if not self.wait(wanted.whole_or_begun.search, sink):
+                return ""
+            yield
+
+    def take(self, marker: str) -> str:
+        """Consume the marker that `next` or `until` just returned."""
+        self.pos += len(marker)
+        return marker
+
+    def _begun(self, match: re.Match[str] | None, wanted: Markers) -> bool:
+        return match is not None and match.end() == len(self.text) and match[0] in wanted.beginnings
+
+
+def at_once(reading: Reading[T]) -> T:
+    """Run a reader over a tape that is already finished."""
+    try:
+        next(reading)
+    except StopIteration as stop:
+        return stop.value  # type: ignore[no-any-return]
+    raise AssertionError("the tape is not finished")
