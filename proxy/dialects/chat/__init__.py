@@ -1,0 +1,5 @@
+"""OpenAI Chat Completions."""
+
+from proxy.dialects.chat.reader import read
+
+__all__ = ["read"]

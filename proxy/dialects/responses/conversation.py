@@ -1,0 +1,152 @@
+"""Responses items become Chat messages. The items that the model wrote in one turn become one message."""
+
+from collections.abc import Iterable
+from typing import Literal
+
+from engine_adapter.contract import Json
+from proxy.dialects.history import AssistantTurn, JsonText, Parts, Piece, content_of, file_part, image_part
+from proxy.dialects.responses import envelope
+from proxy.dialects.responses.tools import TOOL_ITEMS
+from proxy.dialects.toolbox import Toolbox, custom_arguments
+from proxy.dialects.wire import Name, Wire, each, invalid, read_kind, unsupported
+from proxy.request import Message, ToolCall
+
+
+class _Text(Wire):
+    text: str
+
+
+class _Refusal(Wire):
+    refusal: str
+
+
+class _Image(Wire):
+    image_url: str | None = None
+    detail: str | None = None
+
+
+class _File(Wire):
+    file_data: str | None = None
+    filename: str = "file"
+
+
+class _Audio(Wire):
+    input_audio: Json
+
+
+class _Message(Wire):
+    role: Literal["system", "developer", "user", "assistant"]
+    content: Parts = []
+
+
+class _Reasoning(Wire):
+    content: list[_Text] = []
+    summary: list[_Text] = []
+    encrypted_content: str = ""
+
+
+class _Call(Wire):
+    call_id: str
+    name: Name
+    namespace: str | None = None
+
+
+class _FunctionCall(_Call):
+    arguments: JsonText = ""
+
+
+class _CustomCall(_Call):
+    input: str = ""
+
+
+class _Output(Wire):
+    call_id: str | None = None
+    output: Parts = []
+
+
+class _Unspoken(Wire):
+    """Not part of the conversation's text: more tools, or a host's note of a search that the answer reports."""
+
+
+_PARTS: dict[str, type[Wire]] = {
+    **dict.fromkeys(["input_text", "output_text", "text"], _Text),
+    "refusal": _Refusal,
+    "input_image": _Image,
+    "input_file": _File,
+    "input_audio": _Audio,
+}
+_ITEMS: dict[str, type[Wire]] = {
+    "message": _Message,
+    "reasoning": _Reasoning,
+    "function_call": _FunctionCall,
+    "custom_tool_call": _CustomCall,
+    "function_call_output": _Output,
+    "custom_tool_call_output": _Output,
+    **dict.fromkeys([*TOOL_ITEMS, "tool_search_call", "web_search_call", "file_search_call"], _Unspoken),
+}
+
+
+def read_items(items: Iterable[tuple[Json, str]], toolbox: Toolbox) -> list[Message]:
+    messages: list[Message] = []
+    turn = AssistantTurn()
+    previous: Wire | None = None
+    for data, where in items:
+        item = read_kind(_ITEMS, data, where, default="message")
+        if _ends_turn(item, previous, turn):
+            messages += turn.messages()
+            turn = AssistantTurn()
+        match item:
+            case _Message(role="assistant"):
+                turn.text.append(_assistant_text(item.content, f"{where}.content"))
+            case _Message():
+                messages.append(Message(item.role, _content(item.content, f"{where}.content")))
+            case _Output():
+                messages.append(Message("tool", _content(item.output, f"{where}.output"), call_id=item.call_id))
+            case _Reasoning():
+                turn.reasoning.append(_reasoning(item, where))
+            case _FunctionCall() | _CustomCall():
+                arguments = item.arguments if isinstance(item, _FunctionCall) else custom_arguments(item.input)
+                turn.calls.append(ToolCall(item.call_id, toolbox.flat_name(item.name, item.namespace), arguments))
+        previous = item
+    return messages + turn.messages()
+
+
+def _ends_turn(item: Wire, previous: Wire | None, turn: AssistantTurn) -> bool:
+    if isinstance(item, _Message) and item.role == "assistant":
+        # One reply never holds two messages in a row. Still, nothing may come between calls and their results.
+        return isinstance(previous, _Message) and not turn.calls
+    return isinstance(item, _Message | _Output)
+
+
+def _reasoning(item: _Reasoning, where: str) -> str:
+    """Each client sends back a different one of the three forms. The fullest wins."""
+    if text := "".join(part.text for part in item.content):
+        return text
+    try:
+        return envelope.unwrap(item.encrypted_content) or "\n\n".join(part.text for part in item.summary)
+    except ValueError:
+        raise invalid(f"{where}.encrypted_content", "it is damaged, or from a later release of tokensieve") from None
+
+
+def _assistant_text(parts: list[Json], where: str) -> str:
+    content = _content(parts, where)
+    if not isinstance(content, str):
+        raise invalid(where, "an assistant's message can hold only text")
+    return content
+
+
+def _content(parts: list[Json], where: str) -> str | list[Json]:
+    return content_of(_piece(*part) for part in each(parts, where))
+
+
+def _piece(data: Json, where: str) -> Piece:
+    match read_kind(_PARTS, data, where, default="input_text"):
+        case _Text(text=text) | _Refusal(refusal=text):
+            return text
+        case _Image(image_url=str(url), detail=detail):
+            return image_part(url, detail if detail in ("low", "high") else None)
+        case _File(file_data=str(data_url), filename=filename):
+            return file_part(data_url, filename)
+        case _Audio(input_audio=audio):
+            return {"type": "input_audio", "input_audio": audio}
+    raise unsupported(where, "there is no file store here, so send image_url or file_data")

@@ -1,0 +1,97 @@
+"""Responses tools and `tool_choice`. Hosted tools are left out of the prompt: nothing here could run them."""
+
+from dataclasses import replace
+from typing import Any, Literal
+
+from engine_adapter.contract import Json
+from proxy.dialects.toolbox import FunctionTool, Grammar, Toolbox
+from proxy.dialects.wire import Name, Wire, each, invalid, kind_of, quoted, unsupported
+from proxy.request import Tool, ToolChoice
+
+TOOL_ITEMS = ("additional_tools", "tool_search_output")
+"""Input items that offer more tools."""
+
+OFFERED = ("function", "custom", "namespace")
+
+
+class _CustomTool(Wire):
+    name: Name
+    description: str | None = None
+    format: Json = {}
+
+
+class _Tools(Wire):
+    tools: list[Json]
+
+
+class _Namespace(_Tools):
+    name: Name
+    description: str = ""
+
+
+class _AllowedTools(_Tools):
+    mode: Literal["auto", "required"] = "auto"
+
+
+class _Named(Wire):
+    name: Name
+    namespace: str | None = None
+
+
+def read_tools(tools: list[Json], items: list[tuple[Json, str]]) -> Toolbox:
+    toolbox = Toolbox()
+    offers = list(each(tools, "tools"))
+    for item, where in items:
+        if item.get("type") in TOOL_ITEMS:
+            offers += each(_Tools.read(item, where).tools, f"{where}.tools")
+    for data, where in offers:
+        if kind_of(data, where) != "namespace":
+            _add(toolbox, data, where)
+            continue
+        namespace = _Namespace.read(data, where)
+        first = len(toolbox.tools)
+        for member in each(namespace.tools, f"{where}.tools"):
+            _add(toolbox, *member, namespace.name)
+        toolbox.tools[first : first + 1] = [_introducing(namespace, tool) for tool in toolbox.tools[first : first + 1]]
+    return toolbox
+
+
+def read_tool_choice(choice: Any, parallel: bool, toolbox: Toolbox) -> ToolChoice:
+    if choice in ("none", "auto", "required"):
+        return ToolChoice(choice, parallel=parallel)
+    if not isinstance(choice, dict):
+        raise invalid("tool_choice", "Input should be 'none', 'auto', 'required' or an object")
+    kind = kind_of(choice, "tool_choice")
+    if kind in OFFERED:
+        return ToolChoice("required", frozenset(_names(toolbox, choice, "tool_choice")), parallel)
+    if kind != "allowed_tools":
+        raise unsupported("tool_choice", f"{quoted(kind)} is a hosted tool, which cannot be run here")
+    allowed = _AllowedTools.read(choice, "tool_choice")
+    names = frozenset(name for tool in each(allowed.tools, "tool_choice.tools") for name in _names(toolbox, *tool))
+    if not names and allowed.mode == "required":
+        raise unsupported("tool_choice", "it allows no tool that can be run here")
+    return ToolChoice(allowed.mode, names, parallel) if names else ToolChoice("none")
+
+
+def _add(toolbox: Toolbox, data: Json, where: str, namespace: str | None = None) -> None:
+    kind = kind_of(data, where)
+    if kind == "function":
+        toolbox.add_function(FunctionTool.read(data, where), namespace)
+    elif kind == "custom":
+        tool = _CustomTool.read(data, where)
+        grammar = Grammar.read(tool.format, f"{where}.format") if tool.format.get("type") == "grammar" else None
+        toolbox.add_custom(tool.name, tool.description, grammar, namespace)
+
+
+def _introducing(namespace: _Namespace, tool: Tool) -> Tool:
+    """A namespace's description can be pages long, so only its first tool carries it."""
+    return replace(tool, description="\n\n".join(filter(None, [namespace.description, tool.description])) or None)
+
+
+def _names(toolbox: Toolbox, data: Json, where: str) -> list[str]:
+    kind = kind_of(data, where)
+    if kind not in OFFERED:
+        return []
+    tool = _Named.read(data, where)
+    members = toolbox.flat_names_in(tool.name) if kind == "namespace" else []
+    return members or [toolbox.flat_name(tool.name, tool.namespace)]

@@ -1,0 +1,54 @@
+"""A streamed reply on its way to the client.
+
+Headers wait for the engine to accept the request, so that an early error keeps its status. They go out sooner only
+when the client would otherwise hear nothing for a whole keep-alive period.
+"""
+
+import asyncio
+from contextlib import suppress
+from time import monotonic
+
+from aiohttp import web
+
+from proxy.dialects.writer import Writer, joined
+from proxy.reply import ReplyEvent
+
+_HEADERS = {"Content-Type": "text/event-stream; charset=utf-8", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+
+
+class EventStream:
+    def __init__(self, http_request: web.Request, writer: Writer) -> None:
+        self.response = web.StreamResponse(headers=_HEADERS)
+        self.is_open = False
+        self._http_request, self._writer = http_request, writer
+        self._opening = asyncio.Lock()
+        self._last_write = monotonic()
+
+    async def emit(self, choice: int, events: list[ReplyEvent]) -> None:
+        """One write at most. It waits while the client's socket is full, and raises once the client has left."""
+        if not self.is_open:
+            await self._open()
+        if data := self._writer.write(choice, joined(events) if len(events) > 1 else events):
+            self._last_write = monotonic()
+            await self.response.write(data)
+
+    async def keep_alive(self, period: float) -> None:
+        """Fill each silence with a real event, until cancelled: some clients time events, not bytes."""
+        with suppress(ConnectionError):
+            while True:
+                await asyncio.sleep(self._last_write + period - monotonic())
+                if monotonic() - self._last_write >= period:
+                    await self._open()
+                    self._last_write = monotonic()
+                    await self.response.write(self._writer.keep_alive())
+
+    async def close(self, last: bytes) -> None:
+        with suppress(ConnectionError):
+            await self.response.write_eof(last)
+
+    async def _open(self) -> None:
+        async with self._opening:
+            if not self.is_open:
+                await self.response.prepare(self._http_request)
+                self.is_open = True
+                await self.response.write(self._writer.start())

@@ -1,0 +1,137 @@
+"""One HTTP exchange, in any dialect: read the body, prepare the job, then stream its events or collect them.
+
+An `ApiError` that leaves a handler is turned into a reply by `error_response`. One in a stream is told in the stream.
+"""
+
+import asyncio
+import logging
+from collections.abc import Callable
+
+from aiohttp import web
+
+from engine_adapter.contract import Json
+from proxy import body, keys
+from proxy.dialects import chat, messages, responses
+from proxy.dialects.errors import anthropic_error, openai_error
+from proxy.dialects.writer import Translation, Writer, dumps, joined
+from proxy.errors import ApiError, TurnFailure
+from proxy.event_stream import EventStream
+from proxy.gateway import Gateway, Job
+from proxy.reply import ReplyEvent
+from proxy.server.traffic import cutoff
+from proxy.settings import Settings
+from proxy.store import Store
+
+log = logging.getLogger(__name__)
+
+
+def routes(gateway: Gateway, store: Store, settings: Settings) -> list[web.RouteDef]:
+    api = _Api(gateway, store, settings)
+    return [
+        web.post("/v1/chat/completions", api.chat),
+        web.post("/v1/responses", api.create_response),
+        web.get("/v1/responses/{id}", api.get_response),
+        web.delete("/v1/responses/{id}", api.delete_response),
+        web.post("/v1/messages", api.messages),
+        web.post("/v1/messages/count_tokens", api.count_tokens),
+    ]
+
+
+def error_response(http_request: web.Request, error: ApiError) -> web.Response:
+    """The error in the dialect of the request's path."""
+    shape = anthropic_error if http_request.path.startswith("/v1/messages") else openai_error
+    response = _json_response(shape(error), error.status)
+    if isinstance(error, TurnFailure):
+        response.headers["x-should-retry"] = "false"
+    if error.retry_after:
+        response.headers["Retry-After"] = error.retry_after
+    return response
+
+
+class _Api:
+    def __init__(self, gateway: Gateway, store: Store, settings: Settings) -> None:
+        self._gateway, self._store, self._settings = gateway, store, settings
+
+    async def chat(self, http_request: web.Request) -> web.StreamResponse:
+        return await self._answer(http_request, await self._translate(http_request, chat.read))
+
+    async def messages(self, http_request: web.Request) -> web.StreamResponse:
+        return await self._answer(http_request, await self._translate(http_request, messages.read))
+
+    async def count_tokens(self, http_request: web.Request) -> web.Response:
+        request, _ = await self._translate(http_request, messages.read_for_counting)
+        count = await self._gateway.count_tokens(request, http_request[keys.UPSTREAM_HEADERS])
+        return _json_response({"input_tokens": count})
+
+    async def create_response(self, http_request: web.Request) -> web.StreamResponse:
+        raw = await body.read_bytes(http_request)
+        data = await body.without_stalling(len(raw), lambda: body.parse(raw, self._settings.max_depth))
+        return await self._answer(http_request, await responses.read(data, len(raw), self._archive(http_request)))
+
+    async def get_response(self, http_request: web.Request) -> web.Response:
+        if http_request.query.get("stream") == "true":
+            raise ApiError(400, "A stored response cannot be streamed again.", param="stream")
+        return _json_response(await self._archive(http_request).response(http_request.match_info["id"]))
+
+    async def delete_response(self, http_request: web.Request) -> web.Response:
+        response_id = http_request.match_info["id"]
+        await self._archive(http_request).delete(response_id)
+        return _json_response({"id": response_id, "object": "response.deleted", "deleted": True})
+
+    def _archive(self, http_request: web.Request) -> responses.Archive:
+        return responses.Archive(self._store, http_request.headers, self._settings.max_body_bytes)
+
+    async def _translate(self, http_request: web.Request, read: Callable[[Json], Translation]) -> Translation:
+        raw = await body.read_bytes(http_request)
+        return await body.without_stalling(len(raw), lambda: read(body.parse(raw, self._settings.max_depth)))
+
+    async def _answer(self, http_request: web.Request, translation: Translation) -> web.StreamResponse:
+        request, make_writer = translation
+        job = http_request[keys.JOB] = await self._gateway.prepare(request, http_request[keys.UPSTREAM_HEADERS])
+        if request.stream:
+            return await _stream(http_request, job, make_writer(job), self._settings.keep_alive)
+        return await _collect(http_request, job, make_writer(job), request.n)
+
+
+async def _collect(http_request: web.Request, job: Job, writer: Writer, n: int) -> web.Response:
+    choices: list[list[ReplyEvent]] = [[] for _ in range(n)]
+
+    async def emit(choice: int, events: list[ReplyEvent]) -> None:
+        choices[choice] += events
+
+    try:
+        async with cutoff(http_request):
+            await job.run(emit)
+    except TurnFailure as failure:
+        http_request[keys.ERROR] = failure
+        return _json_response(await writer.failed([joined(events) for events in choices], failure))
+    return _json_response(await writer.whole([joined(events) for events in choices]))
+
+
+async def _stream(http_request: web.Request, job: Job, writer: Writer, keep_alive: float) -> web.StreamResponse:
+    stream = EventStream(http_request, writer)
+    timer = asyncio.create_task(stream.keep_alive(keep_alive))
+    error: ApiError | None = None
+    try:
+        async with cutoff(http_request):
+            await job.run(stream.emit)
+    except ConnectionError:
+        return stream.response  # The client left, and the job has ended with the write that found it out.
+    except Exception as raised:
+        if not stream.is_open:
+            raise
+        error = http_request[keys.ERROR] = raised if isinstance(raised, ApiError) else _internal(raised)
+    finally:
+        timer.cancel()
+    await stream.close(await writer.end(error))
+    return stream.response
+
+
+def _internal(fault: Exception) -> ApiError:
+    """With the headers gone, even a fault of ours has to be told in the stream."""
+    log.error("A stream failed", exc_info=fault)
+    return ApiError(500, "The proxy failed while it streamed this reply. Its log has the cause.")
+
+
+def _json_response(data: Json, status: int = 200) -> web.Response:
+    return web.Response(body=dumps(data), status=status, content_type="application/json")
