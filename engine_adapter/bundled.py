@@ -1,7 +1,6 @@
 """Our own engine: vLLM's completions with a constraint. It has no chat route, and no field that we do not know."""
 
 import asyncio
-from collections.abc import Sequence
 from dataclasses import asdict
 from typing import ClassVar
 
@@ -25,10 +24,10 @@ class Bundled(Generic):
             reasoning_key="reasoning_content",
         )
 
-    def completion_body(self, prompt: Sequence[int] | str, generation: Generation) -> Json:
+    def completion_body(self, generation: Generation) -> Json:
         for field in generation.extra:
             raise faults.unsupported(field, self.name)
-        body = super().completion_body(prompt, generation)
+        body = super().completion_body(generation)
         return body | {"constraint": asdict(generation.constraint)} if generation.constraint else body
 
     def chat(self, conversation: Conversation, generation: Generation) -> Stream:

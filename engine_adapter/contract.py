@@ -59,6 +59,8 @@ class ModelCard:
     special_tokens: Mapping[str, str] = field(default_factory=dict)
     """`bos_token` and `eos_token`, for a template rendered with no tokenizer files."""
     model_type: str | None = None
+    renders_tools: bool | None = None
+    """Whether the chat route puts `tools` in the prompt. None where the server does not say."""
     reasoning_key: str = "reasoning"
     """The key under which the server's own chat route sends reasoning."""
     raw_obstacle: str | None = None

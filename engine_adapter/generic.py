@@ -6,7 +6,8 @@ which only the operator can vouch for.
 
 import asyncio
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
+from contextlib import aclosing
 from dataclasses import asdict
 from typing import Any, ClassVar
 
@@ -48,6 +49,8 @@ class Generic(Engine):
         "return_token_ids": True,
     }
     """What makes completions raw."""
+    raw_chat_fields: ClassVar[Json] = {}
+    """What keeps markers in the text of the chat route. With no markers to read, the server's own parsing stays on."""
 
     def __init__(self, transport: Transport, context_length: int | None = None) -> None:
         self.transport = transport
@@ -62,6 +65,7 @@ class Generic(Engine):
         return ModelCard(
             model,
             self.context_length or entry.get("max_model_len"),
+            reasoning_key="reasoning_content",
             raw_obstacle="the server is not known to return raw tokens (if it does, give --tokenizer)",
         )
 
@@ -72,16 +76,30 @@ class Generic(Engine):
     async def entry(self, model: str, headers: Headers) -> Json:
         return next((entry for entry in await self.models(headers) if entry["id"] == model), {})
 
+    async def base_entry(self, model: str, headers: Headers) -> Json:
+        """A LoRA adapter has the tokenizer and the context of its parent."""
+        entry = await self.entry(model, headers)
+        return (await self.entry(entry["parent"], headers) if entry.get("parent") else None) or entry
+
     def complete(self, prompt: Sequence[int] | str, generation: Generation) -> Stream:
+        if not isinstance(prompt, str):
+            return self.complete_ids(prompt, generation)
+
+        async def start() -> Stream:
+            # Some servers put a second BOS before text. None does before ids.
+            return self.complete_ids(await self.tokenize(generation.model, prompt, generation.headers), generation)
+
+        return after(start)
+
+    def complete_ids(self, prompt: Sequence[int], generation: Generation) -> Stream:
         def within_stated_context(body: Json, error: EngineError) -> Json | None:
             stated = _STATED_CONTEXT.search(error.message) if error.code == faults.OVERFLOW else None
-            if stated is None or isinstance(prompt, str):
-                return None
-            return body | {"max_tokens": self.limit(prompt, generation, int(stated[1]))}
+            return body | {"max_tokens": self._limit(prompt, generation, int(stated[1]))} if stated else None
 
-        body, reader = self.completion_body(prompt, generation), CompletionReader(generation.sampling.logprobs)
-        path = f"{self.prefix}/completions"
-        return self.transport.stream(path, body, generation.headers, reader, within_stated_context)
+        limit = self._limit(prompt, generation, generation.model.context_length)
+        body = self.completion_body(generation) | {"prompt": prompt, "max_tokens": limit}
+        reader = CompletionReader(generation.sampling.logprobs)
+        return self.transport.stream("/v1/completions", body, generation.headers, reader, within_stated_context)
 
     def chat(self, conversation: Conversation, generation: Generation) -> Stream:
         return salvaging(self.chat_stream(conversation, generation))
@@ -96,10 +114,8 @@ class Generic(Engine):
         """A limit that does not fit beside the prompt is dropped: the context, which is smaller, then ends the turn."""
         return without(body, "max_tokens") if error.code == faults.OVERFLOW else None
 
-    def completion_body(self, prompt: Sequence[int] | str, generation: Generation) -> Json:
+    def completion_body(self, generation: Generation) -> Json:
         return self.common_body(generation) | present(
-            prompt=prompt,
-            max_tokens=self.limit(prompt, generation, generation.model.context_length),
             logprobs=generation.sampling.logprobs,
             stop_token_ids=sorted(generation.stop_ids) or None,
             **self.raw_fields,
@@ -107,6 +123,8 @@ class Generic(Engine):
 
     def chat_body(self, conversation: Conversation, generation: Generation) -> Json:
         body = self.common_body(generation) | self.conversation_fields(conversation)
+        if generation.markers:
+            body |= self.raw_chat_fields
         if conversation.tools and conversation.tool_choice != "auto":
             body["tool_choice"] = self.tool_choice(conversation.tool_choice)
         if (top := generation.sampling.logprobs) is not None:
@@ -142,18 +160,20 @@ class Generic(Engine):
                 raise faults.unsupported(field, self.name)
         return {self.sampling_names.get(field) or field: value for field, value in without(fields, "logprobs").items()}
 
-    def limit(self, prompt: Sequence[int] | str, generation: Generation, context_length: int | None) -> int | None:
+    def _limit(self, prompt: Sequence[int], generation: Generation, context_length: int | None) -> int:
         wanted = generation.sampling.max_tokens
         if context_length is None:
             return wanted or _GUESSED_ROOM
-        if isinstance(prompt, str):
-            return min(wanted or context_length, context_length)
         if (room := context_length - len(prompt)) < 1:
             message = (
                 f"The prompt has {len(prompt)} tokens, and the model's maximum context length is {context_length}."
             )
             raise EngineError(400, message, code=faults.OVERFLOW, param="messages")
-        return min(wanted or room, room)
+        return min(wanted or room, self.usable(room))
+
+    def usable(self, room: int) -> int:
+        """How much of the context's free room a request may ask for."""
+        return room
 
     async def tokenize(self, model: ModelCard, text: str, headers: Headers) -> list[int]:
         return await self.ask_ids({"model": model.id, "prompt": text, "add_special_tokens": False}, headers)
@@ -194,6 +214,13 @@ async def list_models(transport: Transport, prefix: str, headers: Headers) -> li
     if not isinstance(entries, list) or not all(isinstance(e, dict) and isinstance(e.get("id"), str) for e in entries):
         raise faults.broken(f"The upstream's answer to {path} is not a list of models.")
     return entries
+
+
+async def after(start: Callable[[], Awaitable[Stream]]) -> Stream:
+    """For a stream that needs an answer from the server before it can begin."""
+    async with aclosing(await start()) as stream:
+        async for steps in stream:
+            yield steps
 
 
 def present(**fields: Any) -> Json:

@@ -4,6 +4,7 @@ These two read OpenAI's shapes. An event of an unexpected shape may raise anythi
 """
 
 from abc import ABC, abstractmethod
+from array import array
 from typing import Any, Literal
 
 from engine_adapter import faults
@@ -41,7 +42,7 @@ class Reader(ABC):
     def end(self) -> End:
         if self.reason is None:
             raise faults.broken("The upstream's stream ended with no finish reason, so the reply is incomplete.")
-        return End(self.reason, *self.usage)
+        return End(self.reason, *(count if isinstance(count, int) else None for count in self.usage))
 
     def logprobs(self, entries: list[Json] | None) -> list[Logprob]:
         """From the shape of OpenAI Chat, which llama.cpp and Ollama use too."""
@@ -87,6 +88,7 @@ class CompletionReader(_ChoiceReader):
         if choice is None:
             return None
         step = Step(text_of(choice.get("text")), choice.get("token_ids") or ())
+        array("I", step.ids)  # The quickest check that they are ids.
         if logprobs := choice.get("logprobs"):
             step.logprobs = self.logprobs(logprobs["content"]) if "content" in logprobs else self._columns(logprobs)
         return step if step.text or step.ids or step.logprobs else None
@@ -132,5 +134,6 @@ def call_pieces(calls: list[Json]) -> list[CallPiece]:
         function = call.get("function") or {}
         arguments = function.get("arguments")
         text = dumps(arguments).decode() if isinstance(arguments, dict | list) else text_of(arguments)
-        pieces.append(CallPiece(call.get("index"), call.get("id"), function.get("name"), text))
+        index = None if call.get("index") is None else int(call["index"])
+        pieces.append(CallPiece(index, text_of(call.get("id")) or None, text_of(function.get("name")) or None, text))
     return pieces

@@ -1,6 +1,6 @@
 """HTTP to one server. Every fault of the network leaves here as an `EngineError`, and no redirect is followed.
 
-A token costs one read, one split and one parse. Time-outs share a single timer that a token never touches.
+A token costs one read, one split and one parse.
 """
 
 import asyncio
@@ -8,10 +8,8 @@ import math
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import cached_property
 from time import monotonic
-from typing import Any
 
 import aiohttp
 from multidict import CIMultiDict
@@ -22,26 +20,19 @@ from engine_adapter.codec import dumps, loads
 from engine_adapter.contract import End, EngineError, Headers, Json, Step, Stream
 from engine_adapter.framing import Framer
 from engine_adapter.readers import Reader
+from engine_adapter.timeouts import Timeouts, Watchdog
 
 MAX_EVENT_BYTES = 16 * 2**20
 """vLLM's first event repeats the prompt's ids: 7 MB for a million tokens."""
 
 _MAX_ERROR_BYTES = 2**20
+_NETWORK_ERRORS = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, TimeoutError)
+_NO_ANSWER = "The upstream did not answer in time (--connect-timeout for its probes, --first-token-timeout otherwise)."
 _KEEP_ALIVE = 2
 """Seconds. Below the 5 after which uvicorn and llama.cpp close an idle connection under us."""
 
 Amend = Callable[[Json, EngineError], Json | None]
 """Given a body and the server's refusal of it, a changed body that the server may take."""
-
-
-@dataclass(frozen=True, slots=True)
-class Timeouts:
-    """In seconds."""
-
-    connect: float = 10
-    first_token: float = 600
-    """Covers queueing, loading a model and the prefill."""
-    stall: float = 300
 
 
 class Transport:
@@ -65,6 +56,8 @@ class Transport:
         return aiohttp.ClientSession(
             connector=connector,
             timeout=aiohttp.ClientTimeout(total=None, connect=self.timeouts.connect),
+            auto_decompress=False,
+            skip_auto_headers=("Accept-Encoding", "Content-Type"),
             cookie_jar=aiohttp.DummyCookieJar(),  # One caller's cookie must never reach another's request.
         )
 
@@ -72,22 +65,26 @@ class Transport:
         if "_session" in vars(self):
             await self._session.close()
 
-    async def open(self, method: str, path: str, headers: Headers, **options: Any) -> aiohttp.ClientResponse:
-        """Use it under `guard`. `path` is sent as it is."""
-        url = URL(self.url + path, encoded=True)
-        return await self._session.request(method, url, headers=headers, allow_redirects=False, **options)
+    async def open(self, method: str, path: str, headers: Headers, data: bytes | None) -> aiohttp.ClientResponse:
+        """Use it under `guard`. The path, the headers and both bodies go as they are."""
+
+        async def send() -> aiohttp.ClientResponse:
+            url, payload = URL(self.url + path, encoded=True), aiohttp.BytesPayload(data) if data else None
+            return await self._session.request(method, url, headers=headers, data=payload, allow_redirects=False)
+
+        try:
+            return await send()
+        except aiohttp.ClientConnectorError:
+            raise
+        except (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError, aiohttp.ClientConnectionResetError):
+            return await send()  # A server may close a kept connection just as we use it.
 
     @contextmanager
     def guard(self) -> Iterator[None]:
         try:
             yield
-        except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
-            self.outages += 1
-            raise self._unreachable(error) from error
-        except TimeoutError as error:
-            raise _timed_out("The upstream did not answer in time.") from error
-        except (aiohttp.ClientError, aiohttp.http.HttpProcessingError) as error:
-            raise faults.broken("The connection to the upstream broke before its reply was complete.") from error
+        except _NETWORK_ERRORS as error:
+            raise self._explain(error) from error
 
     async def fetch(self, path: str, headers: Headers, body: Json | None = None, *, seconds: float = 0) -> bytes:
         """GET, or POST if there is a body. The default time allows for a server that loads a model to answer."""
@@ -110,34 +107,36 @@ class Transport:
             async with asyncio.timeout(self.timeouts.first_token):
                 response = await self._request_amended(path, headers, body, amend)
         framer, read, stall = Framer(self._max_event_bytes), reader.read, self.timeouts.stall
-        watchdog = _Watchdog(response.content, deadline, self.timeouts)
+        watchdog = Watchdog(response.content, deadline, self.timeouts)
         receive = response.content.readany
         steps: list[Step | End] = []
         try:
-            with self.guard():
-                while True:
+            while not reader.done:
+                try:
                     chunk = await receive()
-                    for payload in framer.feed(chunk) if chunk else framer.close():
-                        try:
-                            if step := read(payload):
-                                steps.append(step)
-                        except (ValueError, TypeError, LookupError, AttributeError) as error:
-                            problem = "sent an event that cannot be read" if chunk else "stopped in mid-event"
-                            raise faults.broken(f"The upstream {problem}.") from error
-                    if reader.done or not chunk:
-                        break
-                    if steps:
-                        watchdog.deadline = math.inf  # A slow client is not a stalled engine.
-                        yield steps
-                        steps = []
-                        watchdog.deadline = monotonic() + stall
+                except _NETWORK_ERRORS as error:
+                    if reader.reason:
+                        break  # Only the usage is lost.
+                    raise self._explain(error) from error
+                for payload in framer.feed(chunk) if chunk else framer.close():
+                    try:
+                        if step := read(payload):
+                            steps.append(step)
+                    except (ValueError, TypeError, LookupError, AttributeError, OverflowError) as error:
+                        problem = "sent an event that cannot be read" if chunk else "stopped in mid-event"
+                        raise faults.broken(f"The upstream {problem}.") from error
+                if not chunk:
+                    break
+                if steps and not reader.done:
+                    watchdog.deadline = math.inf  # A slow client is not a stalled engine.
+                    yield steps
+                    steps = []
+                    watchdog.deadline = monotonic() + stall
             steps.append(reader.end())
         except EngineError:
-            if reader.reason is None:
-                if steps:
-                    yield steps
-                raise
-            steps.append(reader.end())  # Only the usage was lost.
+            if steps:
+                yield steps
+            raise
         finally:
             watchdog.cancel()
             response.release()  # This closes a connection whose reply is unfinished, which cancels the generation.
@@ -157,21 +156,20 @@ class Transport:
 
     async def _request(self, path: str, headers: Headers, body: Json | None) -> aiohttp.ClientResponse:
         sent = CIMultiDict(headers)
-        for name in ("Accept", "Content-Length", "Content-Encoding"):  # These describe the caller's request, not ours.
-            sent.popall(name, None)
         sent.update({"Content-Type": "application/json", "Accept-Encoding": "identity"})
-        method, data = ("GET", None) if body is None else ("POST", aiohttp.BytesPayload(dumps(body)))
-        try:
-            response = await self.open(method, path, sent, data=data)
-        except aiohttp.ClientConnectorError:
-            raise
-        except (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError, aiohttp.ClientConnectionResetError):
-            # The server may close a kept connection just as we use it.
-            response = await self.open(method, path, sent, data=data)
+        response = await self.open("GET" if body is None else "POST", path, sent, None if body is None else dumps(body))
         if response.status >= 300 or response.content_type == "text/html":
             async with response:
                 raise faults.from_response(response.status, response.headers, await _head(response.content))
         return response
+
+    def _explain(self, error: Exception) -> EngineError:
+        if isinstance(error, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError):
+            self.outages += 1
+            return self._unreachable(error)
+        if isinstance(error, TimeoutError):
+            return EngineError(504, str(error) or _NO_ANSWER, code="upstream_timeout")
+        return faults.broken("The connection to the upstream broke before its reply was complete.")
 
     def _unreachable(self, error: OSError) -> EngineError:
         if self._socket:
@@ -186,33 +184,6 @@ class Transport:
         return EngineError(502, message, code="upstream_unreachable")
 
 
-class _Watchdog:
-    """Fails the pending read once `deadline` has passed. Its timer wakes about once a period, whatever the traffic."""
-
-    __slots__ = ("_content", "_first_deadline", "_timeouts", "_timer", "deadline")
-
-    def __init__(self, content: aiohttp.StreamReader, deadline: float, timeouts: Timeouts) -> None:
-        self._content, self._timeouts = content, timeouts
-        self.deadline = self._first_deadline = deadline
-        self._sleep()
-
-    def cancel(self) -> None:
-        self._timer.cancel()
-
-    def _sleep(self) -> None:
-        seconds = min(self.deadline - monotonic(), self._timeouts.stall)
-        self._timer = asyncio.get_running_loop().call_later(seconds, self._check)
-
-    def _check(self) -> None:
-        if monotonic() < self.deadline:
-            self._sleep()
-        elif self.deadline == self._first_deadline:
-            message = f"The upstream sent no token within {self._timeouts.first_token:g} s."
-            self._content.set_exception(_timed_out(message))
-        else:
-            self._content.set_exception(_timed_out(f"The upstream stalled: no token for {self._timeouts.stall:g} s."))
-
-
 def parse_object(path: str, data: bytes) -> Json:
     try:
         value = loads(data)
@@ -221,10 +192,6 @@ def parse_object(path: str, data: bytes) -> Json:
     if not isinstance(value, dict):
         raise faults.broken(f"The upstream's answer to {path} is not a JSON object.")
     return value
-
-
-def _timed_out(message: str) -> EngineError:
-    return EngineError(504, message, code="upstream_timeout")
 
 
 async def _head(content: aiohttp.StreamReader) -> bytes:

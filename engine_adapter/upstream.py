@@ -15,7 +15,12 @@ from engine_adapter import faults
 from engine_adapter.bundled import Bundled
 from engine_adapter.contract import Engine, EngineError, Headers, Json, ModelCard
 from engine_adapter.generic import Generic, list_models
-from engine_adapter.transport import MAX_EVENT_BYTES, Timeouts, Transport
+from engine_adapter.llamacpp import LlamaCpp
+from engine_adapter.ollama import Ollama
+from engine_adapter.ovms import Ovms
+from engine_adapter.sglang import Sglang
+from engine_adapter.timeouts import Timeouts
+from engine_adapter.transport import MAX_EVENT_BYTES, Transport, parse_object
 from engine_adapter.vllm import TensorRt, Vllm
 
 __all__ = ["MAX_EVENT_BYTES", "Timeouts", "Upstream"]
@@ -23,6 +28,9 @@ __all__ = ["MAX_EVENT_BYTES", "Timeouts", "Upstream"]
 _BY_OWNER: dict[str, type[Generic]] = {
     "tokensieve": Bundled,
     "vllm": Vllm,
+    "sglang": Sglang,
+    "llamacpp": LlamaCpp,
+    "OVMS": Ovms,
     "tensorrt_llm": TensorRt,
 }
 _TRUSTED_FOR = 1.0
@@ -59,7 +67,7 @@ class Upstream:
         context_length: int | None = None,
         max_event_bytes: int = MAX_EVENT_BYTES,
     ) -> None:
-        self.transport = Transport(url, key, socket and str(socket), timeouts, max_event_bytes)
+        self.transport = Transport(url, key, socket, timeouts, max_event_bytes)
         self._context_length = context_length
         self._server: _Server | None = None
         self._listing = asyncio.Lock()
@@ -155,6 +163,11 @@ class Upstream:
     async def _identify(self, owners: set[str], headers: Headers) -> type[Generic]:
         if len(owners) == 1 and (known := _BY_OWNER.get(min(owners))):
             return known
+        # Ollama gives a model's namespace as its owner.
+        with suppress(EngineError):
+            version = await self.transport.fetch("/api/version", headers, seconds=self.transport.timeouts.connect)
+            if "version" in parse_object("/api/version", version):
+                return Ollama
         return Generic
 
     @contextmanager

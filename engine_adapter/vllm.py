@@ -2,8 +2,9 @@
 
 import asyncio
 from dataclasses import replace
+from typing import ClassVar
 
-from engine_adapter.contract import Abilities, Conversation, EngineError, Generation, Headers, Json, ModelCard, Stream
+from engine_adapter.contract import Abilities, Conversation, EngineError, Generation, Headers, Json, ModelCard
 from engine_adapter.folders import readable_folder
 from engine_adapter.generic import Generic, without
 
@@ -11,6 +12,7 @@ from engine_adapter.generic import Generic, without
 class Vllm(Generic):
     name = "vLLM"
     abilities = Abilities(takes_ids=True, returns_ids=True, renders=True, json_schema=True, continues_chat=True)
+    raw_chat_fields: ClassVar[Json] = {"skip_special_tokens": False, "spaces_between_special_tokens": False}
 
     _has_parser = True
     """No route tells. The first refusal does."""
@@ -27,11 +29,6 @@ class Vllm(Generic):
             special_tokens={k: tokenizer[k] for k in ("bos_token", "eos_token") if isinstance(tokenizer.get(k), str)},
         )
 
-    async def base_entry(self, model: str, headers: Headers) -> Json:
-        """A LoRA adapter has the tokenizer and the context of its parent."""
-        entry = await self.entry(model, headers)
-        return (await self.entry(entry["parent"], headers) if entry.get("parent") else None) or entry
-
     async def render(self, model: ModelCard, conversation: Conversation, headers: Headers) -> list[int] | str:
         if effort := conversation.reasoning_effort:
             # The chat route makes these two variables of the field, which `/tokenize` lacks.
@@ -41,7 +38,13 @@ class Vllm(Generic):
                 "reasoning_effort": effort,
             }
             conversation = replace(conversation, template_kwargs=variables, reasoning_effort=None)
-        return await self.ask_ids({"model": model.id, **self.conversation_fields(conversation)}, headers)
+        body = {"model": model.id, **self.conversation_fields(conversation)}
+        # It also renames this key, which `/tokenize` would ignore.
+        body["messages"] = [
+            {"reasoning": message["reasoning_content"], **message} if "reasoning_content" in message else message
+            for message in conversation.messages
+        ]
+        return await self.ask_ids(body, headers)
 
     def conversation_fields(self, conversation: Conversation) -> Json:
         fields = super().conversation_fields(conversation)
@@ -49,14 +52,11 @@ class Vllm(Generic):
             fields |= {"continue_final_message": True, "add_generation_prompt": False}
         return fields
 
-    def chat(self, conversation: Conversation, generation: Generation) -> Stream:
-        return self.chat_stream(conversation, generation)
-
     def chat_body(self, conversation: Conversation, generation: Generation) -> Json:
         body = super().chat_body(conversation, generation)
         if conversation.tools and not self._has_parser:
             body["tool_choice"] = "none"
-        return body | {"skip_special_tokens": False, "spaces_between_special_tokens": False}
+        return body
 
     def amend_chat(self, body: Json, error: EngineError) -> Json | None:
         if "--tool-call-parser" not in error.message:
@@ -72,6 +72,4 @@ class TensorRt(Generic):
     name = "TensorRT-LLM"
     abilities = Abilities(takes_ids=True, json_schema=True)
     raw_fields = without(Generic.raw_fields, "return_token_ids")
-
-    def chat_body(self, conversation: Conversation, generation: Generation) -> Json:
-        return super().chat_body(conversation, generation) | {"skip_special_tokens": False}
+    raw_chat_fields = Vllm.raw_chat_fields

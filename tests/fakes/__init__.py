@@ -9,8 +9,13 @@
 See `Script` for what a reply can do, and `FakeServer` for what a server records.
 """
 
+from tests.fakes.llamacpp import FakeLlamaCpp
+from tests.fakes.ollama import FakeOllama
+from tests.fakes.openai import FakeOpenAi
+from tests.fakes.ovms import FakeOvms
 from tests.fakes.script import ALL, Refusal, Script
-from tests.fakes.vllm import FakeBundled, FakeMinimal, FakeVllm
+from tests.fakes.sglang import FakeSglang
+from tests.fakes.vllm import FakeBundled, FakeMinimal, FakeTensorRt, FakeVllm
 from tests.fakes.vocabulary import CHATML, HERMES, Vocabulary, build_tokenizer
 
 __all__ = [
@@ -18,7 +23,13 @@ __all__ = [
     "CHATML",
     "HERMES",
     "FakeBundled",
+    "FakeLlamaCpp",
     "FakeMinimal",
+    "FakeOllama",
+    "FakeOpenAi",
+    "FakeOvms",
+    "FakeSglang",
+    "FakeTensorRt",
     "FakeVllm",
     "Refusal",
     "Script",

@@ -2,6 +2,7 @@
 
 from aiohttp import web
 
+from tests.fakes.parser import parse
 from tests.fakes.server import SEEN, FakeServer, Refused
 
 CHAT_FIELDS = {
@@ -12,7 +13,14 @@ CHAT_FIELDS = {
 
 
 class FakeOpenAi(FakeServer):
+    """With `parser`, the server takes Hermes calls and reasoning out of the text itself."""
+
     owner = "acme"
+    reasoning_key = "reasoning_content"
+
+    def __init__(self, folder, *, parser=False, **options):
+        super().__init__(folder, **options)
+        self.parser = parser
 
     def routes(self):
         return [web.get("/v1/models", self.models), web.post("/v1/chat/completions", self.chat)]
@@ -43,18 +51,21 @@ class FakeOpenAi(FakeServer):
             raise Refused(422, f"Unexpected fields in the request: {unknown}")
         return await self.generate_chat(request, self.vocabulary.render(body["messages"], body.get("tools")))
 
-    async def generate_chat(self, request, prompt, *, keep_special=False):
+    async def generate_chat(self, request, prompt, *, keep_special=False, parses=None):
         body, prompt_ids = request[SEEN].body, self.vocabulary.encode(prompt)
         self.check_fit(prompt_ids, body.get("max_tokens"))
+        parses = self.parser if parses is None else parses
 
         def events(output):
-            choices = [{"delta": {"role": "assistant", "content": ""}}]
-            for chunk, text in self.texts(output, keep_special):
-                logprobs = [{"token": piece, "logprob": -0.5, "top_logprobs": []} for _, piece in chunk]
-                logprobs = {"content": logprobs} if body.get("logprobs") else None
-                choices.append({"delta": {"content": text}, "logprobs": logprobs})
-            choices += [{"delta": delta} for delta in output.script.deltas]
-            called = output.finish == "stop" and any("tool_calls" in delta for delta in output.script.deltas)
+            texts = list(self.texts(output, keep_special or parses))
+            if parses:
+                choices = [{"delta": delta} for delta in parse("".join(text for _, text in texts), self.reasoning_key)]
+            else:
+                choices = [
+                    {"delta": {"content": text}, "logprobs": chat_logprobs(body, chunk)} for chunk, text in texts
+                ]
+            choices = [{"delta": {"role": "assistant"}}, *choices, *({"delta": d} for d in output.script.deltas)]
+            called = output.finish == "stop" and any("tool_calls" in choice["delta"] for choice in choices)
             last = {"delta": {}, "finish_reason": "tool_calls" if called else output.finish}
             return [*map(_chunk, choices)], [_chunk(last), *self.ending(body, output)]
 
@@ -95,6 +106,14 @@ class FakeOpenAi(FakeServer):
         usage = {"prompt_tokens": output.prompt_tokens, "completion_tokens": len(output.tokens)}
         wanted = (body.get("stream_options") or {}).get("include_usage")
         return [*([{"choices": [], "usage": usage}] if wanted else []), "[DONE]"]
+
+
+def chat_logprobs(body, chunk):
+    other = {"token": "other", "logprob": -2.0}
+    entries = [{"token": piece, "logprob": -0.5} for _, piece in chunk]
+    return (
+        {"content": [entry | {"top_logprobs": [entry, other]} for entry in entries]} if body.get("logprobs") else None
+    )
 
 
 def _chunk(choice):

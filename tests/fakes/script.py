@@ -21,7 +21,7 @@ class Script:
     """What follows the output in place of a finish: `reset`, `end` (a clean one), `error` (an event) or `stall`."""
     error: str = "The engine fell over"
     deltas: Sequence[dict] = ()
-    """On a chat route, what the server's own parser sends after the output, in the shape of OpenAI's deltas."""
+    """On a chat route, more for the server to send after the output, in the shape of OpenAI's deltas."""
 
 
 @dataclass

@@ -42,16 +42,16 @@ class FakeVllm(FakeMinimal):
     """vLLM.
 
     `root` is where it says the model is: by default the tokenizer's folder, which the proxy can then read.
-    `parser` is whether it was started with a tool parser; what that parser finds is a script's `deltas`.
     `template_kwargs` are the operator's defaults, and `adapters` the names of LoRA adapters.
     """
 
     owner = "vllm"
+    reasoning_key = "reasoning"
     public = ("/health", "/metrics", "/version", "/tokenize", "/detokenize")
 
-    def __init__(self, folder, *, root=None, parser=False, template_kwargs=None, adapters=(), **options):
+    def __init__(self, folder, *, root=None, template_kwargs=None, adapters=(), **options):
         super().__init__(folder, **options)
-        self.root, self.parser, self.adapters = root or str(folder), parser, adapters
+        self.root, self.adapters = root or str(folder), adapters
         self.template_kwargs = template_kwargs or {}
 
     def routes(self):
@@ -71,7 +71,7 @@ class FakeVllm(FakeMinimal):
 
     def render(self, body, tools, **variables):
         return self.vocabulary.render(
-            body["messages"],
+            [message | {"reasoning_content": message.get(self.reasoning_key)} for message in body["messages"]],
             tools,
             continue_final=body.get("continue_final_message", False),
             **self.template_kwargs | variables | (body.get("chat_template_kwargs") or {}),
@@ -96,6 +96,7 @@ class FakeVllm(FakeMinimal):
             raise Refused(400, "`tools` must not be an empty array.")
         if body.get("tools") and body.get("tool_choice") != "none" and not self.parser:
             raise Refused(400, "This tool choice requires --enable-auto-tool-choice and --tool-call-parser to be set")
+        body = body | {"messages": [{"reasoning": m.get("reasoning_content"), **m} for m in body["messages"]]}
         effort = body.get("reasoning_effort")
         variables = {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}
         prompt = self.render(body, body.get("tools"), **variables)
@@ -104,6 +105,27 @@ class FakeVllm(FakeMinimal):
     def _check_conversation(self, body):
         if body.get("continue_final_message") and body.get("add_generation_prompt", True):
             raise Refused(400, "Cannot set both `continue_final_message` and `add_generation_prompt` to True.")
+
+
+class FakeTensorRt(FakeMinimal):
+    owner = "tensorrt_llm"
+
+    def routes(self):
+        return [*super().routes(), web.post("/v1/chat/completions", self.chat)]
+
+    def body(self, request):
+        body = super().body(request)
+        if unknown := body.keys() & {"return_token_ids", "structured_outputs", "continue_final_message"}:
+            raise Refused(400, f"Extra inputs are not permitted: {unknown}")
+        return body
+
+    async def chat(self, request):
+        body = self.body(request)
+        prompt = self.vocabulary.render(body["messages"], body.get("tools"))
+        return await self.generate_chat(request, prompt, keep_special=body.get("skip_special_tokens") is False)
+
+    def error_body(self, status, message):
+        return {"object": "error", "message": message, "type": "BadRequestError", "code": status}
 
 
 class FakeBundled(FakeVllm):

@@ -1,0 +1,103 @@
+"""llama.cpp: ids in, text out. Its stream omits the ids of a split character, so only the text can be trusted."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import ClassVar
+from urllib.parse import quote
+
+from engine_adapter import faults
+from engine_adapter.codec import loads
+from engine_adapter.contract import Abilities, Conversation, Generation, Headers, Json, ModelCard, Step, Stream
+from engine_adapter.generic import Generic, present
+from engine_adapter.readers import Reader, text_of
+from engine_adapter.salvage import salvaging
+
+_LAST_EVENT = ("content", "stop", "stop_type", "tokens_evaluated", "tokens_predicted", "timings")
+"""Left to itself, the last event repeats the whole prompt."""
+
+
+class LlamaCpp(Generic):
+    name = "llama.cpp"
+    abilities = Abilities(takes_ids=True, renders=True, json_schema=True, continues_chat=True)
+    locked_route = "/props"
+    sampling_names: ClassVar[Mapping[str, str | None]] = {"repetition_penalty": "repeat_penalty"}
+
+    async def describe(self, model: str, headers: Headers) -> ModelCard:
+        properties = await self.transport.ask(f"/props?model={quote(model, safe='')}", headers)
+        slot = properties.get("default_generation_settings") or {}
+        meta = (await self.entry(model, headers)).get("meta") or {}
+        return ModelCard(
+            model,
+            self.context_length or meta.get("n_ctx") or slot.get("n_ctx"),
+            template=properties.get("chat_template") or None,
+            special_tokens={key: properties[key] for key in ("bos_token", "eos_token") if properties.get(key)},
+            renders_tools=(properties.get("chat_template_caps") or {}).get("supports_tools"),
+            reasoning_key="reasoning_content",
+        )
+
+    async def revision(self, entry: Json, headers: Headers) -> object:
+        """A restart with another template leaves the list as it was."""
+        return await self.describe(entry["id"], headers), entry.get("meta")
+
+    def complete_ids(self, prompt: Sequence[int], generation: Generation) -> Stream:
+        top = generation.sampling.logprobs
+        body = {**generation.extra, **self.sampling_fields(generation.sampling)} | present(
+            model=generation.model.id,
+            prompt=prompt,
+            stream=True,
+            preserved_tokens=sorted(generation.markers),
+            json_schema=generation.json_schema,
+            n_probs=None if top is None else max(top, 1),
+            response_fields=_LAST_EVENT,
+        )
+        return self.transport.stream("/completion", body, _unpooled(generation).headers, _CompletionReader(top))
+
+    def chat(self, conversation: Conversation, generation: Generation) -> Stream:
+        async def was_cut_off(output: str) -> bool:
+            limit = generation.sampling.max_tokens
+            return limit is not None and len(await self.tokenize(generation.model, output, generation.headers)) >= limit
+
+        return salvaging(self.chat_stream(conversation, _unpooled(generation)), was_cut_off)
+
+    def chat_body(self, conversation: Conversation, generation: Generation) -> Json:
+        body = super().chat_body(conversation, generation)
+        # Its parser would drop the start of a call that the message has begun. `none` keeps the tools in the prompt.
+        return body | {"tool_choice": "none"} if conversation.continue_final and conversation.tools else body
+
+    def tool_choice(self, choice: str | Json) -> str | Json:
+        """A name would be read as `auto`."""
+        return "required"
+
+    async def render(self, model: ModelCard, conversation: Conversation, headers: Headers) -> list[int] | str:
+        body = {"model": model.id, **self.conversation_fields(conversation)}
+        prompt = await self.ask_text("/apply-template", body, "prompt", headers)
+        # The text lacks its BOS where the tokenizer adds one.
+        return await self.ask_ids({"model": model.id, "content": prompt, "add_special": True}, headers)
+
+    async def tokenize(self, model: ModelCard, text: str, headers: Headers) -> list[int]:
+        return await self.ask_ids({"model": model.id, "content": text}, headers)
+
+    async def detokenize(self, model: ModelCard, ids: Sequence[int], headers: Headers) -> str:
+        return await self.ask_text("/detokenize", {"model": model.id, "tokens": ids}, "content", headers)
+
+
+def _unpooled(generation: Generation) -> Generation:
+    """The server closes the connection after a stream, though it promises to keep it."""
+    return replace(generation, headers={**generation.headers, "Connection": "close"})
+
+
+class _CompletionReader(Reader):
+    __slots__ = ()
+
+    def read(self, payload: bytes) -> Step | None:
+        event = loads(payload)
+        if "error" in event:
+            raise faults.from_json(event)
+        step = Step(text_of(event.get("content")))
+        if probabilities := event.get("completion_probabilities"):
+            step.logprobs = self.logprobs(probabilities)
+        if event.get("stop"):
+            self.finish(event.get("stop_type"))
+            cached = (event.get("timings") or {}).get("cache_n")
+            self.usage, self.done = (event.get("tokens_evaluated"), event.get("tokens_predicted"), cached), True
+        return step if step.text or step.logprobs else None

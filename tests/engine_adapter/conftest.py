@@ -1,0 +1,18 @@
+import pytest
+
+from tests.engine_adapter.connected import MARKERS
+from tests.fakes import HERMES, build_tokenizer
+
+
+@pytest.fixture(scope="session")
+def hermes_folder(tmp_path_factory):
+    """A model with a BOS, whose markers are special tokens: both are easy to get wrong."""
+    folder = tmp_path_factory.mktemp("hermes")
+    return build_tokenizer(folder, MARKERS, template=HERMES, bos="<s>", generation_config={"temperature": 0.6})
+
+
+@pytest.fixture
+def empty_model_cache(monkeypatch, tmp_path):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    return tmp_path / "hub"

@@ -1,0 +1,166 @@
+"""`Upstream`: which server, which model, whose key, and what happens when any of them changes."""
+
+import asyncio
+import shutil
+import tempfile
+
+import pytest
+
+from engine_adapter.contract import EngineError
+from tests import fakes
+from tests.engine_adapter.connected import Connected, connected, opened, read
+from tests.fakes import FakeLlamaCpp, FakeVllm, build_tokenizer
+
+pytestmark = pytest.mark.usefixtures("empty_model_cache")
+KEY = {"authorization": "Bearer secret"}
+
+
+@pytest.fixture
+def nothing_trusted(monkeypatch):
+    """As if a second had passed between any two calls."""
+    monkeypatch.setattr("engine_adapter.upstream._TRUSTED_FOR", 0)
+
+
+@pytest.mark.parametrize(
+    ("server", "name", "context_length", "raw", "reasoning_key"),
+    [
+        (fakes.FakeVllm, "vLLM", 512, True, "reasoning"),
+        (fakes.FakeSglang, "SGLang", 512, True, "reasoning_content"),
+        (fakes.FakeLlamaCpp, "llama.cpp", 512, True, "reasoning_content"),
+        (fakes.FakeOllama, "Ollama", None, False, "reasoning"),
+        (fakes.FakeOvms, "OpenVINO Model Server", None, False, "reasoning_content"),
+        (fakes.FakeTensorRt, "TensorRT-LLM", None, False, "reasoning_content"),
+        (fakes.FakeBundled, "the bundled engine", 512, True, "reasoning_content"),
+        (fakes.FakeMinimal, "an OpenAI-compatible server", None, False, "reasoning_content"),
+    ],
+)
+@pytest.mark.parametrize("suffix", ["", "/v1/"])
+async def test_each_server_is_recognised(hermes_folder, server, name, context_length, raw, reasoning_key, suffix):
+    async with server(hermes_folder, context_length=512) as fake, opened(fake.url + suffix) as upstream:
+        engine, card = await upstream.find("any name", {})
+        assert await upstream.ready()
+    assert (engine.name, card.id, card.context_length) == (name, fake.model, context_length)
+    assert (card.raw_obstacle is None, card.reasoning_key) == (raw, reasoning_key)
+
+
+async def test_the_bundled_engine_is_reached_over_its_socket(hermes_folder):
+    with tempfile.TemporaryDirectory() as folder:
+        fake = fakes.FakeBundled(hermes_folder, socket=f"{folder}/engine")
+        async with opened("http://engine", socket=fake.socket) as upstream:
+            with pytest.raises(EngineError, match="bundled engine is not running"):
+                await upstream.find(None, {})
+            async with fake:
+                link = Connected(fake, upstream, *await upstream.find(None, {}))
+                assert (await read(link.complete())).text == "Hello!"
+
+
+async def test_a_folder_is_used_only_where_it_can_be_read(hermes_folder, empty_model_cache):
+    snapshot = empty_model_cache / "models--acme--cached" / "snapshots" / ("a" * 40)
+    shutil.copytree(hermes_folder, snapshot)
+    (snapshot.parent.parent / "refs").mkdir()
+    (snapshot.parent.parent / "refs" / "main").write_text("a" * 40)
+    roots = {str(hermes_folder): str(hermes_folder), "acme/cached": str(snapshot)}
+    for root in [*roots, "acme/absent", "/models/elsewhere", "not a name"]:
+        async with connected(FakeVllm(hermes_folder, root=root)) as link:
+            assert link.card.folder == roots.get(root)
+
+
+async def test_a_lora_adapter_has_its_parents_tokenizer_and_context(hermes_folder):
+    async with connected(FakeVllm(hermes_folder, adapters=["sql"], context_length=512)) as link:
+        _, card = await link.upstream.find("sql", {})
+        for name, status in [("other", 404), (None, 400)]:
+            with pytest.raises(EngineError) as caught:
+                await link.upstream.find(name, {})
+            assert (caught.value.status, caught.value.param) == (status, "model")
+    assert (card.id, card.folder, card.context_length) == ("sql", str(hermes_folder), 512)
+
+
+async def test_only_a_request_for_a_model_loads_it(hermes_folder, nothing_trusted):
+    async with FakeLlamaCpp(hermes_folder, others=["b/c d"]) as fake, opened(fake.url) as upstream:
+        assert (await upstream.ready(), await upstream.metrics(), len(await upstream.models({}))) == (True, b"", 2)
+        await upstream.authorize({})
+        assert fake.loaded == set()
+        await upstream.find("b/c d", {})
+        assert fake.loaded == {"b/c d"}
+
+
+async def test_a_burst_of_first_requests_discovers_once(hermes_folder):
+    async with FakeVllm(hermes_folder) as fake, opened(fake.url) as upstream:
+        found = await asyncio.gather(*(upstream.find(None, {}) for _ in range(50)))
+    assert len({(id(engine), id(card)) for engine, card in found}) == 1
+    assert len(fake.requests) < 8
+
+
+@pytest.mark.parametrize("server", [fakes.FakeVllm, fakes.FakeSglang, fakes.FakeLlamaCpp, fakes.FakeOllama])
+async def test_the_objects_last_while_nothing_changes(hermes_folder, nothing_trusted, server):
+    async with connected(server(hermes_folder)) as link:
+        engine, card = await link.upstream.find(None, {})
+    assert engine is link.engine and card is link.card
+
+
+async def test_a_late_start_and_a_restart_as_another_server_are_picked_up(hermes_folder):
+    async with FakeVllm(hermes_folder) as first:
+        pass
+    async with opened(f"http://user:password@127.0.0.1:{first.port}") as upstream:
+        assert (await upstream.ready(), await upstream.metrics()) == (False, b"")
+        with pytest.raises(EngineError, match=rf"{first.url} \(Connection refused\).*--upstream") as caught:
+            await upstream.find(None, {})
+        assert caught.value.status == 502
+        async with first:
+            assert await upstream.ready()
+            assert (await upstream.find(None, {}))[0].name == "vLLM"
+            first.healthy = False
+            assert not await upstream.ready()
+        assert not await upstream.ready()
+        async with FakeLlamaCpp(hermes_folder, model="next", port=first.port):
+            engine, card = await upstream.find(None, {})
+            assert (engine.name, card.id) == ("llama.cpp", "next")
+
+
+async def test_a_restart_that_nobody_saw_is_picked_up(hermes_folder, tmp_path, nothing_trusted):
+    async with FakeLlamaCpp(hermes_folder) as first, opened(first.url) as upstream:
+        assert (await upstream.find(None, {}))[1].renders_tools
+        first.vocabulary = fakes.Vocabulary(build_tokenizer(tmp_path / "plain"))
+        assert (await upstream.find(None, {}))[1].template == fakes.CHATML
+
+
+async def test_something_else_at_the_address_is_named(hermes_folder):
+    async with FakeVllm(hermes_folder) as fake, opened(fake.url + "/wrong") as upstream:
+        with pytest.raises(EngineError, match=r"/wrong has no /v1/models\. Check"):
+            await upstream.find(None, {})
+        assert not await upstream.ready()
+
+
+@pytest.mark.parametrize("server", [fakes.FakeVllm, fakes.FakeSglang, fakes.FakeLlamaCpp])
+async def test_our_key_serves_discovery_and_opens_nothing_to_a_caller(hermes_folder, server):
+    async with connected(server(hermes_folder, key="secret"), key="secret") as link:
+        assert await link.engine.tokenize(link.card, "Hello", {})
+        for attempt in (link.upstream.authorize({}), read(link.complete()), read(link.chat())):
+            with pytest.raises(EngineError) as caught:
+                await attempt
+            assert caught.value.status == 401
+        await link.upstream.authorize(KEY)
+        assert (await read(link.complete(headers=KEY))).text == "Hello!"
+    assert "secret" not in repr(link.card)
+
+
+async def test_our_key_does_not_load_or_list_models_for_a_caller_with_none(hermes_folder):
+    async with (
+        FakeLlamaCpp(hermes_folder, others=["b"], key="secret") as fake,
+        opened(fake.url, key="secret") as upstream,
+    ):
+        with pytest.raises(EngineError, match="Unauthorized"):
+            await upstream.find("b", {})
+        assert fake.loaded == set()
+    async with connected(FakeVllm(hermes_folder, key="secret"), key="secret") as link:
+        with pytest.raises(EngineError, match="Unauthorized"):
+            await link.upstream.models({})
+
+
+@pytest.mark.parametrize("server", [fakes.FakeVllm, fakes.FakeLlamaCpp])
+async def test_with_no_key_of_our_own_a_callers_key_does_the_discovery(hermes_folder, server):
+    async with server(hermes_folder, key="secret") as fake, opened(fake.url) as upstream:
+        with pytest.raises(EngineError, match="--upstream-key") as caught:
+            await upstream.find(None, {})
+        assert (caught.value.status, await upstream.ready()) == (401, True)
+        assert (await upstream.find(None, KEY))[1].id == fake.model

@@ -1,0 +1,129 @@
+"""What only one server needs."""
+
+from dataclasses import replace
+
+import pytest
+
+from engine_adapter.contract import Constraint, Conversation, EngineError, Generation, Sampling
+from tests import fakes
+from tests.engine_adapter.connected import QUESTION, TOOLS, connected, read
+from tests.fakes import FakeOllama, FakeSglang, FakeVllm
+
+pytestmark = pytest.mark.usefixtures("empty_model_cache")
+
+
+@pytest.mark.parametrize("effort", [None, "none", "high"])
+async def test_vllm_renders_with_the_operators_defaults_and_the_effort(hermes_folder, effort):
+    conversation = Conversation(QUESTION, reasoning_effort=effort)
+    async with connected(FakeVllm(hermes_folder, template_kwargs={"enable_thinking": False})) as link:
+        await read(link.engine.chat(conversation, link.generation()))
+        by_chat = link.fake.generations[0]
+        assert await link.engine.render(link.card, conversation, {}) == by_chat.prompt_ids
+    assert by_chat.prompt.endswith("</think>\n\n") == (effort != "high")
+
+
+async def test_vllm_with_no_parser_refuses_only_once(hermes_folder):
+    async with connected(FakeVllm(hermes_folder)) as link:
+        for _ in range(2):
+            await read(link.engine.chat(Conversation(QUESTION, TOOLS), link.generation()))
+    choices = [seen.body.get("tool_choice") for seen in link.fake.requests if seen.path == "/v1/chat/completions"]
+    assert choices == [None, "none", "none"]
+
+
+async def test_unknown_fields_go_upstream_and_cannot_replace_ours(hermes_folder):
+    async with connected(FakeVllm(hermes_folder)) as link:
+        await read(link.complete(extra={"cache_salt": "a", "skip_special_tokens": True}, logit_bias={5: -1.0}))
+    body = link.fake.generations[0].body
+    assert (body["cache_salt"], body["skip_special_tokens"], body["logit_bias"]) == ("a", False, {"5": -1.0})
+
+
+async def test_the_bundled_engine_takes_a_constraint_and_no_unknown_field(hermes_folder):
+    constraint = Constraint("start: /a/", "reasoning", closers=[(1, 2)], budget=9)
+    async with connected(fakes.FakeBundled(hermes_folder)) as link:
+        await read(link.engine.complete([1], Generation(link.card, stop_ids={7}, constraint=constraint)))
+        with pytest.raises(EngineError, match="`cache_salt` is not supported") as caught:
+            await read(link.complete(extra={"cache_salt": "a"}))
+    body = link.fake.generations[0].body
+    sent = {"grammar": "start: /a/", "phase": "reasoning", "openers": [], "closers": [[1, 2]], "budget": 9}
+    assert (body["constraint"], body["stop_token_ids"], caught.value.param) == (sent, [7], "cache_salt")
+
+
+async def test_a_minimal_server_needs_neither_ids_nor_usage(hermes_folder):
+    async with connected(fakes.FakeMinimal(hermes_folder, ids=False, usage=False)) as link:
+        reply = await read(link.complete())
+    assert (reply.text, reply.ids, reply.end.completion_tokens) == ("Hello!", [], None)
+
+
+@pytest.mark.parametrize(
+    ("options", "wanted", "sent"), [({}, None, 0.6), ({}, 0, 0), ({"sampling_defaults": "openai"}, None, None)]
+)
+async def test_sglang_samples_as_its_chat_route_would(hermes_folder, options, wanted, sent):
+    async with connected(FakeSglang(hermes_folder, **options)) as link:
+        await read(link.complete(temperature=wanted))
+    assert link.fake.generations[0].body.get("temperature") == sent
+
+
+async def test_sglang_needs_a_folder_for_its_sampling_defaults(hermes_folder):
+    async with connected(FakeSglang(hermes_folder, root="/models/elsewhere")) as link:
+        assert "--tokenizer" in link.card.raw_obstacle
+        await read(link.engine.complete([1], Generation(replace(link.card, folder=str(hermes_folder)))))
+    assert link.fake.generations[0].body["temperature"] == 0.6
+
+
+async def test_ollama_gets_native_messages_and_options(hermes_folder):
+    image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
+    broken = {"id": "a", "type": "function", "function": {"name": "get_time", "arguments": '{"city'}}
+    messages = [
+        {"role": "user", "content": [{"type": "text", "text": "Look"}, image]},
+        {"role": "assistant", "content": None, "tool_calls": [broken]},
+        {"role": "tool", "content": "Noon", "tool_call_id": "a"},
+    ]
+    async with connected(FakeOllama(hermes_folder), context_length=999) as link:
+        sampling = Sampling(max_tokens=5, repetition_penalty=1.1)
+        generation = Generation(link.card, sampling, json_schema={"type": "object"}, extra={"keep_alive": "1h"})
+        await read(link.engine.chat(Conversation(messages, reasoning_effort="minimal"), generation))
+    body = link.fake.generations[0].body
+    assert body["options"] == {"num_predict": 5, "repeat_penalty": 1.1, "num_ctx": 999}
+    assert (body["think"], body["format"], body["keep_alive"]) == ("low", {"type": "object"}, "1h")
+    assert body["messages"][0] == {"role": "user", "content": "Look", "images": ["AAAA"]}
+    assert body["messages"][1]["tool_calls"][0]["function"]["arguments"] == {"arguments": '{"city'}
+    assert body["messages"][2]["tool_name"] == "get_time"
+
+
+async def test_ollama_is_not_asked_for_what_its_model_cannot_do(hermes_folder):
+    async with connected(FakeOllama(hermes_folder, parser=False)) as link:
+        assert link.card.renders_tools is False
+        await read(link.engine.chat(Conversation(QUESTION, reasoning_effort="high"), link.generation()))
+        assert "get_weather" not in await link.engine.render(link.card, Conversation(QUESTION, TOOLS), {})
+
+
+@pytest.mark.parametrize(
+    ("conversation", "sampling", "words"),
+    [
+        (Conversation(QUESTION), {"logit_bias": {1: 1}}, "`logit_bias`"),
+        (Conversation(QUESTION, template_kwargs={"style": "terse"}), {}, "`chat_template_kwargs.style`"),
+        (Conversation([{"role": "user", "content": [{"type": "input_audio"}]}]), {}, "input_audio"),
+        (
+            Conversation([{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "a.png"}}]}]),
+            {},
+            "base64",
+        ),
+    ],
+)
+async def test_what_ollama_would_ignore_is_refused(hermes_folder, conversation, sampling, words):
+    async with connected(FakeOllama(hermes_folder)) as link:
+        with pytest.raises(EngineError, match=words):
+            await read(link.engine.chat(conversation, link.generation(**sampling)))
+
+
+async def test_new_ollama_refuses_raw_mode_where_markers_would_vanish(hermes_folder):
+    async with connected(FakeOllama(hermes_folder)) as link:
+        assert (await read(link.complete(markers=["<function=", "<|im_end|>"]))).text == "Hello!"
+        with pytest.raises(EngineError, match="--mode chat"):
+            await read(link.complete(markers=["<tool_call>"]))
+
+
+async def test_ovms_keeps_a_first_tag_that_is_not_its_bos(tmp_path):
+    async with connected(fakes.FakeOvms(fakes.build_tokenizer(tmp_path / "plain"))) as link:
+        await read(link.complete("<|im_start|>user"))
+    assert link.fake.generations[0].prompt == "<|im_start|>user"
