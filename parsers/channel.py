@@ -81,7 +81,8 @@ class Channel:
     def in_sentence(self) -> bool:
         """Whether what comes next continues a line of words."""
         line = self._tape.behind(80).rpartition("\n")[2]
-        return self.started and self._before_marker is None and bool(line.strip()) and line[-1] in _BEFORE_A_MENTION
+        unfinished = line.rstrip()[-1:] not in ("", ".", "!", "?")
+        return self.started and self._before_marker is None and unfinished and line[-1] in _BEFORE_A_MENTION
 
     def sentence_goes_on(self, marker: str) -> Reading[bool]:
         return (yield from self._after(marker)) in _AFTER_A_MENTION

@@ -4,7 +4,9 @@ Every string is spelled as the model writes it. Whitespace around a marker is fr
 read leniently. The holes are `{name}`, `{key}`, `{type}`, `{id}` and `{index}`.
 """
 
+import json
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal
 
 
@@ -23,13 +25,17 @@ class JsonBody:
 
 @dataclass(frozen=True)
 class EnvelopeBody:
-    """A JSON object that holds the name and the arguments. With no `name_key`, the name is its only key."""
+    """A JSON object that holds the name and the arguments, given as what stands before and after the arguments."""
 
-    name_key: str | None = "name"
-    arguments_key: str = "arguments"
-    array: bool = False
-    id_key: str | None = None
+    before: str = '{"name": "{name}", "arguments": '
+    after: str = "}"
+    array: Between | None = None
     kind: Literal["envelope"] = "envelope"
+
+    @cached_property
+    def keys(self) -> dict[str, object]:
+        """Each key with what it holds: `{name}`, None for the arguments, or anything else for a mere label."""
+        return dict(json.loads(f"{self.before}null{self.after}".replace("{index}", "0")))
 
 
 @dataclass(frozen=True)
@@ -113,11 +119,14 @@ class Format:
     """Every spelling is read. The first is the one that we write."""
     reasoning: tuple[Between, ...] = ()
     answer: Between | None = None
+    always_answers: bool = False
+    """An answer, if only an empty one, comes before any call."""
     messages: Messages | None = None
     ends: tuple[str, ...] = ()
     """What a model writes when its turn is over."""
     call_id: str = "call{index:05d}"
     """The ids that the model saw in training."""
+    first_index: int = 0
 
     def __post_init__(self) -> None:
         for section in self.calls:

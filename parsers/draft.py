@@ -16,18 +16,17 @@ def never_live(name: str) -> bool:
 
 
 class Draft:
-    def __init__(self, toolbox: Toolbox, emit: Emit, is_live: IsLive, bare: bool, start: int) -> None:
+    def __init__(self, toolbox: Toolbox, emit: Emit, is_live: IsLive, bare: bool, by_id: bool) -> None:
         self._toolbox, self._emit, self._is_live = toolbox, emit, is_live
         self.bare = bare
         """No marker says that this is a call, so only a declared name does."""
-        self.start = start
         self.name: str | None = None
         self.shape = ANYTHING
         self.repairs: set[str] = set()
         self.committed = False
         """Enough has been read that this is a call, sound or not, and no mere mention of a marker."""
         self.live = False
-        self.by_id = True
+        self.by_id = by_id
         """Its opener came as the marker's own token, so inside a value only such tokens are markers."""
         self.last_value: int | None = None
         """Where the latest string began. If it never closed, it has swallowed whatever followed the call."""
@@ -36,15 +35,20 @@ class Draft:
     def take_name(self, written: str) -> None:
         name = self._toolbox.identify(written)
         if name is None or (self.bare and name not in self._toolbox.shapes):
-            self.committed &= not self.bare
             raise Broken
         if name != written:
             self.repairs.add("garbled_name")
         self.name, self.shape = name, self._toolbox.shape(name)
+        self.committed |= self.bare
+
+    @property
+    def listed(self) -> bool:
+        return self.name in self._toolbox.shapes
 
     @property
     def declared(self) -> bool:
-        return self.name in self._toolbox.shapes or not self._toolbox.known
+        """Listed, or taken on trust because the tools are unknown."""
+        return self.listed or not self._toolbox.known
 
     def begin_arguments(self, may_stream: bool = True) -> Sink:
         assert self.name is not None
@@ -60,8 +64,8 @@ class Draft:
             self._pieces.append(piece)
             self._emit(Arguments(piece))
 
-    def events(self) -> list[Event]:
+    def events(self, start: int) -> list[Event]:
         """The finished call. A repair is only trusted when it leads to a declared tool."""
         if self.name is None or not self._pieces or (self.repairs and not self.declared):
             raise Broken
-        return [*map(Note, sorted(self.repairs)), Call(self.name, "".join(self._pieces), self.start)]
+        return [*map(Note, sorted(self.repairs)), Call(self.name, "".join(self._pieces), start)]

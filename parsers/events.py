@@ -31,7 +31,7 @@ class Arguments:
 
 @dataclass(slots=True)
 class Call:
-    """A complete call. `arguments` is the text of one JSON object; `start` is its opener's offset in the output."""
+    """A complete call. `arguments` is the text of one JSON object; `start` is the offset of its run of calls."""
 
     name: str
     arguments: str

@@ -28,7 +28,9 @@ class Header:
         self.trigger = literals[0].strip().partition("\n")[0]
         """What announces this header in running text."""
         self.tags = tuple(tag for literal in literals for tag in TAG.findall(literal))
-        self._steps: list[Markers | _Hole] = list(map(markers, _pieces(literals[0])))
+        self.has_holes = bool(holes)
+        self.pieces = _pieces(literals[0])
+        self._steps: list[Markers | _Hole] = list(map(markers, self.pieces))
         for hole, literal in zip(holes, literals[1:], strict=True):
             pieces = _pieces(literal)
             self._steps += [_Hole(hole, _bare_characters(pieces[0][0] if pieces else "")), *map(markers, pieces)]

@@ -27,23 +27,27 @@ class Lexicon:
         self.answer_opener = format.answer.opener.strip() if format.answer else ""
         self.turn_ends = markers(*format.ends)
 
-        self.call_closers = markers(*(header(section.call.closer).trigger for section in sections))
-        openers = [text for section in sections if section.call.opener for text in triggers(section.call)]
+        self.closed_wrappers = {section.opener.strip() for section in sections if section.opener and section.closer}
+        self.call_openers = {text for section in sections if section.call.opener for text in triggers(section.call)}
         borders = [*format.ends, *([messages.end, messages.start] if messages else [])]
-        self.sequels = markers(*openers, *self.wrappers.texts, *self.wrapper_closers.texts, *borders)
+        self.sequels = markers(*self.call_openers, *self.wrappers.texts, *self.wrapper_closers.texts, *borders)
         """What can follow a call."""
+        closers = [header(section.call.closer) for section in sections]
+        self.closer_pieces = markers(*(piece for closer in closers for piece in closer.pieces))
+        last_lines = [section.call.closer.strip().rpartition("\n")[2].lstrip("`") for section in sections]
+        self.damage_ends = markers(*last_lines, *self.sequels.texts)
 
-        declared = [text for section in sections for text in _call_strings(section.call)]
-        self.call_markup = {tag for text in declared for tag in header(text).tags} | self.wrapper_closers.texts
-        self.call_markup |= {header(text).trigger for text in declared if "{" not in text} - {"```", ""}
+        declared = [header(text) for section in sections for text in _call_strings(section.call)]
+        whole = {each.trigger for each in declared if not each.has_holes and each.tags}
+        self.call_markup = {tag for each in declared for tag in each.tags} | whole | self.wrapper_closers.texts
         self.other_markup = {*borders, *self.reasoning_openers, *self.reasoning_closers}
         if format.answer:
             self.other_markup |= {self.answer_opener, format.answer.closer.strip()}
         if messages:
             routing = (messages.body, messages.channel, messages.content_type, *header(messages.start).tags)
             self.other_markup |= {text for text in routing if text}
-        self.texts = self.call_markup | self.other_markup | self.wrappers.texts | set(openers)
-        self.texts |= {header(text).trigger for text in declared} - {"```", ""}
+        self.texts = self.call_markup | self.other_markup | self.wrappers.texts | self.call_openers
+        self.texts |= {each.trigger for each in declared}
         """Every marker. A token of the vocabulary that occurs in one of them is that marker's own."""
 
 

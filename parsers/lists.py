@@ -10,8 +10,7 @@ from parsers.shape import ANYTHING, Shape
 from parsers.tape import Broken, Reading, Tape, discard, markers
 from parsers.values import JSON, PYTHON, ValueReader, convert
 
-_ARGUMENT_KEYS = ("arguments", "parameters", "args")
-_LABEL_KEYS = ("id", "type", "index")
+_USUAL_KEYS = {"arguments": None, "parameters": None, "args": None, "id": "label", "type": "label", "index": "label"}
 _PYTHON_NAME = re.compile(r"[\w.:-]*")
 
 
@@ -50,28 +49,33 @@ def read_envelope(tape: Tape, body: EnvelopeBody, draft: Draft) -> Reading[None]
         nonlocal has_arguments, has_strangers
         key, _ = yield from reader.key()
         draft.committed |= not draft.bare
-        if body.name_key is None and not index:
+        if "{name}" in body.keys and draft.name is None and key not in body.keys:
             draft.take_name(key)
-            key = body.arguments_key
-        if key == body.name_key and draft.name is None:
+            key = "{name}"
+        role = body.keys.get(key, _USUAL_KEYS.get(key, "stranger"))
+        if role == "{name}" and draft.name is None:
             draft.take_name((yield from reader.text()))
-        elif key in (body.arguments_key, *_ARGUMENT_KEYS) and not has_arguments:
+        elif role is None and not has_arguments:
             has_arguments = True
             yield from read_arguments(tape, reader, draft) if draft.name else reader.value(ANYTHING, early.append)
         elif key == "function" and not draft.name and (yield from tape.accept(markers("{"))):
             yield from reader.sequence("}", member)
-        elif key in (body.id_key, *_LABEL_KEYS):
-            yield from reader.value(ANYTHING, discard)
-        elif draft.bare or body.name_key is None or key in (body.name_key, *draft.shape.keys):
+        elif role in (None, "{name}") or (role == "stranger" and (draft.bare or "{name}" in body.keys)):
+            # Bare JSON with other keys, such as a tool's own definition, is an answer.
+            draft.committed &= draft.live or not draft.bare
+            raise Broken
+        elif key in draft.shape.keys and role == "stranger":
+            # An argument outside the arguments: to skip it would lose it.
             raise Broken
         else:
-            has_strangers = True
+            has_strangers |= role == "stranger"
             yield from reader.value(ANYTHING, discard)
 
     if not (yield from tape.accept(markers("{"))):
         raise Broken
     yield from reader.sequence("}", member)
-    if draft.name is None or (has_strangers and not has_arguments):
+    if draft.name is None or (not has_arguments and (has_strangers or (draft.bare and draft.shape.required))):
+        draft.committed &= not draft.bare
         raise Broken
     if early:
         _take_arguments(draft, "".join(early))

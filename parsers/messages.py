@@ -3,12 +3,12 @@
 import re
 from dataclasses import dataclass
 
-from parsers.calls import CallRun
 from parsers.declaration import Format
-from parsers.draft import Emit, IsLive, never_live
+from parsers.draft import Emit, IsLive
 from parsers.events import Event, Note
 from parsers.header import header
 from parsers.reader import TurnReader
+from parsers.run import Doubt
 from parsers.tape import Reading, Tape, markers
 from parsers.toolbox import Toolbox
 
@@ -83,8 +83,7 @@ class MessageReader(TurnReader):
         if not (route.complete and (name := self._tool(route))):
             tape.rewind(start)
             return False
-        run = CallRun(tape, self.format, self.toolbox, events.append, never_live, tentative=True)
-        yield from run.read_addressed(name, route.start)
+        yield from self.run(Doubt.DRAFT, events.append).read_addressed(name, route.start)
         return True
 
     def swallowed_the_closer(self, text: str) -> bool:
@@ -93,6 +92,8 @@ class MessageReader(TurnReader):
     def _next_messages(self) -> Reading[None]:
         """Read headers, and messages to tools, until a message of text begins."""
         tape = self.tape
+        if self.channel is self.reasoning:
+            self.reasoning_end = tape.offset
         while True:
             self.content.pass_marker()
             self.channel, tape.starved = self.content, False
@@ -111,8 +112,7 @@ class MessageReader(TurnReader):
                 return
             self.in_call = True
             if name := self._tool(route):
-                run = CallRun(tape, self.format, self.toolbox, self.emit, self.is_live)
-                yield from run.read_addressed(name, route.start)
+                yield from self.run(Doubt.NONE).read_addressed(name, route.start)
             else:
                 yield from tape.until(self._ends)
                 self.emit(Note("built_in_tool", dropped=True))

@@ -1,11 +1,11 @@
 """Reading a turn: text flows to reasoning or content until a marker comes, and each marker is structure or text."""
 
-from parsers.calls import CallRun
 from parsers.channel import Channel
 from parsers.declaration import Format
 from parsers.draft import Emit, IsLive, never_live
 from parsers.events import Call, Content, Event, Note, Reasoning
 from parsers.lexicon import lexicon
+from parsers.run import CallRun, Doubt
 from parsers.tape import Broken, Reading, Tape, markers
 from parsers.toolbox import Toolbox
 
@@ -16,6 +16,7 @@ class TurnReader:
         self.words = words = lexicon(format)
         self.content, self.reasoning = Channel(Content, emit, tape), Channel(Reasoning, emit, tape)
         self.channel = self.content
+        self.reasoning_end: int | None = None
         self.in_call = False
         self.reads_calls = bool(toolbox.shapes) or not toolbox.known
         self.call_starts = words.call_starts.texts if self.reads_calls else frozenset()
@@ -57,10 +58,15 @@ class TurnReader:
         if channel is self.reasoning and (marker in words.reasoning_closers or marker == words.answer_opener):
             if (yield from channel.in_quotes(marker)):
                 return False
+            self.reasoning_end = self.tape.offset
             self.tape.take(marker)
             self.enter(self.content)
         elif channel is self.content and marker in words.reasoning_openers:
-            if channel.in_sentence() or channel.in_code():
+            if (
+                channel.in_sentence()
+                or channel.in_code()
+                or (channel.started and (yield from channel.sentence_goes_on(marker)))
+            ):
                 channel.mentions_markup = True
                 return False
             self.tape.take(marker)
@@ -92,8 +98,8 @@ class TurnReader:
         if tentative:
             found = yield from self.draft(marker)
         else:
-            may_be_prose = bare or channel.in_sentence() or (yield from channel.sentence_goes_on(marker))
-            found = yield from CallRun(self.tape, self.format, self.toolbox, self.emit, self.is_live).read(may_be_prose)
+            doubt = Doubt.WORDS_FOLLOW if (yield from channel.sentence_goes_on(marker)) else Doubt.NONE
+            found = yield from self.run(Doubt.IN_SENTENCE if bare or channel.in_sentence() else doubt).read()
             if found:
                 channel.pass_marker()
                 channel.mentions_markup = False
@@ -117,9 +123,12 @@ class TurnReader:
         if self.swallowed_the_closer(tape.since(start)):
             stands, end = False, start
         if stands and any(isinstance(event, Call) for event in events):
-            for event in [Note("unclosed_reasoning")] * (self.channel is self.reasoning) + events:
+            if self.channel is self.reasoning:
+                self.reasoning_end = start
+                self.emit(Note("unclosed_reasoning"))
+            for event in events:
                 self.emit(event)
-            self.channel.pass_marker()
+            self.enter(self.content)
             return True
         tape.reread(end)
         if text := tape.since(start):
@@ -130,8 +139,11 @@ class TurnReader:
     def tentative_run(self, events: list[Event]) -> Reading[bool]:
         if not (yield from self.tape.next(markers(*self.call_starts - self.words.bare_starts))):
             return False
-        run = CallRun(self.tape, self.format, self.toolbox, events.append, never_live, tentative=True)
-        return (yield from run.read(may_be_prose=True))
+        return (yield from self.run(Doubt.DRAFT, events.append).read())
+
+    def run(self, doubt: Doubt, emit: Emit | None = None) -> CallRun:
+        is_live = never_live if doubt is Doubt.DRAFT else self.is_live
+        return CallRun(self.tape, self.format, self.toolbox, emit or self.emit, is_live, doubt)
 
     def swallowed_the_closer(self, text: str) -> bool:
         """Whether an unfinished draft ran on through the end of reasoning and into the real call."""

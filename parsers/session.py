@@ -51,6 +51,11 @@ class Session:
     def in_reasoning(self) -> bool:
         return self._reader.channel is self._reader.reasoning
 
+    @property
+    def reasoning_end(self) -> int | None:
+        """Where in the output the latest reasoning stopped, once it has."""
+        return self._reader.reasoning_end
+
     def feed(self, text: str) -> list[Event]:
         """Read any piece of text, cut anywhere."""
         tape = self._tape

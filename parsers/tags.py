@@ -12,7 +12,7 @@ from parsers.draft import Draft
 from parsers.header import header, read_any
 from parsers.shape import KINDS, Shape
 from parsers.strings import escape
-from parsers.tape import Broken, Markers, Reading, Sink, Tape, markers
+from parsers.tape import Broken, Markers, Reading, Sink, Tape, discard, markers
 from parsers.values import JSON, PYTHON, convert
 
 _CONSTANT_LENGTH = 16
@@ -23,7 +23,7 @@ class TagsReader:
         """`sequels` are the markers that can follow a call."""
         self._tape, self._body, self._draft, self._sequels = tape, body, draft, sequels
         self._openers = (body.opener, *body.variants)
-        self._opener, self._closer = header(body.opener).trigger, body.closer.strip()
+        self._opener, self._closer = header(body.opener).trigger, ""
         self._call_closer = header(call_closer).trigger
         self._lead = body.opener[len(body.opener.rstrip()) :]
         self._trail = body.closer[: -len(body.closer.lstrip())]
@@ -35,10 +35,11 @@ class TagsReader:
         while parameter := (yield from self._next_parameter()):
             write = write or draft.begin_arguments()
             key, stated_type = parameter
+            self._closer = self._body.closer.strip().replace("{key}", key)
             start = tape.offset
             if key in self._values:
                 # A parameter said twice is harmless. Two values for one key leave no right choice.
-                yield from self._value(key, _Value(self._body, Shape(), None, lambda piece: None))
+                yield from self._value(key, _Value(self._body, Shape(), None, discard))
                 if tape.since(start) != self._values[key]:
                     raise Broken
                 draft.repairs.add("doubled_tag")
@@ -61,6 +62,8 @@ class TagsReader:
         while self._values and (yield from tape.accept(markers(self._closer))):
             repairs.add("doubled_tag")
             yield from tape.run()
+        if (yield from tape.next(markers(self._call_closer))):
+            return None
         found = yield from read_any(tape, self._openers, repairs, may_lack_a_tag=True)
         if not found:
             return None

@@ -46,7 +46,7 @@ def markers(*texts: str) -> Markers:
     return Markers({text for text in texts if text})
 
 
-def discard(text: str) -> None:
+def discard(unwanted: object) -> None:
     pass
 
 

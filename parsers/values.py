@@ -16,6 +16,7 @@ from parsers.tape import Broken, Reading, Sink, Tape, at_once, discard, markers
 from parsers.toolbox import Toolbox
 
 DEEPEST = 128
+_NO_TOOLS = Toolbox(None)
 _WORD = re.compile(r"[\w.+-]*")
 _BARE_TEXT = re.compile(r"[^,{}\[\]<\n]*")
 _BARE_KEY = {":": re.compile(r"[^:,{}<\n]*"), "=": re.compile(r"[^=,()\[\]{}'\"\s]*")}
@@ -127,7 +128,9 @@ class ValueReader:
 
     def _inside(self, quote: str, write: Sink) -> Reading[None]:
         if quote in PYTHON.quotes:
-            return strings.read_escaped(self._tape, quote, write, self._notation.python, self._draft.repairs)
+            return strings.read_escaped(
+                self._tape, quote, write, self._notation.python or quote == "'", self._draft.repairs
+            )
         return strings.read_raw(self._tape, quote, write, self._draft.by_id)
 
     def _whole_string(self, quote: str) -> Reading[str]:
@@ -167,7 +170,7 @@ class ValueReader:
 def convert(text: str, shape: Shape, notation: Notation, depth: int = 0) -> str | None:
     """The JSON for a text that spells, whole, a value other than a string of a type that the shape admits."""
     tape, pieces = Tape(text.strip(), finish="stop"), list[str]()
-    draft = Draft(Toolbox(None), discard, never_live, bare=False, start=0)  # type: ignore[arg-type]
+    draft = Draft(_NO_TOOLS, discard, never_live, bare=False, by_id=False)
     if tape.text[:1] in "\"'":
         return None
     try:

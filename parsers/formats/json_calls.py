@@ -5,9 +5,12 @@ from parsers.formats.common import CHATML_END, DEEPSEEK_END, THINK, THINK_ON_OWN
 
 HERMES = Format(
     name="hermes",
-    models="Hermes, Qwen 2.5 and 3, QwQ, Granite 4, and any model whose template knows no tools",
+    models="Hermes, Qwen 2.5 and 3, QwQ, Granite, and any model whose template knows no tools",
     reasoning=(THINK_ON_OWN_LINES,),
-    calls=(Section(Call("<tool_call>\n", EnvelopeBody(), "\n</tool_call>"), separator="\n"),),
+    calls=(
+        Section(Call("<tool_call>\n", EnvelopeBody(), "\n</tool_call>"), separator="\n"),
+        Section(Call("<|tool_call|>", EnvelopeBody(array=Between("[", "]"))), separator=", "),
+    ),
     ends=(CHATML_END,),
 )
 
@@ -73,7 +76,7 @@ KIMI_K2 = Format(
     call_id="functions.{name}:{index}",
 )
 
-_LLAMA_CALL = Call("", EnvelopeBody(arguments_key="parameters"))
+_LLAMA_CALL = Call("", EnvelopeBody('{"name": "{name}", "parameters": '))
 
 LLAMA_JSON = Format(
     name="llama-json",
@@ -83,6 +86,8 @@ LLAMA_JSON = Format(
     ends=("<|eot_id|>", "<|eom_id|>"),
 )
 
+_MISTRAL_ARRAY = EnvelopeBody(after=', "id": "{id}"}', array=Between("[", "]"))
+
 MISTRAL = Format(
     name="mistral",
     models="Mistral, Ministral, Magistral, Devstral",
@@ -90,8 +95,8 @@ MISTRAL = Format(
     calls=(
         Section(Call("[TOOL_CALLS]{name}[ARGS]", JsonBody(), variants=("[TOOL_CALLS]{name}",))),
         Section(Call("[TOOL_CALLS]{name}[CALL_ID]{id}[ARGS]", JsonBody())),
-        Section(Call("[TOOL_CALLS]", EnvelopeBody(array=True, id_key="id"))),
-        Section(Call("[TOOL_CALLS] ", EnvelopeBody(array=True, id_key="id"))),
+        Section(Call("[TOOL_CALLS]", _MISTRAL_ARRAY), separator=", "),
+        Section(Call("[TOOL_CALLS] ", _MISTRAL_ARRAY), separator=", "),
     ),
     ends=("</s>",),
 )

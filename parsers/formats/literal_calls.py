@@ -10,10 +10,10 @@ PYTHONIC = Format(
     models="Llama 4, Llama 3.2 1B and 3B, LFM2",
     reasoning=(THINK,),
     calls=(
-        Section(_PYTHON_CALLS),
-        Section(_PYTHON_CALLS, "<|python_start|>", "<|python_end|>"),
-        Section(_PYTHON_CALLS, "<|tool_call_start|>", "<|tool_call_end|>"),
-        Section(_PYTHON_CALLS, "<|python_tag|>"),
+        Section(_PYTHON_CALLS, separator=", "),
+        Section(_PYTHON_CALLS, "<|python_start|>", "<|python_end|>", separator=", "),
+        Section(_PYTHON_CALLS, "<|tool_call_start|>", "<|tool_call_end|>", separator=", "),
+        Section(_PYTHON_CALLS, "<|python_tag|>", separator=", "),
     ),
     ends=("<|eot|>", "<|eom|>", "<|eot_id|>"),
 )

@@ -87,6 +87,8 @@ KIMI_K3 = Format(
     models="Kimi K3",
     reasoning=(Between("<|open|>think<|sep|>", "<|close|>think<|sep|>"),),
     answer=Between("<|open|>response<|sep|>", "<|close|>response<|sep|>"),
+    always_answers=True,
+    first_index=1,
     calls=(
         Section(
             Call(

@@ -1,0 +1,114 @@
+"""Reading one spelling of a call: its opener, its body and its closer. Anything amiss raises `Broken`."""
+
+import re
+from collections.abc import Callable
+
+from parsers.declaration import EnvelopeBody, JsonBody, LiteralBody, PythonBody, Section, TagsBody
+from parsers.draft import Draft
+from parsers.header import header, read_any
+from parsers.lexicon import Lexicon
+from parsers.lists import read_arguments, read_envelope, read_python_list
+from parsers.tags import TagsReader
+from parsers.tape import Broken, Reading, Tape, markers
+from parsers.values import JSON, ValueReader, raw_quoted
+
+BETWEEN_CALLS = re.compile(r"[\s,;]*")
+
+
+class CallReader:
+    def __init__(
+        self,
+        tape: Tape,
+        section: Section,
+        words: Lexicon,
+        new_draft: Callable[[], Draft],
+        deliver: Callable[[list[Draft]], None],
+    ) -> None:
+        self._tape, self._call, self._words = tape, section.call, words
+        self._new_draft, self._deliver = new_draft, deliver
+        self.draft = new_draft()
+        """The call being read. One opener can be followed by several."""
+
+    def read(self, recipient: str | None, in_prose: bool) -> Reading[None]:
+        tape, call, draft, body = self._tape, self._call, self.draft, self._call.body
+        found = yield from read_any(tape, (call.opener, *call.variants), draft.repairs)
+        if not found:
+            raise Broken
+        opener, holes = found
+        if name := holes.get("name", recipient):
+            draft.take_name(name)
+        yield from tape.run()
+        if opener.endswith("/>"):
+            draft.begin_arguments()("{}")
+            self._deliver([draft])
+            return
+        drafts = None
+        if isinstance(body, EnvelopeBody):
+            yield from self._read_envelopes(body)
+        elif isinstance(body, PythonBody):
+            drafts = yield from read_python_list(tape, draft, self._new_draft)
+        elif isinstance(body, TagsBody) and (yield from tape.peek()) != "{":
+            yield from self._read_tags(body, in_prose)
+        else:
+            yield from self._read_object(body)
+        yield from self._read_closer()
+        self._deliver(drafts or [self.draft])
+
+    def _read_tags(self, body: TagsBody, in_prose: bool) -> Reading[None]:
+        # "Calls go between <tool_call> and </tool_call>" is a sentence, not a call to `and`.
+        if (
+            in_prose
+            and not self.draft.listed
+            and not (yield from self._tape.next(markers(header(body.opener).trigger)))
+        ):
+            raise Broken
+        yield from TagsReader(self._tape, body, self.draft, self._call.closer, self._words.sequels).read()
+
+    def _read_object(self, body: JsonBody | LiteralBody | TagsBody) -> Reading[None]:
+        tape, draft = self._tape, self.draft
+        if isinstance(body, TagsBody):
+            draft.repairs.add("quoting")
+        if draft.declared and not draft.shape.required and (yield from tape.next(self._words.closer_pieces)):
+            draft.begin_arguments()("{}")
+        elif (yield from tape.peek()) in ("{", '"'):
+            notation = raw_quoted(body.quote) if isinstance(body, LiteralBody) else JSON
+            yield from read_arguments(tape, ValueReader(tape, notation, draft), draft)
+        else:
+            raise Broken
+
+    def _read_envelopes(self, body: EnvelopeBody) -> Reading[None]:
+        """Deliver each envelope that another follows. The last is left as the draft, for the closer to complete."""
+        tape = self._tape
+        in_array = yield from tape.accept(markers("["))
+        yield from tape.run()
+        while True:
+            yield from read_envelope(tape, body, self.draft)
+            end = tape.offset
+            gap = yield from tape.run(BETWEEN_CALLS)
+            if in_array and (yield from tape.accept(markers("]"))):
+                return
+            if not (in_array and "," in gap) and (self.draft.bare or (yield from tape.peek()) != "{"):
+                if in_array:
+                    raise Broken
+                tape.rewind(end)
+                return
+            self._deliver([self.draft])
+            self.draft = self._new_draft()
+            self.draft.committed = True
+
+    def _read_closer(self) -> Reading[None]:
+        """A complete body needs no closer where the turn stops cleanly, or where other structure follows."""
+        tape, closer = self._tape, self._call.closer
+        tape.starved = False
+        if not closer or (yield from read_any(tape, (closer,), self.draft.repairs)):
+            return
+        last_piece, piece = header(closer).pieces[-1], "none yet"
+        while piece and piece != last_piece:
+            yield from tape.run()
+            piece = yield from tape.accept(self._words.closer_pieces)
+        closed = piece or (yield from tape.next(self._words.sequels)) or not (yield from tape.peek())
+        if not closed or (tape.starved and tape.finish == "length"):
+            raise Broken
+        # Engines leave the stop token out of the text, so its absence is no fault.
+        if closer not in self._words.turn_ends.texts:
+            self.draft.repairs.add("missing_closer")

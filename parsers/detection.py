@@ -1,0 +1,131 @@
+"""Finding a model's format. Whatever is chosen has read the template's own calls back, if it renders any."""
+
+import json
+import re
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from dataclasses import replace
+
+from parsers import probes
+from parsers.declaration import Between, Format, Section
+from parsers.derivation import derive_answer, derive_reasoning, derive_section, end_of_turn
+from parsers.events import Call, Content, Damaged, Note
+from parsers.formats import FORMATS
+from parsers.header import HOLE, header
+from parsers.layout import layouts, write_arguments
+from parsers.probes import RESULT, Rendered, probe_template
+from parsers.session import open_session
+from parsers.turns import turn
+
+_FALLBACK = FORMATS["hermes"]
+_BY_MODEL_TYPE = {"gpt_oss": "harmony", "deepseek_v32": "deepseek-dsml", "deepseek_v4": "deepseek-dsml"}
+
+
+def detect_format(template: str) -> Format | None:
+    """The format of a Jinja chat template: a declared one, else one derived from it, else None."""
+    return format_of(probe_template(template, {})[1], clues=[template])
+
+
+def format_of(rendered: Rendered, clues: Collection[str] = (), model_type: str | None = None) -> Format | None:
+    """`clues` are the template's text and the special tokens. They settle only what the probes cannot."""
+    if probes.TEXT in turn(rendered, "call", RESULT):
+        return _from_calls(rendered)
+    if model_type in _BY_MODEL_TYPE:
+        return FORMATS[_BY_MODEL_TYPE[model_type]]
+    if "question" not in rendered:
+        return None
+    if probes.DESCRIPTION not in rendered["question"]:
+        return _with_reasoning(_FALLBACK, rendered)
+    return _from_clues("\n".join([rendered["question"], *clues]))
+
+
+def in_spelling_of(format: Format, rendered: Rendered) -> Format:
+    """The format, with the spelling that the template writes put first."""
+    return next((spelled for spelled in _spellings(format) if _writes(spelled, rendered)), format)
+
+
+def _from_calls(rendered: Rendered) -> Format | None:
+    formats = [_with_reasoning(format, rendered) for format in FORMATS.values() if format.calls]
+    readers = [format for format in formats if _reads(format, rendered)]
+    for format in readers:
+        if _writes(spelled := in_spelling_of(format, rendered), rendered) or format.messages:
+            return spelled
+    reasoning = formats[0].reasoning
+    answer = derive_answer(rendered, reasoning)
+    end = end_of_turn(rendered, answer)
+    with suppress(ValueError):
+        if section := derive_section(rendered, (*reasoning, *filter(None, [answer])), end):
+            known = readers[0].calls if readers else ()
+            derived = Format("derived", calls=(section, *known), reasoning=reasoning, answer=answer, ends=(end or "",))
+            if _reads(derived, rendered, repairs={"quoting"}):
+                return derived
+    return readers[0] if readers else None
+
+
+def _with_reasoning(format: Format, rendered: Rendered) -> Format:
+    found = None if format.messages or format.answer else derive_reasoning(rendered)
+    if found is None:
+        return format
+    same = [span for span in format.reasoning if _stripped(span) == _stripped(found)]
+    spans = (*(same or [found]), *(span for span in format.reasoning if span not in same))
+    return replace(format, reasoning=spans)
+
+
+def _stripped(span: Between) -> tuple[str, str]:
+    return span.opener.strip(), span.closer.strip()
+
+
+def _spellings(format: Format) -> Iterator[Format]:
+    for section in format.calls:
+        yield replace(format, calls=(section, *(other for other in format.calls if other is not section)))
+
+
+def _writes(format: Format, rendered: Rendered) -> bool:
+    """Whether the template's call is, to the character, the format's first spelling."""
+    written = turn(rendered, "call", RESULT)
+    # A marker that the format reads in front of this spelling shows that another spelling is in use.
+    others = {section.opener.strip() for section in format.calls} - {"", format.calls[0].opener.strip()}
+    arguments = write_arguments(format.calls[0].call.body, probes.ARGUMENTS)
+    for layout in layouts(format):
+        text = (layout.opening + layout.before + arguments + layout.after + layout.closing).strip()
+        pattern = r"\w+".join(map(re.escape, HOLE.split(text)[::2]))
+        if re.search(pattern, written) and not any(opener in written for opener in others):
+            return True
+    return False
+
+
+def _reads(format: Format, rendered: Rendered, repairs: Collection[str] = ()) -> bool:
+    """Whether each probe's calls come back whole, with no text before or between them."""
+    for probe in ("call", "two calls"):
+        text = turn(rendered, probe, RESULT)
+        expected = [(name, probes.ARGUMENTS) for name in probes.NAMES[: text.count(probes.TEXT)]]
+        session, calls = open_session(format, probes.TOOLS), []
+        for event in session.feed(text) + session.finalize("stop"):
+            if len(calls) == len(expected):
+                break
+            if isinstance(event, Call):
+                calls.append((event.name, json.loads(event.arguments)))
+            elif isinstance(event, Content | Damaged) or (
+                isinstance(event, Note) and event.kind not in ("stray_marker", *repairs)
+            ):
+                return False
+        if calls != expected:
+            return False
+    return True
+
+
+def _from_clues(evidence: str) -> Format | None:
+    """The spelling with the most markers, among those whose markers are all in evidence."""
+
+    def weight(format: Format) -> int:
+        found = _fingerprint(format.calls[0])
+        return len(found) if all(marker in evidence for marker in found) else 0
+
+    best = max((spelled for format in FORMATS.values() for spelled in _spellings(format)), key=weight)
+    return best if weight(best) else None
+
+
+def _fingerprint(section: Section) -> set[str]:
+    call = section.call
+    declared = (section.opener, call.opener, getattr(call.body, "opener", ""))
+    return {marker for text in declared for marker in header(text).tags or [header(text).trigger]} - {""}

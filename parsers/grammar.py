@@ -1,0 +1,96 @@
+"""The grammar of what may follow reasoning, in the model's own syntax."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from parsers.argument_rules import arguments_rule
+from parsers.declaration import Format
+from parsers.header import HOLE, header
+from parsers.lark import ANY_TEXT, Lark, either, quoted
+from parsers.layout import Layout, answer_span, layouts, reasoning_span
+from parsers.schemas import Json, expressible
+
+_SPACE = r"/[ \n]{1,4}/?"
+_HOLES = {"index": "/[0-9]{1,4}/", "id": "/[A-Za-z0-9]{9}/"}
+
+
+@dataclass(frozen=True)
+class Demand:
+    """What a turn may say. With neither `prose` nor `answer_schema`, it must call."""
+
+    tools: Mapping[str, Json] = field(default_factory=dict)
+    """Each permitted tool, with the schema of its arguments."""
+    parallel: bool = True
+    prose: bool = False
+    answer_schema: Json | None = None
+
+
+def announces_calls(format: Format) -> bool:
+    """Whether a marker opens every call, so that a grammar can wait for it while prose goes by."""
+    layout = next(layouts(format))
+    return bool(format.messages or header(layout.opening + layout.before).tags)
+
+
+def build_grammar(format: Format, demand: Demand, marker_ids: Mapping[str, int], answer_open: bool = False) -> str:
+    """`marker_ids` are the markers that are single tokens. `answer_open` says that the prompt opened the answer."""
+    lark, answer = Lark(marker_ids), answer_span(format)
+    opener = "" if answer_open else lark.markup(answer.opener)
+    options = []
+    if demand.answer_schema is not None:
+        options.append(f"{opener} {lark.json(expressible(demand.answer_schema))} {lark.markup(answer.closer)}")
+    if demand.tools:
+        empty_answer = f"{opener} {lark.markup(answer.closer)}" if format.always_answers else ""
+        runs = [_Run(lark, format, layout, demand) for layout in layouts(format)]
+        calls = either(run.rule() for run in runs)
+        if not demand.prose or format.messages or format.answer:
+            options.append(f"{empty_answer} {calls}")
+        if demand.prose:
+            options += _prose(lark, format, opener, calls, runs[0])
+    elif demand.prose:
+        options.append(f"{opener} {lark.up_to(answer.closer) if answer.closer else ANY_TEXT}")
+    spaced = not (format.messages or (demand.prose and not format.answer))
+    ends = [lark.markup(end) for end in format.ends if format.always_answers and end not in marker_ids]
+    return lark.text(f"{_SPACE if spaced else ''} {either(options)} {either([*ends, ''])}")
+
+
+def _prose(lark: Lark, format: Format, opener: str, calls: str, run: "_Run") -> Sequence[str]:
+    """Free text, alone or with calls after it."""
+    if messages := format.messages:
+        span = reasoning_span(format)
+        assert span
+        preamble = messages.calls[0].partition(" to=")[0] or messages.answer
+        return [f"{opener} {ANY_TEXT}", f"{lark.markup(preamble + messages.body)} {lark.up_to(span.closer)} {calls}"]
+    if format.answer:
+        return [f"{opener} {lark.up_to(format.answer.closer)} ({_SPACE} {calls})?"]
+    return [ANY_TEXT, run.rule(after_prose=True)]
+
+
+class _Run:
+    def __init__(self, lark: Lark, format: Format, layout: Layout, demand: Demand) -> None:
+        self._lark, self._format, self._layout, self._demand = lark, format, layout, demand
+
+    def rule(self, after_prose: bool = False) -> str:
+        lark, layout, format = self._lark, self._layout, self._format
+        head = layout.opening + layout.before
+        head, lead = head if format.messages else head.lstrip(), ""
+        if after_prose:
+            trigger = header(head).tags[0] if head.startswith(header(head).tags[:1]) else header(head).trigger
+            head, lead = head.removeprefix(trigger), lark.up_to(trigger)
+        more = ""
+        if self._demand.parallel and layout.separator is not None:
+            more = f"({lark.markup(layout.separator)} {self._call(layout.before)})*"
+        return lark.rule(f"{lead} {self._call(head)} {more} {lark.markup(layout.closing)}")
+
+    def _call(self, before: str) -> str:
+        body = self._format.calls[0].call.body
+        # The engine samples the stop token itself, once the grammar is satisfied.
+        after = "" if self._layout.after in self._format.ends else self._layout.after
+        options = []
+        for name, schema in self._demand.tools.items():
+            arguments = arguments_rule(self._lark, body, expressible({**schema, "type": "object"}))
+            options.append(f"{self._filled(before, name)} {self._lark.rule(arguments)} {self._filled(after, name)}")
+        return self._lark.rule(either(options))
+
+    def _filled(self, text: str, name: str) -> str:
+        holes = {**_HOLES, "name": quoted(name)}
+        return " ".join(holes[part] if at % 2 else self._lark.markup(part) for at, part in enumerate(HOLE.split(text)))

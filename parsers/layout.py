@@ -1,0 +1,128 @@
+"""Writing calls as the model does. History, the tools prompt, a forced opening and the grammar all use one layout."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from parsers.declaration import Between, Body, EnvelopeBody, Format, LiteralBody, PythonBody, TagsBody
+from parsers.header import HOLE
+from parsers.shape import kind_of
+
+WrittenCall = tuple[str, Mapping[str, Any]]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A run of calls is `opening`, then `before`, arguments and `after` for each call, then `closing`."""
+
+    opening: str
+    before: str
+    after: str
+    separator: str | None
+    closing: str
+
+
+def layouts(format: Format) -> Iterator[Layout]:
+    """The ways of writing the format's first spelling. The first is the one that models prefer."""
+    section = format.calls[0]
+    call, body = section.call, section.call.body
+    before, after, array = "", "", None
+    if isinstance(body, EnvelopeBody):
+        before, after, array = body.before, body.after, body.array
+    elif isinstance(body, PythonBody):
+        before, after, array = "{name}(", ")", Between("[", "]")
+    if array:
+        opening, closing = section.opener + call.opener + array.opener, array.closer + call.closer + section.closer
+        yield Layout(opening, before, after, section.separator, closing)
+        return
+    before, after = call.opener + before, after + call.closer
+    if not (messages := format.messages):
+        yield Layout(section.opener, before, after, section.separator, section.closer)
+        return
+    separator = None if section.separator is None else messages.end + messages.start
+    for route in messages.calls:
+        yield Layout("", route + messages.body + section.opener + before, after + section.closer, separator, "")
+
+
+def fill(text: str, **holes: str) -> str:
+    return HOLE.sub(lambda hole: holes[hole[1]], text)
+
+
+def write_calls(format: Format, calls: Sequence[WrittenCall]) -> str:
+    layout = next(layouts(format))
+    return layout.opening + _join(format, layout, calls) + layout.closing
+
+
+def write_opening(format: Format, name: str | None, earlier: Sequence[WrittenCall] = ()) -> tuple[str, str | None]:
+    """What to write so that the model's next words must be part of a call: through the name, if that is known.
+
+    The second text closes the run after the arguments, and is None unless they come next.
+    """
+    layout = next(layouts(format))
+    text = layout.opening
+    if earlier and layout.separator is not None:
+        text += _join(format, layout, earlier) + layout.separator
+    holes = _holes(format, name or "", len(earlier))
+    if name is None:
+        return text + fill(layout.before.partition("{name}")[0], **holes), None
+    return text + fill(layout.before, **holes), fill(layout.after, **holes) + layout.closing
+
+
+def write_arguments(body: Body, arguments: Mapping[str, Any]) -> str:
+    if isinstance(body, TagsBody):
+        return "".join(_write_parameter(body, key, value) for key, value in arguments.items())
+    if isinstance(body, LiteralBody):
+        return _write_literal(arguments, body.quote)
+    if isinstance(body, PythonBody):
+        return ", ".join(f"{key}={value!r}" for key, value in arguments.items())
+    return json.dumps(arguments, ensure_ascii=False)
+
+
+def stated_type(body: TagsBody, kind: str) -> str:
+    return body.string_type if kind == "string" else body.other_type or kind.replace("integer", "number")
+
+
+def reasoning_span(format: Format) -> Between | None:
+    """What opens reasoning, and what closes it so that an answer or a call can follow."""
+    if messages := format.messages:
+        return Between(messages.reasoning + messages.body, messages.end + messages.start)
+    return format.reasoning[0] if format.reasoning else None
+
+
+def answer_span(format: Format) -> Between:
+    if messages := format.messages:
+        return Between(messages.answer + messages.body, "")
+    return format.answer or Between("", "")
+
+
+def _holes(format: Format, name: str, index: int) -> dict[str, str]:
+    return {"name": name, "index": str(index + format.first_index), "id": f"call{index:05d}"}
+
+
+def _join(format: Format, layout: Layout, calls: Sequence[WrittenCall]) -> str:
+    body, written = format.calls[0].call.body, []
+    for index, (name, arguments) in enumerate(calls):
+        holes = _holes(format, name, index)
+        written.append(fill(layout.before, **holes) + write_arguments(body, arguments) + fill(layout.after, **holes))
+    lone = format.messages.start if format.messages else "\n"
+    return (lone if layout.separator is None else layout.separator).join(written)
+
+
+def _write_parameter(body: TagsBody, key: str, value: Any) -> str:
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    if body.quote and isinstance(value, str) and "<" in text:
+        text = body.quote.opener + text + body.quote.closer
+    return fill(body.opener, key=key, type=stated_type(body, kind_of(value))) + text + fill(body.closer, key=key)
+
+
+def _write_literal(value: Any, quote: str) -> str:
+    if isinstance(value, str):
+        return quote + value + quote
+    if isinstance(value, Mapping):
+        return (
+            "{" + ",".join(f"{key}:{_write_literal(value[key], quote)}" for key in sorted(value, key=str.lower)) + "}"
+        )
+    if isinstance(value, list):
+        return "[" + ",".join(_write_literal(item, quote) for item in value) + "]"
+    return json.dumps(value)

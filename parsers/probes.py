@@ -1,0 +1,116 @@
+"""Small conversations whose rendering shows what a template does. Every piece of them is a word found nowhere else."""
+
+import json
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+from parsers.template import TemplateRefusal, render_template
+
+Json = dict[str, Any]
+Rendered = Mapping[str, str]
+"""Each probe's prompt. A probe that the template refuses is absent."""
+
+QUESTION, ANSWER, FOLLOW_UP, THOUGHT, RESULT, RULE, DESCRIPTION = (
+    f"Probe{word}" for word in ("Question", "Answer", "FollowUp", "Thought", "Result", "Rule", "Description")
+)
+NAMES = ("probe_alpha", "probe_beta")
+IDS = ("probeid0a", "probeid0b")
+TEXT_KEY, NUMBER_KEY, TEXT, NUMBER, MARKUP = "key_one", "key_two", "ProbeText", 7042, "Probe<Markup>"
+ARGUMENTS = {TEXT_KEY: TEXT, NUMBER_KEY: NUMBER}
+
+_PARAMETERS = {
+    "type": "object",
+    "properties": {
+        TEXT_KEY: {"type": "string", "description": "Some text."},
+        NUMBER_KEY: {"type": "integer", "description": "A number."},
+    },
+    "required": [TEXT_KEY],
+}
+TOOLS = [
+    {"type": "function", "function": {"name": name, "description": DESCRIPTION, "parameters": _PARAMETERS}}
+    for name in NAMES
+]
+
+
+def _say(role: str, content: str) -> Json:
+    return {"role": role, "content": content}
+
+
+def _tool_turn(count: int = 1, arguments: Json = ARGUMENTS, **fields: str) -> list[Json]:
+    pairs = list(zip(IDS, NAMES, strict=True))[:count]
+    calls = [
+        {"id": id, "type": "function", "function": {"name": name, "arguments": json.dumps(arguments)}}
+        for id, name in pairs
+    ]
+    results = [{**_say("tool", RESULT), "tool_call_id": id, "name": name} for id, name in pairs]
+    return [_say("user", QUESTION), {**_say("assistant", ""), "tool_calls": calls, **fields}, *results]
+
+
+_CHAT = [_say("user", QUESTION), _say("assistant", ANSWER), _say("user", FOLLOW_UP)]
+
+PROBES: dict[str, list[Json]] = {
+    "question": _CHAT[:1],
+    "answer": _CHAT,
+    "call": _tool_turn(),
+    "two calls": _tool_turn(2),
+    "markup": _tool_turn(arguments={**ARGUMENTS, TEXT_KEY: MARKUP}),
+    "thought": _tool_turn(reasoning_content=THOUGHT),
+    "thought and answer": _tool_turn(reasoning_content=THOUGHT, content=ANSWER),
+    "system": [_say("system", RULE), *_CHAT[:1]],
+    "developer": [_say("system", ANSWER), _say("developer", RULE), *_CHAT[:1]],
+    "late system": [*_CHAT, _say("system", RULE)],
+    "two questions": [_CHAT[0], _CHAT[2]],
+    "question after result": [*_tool_turn(), _CHAT[2]],
+}
+
+
+@dataclass(frozen=True)
+class Style:
+    """How a Jinja template wants OpenAI's messages. A server that renders for us sees to this itself."""
+
+    arguments_as_text: bool = False
+    null_content: bool = False
+    """Calls are rendered only from a message whose content is null."""
+    thinking_part: bool = False
+    """Reasoning is read from a content part, not from a key."""
+
+    def apply(self, message: Json) -> Json:
+        message = dict(message)
+        if calls := message.get("tool_calls"):
+            message["tool_calls"] = [call if self.arguments_as_text else _decoded(call) for call in calls]
+            if self.null_content:
+                message["content"] = None
+        if reasoning := message.get("reasoning_content"):
+            if self.thinking_part:
+                text = [{"type": "text", "text": message["content"]}] if message["content"] else []
+                message["content"] = [{"type": "thinking", "thinking": reasoning}, *text]
+            else:
+                message |= dict.fromkeys(("reasoning", "thinking", "tool_plan"), reasoning)
+        return message
+
+
+def _decoded(call: Json) -> Json:
+    return {**call, "function": {**call["function"], "arguments": json.loads(call["function"]["arguments"])}}
+
+
+def probe_template(source: str, variables: Mapping[str, Any]) -> tuple[Style, Rendered]:
+    def render(messages: Sequence[Json], style: Style) -> str:
+        with suppress(TemplateRefusal):
+            return render_template(source, [style.apply(message) for message in messages], TOOLS, variables)
+        return ""
+
+    def shows_a_call(style: Style) -> int:
+        text = render(PROBES["call"], style)
+        # A template that wants text prints an object as Python does, and one that wants an object escapes text.
+        return (TEXT in text) * (3 - (repr(ARGUMENTS) in text) - 2 * (f'\\"{TEXT}' in text))
+
+    styles = [Style(as_text, null) for null in (False, True) for as_text in (False, True)]
+    style = max(styles, key=shows_a_call)
+    with_part = replace(style, thinking_part=True)
+    if THOUGHT not in render(PROBES["thought"], style):
+        text = render(PROBES["thought"], with_part)
+        if THOUGHT in text and not any(f"{quote}thinking{quote}" in text for quote in "'\""):
+            style = with_part
+    return style, {name: text for name, messages in PROBES.items() if (text := render(messages, style))}

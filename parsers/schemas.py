@@ -1,0 +1,150 @@
+"""Rewriting a JSON Schema for a grammar engine. Each rewrite may be validated against the original afterwards."""
+
+import json
+from collections.abc import Callable, Iterator
+from functools import lru_cache
+from typing import Any
+
+from llguidance import LLMatcher
+
+from parsers.shape import KINDS, Schema, kind_of, resolve
+
+Json = dict[str, Any]
+
+_ONE = ("items", "additionalProperties")
+_LIST = ("anyOf", "oneOf", "allOf", "prefixItems")
+_STRUCTURE = {"type", "properties", "required", "enum", "const", "$ref", *_ONE, *_LIST}
+_BOUNDS = {
+    "minimum",
+    "maximum",
+    "exclusiveMinimum",
+    "exclusiveMaximum",
+    "minItems",
+    "maxItems",
+    "minLength",
+    "maxLength",
+}
+_FINE_POINTS = {"pattern", "format", "multipleOf", "patternProperties", "minProperties", "maxProperties"}
+_DEEPEST_MERGE = 8
+_MOST_ALTERNATIVES = 64
+
+# At most one space after a comma or a colon, so that a model cannot stall in whitespace.
+_GUIDANCE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?", "lenient": True}
+
+
+def for_guidance(schema: Json) -> str:
+    return json.dumps({**schema, "x-guidance": _GUIDANCE}, ensure_ascii=False)
+
+
+def expressible(schema: Json, prefix: str = "d") -> Json:
+    """As much of the schema as a grammar can hold, with its references gathered in `$defs` under `prefix`."""
+    return dict(json.loads(_expressible(json.dumps(schema), prefix)))
+
+
+@lru_cache(maxsize=1024)
+def _expressible(text: str, prefix: str) -> str:
+    schema = _gathered(json.loads(text), prefix)
+    if _compiles(schema):
+        return json.dumps(schema)
+    # Give up only those fine points that the engine refuses, each on its own; then bounds too; then structure.
+    for loosen in (_without_refused, lambda node: {key: node[key] for key in node if key in _STRUCTURE}):
+        loosened = _mapped(schema, loosen)
+        if _compiles(loosened):
+            return json.dumps(loosened)
+    return json.dumps({"type": schema["type"]} if "type" in schema else {})
+
+
+def _compiles(schema: Json) -> bool:
+    return not LLMatcher.validate_grammar(f"start: %json {for_guidance(schema)}")
+
+
+def _without_refused(node: Json) -> Json:
+    scalar = {key: node[key] for key in node if key in _BOUNDS | _FINE_POINTS | {"type"}}
+    return node if _compiles(scalar) else {key: node[key] for key in node if key not in _FINE_POINTS}
+
+
+def _gathered(root: Json, prefix: str) -> Json:
+    names: dict[str, str] = {}
+
+    def tidy(node: Json) -> Json:
+        node = {key: node[key] for key in node if key in _STRUCTURE | _BOUNDS | _FINE_POINTS}
+        if "$ref" in node:
+            node["$ref"] = "#/$defs/" + names.setdefault(node["$ref"], f"{prefix}{len(names)}")
+        if "oneOf" in node and "anyOf" not in node:
+            node["anyOf"] = node.pop("oneOf")
+        # A model left free to invent keys may never stop, and the tool would not read them.
+        declares_all = node.get("properties") and set(node.get("required", ())) <= node["properties"].keys()
+        if declares_all and not combines and "patternProperties" not in node:
+            node.setdefault("additionalProperties", False)
+        return node
+
+    combines = '"allOf"' in json.dumps(root) or _extends(root)
+    schema, definitions = _mapped(root, tidy, into_definitions=False), dict[str, Schema]()
+    while len(definitions) < len(names):
+        reference, name = list(names.items())[len(definitions)]
+        definitions[name] = _mapped(resolve(reference, root), tidy, into_definitions=False)
+    return {**schema, "$defs": definitions} if definitions else schema
+
+
+def _extends(node: Schema) -> bool:
+    """Whether some object takes its properties from more than one place, so that no one place may close it."""
+    if isinstance(node, dict) and "properties" in node and node.keys() & {"anyOf", "oneOf", "$ref", "if"}:
+        return True
+    children = node.values() if isinstance(node, dict) else node if isinstance(node, list) else ()
+    return any(map(_extends, children))
+
+
+def _mapped(node: Schema, change: Callable[[Json], Json], into_definitions: bool = True) -> Any:
+    if not isinstance(node, dict):
+        return node
+    node = dict(node)
+    if isinstance(node.get("items"), list):
+        node["prefixItems"], node["items"] = node["items"], node.get("additionalItems", True)
+    definitions = node.get("$defs") if into_definitions else None
+    node = change(node) | ({"$defs": definitions} if definitions else {})
+    for key, value in node.items():
+        if key in _ONE:
+            node[key] = _mapped(value, change, into_definitions)
+        elif key in _LIST:
+            node[key] = [_mapped(each, change, into_definitions) for each in value]
+        elif key in ("properties", "patternProperties", "$defs"):
+            node[key] = {name: _mapped(each, change, into_definitions) for name, each in value.items()}
+    return node
+
+
+def alternatives(node: Schema, root: Json, depth: int = 0) -> list[Json]:
+    """The schema as a choice among plain ones, each with one `type` and no combinators at its top."""
+    if node is False:
+        return []
+    node = node if isinstance(node, dict) and depth < _DEEPEST_MERGE else {}
+    plain = [{key: node[key] for key in node if key not in ("$ref", "$defs", "anyOf", "oneOf", "allOf")}]
+    choices = [[part] for part in node.get("allOf", ())] + [node[key] for key in ("anyOf", "oneOf") if key in node]
+    if "$ref" in node:
+        choices.append([resolve(node["$ref"], root)])
+    plain = list(_by_type(plain[0]))
+    for choice in choices:
+        others = [other for part in choice for other in alternatives(part, root, depth + 1)]
+        plain = [both for one in plain for other in others if (both := _merged(one, other))][:_MOST_ALTERNATIVES]
+    return plain
+
+
+def _by_type(node: Json) -> Iterator[Json]:
+    named = node.get("type", KINDS)
+    values = [node["const"]] if "const" in node else node.get("enum")
+    for kind in [named] if isinstance(named, str) else named:
+        if values is None:
+            yield {**node, "type": kind}
+        elif fitting := [value for value in values if kind_of(value) in (kind, kind == "number" and "integer")]:
+            yield {**node, "type": kind, "enum": fitting}
+
+
+def _merged(one: Json, other: Json) -> Json | None:
+    kinds = {one["type"], other["type"]}
+    if len(kinds) > 1 and kinds != {"integer", "number"}:
+        return None
+    merged = one | other | {"type": min(kinds)}
+    if "properties" in one and "properties" in other:
+        merged["properties"] = one["properties"] | other["properties"]
+    if "required" in one and "required" in other:
+        merged["required"] = list(dict.fromkeys(one["required"] + other["required"]))
+    return merged
