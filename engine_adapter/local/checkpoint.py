@@ -1,0 +1,51 @@
+"""Where a model's files are. This needs no torch, so a wrong name is reported at once."""
+
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import snapshot_download
+from huggingface_hub.errors import GatedRepoError, LocalEntryNotFoundError, RepositoryNotFoundError
+from huggingface_hub.utils.tqdm import tqdm
+
+from engine_adapter.contract import EngineError
+
+FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.py", "*.safetensors"]
+# Repositories often hold the same weights again for other programs.
+COPIES = ["*/*", "consolidated*"]
+
+
+class _Progress(tqdm):
+    """Stays hidden for a model that is already in the cache."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options | {"delay": 0.5})  # type: ignore[no-untyped-call]
+
+
+def locate(model: str) -> Path:
+    """The folder itself, or the model's place in the Hugging Face cache, downloaded with a progress bar if need be."""
+    folder = Path(model).expanduser()
+    if not folder.is_dir():
+        folder = _download(model, FILES)
+        if not any(folder.glob("*.safetensors")):
+            _download(model, ["pytorch_model*.bin"])
+    if not (folder / "config.json").is_file():
+        raise EngineError(500, f"Cannot load {model}: it has no config.json, so it is not a transformers model.")
+    return folder.resolve()
+
+
+def _download(model: str, files: list[str]) -> Path:
+    try:
+        return Path(snapshot_download(model, allow_patterns=files, ignore_patterns=COPIES, tqdm_class=_Progress))
+    except GatedRepoError:
+        cause = "it is gated. Accept its terms on Hugging Face, and set HF_TOKEN."
+    except (RepositoryNotFoundError, ValueError):
+        cause = "there is no such folder, and no such model on Hugging Face. For a private one, set HF_TOKEN."
+    except LocalEntryNotFoundError:
+        cause = "there is no such folder, it is not in the cache, and Hugging Face did not give it. Check the name."
+    except OSError as error:
+        cause = first_line(error)
+    raise EngineError(500, f"Cannot load {model}: {cause}")
+
+
+def first_line(error: BaseException) -> str:
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)

@@ -1,0 +1,1 @@
+"""Guesses at the next tokens. A wrong guess costs time, and never changes the output."""

@@ -1,0 +1,100 @@
+"""Drafts with the checkpoint's multi-token prediction head.
+
+At each position the head reads the model's hidden state and the next token, and predicts the token after that. It
+follows every step, with its cache under the model's own page numbers. To draft further it is fed its own output.
+"""
+
+import re
+from array import array
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from transformers.modeling_layers import MtpModel
+
+from engine_adapter.local.drafters.drafter import Drafter
+from engine_adapter.local.runners.batch import Batch
+from engine_adapter.local.runners.paged import PagedRunner
+from engine_adapter.local.runners.runner import Chunk, Output
+from engine_adapter.local.sequence import Sequence
+
+
+class MtpHead(nn.Module):
+    """The first MTP layer between the model's own embedding and output head, in the shape that `PagedRunner` runs."""
+
+    def __init__(self, model: Any) -> None:
+        """Raises RuntimeError if the checkpoint lacks the weights."""
+        super().__init__()
+        # transformers looks for the layer only at the depths of the checkpoints that it knows.
+        depth = model.config.get_text_config().num_hidden_layers
+        known = model._keys_to_ignore_on_load_unexpected or ()
+        model._keys_to_ignore_on_load_unexpected = {*known, re.escape(f"model.layers.{depth}.")}
+        heads = MtpModel.from_pretrained(model, device_map={"": model.device}).eval()
+        self.layer: nn.Module = heads.layers[0]
+        self.config = heads.config
+        self._owner = [model]  # In a list, so that its weights are not counted, moved or fused as this module's.
+
+    def forward(self, batch: Batch) -> Output:
+        (model,) = self._owner
+        positions = batch.positions[None]
+        embedded = model.get_input_embeddings()(batch.tokens[None])
+        previous = torch.zeros_like(embedded) if batch.hidden is None else batch.hidden[None]
+        rotation = model.get_decoder().rotary_emb(embedded, positions)
+        hidden = self.layer(embedded, previous, rotation, None, positions, None, batch=batch)[0]
+        return Output(model.get_output_embeddings()(hidden.index_select(0, batch.keep)), hidden)
+
+
+class Guess(NamedTuple):
+    """Both stay on the device until a draft is wanted."""
+
+    token: Tensor
+    hidden: Tensor
+
+
+class Mtp(Drafter):
+    name = "mtp"
+    cost = 0.1  # One layer of dozens, and the output head.
+
+    def __init__(self, runner: PagedRunner) -> None:
+        self._runner = runner
+        self._guesses: dict[Sequence, Guess] = {}
+
+    def observe(self, chunks: dict[Sequence, Chunk], output: Output) -> None:
+        assert output.hidden is not None
+        shifted, states, offset = {}, [], 0
+        for sequence, chunk in chunks.items():
+            if tokens := sequence.tokens[chunk.start + 1 : sequence.table.computed + 1]:
+                shifted[sequence] = Chunk(chunk.table, chunk.start, tokens, min(chunk.rows, 1))
+                states.append(output.hidden[offset : offset + len(tokens)])
+            offset += len(chunk.tokens)
+        if shifted:
+            self._guesses = self._guess(shifted, torch.cat(states))
+
+    def propose(self, wanted: dict[Sequence, int]) -> dict[Sequence, list[int]]:
+        guesses = {sequence: self._guesses[sequence] for sequence in wanted if sequence in self._guesses}
+        drafts: dict[Sequence, list[int]] = {sequence: [] for sequence in guesses}
+        while guesses:
+            chunks = {}
+            tokens = torch.stack([guess.token for guess in guesses.values()]).tolist()
+            for sequence, token in zip(guesses, tokens, strict=True):
+                start = sequence.table.computed + len(drafts[sequence])
+                drafts[sequence].append(token)
+                if len(drafts[sequence]) < wanted[sequence]:
+                    chunks[sequence] = Chunk(sequence.table, start, array("q", [token]), 1)
+            guesses = self._guess(chunks, torch.stack([guesses[each].hidden for each in chunks])) if chunks else {}
+        return drafts
+
+    def forget(self, sequence: Sequence) -> None:
+        self._guesses.pop(sequence, None)
+
+    def _guess(self, chunks: dict[Sequence, Chunk], states: Tensor) -> dict[Sequence, Guess]:
+        logits, hidden = self._runner.run(list(chunks.values()), states)
+        assert hidden is not None
+        # Copied, because the next run may write over the runner's output.
+        tokens, hidden = iter(logits.argmax(-1)), hidden.clone()
+        guesses, end = {}, 0
+        for sequence, chunk in chunks.items():
+            end += len(chunk.tokens)
+            if chunk.rows:
+                guesses[sequence] = Guess(next(tokens), hidden[end - 1])
+        return guesses

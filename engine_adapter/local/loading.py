@@ -1,0 +1,110 @@
+"""From a folder to a runner. The paged runner serves only once it has agreed with the general one."""
+
+import gc
+import logging
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from engine_adapter.local.checkpoint import first_line
+from engine_adapter.local.drafters.mtp import MtpHead
+from engine_adapter.local.options import EngineOptions
+from engine_adapter.local.pages import Ids
+from engine_adapter.local.runners import probe
+from engine_adapter.local.runners.attention import UnfitError, check_config
+from engine_adapter.local.runners.backend import Backend
+from engine_adapter.local.runners.cpu import CpuBackend
+from engine_adapter.local.runners.general import GeneralRunner
+from engine_adapter.local.runners.linear import can_pack
+from engine_adapter.local.runners.paged import PagedRunner
+from engine_adapter.local.runners.runner import Runner
+
+log = logging.getLogger(__name__)
+
+
+class Runners(NamedTuple):
+    model: Runner
+    mtp: PagedRunner | None = None
+
+
+def load_runners(folder: Path, options: EngineOptions, probe_tokens: Ids, *, mtp: bool) -> Runners:
+    model = load_model(folder, options)
+    general = GeneralRunner(model)
+    if options.runner == "general":
+        return Runners(general)
+    try:
+        check_config(model)
+    except UnfitError as error:
+        log.info("Using the general runner for this model: %s.", error)
+        return Runners(general)
+    try:
+        return _paged(model, options, probe_tokens, probe.expect(general, probe_tokens), mtp=mtp)
+    except UnfitError as error:
+        log.info("Using the general runner for this model: %s.", error)
+    except Exception as error:  # Whatever breaks in a kernel or a compiler, the model can still be served.
+        log.warning("The paged runner failed its check, so the slower general runner serves: %s", first_line(error))
+    # The attempt changed the model, so it is loaded again.
+    del model, general
+    gc.collect()
+    torch.cuda.empty_cache()
+    return Runners(GeneralRunner(load_model(folder, options)))
+
+
+def load_model(folder: Path, options: EngineOptions) -> Any:
+    device = choose_device(options.device)
+    config = AutoConfig.from_pretrained(folder, trust_remote_code=options.trust_remote_code)
+    dtype: str = options.dtype
+    if dtype == "auto" and device.type == "cuda" and config.dtype != torch.float16:
+        dtype = "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float16"
+    # transformers' default attention leaves a soft cap out.
+    capped = getattr(config.get_text_config(decoder=True), "attn_logit_softcapping", None)
+    loaded: Any = AutoModelForCausalLM.from_pretrained(
+        folder,
+        dtype=dtype,
+        device_map=device,
+        attn_implementation="eager" if capped else None,
+        trust_remote_code=options.trust_remote_code,
+        output_loading_info=True,
+    )
+    model, report = loaded
+    if missing := sorted(report["missing_keys"]):
+        raise ValueError(f"the checkpoint lacks {len(missing)} of the model's weights, such as {missing[0]}")
+    return model.requires_grad_(False)
+
+
+def choose_device(name: str) -> torch.device:
+    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    index = int(name.partition(":")[2] or 0)
+    if index >= torch.cuda.device_count():
+        raise ValueError(f"torch finds no device {name}")
+    torch.cuda.set_device(index)  # Triton launches on the current device.
+    return torch.device("cuda", index)
+
+
+def _paged(model: Any, options: EngineOptions, tokens: Ids, expected: torch.Tensor, *, mtp: bool) -> Runners:
+    head = _mtp_head(model) if mtp else None  # Built from the stock modules, so before they are fused.
+    backend, packed = _backend(model.device), options.dtype == "auto" and can_pack(model)
+    runner = PagedRunner(model, backend, packed=packed)
+    probe.check(runner, tokens, expected)
+    return Runners(runner, PagedRunner(model, backend, packed=packed, head=head) if head else None)
+
+
+def _mtp_head(model: Any) -> MtpHead | None:
+    if not getattr(model.config.get_text_config(), "num_mtp_layers", None):
+        return None
+    try:
+        return MtpHead(model)
+    except (RuntimeError, ValueError, OSError) as error:
+        log.info("Not drafting with the MTP head that the config names: %.160s", first_line(error))
+        return None
+
+
+def _backend(device: torch.device) -> Backend:
+    if device.type == "cpu":
+        return CpuBackend()
+    from engine_adapter.local.kernels.backend import TritonBackend  # Triton comes only with CUDA builds of torch.
+
+    return TritonBackend()

@@ -1,0 +1,119 @@
+"""A request to `/v1/completions`, in vLLM's dialect. Nothing that could hurt the engine's thread gets past here."""
+
+import secrets
+from typing import Annotated, Any
+
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, ValidationError
+
+from engine_adapter.contract import Constraint, EngineError
+from engine_adapter.local.card import Card
+from engine_adapter.local.sequence import Settings
+
+UNSUPPORTED = (
+    *("stop", "echo", "suffix", "min_tokens", "allowed_token_ids", "bad_words", "prompt_logprobs", "prompt_embeds"),
+    *("response_format", "structured_outputs", "truncate_prompt_tokens", "use_beam_search"),
+)
+"""vLLM's fields that would change the answer. Any other unknown field is ignored, as vLLM does."""
+
+Penalty = Annotated[float, Field(ge=-2, le=2)]
+
+
+class StreamOptions(BaseModel):
+    include_usage: bool | None = None
+
+
+class Completion(BaseModel):
+    model_config = ConfigDict(extra="allow", allow_inf_nan=False, strict=True)
+
+    prompt: list[int] | str
+    add_special_tokens: bool = True
+    n: Annotated[int, Field(ge=1, le=128)] | None = None
+    max_tokens: PositiveInt | None = None
+    temperature: Annotated[float, Field(ge=0, le=1000)] | None = None
+    top_p: Annotated[float, Field(ge=0, le=1)] | None = None
+    top_k: Annotated[int, Field(ge=-1)] | None = None
+    min_p: Annotated[float, Field(ge=0, le=1)] | None = None
+    seed: int | None = None
+    presence_penalty: Penalty | None = None
+    frequency_penalty: Penalty | None = None
+    repetition_penalty: Annotated[float, Field(ge=0.001, le=1000)] | None = None
+    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] | None = None
+    logprobs: Annotated[int, Field(ge=0, le=20)] | None = None
+    stop_token_ids: list[NonNegativeInt] | None = None
+    ignore_eos: bool = False
+    constraint: Constraint | None = None
+    cache_salt: str | None = None
+    stream: bool | None = None
+    stream_options: StreamOptions | None = None
+    return_token_ids: bool | None = None
+    skip_special_tokens: bool = True
+    include_stop_str_in_output: bool = False
+
+
+def read(body: bytes) -> Completion:
+    try:
+        request = Completion.model_validate_json(body)
+    except ValidationError as invalid:
+        error = invalid.errors()[0]
+        field = str(error["loc"][0]) if error["loc"] else None
+        raise EngineError(400, f"{field or 'The body'}: {error['msg']}.", param=field) from None
+    for field in UNSUPPORTED:
+        if (request.model_extra or {}).get(field):
+            raise EngineError(400, f"The bundled engine does not support {field}.", param=field)
+    return request
+
+
+def choices(request: Completion, prompt: list[int], card: Card) -> list[Settings]:
+    _check_prompt(prompt, card)
+    _check_ids("logit_bias", list(request.logit_bias or ()), card)
+    _check_ids("stop_token_ids", request.stop_token_ids or [], card)
+    stop_ids = frozenset(request.stop_token_ids or ())
+    if request.constraint or not request.ignore_eos:
+        stop_ids |= {id for id in card.eos_ids if id < card.vocabulary.size}
+    if request.constraint:
+        _check_constraint(request.constraint, stop_ids, card)
+
+    names = {"temperature", "top_p", "top_k", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty"}
+    given = request.model_dump(include=names | {"logit_bias", "logprobs"}, exclude_none=True)
+    sampling: dict[str, Any] = {**card.defaults, **given}
+    if "temperature" not in given and not sampling["temperature"] and given.keys() & {"top_p", "top_k", "min_p"}:
+        sampling["temperature"] = 1.0  # Greedy decoding would ignore what the request asks for.
+    sampling["top_k"] = max(sampling.get("top_k", 0), 0)
+    room = card.context_length - len(prompt)
+    limit = min(request.max_tokens or room, room)
+    seed = secrets.randbits(63) if request.seed is None else request.seed
+    return [Settings(limit, stop_ids, seed=seed + index, **sampling) for index in range(request.n or 1)]
+
+
+def _check_prompt(prompt: list[int], card: Card) -> None:
+    if not prompt:
+        raise EngineError(400, "The prompt is empty.", param="prompt")
+    if len(prompt) >= card.context_length:
+        message = (
+            f"This model's maximum context length is {card.context_length} tokens, "
+            f"and the prompt has {len(prompt)} tokens, which leaves no room for output."
+        )
+        raise EngineError(400, message, code="context_length_exceeded", param="prompt")
+    _check_ids("prompt", prompt, card)
+
+
+def _check_constraint(constraint: Constraint, stop_ids: frozenset[int], card: Card) -> None:
+    markers = [*constraint.openers, *constraint.closers]
+    ids = [id for marker in markers for id in marker]
+    _check_ids("constraint", ids, card)
+    if not all(markers):
+        problem = "An opener or closer is empty."
+    elif stop_ids.intersection(ids):
+        problem = "An opener or closer holds a stop id."
+    elif not constraint.closers and (constraint.phase == "reasoning" or constraint.openers):
+        problem = "Reasoning needs a closer."
+    elif (constraint.budget or 0) < 0:
+        problem = "The budget is negative."
+    else:
+        return
+    raise EngineError(400, f"constraint: {problem}", param="constraint")
+
+
+def _check_ids(field: str, ids: list[int], card: Card) -> None:
+    if ids and not 0 <= min(ids) <= max(ids) < card.vocabulary.size:
+        raise EngineError(400, f"{field}: token ids run from 0 to {card.vocabulary.size - 1}.", param=field)

@@ -1,0 +1,149 @@
+"""The engine's HTTP routes. A step's tokens leave as one event, and events that are waiting leave in one write."""
+
+import asyncio
+import secrets
+import time
+from collections.abc import AsyncIterator
+from contextlib import suppress
+
+import orjson
+from aiohttp import web
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+
+from engine_adapter.contract import EngineError, Json
+from engine_adapter.local import protocol
+from engine_adapter.local.card import Card
+from engine_adapter.local.choice import Choice
+from engine_adapter.local.grammars import Grammars
+from engine_adapter.local.guide import GrammarError, Guide
+from engine_adapter.local.protocol import Completion
+from engine_adapter.local.sequence import Sequence, Settings, Update
+from engine_adapter.local.worker import Worker
+
+MAX_BODY_BYTES = 64 << 20
+
+
+class Routes:
+    def __init__(self, worker: Worker, card: Card) -> None:
+        """Needs a running event loop."""
+        self._worker, self._card, self._grammars = worker, card, Grammars(card.vocabulary)
+        self._started = int(time.time())
+        self.app = web.Application(client_max_size=MAX_BODY_BYTES)
+        self.app.router.add_post("/v1/completions", self._complete)
+        self.app.router.add_get("/v1/models", self._models)
+        self.app.router.add_get("/health", self._health)
+        self.app.router.add_get("/metrics", self._metrics)
+
+    async def _health(self, _: web.Request) -> web.Response:
+        return web.Response()
+
+    async def _metrics(self, _: web.Request) -> web.Response:
+        body = generate_latest(self._worker.metrics.registry)
+        return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_LATEST})
+
+    async def _models(self, _: web.Request) -> web.Response:
+        card = self._card
+        entry = {"id": card.name, "object": "model", "created": self._started, "owned_by": "tokensieve"}
+        details = {"root": str(card.folder), "max_model_len": card.context_length}
+        return web.json_response({"object": "list", "data": [entry | details]})
+
+    async def _complete(self, http: web.Request) -> web.StreamResponse:
+        try:
+            request = protocol.read(await http.read())
+            sequences = await self._sequences(request)
+            with self._worker.generate(sequences) as updates:
+                reply = _Reply(request, sequences, updates, self._card)
+                return await (reply.stream(http) if request.stream else reply.collect())
+        except EngineError as error:
+            headers = {"Retry-After": error.retry_after} if error.retry_after else None
+            return web.json_response(_error(error), status=error.status, headers=headers)
+
+    async def _sequences(self, request: Completion) -> list[Sequence]:
+        prompt = request.prompt
+        if isinstance(prompt, str):
+            encoding = self._card.vocabulary.tokenizer.async_encode(
+                prompt, add_special_tokens=request.add_special_tokens
+            )
+            prompt = list((await encoding).ids)
+        salt = (request.cache_salt or "").encode()
+        choices = protocol.choices(request, prompt, self._card)
+        return [Sequence(prompt, settings, await self._guide(request, settings), salt) for settings in choices]
+
+    async def _guide(self, request: Completion, settings: Settings) -> Guide | None:
+        if request.constraint is None:
+            return None
+        try:
+            matcher = await self._grammars.matcher(request.constraint.grammar)
+        except GrammarError as error:
+            raise EngineError(400, f"The grammar does not compile: {error!s:.1000}", param="constraint") from None
+        return Guide(request.constraint, matcher, self._card.vocabulary, settings.stop_ids)
+
+
+class _Reply:
+    def __init__(self, request: Completion, sequences: list[Sequence], updates: asyncio.Queue[Update], card: Card):
+        self._request, self._sequences, self._updates = request, sequences, updates
+        tokenizer = card.vocabulary.tokenizer
+        self._choices = {sequence: Choice(index, request, tokenizer) for index, sequence in enumerate(sequences)}
+        self._head = {
+            "id": f"cmpl-{secrets.token_hex(12)}",
+            "object": "text_completion",
+            "created": int(time.time()),
+            "model": card.name,
+        }
+
+    async def collect(self) -> web.Response:
+        totals = {sequence: Update(sequence) for sequence in self._sequences}
+        async for update in self._read():
+            total = totals[update.sequence]
+            total.tokens += update.tokens
+            total.logprobs += update.logprobs
+            total.finish = update.finish
+        choices = [self._choices[sequence].render(total) for sequence, total in totals.items()]
+        body = orjson.dumps(self._head | {"choices": choices, "usage": self._usage()})
+        return web.Response(body=body, content_type="application/json")
+
+    async def stream(self, http: web.Request) -> web.StreamResponse:
+        response = web.StreamResponse(headers={"Content-Type": "text/event-stream", "Cache-Control": "no-cache"})
+        events = bytearray()
+        with suppress(ConnectionError):  # The client has left.
+            await response.prepare(http)
+            try:
+                async for update in self._read():
+                    events += _event(self._head | {"choices": [self._choices[update.sequence].render(update)]})
+                    if self._updates.empty():
+                        await response.write(bytes(events))
+                        events.clear()
+                if self._request.stream_options and self._request.stream_options.include_usage:
+                    events += _event(self._head | {"choices": [], "usage": self._usage()})
+            except EngineError as error:
+                events += _event(_error(error))
+            await response.write_eof(bytes(events) + b"data: [DONE]\n\n")
+        return response
+
+    async def _read(self) -> AsyncIterator[Update]:
+        unfinished = len(self._sequences)
+        while unfinished:
+            update = await self._updates.get()
+            if update.error:
+                raise update.error
+            unfinished -= update.finish is not None
+            yield update
+
+    def _usage(self) -> Json:
+        prompt = self._sequences[0].prompt_length
+        completion = sum(len(sequence.tokens) - prompt for sequence in self._sequences)
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": completion,
+            "total_tokens": prompt + completion,
+            "prompt_tokens_details": {"cached_tokens": self._sequences[0].cached_tokens},
+        }
+
+
+def _event(data: Json) -> bytes:
+    return b"data: " + orjson.dumps(data) + b"\n\n"
+
+
+def _error(error: EngineError) -> Json:
+    kind = "invalid_request_error" if error.status < 500 else "server_error"
+    return {"error": {"message": error.message, "type": kind, "param": error.param, "code": error.code or error.status}}

@@ -1,0 +1,61 @@
+"""The check at start-up: the paged runner must give the logits that the general runner gives.
+
+It takes a short text through each kind of step: a long and a short prefill, a shared page, a draft, and plain decoding.
+"""
+
+from array import array
+
+import torch
+from torch import Tensor
+
+from engine_adapter.local.pages import PAGE, Ids, Table, pages_for
+from engine_adapter.local.runners.graphs import SIZES
+from engine_adapter.local.runners.paged import PagedRunner
+from engine_adapter.local.runners.runner import Chunk, Runner
+
+TEXT = (
+    "The lighthouse keeper climbed the stairs at dusk, lit the lamp, and wrote the weather in her book. "
+    "The wind came from the west, the sea was calm, and three small boats were on their way home to the harbour. "
+)
+LENGTH = 36
+ROWS = 12
+# In 16 bits, rounding alone moves logits by a few per cent. A wrong kernel moves them by about their own size.
+TOLERANCE = {4: 0.005, 2: 0.15}
+
+
+class DisagreementError(Exception):
+    pass
+
+
+def probe_tokens(ids: list[int]) -> Ids:
+    return array("q", ((ids or [0]) * LENGTH)[:LENGTH])
+
+
+@torch.inference_mode()
+def expect(reference: Runner, tokens: Ids) -> Tensor:
+    return reference.run([Chunk(Table(), 0, tokens, ROWS)]).logits
+
+
+@torch.inference_mode()
+def check(runner: PagedRunner, tokens: Ids, expected: Tensor) -> None:
+    span = pages_for(LENGTH)
+    # On a GPU, enough copies to be too large for a graph, so that the kernels are also checked as a prefill runs them.
+    copies = SIZES[-1] // LENGTH + 1 if runner.device.type == "cuda" else 1
+    runner.allocate((copies + 1) * span, copies + 1)
+    whole = [Table(pages=array("q", range(copy * span, (copy + 1) * span))[::-1]) for copy in range(copies)]
+    stepped = Table(pages=whole[0].pages[:1] + array("q", range(copies * span, (copies + 1) * span - 1)))
+    decoding = Chunk(whole[0], LENGTH - 1, tokens[-1:], 1)
+    steps = [
+        ([Chunk(table, 0, tokens, ROWS) for table in whole], expected.repeat(copies, 1)),
+        ([Chunk(stepped, PAGE, tokens[PAGE:-1], ROWS - 1), decoding], expected),
+        ([decoding._replace(table=stepped)], expected[-1:]),
+    ]
+    errors = [_errors(runner.run(chunks).logits, wanted) for chunks, wanted in steps]
+    # Rounding can send one token to another expert, so a step is judged by its median row, or else by twice the margin.
+    error = torch.stack([errors[0].median(), errors[1].median(), errors[1][-1].minimum(errors[2][0]) / 2]).max().item()
+    if not error <= TOLERANCE[expected.dtype.itemsize]:
+        raise DisagreementError(f"its logits differ from the general runner's by {error:.1%}")
+
+
+def _errors(logits: Tensor, expected: Tensor) -> Tensor:
+    return (logits.float() - expected.float()).std(-1) / expected.float().std(-1).clamp(min=1e-6)

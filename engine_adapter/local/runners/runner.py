@@ -1,0 +1,72 @@
+"""The contract of a runner: chunks of tokens in, logits out."""
+
+from abc import ABC, abstractmethod
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from engine_adapter.local.pages import Ids, Table
+
+UNSTATED_CONTEXT = 32768
+"""For a model with no limit of its own, such as a recurrent one."""
+
+
+class Chunk(NamedTuple):
+    """Tokens of one sequence. They replace whatever its cache holds from `start` on."""
+
+    table: Table
+    start: int
+    tokens: Ids
+    rows: int
+    """Logits are wanted for this many of the last tokens."""
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.tokens)
+
+
+class Output(NamedTuple):
+    """Valid until the runner's next run."""
+
+    logits: Tensor
+    hidden: Tensor | None = None
+    """The last hidden state of every token, from a paged runner."""
+
+
+class Pace(NamedTuple):
+    """What a step costs on a runner."""
+
+    prefill_tokens: int
+    """The most prompt tokens in a step."""
+    free_rows: int
+    """About how many rows double the time of a step."""
+    most_rows: int
+    """Drafts do not take a step past this many rows."""
+
+
+class Runner(ABC):
+    paged: bool
+    """Whether the cache lives in the tables' pages, so that sequences can share them."""
+    rewinds: bool
+    """Whether a chunk may start before the end of the last one, as it does after a rejected draft."""
+    pace: Pace
+    token_bytes: int
+    """Memory that one token takes in the cache."""
+
+    def __init__(self, model: Any) -> None:
+        config = model.config.get_text_config(decoder=True)
+        self.device: torch.device = model.device
+        self.weights: int = model.num_parameters()
+        self.width: int = config.vocab_size
+        self.context_length: int = max(getattr(config, "max_position_embeddings", None) or 0, 0) or UNSTATED_CONTEXT
+
+    def allocate(self, pages: int, max_batch: int) -> None:  # noqa: B027
+        """Make the cache."""
+
+    def warm_up(self) -> None:  # noqa: B027
+        """Do now what would otherwise slow the first requests."""
+
+    @abstractmethod
+    def run(self, chunks: list[Chunk]) -> Output:
+        """The rows of logits come in the order of the chunks."""

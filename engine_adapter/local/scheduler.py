@@ -1,0 +1,73 @@
+"""Which sequences run in the next step, and how many of their tokens.
+
+First come, first served. Every decoding sequence runs in every step, and prompts share a budget of tokens beside them.
+When pages run out the youngest sequence gives up its own and waits at the head of the queue, so the oldest always ends.
+"""
+
+from collections import deque
+from collections.abc import Callable
+
+from engine_adapter.local.metrics import Metrics
+from engine_adapter.local.pages import Pages
+from engine_adapter.local.sequence import Sequence
+
+
+class Scheduler:
+    def __init__(
+        self, pages: Pages, max_batch: int, prefill_tokens: int, metrics: Metrics, on_leave: Callable[[Sequence], None]
+    ) -> None:
+        self.pages, self._max_batch, self._prefill_tokens = pages, max_batch, prefill_tokens
+        self._metrics, self._on_leave = metrics, on_leave
+        self.waiting: deque[Sequence] = deque()
+        self.running: list[Sequence] = []
+        metrics.waiting.set_function(lambda: len(self.waiting))
+        metrics.running.set_function(lambda: len(self.running))
+        metrics.cache_usage.set_function(lambda: 1 - pages.free / pages.count)
+
+    def schedule(self) -> dict[Sequence, int]:
+        """The sequences of the step, each with the position up to which it is computed."""
+        self._drop_cancelled()
+        plan: dict[Sequence, int] = {}
+        budget = self._prefill_tokens
+        while len(plan) < len(self.running) or (budget > 0 and self._admit()):
+            sequence = self.running[len(plan)]
+            table, tokens = sequence.table, sequence.tokens
+            if not self.pages.grow(table, len(tokens)):
+                self._preempt()
+                budget = 0
+                continue
+            end = plan[sequence] = min(len(tokens), table.computed + max(budget, 1))
+            if end - table.computed > 1:
+                budget -= end - table.computed
+            # Published before they are computed, so that choices which arrive together compute their prompt once.
+            self.pages.publish(table, tokens, end)
+        return plan
+
+    def release(self, sequence: Sequence) -> None:
+        self.running.remove(sequence)
+        self.pages.close(sequence.table, sequence.tokens)
+        self._on_leave(sequence)
+
+    def _drop_cancelled(self) -> None:
+        self.waiting = deque(sequence for sequence in self.waiting if not sequence.cancelled)
+        for sequence in [sequence for sequence in self.running if sequence.cancelled]:
+            self.release(sequence)
+
+    def _admit(self) -> bool:
+        if not self.waiting or len(self.running) == self._max_batch:
+            return False
+        sequence = self.waiting[0]
+        if not self.pages.open(sequence.table, sequence.tokens):
+            return False
+        self.running.append(self.waiting.popleft())
+        if sequence.cached_tokens is None:
+            sequence.cached_tokens = sequence.table.computed
+            self._metrics.prompt_tokens.inc(sequence.prompt_length)
+            self._metrics.cached_tokens.inc(sequence.cached_tokens)
+        return True
+
+    def _preempt(self) -> None:
+        youngest = self.running[-1]
+        self.release(youngest)
+        self.waiting.appendleft(youngest)
+        self._metrics.preemptions.inc()

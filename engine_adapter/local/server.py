@@ -1,0 +1,89 @@
+"""The engine as a server: the model on the calling thread, and HTTP on a second one.
+
+Loading and decoding share a thread because each thread that calls torch gets its own OpenMP team, and with more
+threads than cores OpenMP stops spinning and every small operation pays for a wake-up.
+"""
+
+import asyncio
+import gc
+import logging
+import os
+import signal
+import socket
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from importlib.util import find_spec
+from typing import TYPE_CHECKING
+
+import uvloop
+from aiohttp import web
+
+from engine_adapter.contract import EngineError
+from engine_adapter.local.card import Card
+from engine_adapter.local.checkpoint import locate
+from engine_adapter.local.options import EngineOptions
+from engine_adapter.local.routes import Routes
+from engine_adapter.local.worker import Worker
+
+if TYPE_CHECKING:
+    from engine_adapter.local.engine import Engine
+
+log = logging.getLogger(__name__)
+
+BACKLOG = 2048
+
+
+def serve(options: EngineOptions, host: str, port: int) -> None:
+    """Blocks until Ctrl-C or SIGTERM."""
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host, port), family=family, backlog=BACKLOG)
+    except OSError as error:
+        cause = os.strerror(error.errno) if error.errno and error.errno > 0 else "no such address"
+        raise EngineError(500, f"Cannot listen on {host}:{port}: {cause}.") from None
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with listener, suppress(KeyboardInterrupt):
+        run(options, listener, lambda: log.info("Listening on http://%s:%d.", host, listener.getsockname()[1]))
+
+
+def run(options: EngineOptions, listener: socket.socket, on_ready: Callable[[], None]) -> None:
+    if find_spec("torch") is None:
+        raise EngineError(500, "The bundled engine needs torch: install the `engine` extra, or pass --upstream.")
+    folder = locate(options.model)
+    from engine_adapter.local.startup import start  # Only now, since importing torch takes seconds.
+
+    engine, card = start(options, folder)
+    gc.freeze()  # Or a full collection would walk all of torch and transformers in the middle of a step.
+    with serving(engine, card, options.max_batch + options.max_queue, listener) as worker:
+        on_ready()
+        worker.run()
+
+
+@contextmanager
+def serving(engine: "Engine", card: Card, capacity: int, listener: socket.socket) -> Iterator[Worker]:
+    """Answer HTTP on a thread while the caller runs the worker. On the way out, open streams end in an error."""
+    loop = uvloop.new_event_loop()
+    worker = Worker(engine, capacity, loop)
+
+    async def listen() -> web.AppRunner:
+        site = web.AppRunner(Routes(worker, card).app, handler_cancellation=True, access_log=None, shutdown_timeout=1)
+        await site.setup()
+        await web.SockSite(site, listener, backlog=BACKLOG).start()
+        return site
+
+    async def close(site: web.AppRunner) -> None:
+        worker.fail_all("The engine has stopped.")
+        await site.cleanup()
+        await asyncio.gather(*asyncio.all_tasks() - {asyncio.current_task()}, return_exceptions=True)
+
+    thread = threading.Thread(target=loop.run_forever, name="http", daemon=True)
+    thread.start()
+    site = asyncio.run_coroutine_threadsafe(listen(), loop).result()
+    try:
+        yield worker
+    finally:
+        asyncio.run_coroutine_threadsafe(close(site), loop).result()
+        loop.call_soon_threadsafe(loop.stop)
+        thread.join()
+        loop.close()

@@ -1,0 +1,66 @@
+"""The one crossing between the event loop and the engine's thread: sequences go one way, and updates the other.
+
+The engine never waits for a reader. What a slow one has not read is bounded by its token limit.
+"""
+
+import asyncio
+import queue
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING
+
+from engine_adapter.contract import EngineError
+from engine_adapter.local.sequence import Sequence, Update
+
+if TYPE_CHECKING:
+    from engine_adapter.local.engine import Engine
+
+
+class Worker:
+    def __init__(self, engine: "Engine", capacity: int, loop: asyncio.AbstractEventLoop) -> None:
+        self.metrics = engine.metrics
+        self._engine, self._capacity, self._loop = engine, capacity, loop
+        self._inbox: queue.SimpleQueue[list[Sequence] | None] = queue.SimpleQueue()
+        self._readers: dict[Sequence, asyncio.Queue[Update]] = {}
+
+    def run(self) -> None:
+        """On the engine's thread, until `stop`. A fault here leaves the cache in doubt, so it ends the engine."""
+        while True:
+            with suppress(queue.Empty):
+                while (sequences := self._inbox.get(block=not self._engine.busy)) is not None:
+                    for sequence in sequences:
+                        self._engine.add(sequence)
+                return
+            if updates := self._engine.step():
+                self._loop.call_soon_threadsafe(self._deliver, updates)
+
+    def stop(self) -> None:
+        self._inbox.put(None)
+
+    @contextmanager
+    def generate(self, sequences: list[Sequence]) -> Iterator[asyncio.Queue[Update]]:
+        """On the event loop. Leaving the block cancels whatever has not finished."""
+        if len(sequences) > self._capacity:
+            raise EngineError(400, f"The engine holds at most {self._capacity} choices.", param="n")
+        if len(self._readers) + len(sequences) > self._capacity:
+            raise EngineError(503, "The engine's queue is full.", code="overloaded", retry_after="1")
+        updates: asyncio.Queue[Update] = asyncio.Queue()
+        self._readers.update(dict.fromkeys(sequences, updates))
+        self._inbox.put(sequences)
+        try:
+            yield updates
+        finally:
+            for sequence in sequences:
+                sequence.cancelled = True
+                self._readers.pop(sequence, None)
+
+    def fail_all(self, message: str) -> None:
+        """On the event loop."""
+        self._deliver([Update(sequence, finish="error", error=EngineError(503, message)) for sequence in self._readers])
+
+    def _deliver(self, updates: list[Update]) -> None:
+        for update in updates:
+            if (reader := self._readers.get(update.sequence)) is not None:
+                reader.put_nowait(update)
+                if update.finish:
+                    del self._readers[update.sequence]
