@@ -1,0 +1,113 @@
+"""What can be shown of the GPU path without a GPU."""
+
+import os
+import subprocess
+import sys
+from array import array
+
+import pytest
+import torch
+
+from engine_adapter.local.pages import Table
+from engine_adapter.local.runners.graphs import Graphs
+from engine_adapter.local.runners.paged import PagedRunner
+from engine_adapter.local.runners.runner import Chunk
+from engine_adapter.local.sampler import Row, Sampler
+from engine_adapter.local.sequence import Sequence, Settings
+from tests.engine_adapter.local import tiny
+from tests.outside import ROOT
+
+triton = pytest.importorskip("triton")
+
+from triton.backends.compiler import GPUTarget  # noqa: E402
+from triton.compiler import ASTSource, make_backend  # noqa: E402
+from triton.runtime.jit import JITFunction, create_function_from_signature  # noqa: E402
+
+from engine_adapter.local.kernels.backend import TritonBackend  # noqa: E402
+
+SHARED_MEMORY = 99 << 10
+"""The least that a block can have on any GPU from sm_80 on."""
+# Heads as real checkpoints have them, since they set the kernels' block sizes.
+REAL_HEADS = {
+    "llama": {"num_attention_heads": 8, "head_dim": 128, "hidden_size": 64},
+    "gemma2": {"num_attention_heads": 4, "head_dim": 256, "layer_types": ["sliding_attention"] * 2},
+    "gpt_oss": {"num_attention_heads": 16, "head_dim": 64, "layer_types": ["sliding_attention"] * 2},
+    "glm4_moe": {"num_attention_heads": 24, "head_dim": 128},
+}
+
+
+def test_the_kernels_match_torch_in_tritons_interpreter():
+    """In a process of its own, because Triton reads the variable when it is imported."""
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "tests/gpu/test_kernels.py"]
+    environment = os.environ | {"TRITON_INTERPRET": "1", "OMP_NUM_THREADS": "1"}
+    result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0 and "skipped" not in result.stdout, result.stdout
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """Kernel launches are recorded and not run."""
+    recorded = []
+
+    def record(kernel, *arguments, grid, warmup, **options):
+        assert all(type(size) is int and size > 0 for size in grid)
+        recorded.append((kernel, arguments, options))
+
+    monkeypatch.setattr(JITFunction, "run", record)
+    return recorded
+
+
+def with_graphs(runner, pages, hidden_size=0):
+    """Everything of `Graphs` but the capture itself: padding, fixed buffers and slicing."""
+    graphs = Graphs(runner._forward, pages, 64 * pages, torch.empty(hidden_size, device=runner.device))
+    graphs._capture = lambda forward: forward
+    runner.graphs = graphs
+
+
+@torch.inference_mode()
+def run_on_meta(kind, **changes):
+    """A prefill, and then a decode step with a draft. Reading a value on the meta device raises."""
+    runner = PagedRunner(tiny.model(kind, **changes).bfloat16(), TritonBackend(), packed=False)
+    runner.network.to("meta")
+    runner.device = torch.device("meta")
+    runner.allocate(32, 2)
+    with_graphs(runner, 32)
+    long, short = Table(pages=array("q", range(20))), Table(pages=array("q", [20]))
+    runner.run([Chunk(long, 0, array("q", [5] * 300), 0)])
+    return runner.run([Chunk(long, 300, array("q", [5, 6]), 2), Chunk(short, 0, array("q", [7]), 1)]).logits
+
+
+@pytest.mark.parametrize("kind", tiny.PAGED)
+def test_a_step_never_reads_from_the_device(kind, launches):
+    penalties = {"repetition_penalty": 1.1, "presence_penalty": 1, "logit_bias": {3: 1}}
+    settings = [Settings(9, temperature=1, top_k=5, top_p=0.9, logprobs=2, **penalties), Settings(9), Settings(9)]
+    rows = [Row(Sequence([5], each), array("q", [6]), 0b110) for each in settings]
+    samples = Sampler(torch.device("meta")).sample(run_on_meta(kind), rows)
+    assert samples.ids.is_meta and samples.ids.shape == (3, 4)
+    assert {"_attend", "_merge"} <= {kernel.__name__ for kernel, _, _ in launches}
+
+
+@pytest.mark.parametrize("architecture", [80, 90])
+@pytest.mark.parametrize("kind", REAL_HEADS)
+def test_every_launch_compiles(kind, architecture, launches):
+    run_on_meta(kind, **REAL_HEADS[kind])
+    target = GPUTarget("cuda", architecture, 32)
+    backend = make_backend(target)
+    for kernel, arguments, options in launches:
+        # As a real launch does, so that the code is specialised in the same way.
+        bind = create_function_from_signature(kernel.signature, kernel.params, backend)
+        parsed, signature, constants, attributes = kernel._pack_args(backend, options, *bind(*arguments, **options))
+        compiled = triton.compile(ASTSource(kernel, signature, constants, attributes), target, parsed.__dict__)
+        assert compiled.asm["cubin"] and compiled.metadata.shared <= SHARED_MEMORY
+
+
+def test_padding_to_a_graphs_size_changes_nothing(with_mtp, monkeypatch):
+    monkeypatch.setattr("engine_adapter.local.runners.graphs.TILE_TOKENS", sys.maxsize)  # As the CPU backend needs.
+    padded, plain = tiny.engine(with_mtp), tiny.engine(with_mtp)
+    with_graphs(padded.runner, padded.pages.count)
+    with_graphs(padded.pacer.drafters[-1]._runner, padded.pages.count, tiny.COMMON["hidden_size"])
+    padded.runner.warm_up()
+    prompts = [tiny.prompt(length, length) for length in (1, 17, 33, 100, 60)]
+    assert tiny.complete(padded, prompts, 20) == tiny.complete(plain, prompts, 20)
+    accepted = [tiny.counted(engine, "accepted_draft_tokens", drafter="mtp") for engine in (padded, plain)]
+    assert accepted[0] == accepted[1] > 0

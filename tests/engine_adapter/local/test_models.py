@@ -1,0 +1,141 @@
+"""Every architecture gives transformers' own tokens, on the runner that it is meant to get."""
+
+import json
+import logging
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer, Gemma3Config
+
+from engine_adapter.contract import EngineError
+from engine_adapter.local.checkpoint import locate
+from engine_adapter.local.runners.cpu import CpuBackend
+from engine_adapter.local.runners.linear import can_pack
+from engine_adapter.local.startup import start
+from tests.engine_adapter.local import tiny
+from tests.outside import SMALL_MODEL
+
+# One token; across a window and a page; and more than one step's worth.
+PROMPTS = [tiny.prompt(length, seed=length) for length in (1, 17, 33, 300)]
+
+
+@pytest.mark.parametrize("kind", tiny.PAGED | tiny.GENERAL)
+def test_greedy_output_equals_generate_alone_and_in_a_batch(kind, tmp_path):
+    engine = tiny.engine(tiny.save(kind, tmp_path))
+    assert engine.runner.paged == (kind in tiny.PAGED)
+    reference = tiny.reference(tmp_path)
+    expected = [tiny.generate(reference, prompt, 12) for prompt in PROMPTS]
+    assert tiny.complete(engine, PROMPTS, 12) == expected
+    assert tiny.complete(engine, PROMPTS[2:3], 12) == expected[2:3]
+
+
+def test_the_text_model_of_a_multimodal_checkpoint_is_paged(tmp_path):
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = Gemma3Config(text_config=tiny.COMMON | tiny.PAGED["gemma3_text"], vision_config=vision)
+    tiny.save("gemma3", tmp_path, AutoModelForCausalLM.from_config(config))
+    engine = tiny.engine(tmp_path)
+    assert engine.runner.paged
+    assert tiny.complete(engine, PROMPTS[2:3], 12) == [tiny.generate(tiny.reference(tmp_path), PROMPTS[2], 12)]
+
+
+def test_the_general_runner_can_be_asked_for_and_drafts_too(llama):
+    engine, prompt = tiny.engine(llama, runner="general"), tiny.prompt(6) * 3
+    assert not engine.runner.paged
+    assert tiny.complete(engine, [prompt], 80) == [tiny.generate(tiny.reference(llama), prompt, 80)]
+    biased = tiny.complete(engine, [prompt], 20, logit_bias={7: 100})
+    assert biased == [[7] * 20]
+    assert tiny.counted(engine, "accepted_draft_tokens", drafter="lookup") > 10
+
+
+def test_a_real_model_equals_generate_in_float32():
+    folder = locate(SMALL_MODEL)
+    tokenizer, reference = AutoTokenizer.from_pretrained(folder), tiny.reference(folder)
+    texts = ["The capital of France is", "Say it again: one two three four five. One two three four five. One two"]
+    prompts = [tokenizer.encode(text) for text in texts]
+    expected = [tiny.generate(reference, prompt, 12) for prompt in prompts]
+    engine = tiny.engine(folder)
+    assert tiny.complete(engine, prompts, 12) == expected
+    assert tiny.complete(engine, prompts[:1], 12) == expected[:1]
+    assert tiny.counted(engine, "accepted_draft_tokens", drafter="lookup") > 0
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen2", "gemma3_text", "phi3"])
+def test_packed_weights_decode_as_float32_does(kind, tmp_path):
+    tiny.save(kind, tmp_path, tiny.model(kind).bfloat16())
+    if not can_pack(tiny.model(kind).bfloat16()):
+        pytest.skip("this CPU has no packed float16 kernel")
+    engine = tiny.engine(tmp_path, dtype="auto")
+    assert engine.runner.packed
+    assert tiny.complete(engine, PROMPTS[1:2], 6) == [tiny.generate(tiny.reference(tmp_path), PROMPTS[1], 6)]
+
+
+@pytest.mark.parametrize("kind", ["gpt_oss", "glm4_moe"])
+def test_experts_stay_in_16_bits(kind, tmp_path):
+    engine = tiny.engine(tiny.save(kind, tmp_path, tiny.model(kind).bfloat16()), dtype="auto")
+    assert engine.runner.paged and engine.runner.dtype == torch.bfloat16
+    assert len(tiny.complete(engine, PROMPTS[2:3], 6)[0]) == 6
+
+
+@pytest.mark.parametrize("fault", [lambda _, queries, *rest: queries, lambda *_: 1 / 0], ids=["wrong", "raising"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_broken_fast_path_is_reported_and_the_general_runner_serves(llama, monkeypatch, caplog, fault, dtype):
+    monkeypatch.setattr(CpuBackend, "attend", fault)
+    with caplog.at_level(logging.WARNING):
+        engine = tiny.engine(llama, dtype=dtype, draft_tokens=0)
+    assert not engine.runner.paged
+    assert "failed its check" in caplog.text
+    reference = AutoModelForCausalLM.from_pretrained(llama, dtype=dtype)
+    assert tiny.complete(engine, PROMPTS[1:2], 8) == [tiny.generate(reference, PROMPTS[1], 8)]
+
+
+def test_remote_code_is_not_run_unless_asked_for(tmp_path):
+    tiny.save("llama", tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text())
+    config |= {"model_type": "own", "auto_map": {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    (tmp_path / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    with pytest.raises(EngineError, match="pass --trust-remote-code"):
+        tiny.engine(tmp_path)
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_checkpoint_that_lacks_weights_is_refused(tmp_path):
+    tiny.save("llama", tmp_path)
+    tiny.model("llama", num_hidden_layers=3).config.save_pretrained(tmp_path)
+    with pytest.raises(EngineError, match="lacks 9 of the model's weights"):
+        tiny.engine(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"context_length": 2000}, "the model's limit is 1024"),
+        ({"context_length": 512, "cache_tokens": 64}, "room for 64 tokens"),
+        ({"device": "cuda:99"}, "no device cuda:99"),
+    ],
+)
+def test_impossible_options_are_named(llama, changes, message):
+    with pytest.raises(EngineError, match=message):
+        tiny.engine(llama, **changes)
+
+
+def test_the_context_never_exceeds_the_cache_and_the_cache_never_exceeds_the_need(llama):
+    assert start(tiny.options(llama, cache_tokens=64), llama)[1].context_length == 64
+    engine, card = start(tiny.options(llama, cache_tokens=None, max_batch=2), llama)
+    assert (card.context_length, engine.pages.count) == (1024, 128)
+
+
+@pytest.mark.parametrize(
+    ("stated", "defaults"),
+    [
+        ({}, {"temperature": 0}),
+        ({"do_sample": True, "top_k": 20}, {"temperature": 1, "top_k": 20}),
+        ({"temperature": 0.6, "top_p": 0.9}, {"temperature": 0.6, "top_p": 0.9}),
+        ({"do_sample": False, "temperature": 0.6}, {"temperature": 0}),
+    ],
+)
+def test_defaults_and_stop_ids_are_the_models_own(tmp_path, stated, defaults):
+    tiny.save("llama", tmp_path)
+    (tmp_path / "generation_config.json").write_text(json.dumps(stated | {"eos_token_id": [7, 9]}))
+    _, card = start(tiny.options(tmp_path), tmp_path)
+    assert (card.defaults, card.eos_ids) == (defaults, {7, 9, tiny.EOS})

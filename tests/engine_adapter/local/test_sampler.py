@@ -1,0 +1,90 @@
+"""The sampler against transformers' logits processors, with different settings in the rows of one batch."""
+
+from array import array
+
+import pytest
+import torch
+from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+
+from engine_adapter.local.sampler import Row, Sampler
+from engine_adapter.local.sequence import Sequence, Settings
+from tests.engine_adapter.local import tiny
+
+LOGITS = torch.randn(21, generator=torch.Generator().manual_seed(0)) * 1.5
+DRAWS = 3000
+
+
+def row(prompt=(0,), output=(), draft=(), mask=None, **settings):
+    sequence = Sequence(prompt, Settings(10, **settings))
+    sequence.tokens.extend(output)
+    return Row(sequence, array("q", draft), mask)
+
+
+def picks(rows, logits=LOGITS):
+    return Sampler(torch.device("cpu")).sample(logits.expand(len(rows), -1), rows).read()
+
+
+def test_each_row_follows_its_own_distribution():
+    cases = [
+        ({"temperature": 1}, []),
+        ({"temperature": 0}, [TopKLogitsWarper(1)]),
+        ({"temperature": 2, "top_k": 5}, [TemperatureLogitsWarper(2.0), TopKLogitsWarper(5)]),
+        ({"temperature": 1, "top_p": 0.7}, [TopPLogitsWarper(0.7)]),
+        ({"temperature": 1, "top_p": 0}, [TopKLogitsWarper(1)]),
+        ({"temperature": 1, "top_k": 999, "min_p": 0.2}, [MinPLogitsWarper(0.2)]),
+        ({"temperature": 1, "top_k": 6, "top_p": 0.8}, [TopKLogitsWarper(6), TopPLogitsWarper(0.8)]),
+    ]
+    drawn = picks([row(seed=seed, **settings) for seed in range(DRAWS) for settings, _ in cases])
+    for index, (settings, processors) in enumerate(cases):
+        scores = LOGITS[None]
+        for processor in processors:
+            scores = processor(None, scores)
+        chances = scores[0].softmax(0)
+        counts = torch.bincount(torch.tensor([pick.token for pick in drawn[index :: len(cases)]]), minlength=21)
+        assert ((counts - DRAWS * chances).abs() <= 4 * (DRAWS * chances * (1 - chances)).sqrt()).all(), settings
+
+
+def test_a_seed_gives_the_same_token_in_any_batch_and_another_at_each_position():
+    rows = [row(output=[1] * position, temperature=1, seed=7) for position in range(20)]
+    together = [pick.token for pick in picks([*rows, row(temperature=1, top_k=2)])][:-1]
+    assert together == [picks([each])[0].token for each in rows]
+    assert len(set(together)) > 3
+
+
+def test_a_masked_token_is_never_drawn():
+    allowed = [int(LOGITS.argmin()), 20]
+    rows = [row(mask=sum(1 << id for id in allowed), temperature=5, top_p=0.99, seed=seed) for seed in range(200)]
+    *masked, free = picks([*rows, row()])
+    assert {pick.token for pick in masked} == set(allowed)
+    assert free.token == LOGITS.argmax()
+
+
+def test_presence_and_frequency_count_the_output_and_the_draft_but_not_the_prompt():
+    logits = torch.tensor([3.0, 2.0, 0.0])
+    rows = [
+        row(prompt=[0, 0], presence_penalty=2),
+        row(output=[0, 0], presence_penalty=0.6),
+        row(output=[0], draft=[0], frequency_penalty=0.6),
+        row(draft=[0], presence_penalty=1.1),
+        row(logit_bias={2: 3.5}),
+    ]
+    assert [pick.token for pick in picks(rows, logits)] == [0, 0, 1, 1, 2]
+
+
+def test_the_repetition_penalty_is_that_of_transformers(llama):
+    prompt = tiny.prompt(200)
+    expected = tiny.generate(tiny.reference(llama), prompt, 30, repetition_penalty=1.3)
+    assert tiny.complete(tiny.engine(llama), [prompt], 30, repetition_penalty=1.3) == [expected]
+
+
+def test_logprobs_are_the_models_own():
+    asked, silent = picks([row(logprobs=2, logit_bias={3: 100}, temperature=0.5), row()])
+    logprobs = LOGITS.log_softmax(0)
+    assert (asked.token, silent.logprobs) == (3, None)
+    assert asked.logprobs.chosen == pytest.approx(logprobs[3].item())
+    assert asked.logprobs.top == [(id, pytest.approx(logprobs[id].item())) for id in logprobs.topk(2).indices.tolist()]
+
+
+def test_broken_logits_still_give_an_id_in_range():
+    rows = [row(temperature=1, top_p=0.5), row()]
+    assert all(0 <= pick.token < 4 for pick in picks(rows, torch.full((4,), torch.nan)))

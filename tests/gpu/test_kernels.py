@@ -1,0 +1,121 @@
+"""The Triton kernels against plain torch: on a GPU, or in Triton's interpreter when TRITON_INTERPRET=1."""
+
+import os
+from array import array
+
+import pytest
+import torch
+
+from engine_adapter.local.pages import PAGE, Table, pages_for
+from engine_adapter.local.runners.backend import Rotary
+from engine_adapter.local.runners.batch import Batch, Layer, lay_out
+from engine_adapter.local.runners.cpu import CpuBackend
+from engine_adapter.local.runners.graphs import TILE_TOKENS
+from engine_adapter.local.runners.paged import PagedRunner
+from engine_adapter.local.runners.runner import Chunk
+from tests.engine_adapter.local import tiny
+
+INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+if not (INTERPRETED or torch.cuda.is_available()):
+    pytest.skip("there is no GPU", allow_module_level=True)
+
+from engine_adapter.local.kernels import attention  # noqa: E402
+from engine_adapter.local.kernels.backend import TritonBackend  # noqa: E402
+
+DEVICE = "cpu" if INTERPRETED else "cuda"
+DTYPES = [torch.float32, torch.float16] + ([] if INTERPRETED else [torch.bfloat16])  # The interpreter has no bfloat16.
+TRITON, TORCH = TritonBackend(), CpuBackend()
+
+
+@pytest.fixture(autouse=True)
+def seeded(monkeypatch):
+    torch.manual_seed(0)
+    if INTERPRETED:
+        monkeypatch.setattr(attention, "MOST_SPLITS", 2)  # Each program takes milliseconds there.
+
+
+def assert_close(actual, expected):
+    tolerance = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}[actual.dtype]
+    torch.testing.assert_close(actual.cpu().float(), expected.float(), atol=tolerance, rtol=tolerance)
+
+
+def scattered(spans):
+    """Chunks at (start, count), on pages in random order."""
+    pages = iter(torch.randperm(sum(pages_for(start + count) for start, count in spans)).tolist())
+    tables = [Table(pages=array("q", [next(pages) for _ in range(pages_for(sum(span)))])) for span in spans]
+    return [
+        Chunk(table, start, array("q", [0] * count), 1) for table, (start, count) in zip(tables, spans, strict=True)
+    ]
+
+
+def batch_of(chunks, backend, device, tile_tokens, fixed=False):
+    layout, shape = lay_out(chunks, tile_tokens, fixed=fixed)
+    return Batch(torch.from_numpy(layout).to(device), shape, {}, backend, None)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("graphed", [True, False], ids=["decode", "prefill"])
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "size", "window", "softcap", "sinks"),
+    [(6, 2, 24, None, None, False), (2, 2, 64, 21, 3.0, False), (20, 1, 16, 70, None, True)],
+)
+def test_attention(dtype, graphed, heads, kv_heads, size, window, softcap, sinks):
+    chunks = scattered([(0, 1), (140, 1), (61, 6)] if graphed else [(0, 40), (140, 1), (45, 33)])
+    queries = torch.randn(sum(len(chunk.tokens) for chunk in chunks), heads, size).to(dtype)
+    # Slots that no one wrote hold NaN, as an uncleared cache may.
+    cache = torch.full((sum(len(chunk.table.pages) for chunk in chunks) * PAGE, 2 * kv_heads, size), torch.nan)
+    written = batch_of([c._replace(start=0, tokens=array("q", [0] * c.end)) for c in chunks], TORCH, "cpu", 1).slots
+    cache[written] = torch.randn(len(written), 2 * kv_heads, size).to(dtype).float()
+    sink = torch.randn(heads) * 3 if sinks else None
+
+    layer = Layer(heads, kv_heads, size, 0.2, window, softcap, sink, cache)
+    expected = TORCH.attend(queries.float(), layer, batch_of(chunks, TORCH, "cpu", TORCH.tile_tokens))
+    layer.cache, layer.sinks = cache.to(DEVICE, dtype), sink.to(DEVICE) if sinks else None
+    batch = batch_of(chunks, TRITON, DEVICE, TILE_TOKENS if graphed else TRITON.tile_tokens, fixed=graphed)
+    assert_close(TRITON.attend(queries.to(DEVICE), layer, batch), expected)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize(("half", "angles", "normed"), [(12, 24, False), (12, 12, True), (6, 12, True)])
+def test_rotate_and_store(dtype, half, angles, normed):
+    chunks, angle = scattered([(14, 4), (3, 1)]), torch.randn(1, 5, angles)
+    inputs = [tensor.to(dtype) for tensor in (torch.randn(5, 6 + 2 * 2, 24), angle.cos(), angle.sin())]
+    norm, results = torch.randn(8, 24), []
+    for backend, device, precision in ((TRITON, DEVICE, dtype), (TORCH, "cpu", torch.float32)):
+        layer = Layer(6, 2, 24, 1.0, cache=torch.zeros(3 * PAGE, 4, 24, dtype=precision, device=device))
+        rotary, batch = Rotary(half, norm.to(device) if normed else None, 1e-6), batch_of(chunks, backend, device, 4)
+        copies = [tensor.to(device, precision, copy=True) for tensor in inputs]
+        results.append((backend.rotate_and_store(*copies, rotary, layer, batch), layer.cache))
+    for actual, expected in zip(*results, strict=True):
+        assert_close(actual, expected)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_norm_and_gate(dtype):
+    x, weight = (torch.randn(1, 3, 2200) * 2).to(dtype), torch.randn(2200)
+    assert_close(TRITON.norm(x.to(DEVICE), weight.to(DEVICE), 1e-5), TORCH.norm(x.float(), weight, 1e-5))
+    for activation in ("silu", "gelu_pytorch_tanh"):
+        assert_close(TRITON.gate(x.to(DEVICE), activation), TORCH.gate(x.float(), activation))
+
+
+@pytest.mark.parametrize("tokens", [1, 30, 150])
+@pytest.mark.parametrize("kind", ["gpt_oss", "glm4_moe"])
+def test_experts(kind, tokens):
+    stock = tiny.model(kind).model.layers[1].mlp.experts
+    for name, parameter in stock.named_parameters():
+        if name.endswith("bias"):
+            parameter.normal_()
+    inputs = torch.randn(tokens, 48), torch.rand(tokens, 4).topk(2).indices, torch.rand(tokens, 2)
+    expected = stock(*inputs)
+    assert_close(TRITON.experts(stock).to(DEVICE)(*(tensor.to(DEVICE) for tensor in inputs)), expected)
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma3_text", "gpt_oss", "glm4_moe", "phi3"] if INTERPRETED else tiny.PAGED)
+@torch.inference_mode()
+def test_a_whole_model(kind):
+    model, tokens = tiny.model(kind), array("q", tiny.prompt(5))
+    expected = model(torch.tensor([tokens.tolist()])).logits[0]
+    runner, table = PagedRunner(model.to(DEVICE), TRITON, packed=False), Table(pages=array("q", [1]))
+    runner.allocate(2, 1)
+    assert_close(runner.run([Chunk(table, 0, tokens[:4], 2)]).logits, expected[2:4])
+    assert_close(runner.run([Chunk(table, 4, tokens[4:], 1)]).logits, expected[4:])
