@@ -124,8 +124,8 @@ class Format:
     messages: Messages | None = None
     ends: tuple[str, ...] = ()
     """What a model writes when its turn is over."""
-    call_id: str = "call{index:05d}"
-    """The ids that the model saw in training."""
+    call_id: str | None = None
+    """The only kind of id that the model has seen in its history. `{id}` is nine letters and digits."""
     first_index: int = 0
 
     def __post_init__(self) -> None:

@@ -54,19 +54,17 @@ def write_calls(format: Format, calls: Sequence[WrittenCall]) -> str:
     return layout.opening + _join(format, layout, calls) + layout.closing
 
 
-def write_opening(format: Format, name: str | None, earlier: Sequence[WrittenCall] = ()) -> tuple[str, str | None]:
-    """What to write so that the model's next words must be part of a call: through the name, if that is known.
-
-    The second text closes the run after the arguments, and is None unless they come next.
-    """
+def write_lead(format: Format, earlier: Sequence[WrittenCall]) -> str:
+    """A run up to the opener of the call that follows `earlier`."""
     layout = next(layouts(format))
-    text = layout.opening
-    if earlier and layout.separator is not None:
-        text += _join(format, layout, earlier) + layout.separator
-    holes = _holes(format, name or "", len(earlier))
-    if name is None:
-        return text + fill(layout.before.partition("{name}")[0], **holes), None
-    return text + fill(layout.before, **holes), fill(layout.after, **holes) + layout.closing
+    if not earlier or layout.separator is None:
+        return layout.opening
+    return layout.opening + _join(format, layout, earlier) + layout.separator
+
+
+def write_part(format: Format, part: str, name: str, index: int) -> str:
+    """A layout's `before` or `after`, for the call at `index`."""
+    return fill(part, name=name, index=str(index + format.first_index), id=f"call{index:05d}")
 
 
 def write_arguments(body: Body, arguments: Mapping[str, Any]) -> str:
@@ -96,15 +94,11 @@ def answer_span(format: Format) -> Between:
     return format.answer or Between("", "")
 
 
-def _holes(format: Format, name: str, index: int) -> dict[str, str]:
-    return {"name": name, "index": str(index + format.first_index), "id": f"call{index:05d}"}
-
-
 def _join(format: Format, layout: Layout, calls: Sequence[WrittenCall]) -> str:
     body, written = format.calls[0].call.body, []
     for index, (name, arguments) in enumerate(calls):
-        holes = _holes(format, name, index)
-        written.append(fill(layout.before, **holes) + write_arguments(body, arguments) + fill(layout.after, **holes))
+        before, after = (write_part(format, part, name, index) for part in (layout.before, layout.after))
+        written.append(before + write_arguments(body, arguments) + after)
     lone = format.messages.start if format.messages else "\n"
     return (lone if layout.separator is None else layout.separator).join(written)
 

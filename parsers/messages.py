@@ -119,7 +119,7 @@ class MessageReader(TurnReader):
             self.in_call = False
 
     def _header(self) -> Reading[_Route]:
-        """Fields come in any order, and may repeat. Without the body's marker, the body begins at the first stranger."""
+        """Fields come in any order, and may repeat. With no marker for it, the body begins at the first stranger."""
         tape, layout = self.tape, self._layout
         route = _Route(tape.offset)
         for _ in range(_MOST_FIELDS):

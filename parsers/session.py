@@ -1,5 +1,6 @@
 """A session reads one choice's output. It does no I/O, and knows only a format and the tools."""
 
+import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -86,6 +87,13 @@ class Session:
             elif not self._reader.in_call:
                 text = ""
         return Verdict(self.feed(text), False, True)
+
+    def feed_written(self, text: str) -> list[Event]:
+        """Read text that we wrote on the model's behalf, in which every marker is its own token."""
+        start = self._tape.base + len(self._tape.text)
+        for atom in self._tape.atoms:
+            self._tape.atom_offsets |= {start + found.start() for found in re.finditer(re.escape(atom), text)}
+        return self.feed(text)
 
     def finalize(self, finish: str = "stop") -> list[Event]:
         """End the turn with `stop` or `length`, and release what was held."""

@@ -5,6 +5,7 @@ settles the answer, which is why a result never depends on where chunks were cut
 """
 
 import re
+from collections import defaultdict
 from collections.abc import Callable, Collection, Generator
 from functools import lru_cache
 from typing import TypeVar
@@ -27,18 +28,19 @@ class Markers:
     def __init__(self, texts: Collection[str]) -> None:
         self.texts = frozenset(texts)
         self.beginnings = frozenset(text[:end] for text in texts for end in range(1, len(text)))
-        self.whole = re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")
-        self.whole_or_begun = re.compile("|".join(_branches(self.texts)) or "(?!)")
+        self.whole = re.compile("|".join(_branches(self.texts, [])) or "(?!)")
+        self.whole_or_begun = re.compile("|".join(_branches(self.texts, [r"\Z"])) or "(?!)")
 
 
-def _branches(texts: Collection[str]) -> list[str]:
-    """A trie as a regex, in which the end of the input may stand for the rest of a marker."""
-    branches = []
-    for first in sorted({text[0] for text in texts if text}):
-        rests = {text[1:] for text in texts if text.startswith(first)}
-        options = "|".join([*_branches(rests), "" if "" in rests else r"\Z"])
-        branches.append(f"{re.escape(first)}(?:{options})")
-    return branches
+def _branches(texts: Collection[str], midway: list[str]) -> list[str]:
+    """A trie as a regex. `midway` is what else may match where a marker is still unfinished."""
+    rests: defaultdict[str, set[str]] = defaultdict(set)
+    for text in filter(None, texts):
+        rests[text[0]].add(text[1:])
+    return [
+        f"{re.escape(first)}(?:{'|'.join(_branches(rest, midway) + ([''] if '' in rest else midway))})"
+        for first, rest in rests.items()
+    ]
 
 
 @lru_cache(maxsize=2048)

@@ -84,3 +84,5 @@ class Report:
     recoveries: Counter[str] = field(default_factory=Counter)
     """Continuations that we started, by cause. Like repairs and drops, the keys are a small fixed set."""
     attempts: list[Attempt] = field(default_factory=list)
+    events: list[ReplyEvent] = field(default_factory=list)
+    """What the client was sent. Like the attempts, kept only when captures are on."""

@@ -99,4 +99,5 @@ MISTRAL = Format(
         Section(Call("[TOOL_CALLS] ", _MISTRAL_ARRAY), separator=", "),
     ),
     ends=("</s>",),
+    call_id="{id}",
 )

@@ -1,0 +1,107 @@
+"""From a request to a job: find the model, check the request against it, and build the prompt."""
+
+import asyncio
+import logging
+from dataclasses import replace
+
+from engine_adapter.contract import Engine, Headers, ModelCard
+from engine_adapter.upstream import Upstream
+from proxy.body import without_stalling
+from proxy.errors import ApiError, engine_errors
+from proxy.job import Job
+from proxy.model import Model, discover
+from proxy.prompting.files import ModelFiles, load_files
+from proxy.prompting.prompt import build_conversation, build_prompt, has_media
+from proxy.prompting.renderers import LocalRenderer
+from proxy.request import Request
+from proxy.settings import Settings
+from proxy.turns.chat_source import ChatSource
+from proxy.turns.policy import Policy
+from proxy.turns.raw_source import RawSource
+from proxy.turns.source import Source
+
+__all__ = ["Gateway", "Job"]
+
+log = logging.getLogger(__name__)
+
+_COST_OF_A_TOOL = 4096
+"""Checking a schema takes as long as parsing this many bytes of JSON."""
+
+
+class Gateway:
+    def __init__(self, upstream: Upstream, settings: Settings) -> None:
+        self._upstream, self._settings = upstream, settings
+        self._files: ModelFiles | None = None
+        self._template: str | None = None
+        self._models: dict[str, tuple[ModelCard, asyncio.Task[Model]]] = {}
+
+    async def load_local(self) -> None:
+        """Read the tokenizer and the template that the operator named."""
+        settings = self._settings
+        if settings.chat_template and self._template is None:
+            self._template = await asyncio.to_thread(settings.chat_template.read_text, "utf-8-sig", "replace")
+            await asyncio.to_thread(LocalRenderer.study, self._template, None, settings.chat_template_kwargs)
+        if settings.tokenizer and self._files is None:
+            self._files = await asyncio.to_thread(load_files, settings.tokenizer, settings.trust_remote_code)
+
+    async def warm_up(self) -> None:
+        """Discover the model now if there is only one. With more, that could load one that nobody wants."""
+        with engine_errors():
+            if len(await self._upstream.models(self._upstream.transport.own_headers)) == 1:
+                await self._model(None, {})
+
+    async def describe(self, name: str | None, headers: Headers) -> str:
+        with engine_errors():
+            return (await self._model(name, headers)).summary()
+
+    async def prepare(self, request: Request, headers: Headers) -> Job:
+        size = len(request.tools) * _COST_OF_A_TOOL
+        policy = await without_stalling(size, lambda: Policy(request, self._settings))
+        with engine_errors():
+            model = await self._model(request.model, headers)
+            policy.check_against(model.format)
+            source: Source
+            if model.chat_cause or has_media(request, model):
+                source = ChatSource(model, request, policy, self._settings, headers)
+            else:
+                prompt = await build_prompt(model, request, policy.shown_tools, self._settings, headers)
+                source = RawSource(model, request, policy, self._settings, headers, prompt)
+            await source.prepare()
+        return Job(source)
+
+    async def count_tokens(self, request: Request, headers: Headers) -> int:
+        policy = Policy(request, self._settings)
+        with engine_errors():
+            model = await self._model(request.model, headers)
+            if not model.chat_cause and not has_media(request, model) and model.engine.abilities.takes_ids:
+                if model.codec.exact:
+                    # Counting needs nothing of the server, which must still say who may ask.
+                    await self._upstream.authorize(headers)
+                return len((await build_prompt(model, request, policy.shown_tools, self._settings, headers)).tokens)
+            conversation, _ = await build_conversation(model, request, policy.shown_tools, self._settings, headers)
+            return await ChatSource.count(model, conversation, headers)
+
+    async def _model(self, name: str | None, headers: Headers) -> Model:
+        engine, card = await self._upstream.find(name, headers)
+        known, task = self._models.get(card.id, (None, None))
+        if task is None or known is not card or (task.done() and (task.cancelled() or task.exception())):
+            task = asyncio.create_task(self._discover(engine, card, headers))
+            self._models[card.id] = card, task
+        # Shielded, since other requests may wait for this discovery when this one's client leaves.
+        return task.result() if task.done() else await asyncio.shield(task)
+
+    async def _discover(self, engine: Engine, card: ModelCard, headers: Headers) -> Model:
+        await self.load_local()
+        files = self._files
+        if files:
+            card = replace(card, folder=files.folder)
+        elif card.folder:
+            try:
+                files = await asyncio.to_thread(load_files, card.folder, self._settings.trust_remote_code)
+            except ApiError as error:
+                if not engine.abilities.renders:
+                    raise
+                log.info("%s. The server will tokenise instead.", error.message.rstrip("."))
+        model = await discover(engine, card, files, self._template, self._settings, headers)
+        log.log(logging.INFO if model.format_is_known else logging.WARNING, "%s", model.summary())
+        return model

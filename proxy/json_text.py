@@ -1,0 +1,16 @@
+"""JSON that a model or a client wrote, read for a library that takes only UTF-8."""
+
+import json
+from typing import Any, NoReturn
+
+
+def loads_utf8(text: str) -> Any:
+    """Half of a surrogate pair becomes a question mark. NaN and the infinities, which are not JSON, are refused."""
+    value = json.loads(text, parse_constant=_refuse)
+    if "\\ud" in text or "\\uD" in text or not text.isascii():
+        return json.loads(json.dumps(value, ensure_ascii=False).encode(errors="replace"))
+    return value
+
+
+def _refuse(constant: str) -> NoReturn:
+    raise ValueError(f"{constant} is not JSON")

@@ -1,0 +1,48 @@
+"""What a template can and cannot render, as its probes show."""
+
+from dataclasses import dataclass
+
+from parsers import probes
+from parsers.probes import Rendered
+
+
+@dataclass(frozen=True)
+class Habits:
+    """The defaults suit a server whose template we cannot see."""
+
+    shows_tools: bool = True
+    shows_calls: bool = True
+    shows_results: bool = True
+    shows_parallel_calls: bool = True
+    shows_text_beside_thought: bool = True
+    system: bool = True
+    late_system: bool = False
+    user_after_user: bool = True
+    user_after_result: bool = True
+
+
+TOOLLESS = Habits(shows_tools=False, shows_calls=False, shows_results=False)
+
+
+def habits_of(rendered: Rendered) -> Habits:
+    def shows(probe: str, *words: str) -> bool:
+        """Whether the words appear, in this order."""
+        text = rendered.get(probe, "")
+        for word in words:
+            _, found, text = text.partition(word)
+            if not found:
+                return False
+        return True
+
+    shows_calls = shows("call", probes.QUESTION, probes.TEXT)
+    return Habits(
+        shows_tools=shows("question", probes.DESCRIPTION),
+        shows_calls=shows_calls,
+        shows_results=shows("call", probes.RESULT) and (shows_calls or shows("question", probes.DESCRIPTION)),
+        shows_parallel_calls=not shows_calls or shows("two calls", probes.TEXT, probes.TEXT),
+        shows_text_beside_thought="thought and answer" in rendered or "thought" not in rendered,
+        system=shows("system", probes.RULE),
+        late_system=shows("late system", probes.FOLLOW_UP, probes.RULE),
+        user_after_user=shows("two questions", probes.QUESTION, probes.FOLLOW_UP),
+        user_after_result="question after result" in rendered or not shows_calls,
+    )

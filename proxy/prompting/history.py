@@ -1,0 +1,185 @@
+"""Turning a request's messages into ones that this template renders as the model saw them in training.
+
+Models imitate their history, so nothing is dropped that can be shown, and no old turn can make a request fail.
+"""
+
+import json
+from collections.abc import Iterator, Sequence
+
+from engine_adapter.contract import Json
+from parsers import Format
+from parsers.layout import fill, write_calls
+from proxy.json_text import loads_utf8
+from proxy.prompting.habits import Habits
+from proxy.prompting.shield import Shield, shield_json
+from proxy.prompting.tools_prompt import tool_result, tools_prompt
+from proxy.request import Message, ToolCall
+
+_DEEPEST_ARGUMENTS = 200
+
+
+def chat_messages(
+    messages: Sequence[Message], tools: Sequence[Json], format: Format, habits: Habits, shield: Shield
+) -> list[Json]:
+    """`tools` are shielded already. The steps that add markers of our own come after the one that shields."""
+    chat = list(_in_chat_shape(messages, format, shield))
+    if not habits.shows_text_beside_thought:
+        chat = list(map(_text_into_thought, chat))
+    if not habits.shows_parallel_calls:
+        chat = list(_one_call_a_message(chat))
+    if not habits.shows_calls and format.calls:
+        chat = [_calls_as_text(message, format) for message in chat]
+    if not habits.shows_results:
+        chat = list(_results_as_text(chat))
+    prompt = tools_prompt(format, tools) if tools and not habits.shows_tools else None
+    return list(_in_turns(_with_system(chat, prompt, habits), habits))
+
+
+def _in_chat_shape(messages: Sequence[Message], format: Format, shield: Shield) -> Iterator[Json]:
+    unanswered: list[tuple[str, Json]] = []
+    count = 0
+    for message in messages:
+        role = "system" if message.role == "developer" else message.role
+        chat: Json = {"role": role, "content": shield_json(message.content, shield)}
+        if message.name:
+            chat["name"] = shield(message.name)
+        if role == "assistant":
+            chat |= _reasoning_apart(message, shield)
+        if message.calls:
+            chat["tool_calls"] = [_call(call, count + at, format, shield) for at, call in enumerate(message.calls)]
+            unanswered = [(call.id, made) for call, made in zip(message.calls, chat["tool_calls"], strict=True)]
+            count += len(message.calls)
+        if role == "tool":
+            chat["tool_call_id"] = shield(message.call_id or "")
+            if unanswered:
+                at = next((at for at, (id, _) in enumerate(unanswered) if id == message.call_id), 0)
+                call = unanswered.pop(at)[1]
+                chat |= {"tool_call_id": call["id"], "name": call["function"]["name"]}
+            else:
+                # Its call was trimmed from the history, and templates refuse a result that answers nothing.
+                chat = {"role": "user", "content": _framed(chat["content"])}
+        yield chat
+
+
+def _reasoning_apart(message: Message, shield: Shield) -> Json:
+    """Some clients send reasoning back as text in think tags."""
+    if message.reasoning:
+        return {"reasoning_content": shield(message.reasoning)}
+    if isinstance(message.content, str) and message.content.startswith("<think>") and "</think>" in message.content:
+        reasoning, _, content = message.content.removeprefix("<think>").partition("</think>")
+        return {"reasoning_content": shield(reasoning.strip()), "content": shield(content.lstrip("\n"))}
+    return {}
+
+
+def _call(call: ToolCall, index: int, format: Format, shield: Shield) -> Json:
+    name = shield(call.name)
+    id = shield(call.id) or f"call{index:05d}"
+    if format.call_id:
+        id = fill(format.call_id, name=name, index=str(index), id=f"call{index:05d}")
+    arguments = json.dumps(shield_json(_arguments(call.arguments), shield), ensure_ascii=False)
+    return {"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def _arguments(text: str) -> Json:
+    try:
+        value = loads_utf8(text.strip() or "{}")
+        if isinstance(value, dict) and not _deeper_than(value, _DEEPEST_ARGUMENTS):
+            return value
+    except (ValueError, RecursionError):
+        pass
+    return {"unreadable_arguments": text}
+
+
+def _deeper_than(value: object, depth: int) -> bool:
+    members = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return depth < 0 or any(_deeper_than(member, depth - 1) for member in members)
+
+
+def _text_into_thought(message: Json) -> Json:
+    if not (message.get("tool_calls") and message.get("reasoning_content") and message["content"]):
+        return message
+    return message | {"reasoning_content": _joined(message["reasoning_content"], message["content"]), "content": ""}
+
+
+def _one_call_a_message(chat: list[Json]) -> Iterator[Json]:
+    """Each further call goes just before its own result."""
+    waiting: list[Json] = []
+    for message in [*chat, None]:
+        answered = message and message.get("tool_call_id")
+        due = [call for call in waiting if not answered or call["id"] == answered][: 1 if answered else None]
+        for call in due:
+            waiting.remove(call)
+            yield {"role": "assistant", "content": "", "tool_calls": [call]}
+        if message and (calls := message.get("tool_calls")):
+            waiting = calls[1:]
+            yield message | {"tool_calls": calls[:1]}
+        elif message:
+            yield message
+
+
+def _calls_as_text(message: Json, format: Format) -> Json:
+    if "tool_calls" not in message:
+        return message
+    calls = [(call["function"]["name"], json.loads(call["function"]["arguments"])) for call in message["tool_calls"]]
+    rest = {key: value for key, value in message.items() if key != "tool_calls"}
+    return rest | {"content": _joined(message["content"], write_calls(format, calls), "\n")}
+
+
+def _results_as_text(chat: list[Json]) -> Iterator[Json]:
+    results: str | list[Json] = ""
+    for message in chat:
+        if message["role"] == "tool":
+            results = _joined(results, _framed(message["content"]), "\n")
+            continue
+        if results:
+            yield {"role": "user", "content": results}
+        results = ""
+        yield message
+    if results:
+        yield {"role": "user", "content": results}
+
+
+def _with_system(chat: list[Json], tools_prompt: str | None, habits: Habits) -> Iterator[Json]:
+    """One system message, first. A later one stays where it is, so that the prefix before it stays cached."""
+    leading = next((at for at, message in enumerate(chat) if message["role"] != "system"), len(chat))
+    system: str | list[Json] = ""
+    for content in [*(message["content"] for message in chat[:leading]), tools_prompt or ""]:
+        system = _joined(system, content)
+    if system or (leading and habits.system):
+        yield {"role": "system" if habits.system else "user", "content": system}
+    for message in chat[leading:]:
+        yield message | {"role": "user"} if message["role"] == "system" and not habits.late_system else message
+
+
+def _in_turns(chat: Iterator[Json], habits: Habits) -> Iterator[Json]:
+    """For templates that insist on user and assistant taking turns."""
+    last: Json = {"role": "system"}
+    for at, message in enumerate(chat):
+        roles = last["role"], message["role"]
+        plain = "tool_calls" not in last and "tool_calls" not in message
+        if not habits.user_after_user and roles in (("user", "user"), ("assistant", "assistant")) and plain:
+            last = last | {"content": _joined(last["content"], message["content"])}
+            continue
+        if at:
+            yield last
+        if roles == ("tool", "user") and not habits.user_after_result:
+            yield {"role": "assistant", "content": "..."}
+        if roles == ("system", "assistant") and not habits.user_after_user:
+            yield {"role": "user", "content": "..."}
+        last = message
+    if "content" in last:
+        yield last
+
+
+def _framed(content: str | list[Json]) -> str | list[Json]:
+    return tool_result(content) if isinstance(content, str) else content
+
+
+def _joined(one: str | list[Json], other: str | list[Json], gap: str = "\n\n") -> str | list[Json]:
+    if not one or not other:
+        return one or other
+    if isinstance(one, str) and isinstance(other, str):
+        return one + gap + other
+    return [
+        part for side in (one, other) for part in ([{"type": "text", "text": side}] if isinstance(side, str) else side)
+    ]

@@ -1,0 +1,98 @@
+"""The two sources of a prompt: the server's own renderer, and a Jinja template that we hold."""
+
+import asyncio
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from engine_adapter.contract import Conversation, Engine, EngineError, Headers, ModelCard
+from parsers.probes import PROBES, TOOLS, Rendered, Style, probe_template
+from parsers.template import TemplateRefusal, render_template
+from proxy.body import without_stalling
+from proxy.errors import ApiError
+from proxy.prompting.codec import Tokens
+
+_NOT_THE_TEMPLATES_DOING = (401, 403, 408, 429, 502, 503, 504)
+_COST_OF_A_MESSAGE = 2048
+"""Rendering a message takes as long as parsing this many bytes of JSON."""
+
+
+@dataclass(frozen=True)
+class LocalRenderer:
+    template: str
+    template_without_tools: str
+    variables: Mapping[str, Any]
+    style: Style
+    probes: Rendered
+    name = "the local template"
+
+    @classmethod
+    def study(cls, template: str, without_tools: str | None, variables: Mapping[str, Any]) -> "LocalRenderer":
+        try:
+            render_template(template, PROBES["question"], TOOLS, variables)
+        except TemplateRefusal as refusal:
+            raise ApiError(500, f"The chat template cannot render a simple question: {refusal}") from refusal
+        return cls(template, without_tools or template, variables, *probe_template(template, variables))
+
+    async def render(self, conversation: Conversation, headers: Headers) -> Tokens:
+        variables = {
+            **self.variables,
+            **_effort_variables(conversation.reasoning_effort),
+            **conversation.template_kwargs,
+        }
+        template = self.template if conversation.tools else self.template_without_tools
+
+        def render() -> str:
+            messages = [self.style.apply(message) for message in conversation.messages]
+            return render_template(template, messages, conversation.tools, variables)
+
+        try:
+            size = (len(conversation.messages) + len(conversation.tools)) * _COST_OF_A_MESSAGE
+            return await without_stalling(size, render)
+        except TemplateRefusal as refusal:
+            raise ApiError(
+                400, f"The model's chat template refused this request: {refusal}", param="messages"
+            ) from None
+
+
+def _effort_variables(effort: str | None) -> dict[str, Any]:
+    if effort is None:
+        return {}
+    switches = dict.fromkeys(("enable_thinking", "thinking"), effort != "none")
+    return switches | dict.fromkeys(("reasoning_effort", "reasoning_strength"), "low" if effort == "none" else effort)
+
+
+@dataclass(frozen=True)
+class ServerRenderer:
+    engine: Engine
+    card: ModelCard
+    probes: Rendered
+    name = "the server's own template"
+
+    @classmethod
+    async def study(
+        cls, engine: Engine, card: ModelCard, variables: Mapping[str, Any], headers: Headers
+    ) -> "ServerRenderer | None":
+        async def probe(name: str) -> str:
+            tools = () if card.renders_tools is False else TOOLS
+            try:
+                prompt = await engine.render(
+                    card, Conversation(PROBES[name], tools, template_kwargs=variables), headers
+                )
+                return prompt if isinstance(prompt, str) else await engine.detokenize(card, prompt, headers)
+            except EngineError as error:
+                # A template's refusal comes as a 400 or a 500. An outage must not be remembered as one.
+                if error.status in _NOT_THE_TEMPLATES_DOING:
+                    raise
+                return ""
+
+        if not await probe("question"):
+            return None
+        prompts = await asyncio.gather(*map(probe, PROBES))
+        return cls(engine, card, {name: prompt for name, prompt in zip(PROBES, prompts, strict=True) if prompt})
+
+    async def render(self, conversation: Conversation, headers: Headers) -> Tokens:
+        return await self.engine.render(self.card, conversation, headers)
+
+
+Renderer = LocalRenderer | ServerRenderer

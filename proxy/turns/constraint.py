@@ -1,0 +1,62 @@
+"""What we ask of an engine that can hold a model to a grammar."""
+
+import asyncio
+import json
+from collections import OrderedDict
+from dataclasses import replace
+
+from engine_adapter.contract import Constraint
+from parsers import Format
+from parsers.grammar import Demand, announces_calls, build_grammar
+from parsers.layout import answer_span, reasoning_span
+from parsers.lexicon import lexicon
+from proxy.model import Model
+from proxy.prompting.prompt import leaves_reasoning_open
+from proxy.turns.policy import Policy
+
+_MOST_CACHED = 256
+_grammars: OrderedDict[object, str] = OrderedDict()
+
+
+def demand_of(policy: Policy, format: Format) -> Demand | None:
+    """None if the model may say anything."""
+    tools = {name: policy.schemas[name] for name in policy.permitted} if format.calls else {}
+    if policy.required or policy.answer_schema is not None:
+        return Demand(tools, policy.parallel, answer_schema=policy.answer_schema)
+    if policy.strict.keys() & tools.keys() and announces_calls(format):
+        return Demand(tools, policy.parallel, prose=True)
+    return None
+
+
+async def constraint_for(model: Model, demand: Demand, prompt: str, may_reason: bool, budget: int | None) -> Constraint:
+    format, span, answer = model.format, reasoning_span(model.format), answer_span(model.format)
+    if format.always_answers and prompt.endswith(answer.closer):
+        format = replace(format, always_answers=False)
+    answer_open = bool(answer.opener) and prompt.endswith(answer.opener)
+    grammar = await _grammar(model, format, demand, answer_open)
+    closed = prompt.rstrip().endswith(tuple(lexicon(format).reasoning_closers)) or answer_open
+    reasoning = leaves_reasoning_open(model, prompt)
+    if span is None or not (reasoning or (may_reason and not closed)):
+        return Constraint(grammar)
+
+    async def ids(*texts: str) -> list[list[int]]:
+        return [list(await model.codec.encode(text, {}, continues=True)) for text in dict.fromkeys(texts)]  # type: ignore[arg-type]
+
+    if format.messages:
+        openers, closers = await ids(span.opener), await ids(span.closer)
+    else:
+        openers = await ids(*(lead + each.opener.strip() for each in format.reasoning for lead in ("", "\n")))
+        closers = await ids(span.closer.rstrip(), *(each.closer.strip() for each in format.reasoning))
+    return Constraint(grammar, "reasoning" if reasoning else "undecided", openers, closers, budget)
+
+
+async def _grammar(model: Model, format: Format, demand: Demand, answer_open: bool) -> str:
+    markers = model.codec.vocabulary.markers
+    key = format, tuple(markers), json.dumps(vars(demand)), answer_open
+    if key not in _grammars:
+        ids = {text: id for id, text in markers.items()}
+        _grammars[key] = await asyncio.to_thread(build_grammar, format, demand, ids, answer_open)
+        if len(_grammars) > _MOST_CACHED:
+            _grammars.popitem(last=False)
+    _grammars.move_to_end(key)
+    return _grammars[key]

@@ -1,0 +1,69 @@
+"""Calls that a server has parsed already. Its indexes and ids are only hints, and its verdict is checked again."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from engine_adapter.contract import CallPiece
+from parsers import Format
+from parsers.events import Event
+from parsers.forcing import is_whole_json
+from parsers.recheck import recheck_call
+from parsers.toolbox import Tools
+
+
+@dataclass
+class _Parsed:
+    index: int | None
+    id: str | None
+    name: str = ""
+    pieces: list[str] = field(default_factory=list)
+
+    def is_followed_by(self, piece: CallPiece) -> bool:
+        """Whether the piece starts another call. Some servers number every call 0, or repeat the name in each piece."""
+        if not piece.name or not self.name:
+            return False
+        if not self.pieces:
+            return piece.id not in (None, self.id)
+        restarts = piece.arguments[:1] in "{" and self.pieces[-1].rstrip().endswith("}")
+        return piece.name != self.name or (restarts and is_whole_json("".join(self.pieces)))
+
+
+class ParsedCalls:
+    def __init__(self, format: Format, tools: Tools) -> None:
+        self._format, self._tools = format, tools
+        self._calls: list[_Parsed] = []
+        self._latest: dict[int | None, _Parsed] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._calls)
+
+    def add(self, pieces: Iterable[CallPiece]) -> None:
+        for piece in pieces:
+            call = self._latest.get(piece.index)
+            if call is None and not piece.name and self._calls:
+                call = self._calls[-1]
+            if (
+                call is None
+                or (piece.id not in (None, call.id) and piece.name and call.name and not call.pieces)
+                or call.is_followed_by(piece)
+            ):
+                self._calls.append(call := _Parsed(piece.index, piece.id))
+            self._latest[piece.index] = call
+            if piece.name and piece.name != call.name:
+                call.name += piece.name
+            if piece.arguments:
+                call.pieces.append(piece.arguments)
+
+    def finalize(self, finish: str) -> list[Event]:
+        """Servers complete a cut-off call's JSON, so the last call before the limit cannot be trusted."""
+        return [
+            event
+            for call in self._calls
+            for event in recheck_call(
+                call.name,
+                "".join(call.pieces),
+                self._format,
+                self._tools,
+                finish == "length" and call is self._calls[-1],
+            )
+        ]

@@ -1,0 +1,85 @@
+"""The rules that a request sets for calls and for its answer. One policy serves every dialect and every engine."""
+
+from collections import Counter
+
+from engine_adapter.contract import Json
+from parsers import Format
+from parsers.events import Call
+from proxy.errors import ApiError
+from proxy.request import Request, Tool
+from proxy.settings import Settings
+from proxy.turns.validation import Check, compile_schema
+
+BUDGET_WITHOUT_A_LIMIT = 8192
+
+
+class Policy:
+    def __init__(self, request: Request, settings: Settings) -> None:
+        _check_sizes(request, settings)
+        choice, most = request.tool_choice, settings.max_schema_bytes
+        self.tools = [_as_chat_tool(tool) for tool in request.tools]
+        self.schemas: dict[str, Json] = {
+            tool["function"]["name"]: tool["function"]["parameters"] for tool in self.tools
+        }
+        if unknown := sorted((choice.names or set()) - self.schemas.keys()):
+            raise ApiError(400, f"tool_choice names {unknown[0]!r}, which is not among the tools.", param="tool_choice")
+        named = self.schemas.keys() if choice.names is None else choice.names
+        self.permitted = [name for name in self.schemas if name in named and choice.mode != "none"]
+        self.required, self.parallel = choice.mode == "required", choice.parallel
+        if self.required and not self.permitted:
+            raise ApiError(400, "tool_choice requires a call, but the request offers no tool.", param="tool_choice")
+        self._any_name = choice.mode == "auto" and choice.names is None
+        self.strict: dict[str, Check] = {}
+        for tool in request.tools:
+            check = compile_schema(self.schemas[tool.name], tool.strict, most, f"the tool {tool.name!r}", "tools")
+            if tool.strict:
+                self.strict[tool.name] = check
+        self.answer_schema = None if self.required else request.output_schema
+        self.check_answer: Check | None = None
+        if self.answer_schema is not None:
+            self.check_answer = compile_schema(self.answer_schema, True, most, "the output format", "response_format")
+        self._asked_budget = request.reasoning_budget
+
+    @property
+    def shown_tools(self) -> list[Json]:
+        """All of them, so that the prompt stays cached. But a model that may not call is not tempted to."""
+        return self.tools if self.permitted else []
+
+    def check_against(self, format: Format) -> None:
+        if self.required and not format.calls:
+            raise ApiError(400, f"The format {format.name} has no calls, so none can be required.", param="tool_choice")
+
+    def objection(self, call: Call) -> str | None:
+        """Why this call may not be delivered."""
+        if call.name not in self.permitted and not self._any_name:
+            return f"the tool {call.name!r} is not permitted"
+        fault = self.strict[call.name](call.arguments) if call.name in self.strict else None
+        return fault and f"its arguments break the strict schema ({fault})"
+
+    def reasoning_budget(self, limit: int | None, room: int | None) -> int | None:
+        """`room` is what the context has left. A required call keeps a quarter of the tokens for itself."""
+        if not self.required:
+            return self._asked_budget
+        bounds = [tokens * 3 // 4 for tokens in (limit, room) if tokens is not None]
+        if self._asked_budget is not None and all(self._asked_budget * 3 // 4 < bound for bound in bounds):
+            return self._asked_budget
+        return min(bounds if limit is not None else [*bounds, BUDGET_WITHOUT_A_LIMIT])
+
+
+def _check_sizes(request: Request, settings: Settings) -> None:
+    if request.n > settings.max_choices:
+        raise ApiError(400, f"n is above the limit of {settings.max_choices}.", param="n")
+    if len(request.tools) > settings.max_tools:
+        raise ApiError(400, f"There are more tools than the limit of {settings.max_tools}.", param="tools")
+    for name, count in Counter(tool.name for tool in request.tools).most_common(1):
+        if count > 1:
+            raise ApiError(400, f"Two tools are both named {name!r}.", param="tools")
+
+
+def _as_chat_tool(tool: Tool) -> Json:
+    """Templates read a description and parameters without looking whether they are there."""
+    parameters = tool.parameters or {"type": "object", "properties": {}}
+    return {
+        "type": "function",
+        "function": {"name": tool.name, "description": tool.description or "", "parameters": parameters},
+    }

@@ -1,0 +1,190 @@
+"""Raw mode: we send the prompt and read tokens. A further generation continues from the prompt and the output."""
+
+import asyncio
+from collections.abc import Iterator
+from dataclasses import replace
+
+from engine_adapter.contract import Constraint, Generation, Headers, Step
+from parsers import open_session
+from parsers.events import Event
+from parsers.forcing import is_whole_json
+from parsers.grammar import Demand
+from parsers.layout import answer_span, reasoning_span, write_calls
+from parsers.schemas import expressible
+from proxy.errors import CONTEXT_LENGTH_EXCEEDED, ApiError
+from proxy.model import Model
+from proxy.prompting.codec import Tokens
+from proxy.prompting.prompt import Prompt, leaves_reasoning_open
+from proxy.prompting.shield import SEAL
+from proxy.reply import Attempt
+from proxy.request import Request
+from proxy.settings import Settings
+from proxy.turns.constraint import constraint_for, demand_of
+from proxy.turns.policy import Policy
+from proxy.turns.source import Allowance, Goal, Leg, Source
+
+
+class RawLeg(Leg):
+    def __init__(
+        self,
+        source: "RawSource",
+        prompt: Tokens,
+        ending: str,
+        generation: Generation,
+        allowance: Allowance,
+        written: str = "",
+    ) -> None:
+        """`ending` is the end of the prompt before `written`, the part of a call that we wrote for the model."""
+        self.prompt, self.ending, self.written = prompt, ending, written
+        self.closing = ""
+        self.ids: list[int] = []
+        self.pieces: list[str] = []
+        self.record = Attempt(ending.replace(SEAL, ""))
+        self.constrained = generation.constraint is not None or generation.json_schema is not None
+        self.stream = source.model.engine.complete(prompt, generation)
+        self._source, self._allowance = source, allowance
+        self._detokenize = source.model.codec.detokenizer(prompt)
+        self._open(with_ids=source.model.engine.abilities.returns_ids)
+
+    def _open(self, with_ids: bool) -> None:
+        model, source = self._source.model, self._source
+        vocabulary = model.codec.vocabulary if with_ids else None
+        if vocabulary and source.request.extra.get("ignore_eos"):
+            vocabulary = replace(vocabulary, stop_ids=(), control_ids={*vocabulary.control_ids, *vocabulary.stop_ids})
+        self.counts_ids = with_ids
+        self.session = open_session(
+            model.format, source.policy.tools, self.ending, vocabulary=vocabulary, is_live=self._allowance.is_live
+        )
+        self._early = self.session.feed_written(self.written)
+
+    def read(self, step: Step) -> Iterator[list[Event]]:
+        if not step.ids:
+            yield from self._read_text(step.text)
+            return
+        if self._early:
+            yield self._take_early()
+        for id, text in self._detokenize(step):
+            events, self.stopped, _ = self.session.feed_token(id, text)
+            self.tokens += 1
+            if self.stopped:
+                return
+            self.ids.append(id)
+            self.pieces.append(text)
+            yield events
+
+    def _read_text(self, text: str) -> Iterator[list[Event]]:
+        # Text that comes after its ids has been read from them already.
+        if not text or (self.ids and self._source.model.codec.exact):
+            return
+        if self.counts_ids and not self.ids:
+            self._open(with_ids=False)
+        self.tokens += not self.counts_ids
+        self.pieces.append(text)
+        yield self._take_early() + self.session.feed(text)
+
+    def _take_early(self) -> list[Event]:
+        early, self._early = self._early, []
+        return early
+
+    def finalize(self, finish: str) -> list[Event]:
+        rest = self._detokenize.flush() if self.ids else ""
+        closing = self.closing if self.closing and finish == "stop" and is_whole_json("".join(self.pieces)) else ""
+        self.record.pieces, self.record.finish = [*filter(None, [self.written, *self.pieces, rest, closing])], finish
+        events = self._take_early() + self.session.feed(rest) + self.session.feed_written(closing)
+        return events + self.session.finalize(finish)
+
+
+class RawSource(Source):
+    def __init__(
+        self, model: Model, request: Request, policy: Policy, settings: Settings, headers: Headers, prompt: Prompt
+    ) -> None:
+        super().__init__(model, request, policy, settings, headers)
+        self._prompt = prompt
+        self._constraint: Constraint | None = None
+        self._may_reason = model.reasons and not request.prefill
+        if not isinstance(prompt.tokens, str):
+            self.prompt_tokens = len(prompt.tokens)
+
+    async def prepare(self) -> None:
+        context = self.model.card.context_length
+        if context and self.prompt_tokens >= context:
+            # Agents recognise this wording, and shorten their history.
+            message = f"prompt is too long: {self.prompt_tokens} tokens > {context - 1} maximum"
+            raise ApiError(400, message, code=CONTEXT_LENGTH_EXCEEDED, param="messages")
+        if self.model.engine.abilities.constraint and (demand := demand_of(self.policy, self.model.format)):
+            self._constraint = await constraint_for(
+                self.model, demand, self._prompt.text, self._may_reason, self.budget
+            )
+            self.enforces_budget = True
+
+    async def first(self, allowance: Allowance) -> Leg:
+        ending = self._prompt.text
+        reasons = leaves_reasoning_open(self.model, ending) or self._may_reason
+        if not self._constraint and not reasons and self._takes_answer_schema and not self.policy.permitted:
+            return await self._answer(self._prompt.tokens, ending, allowance)
+        return RawLeg(self, self._prompt.tokens, ending, self.generation(allowance, self._constraint), allowance)
+
+    async def again(self, after: Leg, goal: Goal, allowance: Allowance) -> Leg:
+        assert isinstance(after, RawLeg)
+        prompt, ending = await self._kept(after, goal)
+        if goal.kind == "answer":
+            return await self._answer(prompt, ending, allowance)
+        format, shield = self.model.format, self._prompt.shield
+        answer, tries = answer_span(format), 1 + goal.second_try
+        if format.always_answers and not ending.endswith(answer.closer):
+            prompt, ending = await self._extended(
+                prompt, ending, answer.opener * (not ending.endswith(answer.opener)) + answer.closer
+            )
+        if self.model.engine.abilities.constraint:
+            earlier = write_calls(format, goal.written(shield)) + "\n" if goal.earlier else ""
+            prompt, ending = await self._extended(prompt, ending, earlier)
+            demand = Demand(self.candidates(goal), parallel=self.policy.parallel and goal.kind == "call")
+            constraint = await constraint_for(self.model, demand, ending, may_reason=False, budget=None)
+            return RawLeg(self, prompt, ending, self.generation(allowance, constraint, tries=tries), allowance)
+        forcing = await asyncio.to_thread(self.forcing, goal, shield)
+        prompt, _ = await self._extended(prompt, ending, forcing.lead)
+        generation = self.generation(allowance, json_schema=forcing.schema, tries=tries)
+        leg = RawLeg(self, prompt, ending, generation, allowance, forcing.alone.replace(SEAL, ""))
+        leg.closing = forcing.closing.replace(SEAL, "")
+        return leg
+
+    @property
+    def _takes_answer_schema(self) -> bool:
+        return self.policy.answer_schema is not None and self.model.engine.abilities.json_schema
+
+    async def _answer(self, prompt: Tokens, ending: str, allowance: Allowance) -> Leg:
+        constraint = schema = None
+        if self._constraint and (demand := demand_of(self.policy, self.model.format)):
+            constraint = await constraint_for(self.model, demand, ending, may_reason=False, budget=None)
+        elif self.policy.answer_schema is not None:
+            opener = answer_span(self.model.format).opener
+            prompt, ending = await self._extended(prompt, ending, "" if ending.endswith(opener) else opener)
+            schema = (
+                await asyncio.to_thread(expressible, self.policy.answer_schema) if self._takes_answer_schema else None
+            )
+        return RawLeg(self, prompt, ending, self.generation(allowance, constraint, schema), allowance)
+
+    async def _kept(self, leg: RawLeg, goal: Goal) -> tuple[Tokens, str]:
+        """The leg's prompt and as much of its output as stands, with reasoning closed."""
+        output, session = "".join(leg.pieces), leg.session
+        reasoning_end = len(output) if session.in_reasoning else session.reasoning_end
+        closes = reasoning_end is not None and (goal.kind != "repair" or goal.start <= reasoning_end)
+        kept = output[: max(reasoning_end or 0, 0)].rstrip() if closes else output[: max(goal.start, 0)]
+        prompt, length = leg.prompt, 0
+        if not isinstance(prompt, str) and leg.ids and self.model.codec.exact:
+            # The model's own ids keep the server's cache, and keep a spelled marker spelled.
+            count = 0
+            for at, piece in enumerate(leg.pieces):
+                if length + len(piece) > len(kept):
+                    break
+                length, count = length + len(piece), at + 1 if piece else count
+            prompt = prompt + leg.ids[:count]
+        span = reasoning_span(self.model.format)
+        rest = kept[length:] + (span.closer if span and closes else "")
+        return await self._extended(prompt, leg.ending + kept[:length], rest)
+
+    async def _extended(self, prompt: Tokens, ending: str, text: str) -> tuple[Tokens, str]:
+        if not text:
+            return prompt, ending
+        more = await self.model.codec.encode(text, self.headers, continues=True)
+        return prompt + more, ending + text  # type: ignore[operator]  # A codec gives only text, or only ids.

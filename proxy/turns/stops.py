@@ -1,0 +1,34 @@
+"""The client's stop strings. They see only the answer, so none fires inside reasoning or a call."""
+
+from collections.abc import Sequence
+
+
+class Stops:
+    def __init__(self, strings: Sequence[str]) -> None:
+        self._strings = [string for string in strings if string]
+        self._held = ""
+        self.fired: str | None = None
+
+    def sift(self, text: str) -> str:
+        """The text that is known to come before any stop string. The one that ends first fires."""
+        text, self._held = self._held + text, ""
+        if found := [
+            (text.index(string) + len(string), -len(string), string) for string in self._strings if string in text
+        ]:
+            end, _, self.fired = min(found)
+            return text[: end - len(self.fired)]
+        safe = min((_beginning(text, string) for string in self._strings), default=len(text))
+        self._held = text[safe:]
+        return text[:safe]
+
+    def release(self) -> str:
+        held, self._held = self._held, ""
+        return held
+
+
+def _beginning(text: str, string: str) -> int:
+    """Where the longest end of `text` starts that `string` could go on from."""
+    at = text.find(string[0], max(len(text) - len(string) + 1, 0))
+    while at >= 0 and not string.startswith(text[at:]):
+        at = text.find(string[0], at + 1)
+    return at if at >= 0 else len(text)

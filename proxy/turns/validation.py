@@ -1,0 +1,65 @@
+"""Checking a request's schemas, and a model's JSON against them. No schema makes us fetch anything."""
+
+import json
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any, NoReturn
+
+import jsonschema_rs
+
+from engine_adapter.contract import Json
+from proxy.errors import ApiError
+from proxy.json_text import loads_utf8
+
+Check = Callable[[str], str | None]
+"""Says what is wrong with a JSON text, if anything is."""
+
+# Look-arounds need backtracking, so a schema that has them gets it, within a bound.
+_REGEX_ENGINES = (jsonschema_rs.RegexOptions(), jsonschema_rs.FancyRegexOptions(backtrack_limit=100_000))
+_CACHED_BYTES = 64 * 1024
+
+
+def compile_schema(schema: Json, enforced: bool, most_bytes: int, what: str, param: str) -> Check:
+    text = json.dumps(schema)
+    if len(text) > most_bytes:
+        raise ApiError(400, f"The schema of {what} is larger than the limit of {most_bytes} bytes.", param=param)
+    try:
+        return (_cached if len(text) < _CACHED_BYTES else _compile)(text, enforced)
+    except ValueError as error:
+        place = "/".join(map(str, getattr(error, "instance_path", ())))
+        cause = getattr(error, "message", str(error))
+        message = f"The schema of {what} is not valid JSON Schema{f' at {place}' if place else ''}: {cause}"
+        raise ApiError(400, message[:1000], code="invalid_json_schema", param=param) from None
+
+
+def _compile(text: str, enforced: bool) -> Check:
+    schema, errors = json.loads(text), []
+    # Clients write draft 7's tuples without naming that draft.
+    for make in (jsonschema_rs.validator_for, jsonschema_rs.Draft7Validator):
+        for engine in _REGEX_ENGINES:
+            try:
+                validator = make(schema, pattern_options=engine, retriever=_refuse if enforced else _anything)
+            except ValueError as error:
+                errors.append(error)
+            else:
+                return lambda output: _first_fault(validator, output)
+    raise errors[1]
+
+
+_cached = lru_cache(maxsize=2048)(_compile)
+
+
+def _first_fault(validator: Any, output: str) -> str | None:
+    try:
+        validator.validate(loads_utf8(output))
+    except (ValueError, RecursionError) as error:
+        return str(getattr(error, "message", error))[:300]
+    return None
+
+
+def _refuse(address: str) -> NoReturn:
+    raise ValueError("a remote $ref is never fetched")
+
+
+def _anything(address: str) -> Json:
+    return {}

@@ -1,0 +1,212 @@
+"""The tool policy on an engine that gives no help."""
+
+import json
+
+import pytest
+
+import parsers
+from parsers.layout import answer_span, reasoning_span, write_calls
+from proxy.errors import ApiError, TurnFailure
+from proxy.request import Tool, ToolChoice
+from tests.fakes import ALL, CHATML, FakeBundled, FakeLlamaCpp, FakeMinimal, Script
+from tests.proxy.core.support import CITY, CLOCK, REQUIRED, STRICT_WEATHER, WEATHER, call, rig, tokenizer_for
+
+OSLO = ("weather", '{"city": "Oslo"}')
+ENVELOPE = '{"name": "weather", "arguments": {"city": "Oslo"}}'
+ONLY_WEATHER = ToolChoice("required", frozenset({"weather"}))
+
+
+def schema_of(generation):
+    return generation.body.get("response_format", {}).get("json_schema", {}).get("schema")
+
+
+async def test_a_good_call_costs_one_free_generation(raw):
+    outcome = await raw.ask("<think>\nSo\n</think>\n\n" + call(), tool_choice=REQUIRED)
+    assert (outcome.calls, len(raw.fake.generations), schema_of(raw.fake.generations[0])) == ([OSLO], 1, None)
+
+
+async def test_a_stop_inside_reasoning_is_continued(raw):
+    outcome = await raw.ask("<think>\nI should look", ENVELOPE, tool_choice=REQUIRED, max_tokens=100)
+    assert (outcome.reasoning, outcome.calls, outcome.reason) == ("I should look", [OSLO], "tool_calls")
+    assert raw.added() == "<think>\nI should look\n</think>\n\n<tool_call>\n"
+    first, second = raw.fake.generations
+    assert [each["properties"]["name"]["const"] for each in schema_of(second)["anyOf"]] == ["weather", "clock"]
+    spent = len(raw.fake.vocabulary.encode("<think>\nI should look")) + 1
+    assert (first.body["max_tokens"], second.body["max_tokens"]) == (100, 100 - spent)
+    assert outcome.finished.usage.completion_tokens == spent + len(raw.fake.vocabulary.encode(ENVELOPE)) + 1
+    assert outcome.finished.usage.prompt_tokens == len(first.prompt_ids)
+
+
+@pytest.mark.parametrize("size", [1, ALL])
+async def test_prose_is_discarded_and_a_named_call_is_begun_through_its_name(raw, size):
+    prose = Script("<think>\nEasy\n</think>\n\nIt is sunny" + " and so on" * 50, per_chunk=size)
+    outcome = await raw.ask(prose, '{"city": "Oslo"}', tool_choice=ONLY_WEATHER)
+    assert (outcome.reasoning, outcome.content, outcome.calls) == ("Easy", None, [OSLO])
+    assert raw.added() == '<think>\nEasy\n</think>\n\n<tool_call>\n{"name": "weather", "arguments":'
+    assert '"clock"' in raw.fake.generations[0].prompt
+    assert outcome.finished.usage.completion_tokens < 30
+    assert (outcome.report.dropped, outcome.report.recoveries) == ({"prose": 1}, {"missing_call": 1})
+
+
+@pytest.mark.parametrize("format", [f for f in parsers.FORMATS.values() if f.calls], ids=lambda format: format.name)
+@pytest.mark.parametrize("choice", [REQUIRED, ONLY_WEATHER], ids=["required", "named"])
+async def test_every_format_recovers_from_prose(tmp_path, format, choice):
+    span, answer = reasoning_span(format), answer_span(format)
+    thought = span.opener + "Hm" + span.closer
+    target = thought + (answer.opener + answer.closer) * format.always_answers
+    target += write_calls(format, [("weather", {"city": "Oslo"})])
+    folder = tokenizer_for(tmp_path, format.name, CHATML)
+    async with rig(folder, FakeMinimal, format=format.name, tokenizer=str(folder)) as raw:
+
+        def go_on(seen):
+            assert target.startswith(raw.added())
+            return target.removeprefix(raw.added())
+
+        outcome = await raw.ask(thought + answer.opener + "Sunny, I guess.", go_on, tool_choice=choice)
+    assert (outcome.reasoning, outcome.content, outcome.calls) == ("Hm", None, [OSLO])
+
+
+async def test_a_model_that_never_complies_fails_after_a_bounded_number_of_tries(raw):
+    with pytest.raises(TurnFailure) as raised:
+        await raw.ask("No.", tool_choice=REQUIRED)
+    assert (raised.value.code, len(raw.fake.generations), raw.sent) == ("required_tool_call_missing", 3, [])
+
+
+async def test_the_limit_comes_before_a_failure(raw):
+    outcome = await raw.ask("No.", tool_choice=REQUIRED, max_tokens=1)
+    assert (outcome.reason, outcome.content, len(raw.fake.generations)) == ("length", None, 1)
+
+
+async def test_reasoning_is_closed_in_time_for_a_required_call(raw):
+    outcome = await raw.ask("<think>\n" + "hm " * 200, ENVELOPE, tool_choice=REQUIRED, max_tokens=200)
+    assert (outcome.calls, outcome.finished.usage.reasoning_tokens) == ([OSLO], 150)
+    assert raw.added() == f"<think>\n{outcome.reasoning}\n</think>\n\n<tool_call>\n"
+
+
+async def test_a_requests_own_budget_closes_reasoning(raw):
+    outcome = await raw.ask("<think>\n" + "hm " * 200, "Sunny.", reasoning_budget=10)
+    assert (outcome.content, outcome.reason, outcome.finished.usage.reasoning_tokens) == ("Sunny.", "stop", 10)
+    assert raw.added().endswith("\n</think>\n\n")
+
+
+async def test_a_damaged_call_is_generated_again_in_its_place(raw):
+    broken, rome = call(arguments='{"city": "Oslo"'), call(arguments='{"city": "Rome"}')
+    output = f"Here.\n{call('clock', '{}')}\n{broken}\n{rome}"
+    outcome = await raw.ask(output, ENVELOPE)
+    assert outcome.calls == [("clock", "{}"), OSLO, ("weather", '{"city": "Rome"}')]
+    assert outcome.content == "Here."
+    assert raw.added() == f"Here.\n{call('clock', '{}')}\n<tool_call>\n"
+
+
+async def test_a_call_damaged_twice_fails_with_its_text(raw):
+    with pytest.raises(TurnFailure, match="not even JSON") as raised:
+        await raw.ask("<tool_call>\nnot even JSON\n</tool_call>", "nor this")
+    assert (raised.value.code, len(raw.fake.generations)) == ("invalid_tool_call", 2)
+
+
+async def test_a_damaged_call_does_not_fail_a_turn_that_has_another(raw):
+    outcome = await raw.ask(call() + "<tool_call>\n{broken\n</tool_call>", ENVELOPE)
+    assert (outcome.calls, outcome.reason) == ([OSLO], "tool_calls")
+
+
+@pytest.mark.parametrize(
+    ("output", "fields"),
+    [
+        (call("clock", "{}"), {"tool_choice": ONLY_WEATHER}),
+        (call("clock", "{}"), {"tool_choice": ToolChoice("auto", frozenset({"weather"}))}),
+        (call("unheard_of", "{}"), {"tool_choice": REQUIRED, "tools": [WEATHER]}),
+        (call(arguments='{"town": "Oslo"}'), {"tools": [STRICT_WEATHER]}),
+        ("<think>\nSo\n" + call("clock", "{}"), {"tool_choice": ONLY_WEATHER}),
+    ],
+)
+async def test_a_forbidden_call_never_reaches_the_client(raw, output, fields):
+    assert (await raw.ask(output, '{"city": "Oslo"}', **fields)).calls == [OSLO]
+    assert raw.added().count("<think>") == raw.added().count("</think>")
+    with pytest.raises(TurnFailure) as raised:
+        await raw.ask(output, "oops", **fields)
+    assert raised.value.code == "invalid_tool_call"
+    assert parsers.collect(raw.sent)["content"] is None
+
+
+async def test_plain_auto_delivers_what_the_agent_can_correct(raw):
+    outcome = await raw.ask(call("unheard_of", "{}") + call(arguments='{"town": "Oslo"}'))
+    assert [name for name, _ in outcome.calls] == ["unheard_of", "weather"]
+
+
+async def test_none_gives_neither_calls_nor_markup(raw):
+    outcome = await raw.ask(f"Well.\n{call()}<tool_call>\n{{broken", tool_choice=ToolChoice("none"))
+    assert (outcome.content, outcome.calls, outcome.reason) == ("Well.", [], "stop")
+    assert "weather" not in raw.fake.generations[0].prompt
+
+
+async def test_without_parallel_calls_only_the_first_is_sent(raw):
+    outcome = await raw.ask(call() + call("clock", "{}"), tool_choice=ToolChoice(parallel=False))
+    assert (outcome.calls, outcome.report.dropped) == ([OSLO], {"extra_call": 1})
+
+
+async def test_one_failed_choice_fails_the_request(raw):
+    with pytest.raises(TurnFailure):
+        await raw.ask_all(call(), "No.", n=2, tool_choice=REQUIRED)
+
+
+async def test_a_server_without_ids_is_continued_from_text(hermes_folder):
+    async with rig(hermes_folder, FakeLlamaCpp) as raw:
+        outcome = await raw.ask("<think>\nA 🦩", '{"city": "Oslo"}', tool_choice=ONLY_WEATHER)
+        assert (outcome.reasoning, outcome.calls) == ("A 🦩", [OSLO])
+        assert raw.added().startswith("<think>\nA 🦩\n</think>\n\n<tool_call>")
+
+
+async def test_an_answer_schema_never_binds_reasoning(raw):
+    good = await raw.ask('<think>\nSo\n</think>\n\n{"city": "a</think>b"}', output_schema=CITY, tools=[])
+    assert (good.content, [schema_of(each) for each in raw.fake.generations]) == ('{"city": "a</think>b"}', [None])
+
+    again = await raw.ask("<think>\nSo\n</think>\n\nIt is Oslo.", '{"city": "Oslo"}', output_schema=CITY)
+    assert (again.reasoning, json.loads(again.content)) == ("So", {"city": "Oslo"})
+    assert (raw.added(), schema_of(raw.fake.generations[1])["required"]) == ("<think>\nSo\n</think>\n\n", ["city"])
+
+    with_call = await raw.ask("Let me look." + call(), output_schema=CITY)
+    assert (with_call.content, with_call.calls) == ("Let me look.", [OSLO])
+    with pytest.raises(TurnFailure, match="output format"):
+        await raw.ask("Oslo.", output_schema=CITY)
+
+
+async def test_the_bundled_engine_is_asked_for_a_constraint_only_where_one_is_needed(hermes_folder):
+    async with rig(hermes_folder, FakeBundled) as raw:
+        await raw.ask(call())
+        assert raw.fake.generations[0].body.get("constraint") is None
+        await raw.ask(call(), tool_choice=ONLY_WEATHER, max_tokens=400)
+        constraint, encode = raw.fake.generations[0].body["constraint"], raw.fake.vocabulary.encode
+        assert (constraint["phase"], constraint["budget"]) == ("undecided", 300)
+        assert encode("<think>") in constraint["openers"] and encode("</think>") in constraint["closers"]
+        assert "weather" in constraint["grammar"] and "clock" not in constraint["grammar"]
+        await raw.ask(call(), tools=[STRICT_WEATHER], thinking=False)
+        assert raw.fake.generations[0].body["constraint"]["phase"] == "grammar"
+
+
+@pytest.mark.parametrize(
+    ("fields", "param"),
+    [
+        ({"tool_choice": ToolChoice("required", frozenset({"absent"}))}, "tool_choice"),
+        ({"tool_choice": REQUIRED, "tools": []}, "tool_choice"),
+        ({"tools": [CLOCK, CLOCK]}, "tools"),
+        ({"tools": [Tool("a", parameters={"type": "text"})]}, "tools"),
+        ({"tools": [Tool("a", parameters={"$ref": "#/nowhere"})]}, "tools"),
+        ({"tools": [Tool("a", parameters={"$ref": "https://example.invalid/a"}, strict=True)]}, "tools"),
+        ({"output_schema": {"required": True}}, "response_format"),
+        ({"template_kwargs": {"messages": []}}, "chat_template_kwargs"),
+        ({"n": 1000}, "n"),
+    ],
+)
+async def test_a_bad_request_is_refused_by_field(raw, fields, param):
+    with pytest.raises(ApiError) as raised:
+        await raw.ask("Hi", **fields)
+    assert (raised.value.status, raised.value.param, raw.fake.generations) == (400, param, [])
+
+
+async def test_schemas_of_other_drafts_and_with_look_arounds_are_enforced(raw):
+    properties = {"at": {"items": [{"type": "integer"}]}, "code": {"pattern": "^(?!x)"}}
+    tools = [Tool("weather", parameters={"type": "object", "properties": properties}, strict=True)]
+    assert (await raw.ask(call(arguments='{"at": [1], "code": "\\ud83d"}'), tools=tools)).calls
+    for arguments in ('{"at": [[]]}', '{"code": "x1"}'):
+        with pytest.raises(TurnFailure):
+            await raw.ask(call(arguments=arguments), tools=tools)
