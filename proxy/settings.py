@@ -1,10 +1,10 @@
 """Every setting, declared once. The flags, the environment variables and docs/settings.md are made from this."""
 
+import json
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
-import orjson
 from pydantic import (
     AfterValidator,
     BaseModel,
@@ -12,7 +12,6 @@ from pydantic import (
     ByteSize,
     ConfigDict,
     Field,
-    FilePath,
     NonNegativeFloat,
     PositiveFloat,
     PositiveInt,
@@ -23,13 +22,24 @@ from engine_adapter.local.options import EngineOptions
 
 
 def _json_text(value: object) -> object:
-    return orjson.loads(value) if isinstance(value, str) else value
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except ValueError as error:
+        raise ValueError(f"expected a JSON object. {error}") from None
+
+
+def _file(path: Path) -> Path:
+    if not path.is_file():
+        raise ValueError(f"there is no file {path}")
+    return path
 
 
 def _http_url(text: str) -> str:
     url = urlsplit(text)
     if url.scheme not in ("http", "https") or not url.hostname or url.port == 0 or url.query or url.fragment:
         raise ValueError("expected a URL such as http://127.0.0.1:8000")
+    if url.username is not None:
+        raise ValueError("credentials in the URL are not sent; use --upstream-key")
     return text.rstrip("/")
 
 
@@ -120,7 +130,9 @@ class Parsing(BaseModel):
     format: Annotated[str, AfterValidator(_known_format)] | None = Field(
         None, description="The model's output format; see `tokensieve formats`. By default it is detected."
     )
-    chat_template: FilePath | None = Field(None, description="A Jinja file to use in place of the model's template.")
+    chat_template: Annotated[Path, AfterValidator(_file)] | None = Field(
+        None, description="A Jinja file to use in place of the model's template."
+    )
     chat_template_kwargs: Annotated[dict[str, Any], BeforeValidator(_json_text)] = Field(
         {}, description="Default template variables, as a JSON object."
     )

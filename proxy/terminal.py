@@ -11,8 +11,11 @@ def visible(text: str) -> str:
 
 
 def visible_lines(text: str) -> str:
-    """The same, with the line breaks kept. It leaves indented JSON valid, and its value unchanged."""
     return "\n".join(map(visible, text.split("\n")))
+
+
+def visible_json(value: object) -> str:
+    return visible_lines(json.dumps(value, indent=2, ensure_ascii=False))
 
 
 def _escape(char: str) -> str:

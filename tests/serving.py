@@ -7,9 +7,11 @@ import signal
 import socket
 import subprocess
 import sys
+import sysconfig
 import tempfile
 import time
-from contextlib import asynccontextmanager, contextmanager
+import venv
+from contextlib import asynccontextmanager, contextmanager, suppress
 from pathlib import Path
 
 import httpx
@@ -50,6 +52,16 @@ def environment(**variables):
     return {name: value for name, value in os.environ.items() if not name.startswith("TOKENSIEVE_")} | variables
 
 
+def without_torch(folder):
+    """The `tokensieve` command, in an environment that has all of our packages but those of the engine extra."""
+    venv.create(folder, symlinks=True)
+    packages = Path(sysconfig.get_path("purelib", vars={"base": folder}))
+    for package in Path(sysconfig.get_path("purelib")).iterdir():
+        if not package.name.startswith(("torch", "functorch", "triton")):
+            (packages / package.name).symlink_to(package)
+    return [Path(folder, "bin", "python"), TOKENSIEVE]
+
+
 def samples(text):
     """A metrics page as {'name{label=value}': number}."""
     return {
@@ -84,22 +96,38 @@ class Child(subprocess.Popen):
     def metrics(self):
         return samples(CLIENT.get(f"{self.url}/metrics").text)
 
-    def wait_for(self, path, seconds=180):
+    def children(self):
+        tasks = Path(f"/proc/{self.pid}/task").iterdir()
+        return [int(pid) for task in tasks for pid in (task / "children").read_text().split()]
+
+    def cpu_seconds(self):
+        user, system = Path(f"/proc/{self.pid}/stat").read_text().rpartition(")")[2].split()[11:13]
+        return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
+
+    def megabytes(self, field="VmRSS"):
+        """VmHWM is the peak."""
+        return int(Path(f"/proc/{self.pid}/status").read_text().partition(f"{field}:")[2].split()[0]) * 1024 / 1e6
+
+    def wait_until(self, condition, seconds=180):
         deadline = time.monotonic() + seconds
         while self.poll() is None and time.monotonic() < deadline:
-            try:
-                if CLIENT.get(self.url + path).is_success:
+            with suppress(httpx.TransportError):
+                if condition():
                     return self
-            except httpx.TransportError:
-                pass
             time.sleep(0.02)
-        raise AssertionError(f"{path} did not answer:\n{self.output()}")
+        raise AssertionError(f"The process has ended, or did not get there in time:\n{self.output()}")
+
+    def wait_for(self, path):
+        return self.wait_until(lambda: CLIENT.get(self.url + path).is_success)
+
+    def wait_for_output(self, words):
+        return self.wait_until(lambda: words in self.output())
 
 
 @contextmanager
-def child(*arguments, ready="/health", **variables):
+def child(*arguments, ready="/health", command=(TOKENSIEVE,), **variables):
     """Run `tokensieve ARGUMENTS --port FREE`, and wait for the route `ready`. This blocks: a server that the child
     needs must not live on the calling thread's event loop."""
     port = free_port()
-    with Child([TOKENSIEVE, *arguments, "--port", port], port, environment(**variables)) as process:
+    with Child([*command, *arguments, "--port", port], port, environment(**variables)) as process:
         yield process.wait_for(ready) if ready else process

@@ -10,6 +10,8 @@ import click
 from pydantic import BaseModel, ByteSize, ValidationError
 from pydantic.fields import FieldInfo
 
+from proxy.terminal import visible
+
 Model = TypeVar("Model", bound=BaseModel)
 
 _METAVARS = {ByteSize: "SIZE", int: "N", float: "SECONDS", Path: "PATH", dict: "JSON"}
@@ -23,6 +25,8 @@ class Flag(click.Option):
 
     def resolve_envvar_value(self, ctx: click.Context) -> str | None:
         value = super().resolve_envvar_value(ctx)
+        if value and value.isspace():  # a blank secret must not turn a guard off
+            raise click.UsageError(f"{self.envvar} holds only white space.")
         # Kubernetes sets TOKENSIEVE_PORT=tcp://... in every pod near a Service named tokensieve.
         return None if self.name == "port" and value and "://" in value else value
 
@@ -112,4 +116,4 @@ class BadSetting(click.ClickException):
             source = click.get_current_context().get_parameter_source(name)
             flag = flag_name(name)
             message = f"{variable_name(flag) if source is click.core.ParameterSource.ENVIRONMENT else flag}: {message}"
-        super().__init__(message)
+        super().__init__(visible(message))

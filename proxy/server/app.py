@@ -10,7 +10,7 @@ from proxy import exchange, keys, passthrough
 from proxy.gateway import Gateway
 from proxy.server import accounting
 from proxy.server.access import Keys, Origins
-from proxy.server.capture import Captures
+from proxy.server.capture_folder import CaptureFolder
 from proxy.server.metrics import Metrics
 from proxy.server.probes import Probes
 from proxy.server.traffic import Traffic
@@ -38,7 +38,7 @@ class Service:
             self.traffic.admit,
         ]
         if settings.capture:
-            guards.append(Captures(settings.capture, settings.capture_max_bytes).record)
+            guards.append(CaptureFolder(settings.capture, settings.capture_max_bytes).record)
         probes = self.probes.routes()
         app = web.Application(
             middlewares=[_except_on(probes, guard) for guard in guards], client_max_size=settings.max_body_bytes

@@ -2,11 +2,9 @@
 
 import asyncio
 import logging
-from contextlib import suppress
 
 from aiohttp import web
 
-from engine_adapter.contract import EngineError
 from engine_adapter.upstream import Upstream
 from proxy.errors import ApiError
 from proxy.gateway import Gateway
@@ -16,6 +14,7 @@ from proxy.settings import Settings
 log = logging.getLogger(__name__)
 
 _RETRY_SECONDS = 0.5
+_NEEDS_A_KEY = "The upstream refused access at discovery. Give its key with --upstream-key."
 
 
 class Probes:
@@ -35,18 +34,21 @@ class Probes:
     async def discover(self, gateway: Gateway, settings: Settings) -> None:
         """Try until the upstream answers, saying once for each cause why it does not."""
         last_complaint = None
-        while not self.discovered:
+        while True:
             try:
                 await gateway.warm_up()
-                self.discovered = True
-            except ApiError as error:
-                complaint = f"Waiting for the upstream: {error.message}"
-                if error.status in (401, 403):
-                    complaint = f"The upstream answered {error.status} at discovery. Give its key with --upstream-key."
-                    self.discovered = not settings.api_key  # a caller's own key can do it, on the first request
+            except Exception as error:
+                refused = isinstance(error, ApiError) and error.status in (401, 403)
+                cause = error.message if isinstance(error, ApiError) else f"discovery failed ({type(error).__name__})"
+                complaint = _NEEDS_A_KEY if refused else f"Waiting for the upstream: {cause}"
                 if complaint != last_complaint:
-                    log.warning(last_complaint := complaint)
-                await asyncio.sleep(0 if self.discovered else _RETRY_SECONDS)
+                    log.warning("%s", last_complaint := complaint, exc_info=not isinstance(error, ApiError))
+                # With no keys of ours in play, the first caller's own key can do the discovery.
+                if not refused or settings.api_key or settings.upstream_key:
+                    await asyncio.sleep(_RETRY_SECONDS)
+                    continue
+            self.discovered = True
+            return
 
     async def _alive(self, request: web.Request) -> web.Response:
         return web.json_response({"status": "ok"})
@@ -61,9 +63,7 @@ class Probes:
         return web.json_response({"status": status}, status=200 if status == "ok" else 503)
 
     async def _scrape(self, request: web.Request) -> web.Response:
-        theirs = b""
-        with suppress(EngineError):  # ours matter most when the engine is down
-            theirs = await self._upstream.metrics()
+        theirs = await self._upstream.metrics()
         if theirs and not theirs.endswith(b"\n"):
             theirs += b"\n"
         content_type = "text/plain; version=0.0.4; charset=utf-8"

@@ -1,0 +1,8 @@
+apiVersion: v2
+name: tokensieve
+description: vLLM, with tokensieve in front of it in the same pod
+type: application
+version: 0.1.0
+appVersion: 0.1.0
+# The shutdown order relies on restartable init containers.
+kubeVersion: ">=1.29.0-0"

@@ -1,0 +1,109 @@
+"""`tokensieve replay`. A capture may come from anyone, so nothing in it reaches the terminal unescaped."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import cycle, groupby
+from pathlib import Path
+
+import click
+from pydantic import ValidationError
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+
+import parsers
+from parsers.events import Call, Content, Damaged, Event, Note, Reasoning
+from proxy.capture import Attempt, Capture
+from proxy.cli.parse import named_format
+from proxy.terminal import visible, visible_json, visible_lines
+
+_TOKEN_STYLES = ("black on #c9ddf5", "black on #f5e6c0")
+_TOKENS_A_ROW = 200
+"""Long runs are cut, so that the two sides stay level."""
+
+
+@dataclass
+class Row:
+    """Tokens, and the events that they led to."""
+
+    pieces: list[str] = field(default_factory=list)
+    events: list[Event] = field(default_factory=list)
+
+
+def show(file: Path, format_name: str | None) -> None:
+    try:
+        capture = Capture.load(file.read_bytes())
+        format = named_format(format_name) if format_name else parsers.load_format(capture.format)
+    except (ValueError, RecursionError) as error:
+        raise click.ClickException(visible(f"{file} is not a capture that we can read: {_cause(error)}")) from None
+    console = Console(markup=False, highlight=False, emoji=False)
+    click.secho(visible(f"{capture.id}  {capture.time}  {capture.route}  {capture.model}  {format.name}"), bold=True)
+    for index, choice in enumerate(capture.choices):
+        for number, attempt in enumerate(choice.attempts, 1):
+            click.secho(f"\nChoice {index}, generation {number}", bold=True)
+            click.echo(f"The prompt ends: {visible(attempt.prompt[-60:])}")
+            vocabulary = parsers.Vocabulary(markers=dict(enumerate(attempt.markers)))
+            session = parsers.open_session(format, capture.tools, attempt.prompt, vocabulary=vocabulary)
+            console.print(_table(_rows(session, attempt)))
+        click.secho(visible(f"Sent to the client at the time (finish reason: {choice.finish})"), bold=True)
+        click.echo(visible_json(choice.result))
+    if failure := capture.error:
+        click.secho(visible(f"The request failed with {failure.status}, {failure.code}: {failure.message}"), fg="red")
+
+
+def _cause(error: Exception) -> str:
+    if not isinstance(error, ValidationError):
+        return str(error)
+    first = error.errors()[0]
+    if first["loc"] == ("version",) and first["type"] != "missing":
+        return f"it is of version {first['input']!r}, and needs a newer tokensieve"
+    return f"{'.'.join(map(str, first['loc']))} {first['msg']}".strip()
+
+
+def _rows(session: parsers.Session, attempt: Attempt) -> Iterator[Row]:
+    steps = [(piece, session.feed_written(piece)) for piece in attempt.pieces]
+    steps.append(("", session.finalize("stop" if attempt.finish == "stop" else "length")))
+    row, silent = Row(), []
+    for piece, events in steps:
+        silent.append(piece)
+        if not events:
+            continue
+        if row.events and (type(events[0]) is not type(row.events[-1]) or len(row.pieces) >= _TOKENS_A_ROW):
+            yield row
+            row = Row()
+        row.pieces += silent
+        row.events += events
+        silent = []
+    yield row
+    if any(silent):
+        yield Row(silent)
+
+
+def _table(rows: Iterator[Row]) -> Table:
+    columns = (Column(title, ratio=1, overflow="fold") for title in ("Raw tokens", "Parsed now"))
+    table, styles = Table(*columns, box=box.MINIMAL, expand=True), cycle(_TOKEN_STYLES)
+    for row in rows:
+        tokens = [(visible(piece) + "\n" * piece.endswith("\n"), next(styles)) for piece in row.pieces if piece]
+        table.add_row(Text.assemble(*tokens), Text("\n").join(_describe(row.events)))
+    return table
+
+
+def _describe(events: list[Event]) -> Iterator[Text]:
+    for kind, run in groupby(events, type):
+        if kind in (Content, Reasoning):
+            text = "".join(event.text for event in run if isinstance(event, Content | Reasoning))
+            yield _labelled(kind.__name__.lower(), text, "green" if kind is Content else "blue")
+            continue
+        for event in run:
+            match event:
+                case Call(name, arguments):
+                    yield _labelled("call", f"{name} {arguments}", "magenta")
+                case Damaged(text):
+                    yield _labelled("damaged", text, "red")
+                case Note(what, dropped):
+                    yield _labelled("dropped" if dropped else "repaired", what, "yellow")
+
+
+def _labelled(label: str, text: str, colour: str) -> Text:
+    return Text.assemble((f"{label}: ", "bold"), visible_lines(text), style=colour)

@@ -1,0 +1,112 @@
+"""An engine that costs almost nothing: it sends ready-made vLLM events at a set pace, one token an event.
+
+`python -m tests.bench.relay_source PORT OWNER`. As `vllm` it renders prompts itself; as `tokensieve` the proxy does.
+"""
+
+import asyncio
+import json
+import sys
+from functools import cache
+from itertools import count
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import orjson
+import uvloop
+from aiohttp import web
+from huggingface_hub import snapshot_download
+
+from tests.fakes import Vocabulary
+from tests.outside import SMALL_MODEL
+
+MODEL = "bench"
+CONTEXT_LENGTH = 2**20
+PROSE = " ".join(" ".join(topics.values()).split())
+ARGUMENTS = {"city": "Paris", "days": 3}
+CALL = f"\n<tool_call>\n{json.dumps({'name': 'get_weather', 'arguments': ARGUMENTS})}\n</tool_call>"
+
+
+@cache
+def vocabulary():
+    return Vocabulary(Path(snapshot_download(SMALL_MODEL, allow_patterns="*.json")))
+
+
+@cache
+def output(tokens):
+    """The ids of some prose and then a call, and that prose."""
+    call = vocabulary().encode(CALL)
+    prose = vocabulary().encode(PROSE[: tokens * 10])[: tokens - len(call)]
+    return prose + call, vocabulary().decode(prose)
+
+
+@cache
+def events(tokens, chat):
+    def event(choices, **more):
+        kind = "chat.completion.chunk" if chat else "text_completion"
+        body = {"id": "cmpl-8f14e45fceea167a", "object": kind, "created": 1, "model": MODEL, "choices": choices}
+        return b"data: " + orjson.dumps(body | more) + b"\n\n"
+
+    def choice(text, ids, finish=None):
+        payload = {"delta": {"content": text}} if chat else {"text": text, "stop_reason": None, "token_ids": ids}
+        return {"index": 0, **payload, "logprobs": None, "finish_reason": finish}
+
+    ids, _ = output(tokens)
+    usage = {"prompt_tokens": 1, "completion_tokens": tokens + 1, "total_tokens": tokens + 2}
+    ending = event([choice("", [vocabulary().eos_id], "stop")]) + event([], usage=usage) + b"data: [DONE]\n\n"
+    return [event([choice(text, [id])]) for id, text in zip(ids, vocabulary().pieces(ids), strict=True)], ending
+
+
+class Source:
+    def __init__(self, owner):
+        self.owner, self.tokens, self.rate, self.arrivals = owner, 64, 50, count()
+
+    async def plan(self, request):
+        self.tokens, self.rate = await request.json()
+        for chat in (True, False):
+            events(self.tokens, chat)
+        return web.Response()
+
+    async def generate(self, request):
+        while await request.content.readany():
+            pass
+        frames, ending = events(self.tokens, "chat" in request.path)
+        response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+        await response.prepare(request)
+        clock, period = asyncio.get_running_loop().time, 1 / self.rate
+        due = clock() + period * (next(self.arrivals) * 0.618 % 1)  # streams are out of step with each other
+        for frame in frames:
+            await response.write(frame)
+            due += period
+            await asyncio.sleep(due - clock())
+        await response.write_eof(ending)
+        return response
+
+    async def tokenize(self, request):
+        body, words = orjson.loads(await request.read()), vocabulary()
+        text = words.render(body["messages"], body.get("tools")) if "messages" in body else body["prompt"]
+        ids = words.encode(text)
+        return web.Response(body=orjson.dumps({"tokens": ids, "count": len(ids)}), content_type="application/json")
+
+    async def models(self, _):
+        model = {"id": MODEL, "object": "model", "owned_by": self.owner, "root": str(vocabulary().folder)}
+        return web.json_response({"object": "list", "data": [model | {"max_model_len": CONTEXT_LENGTH}]})
+
+    async def health(self, _):
+        return web.Response()
+
+    def app(self):
+        app = web.Application(client_max_size=2**28)
+        app.add_routes([web.post(path, self.generate) for path in ("/v1/completions", "/v1/chat/completions")])
+        app.add_routes([web.post("/plan", self.plan), web.post("/tokenize", self.tokenize)])
+        app.add_routes([web.get("/v1/models", self.models), web.get("/health", self.health)])
+        return app
+
+
+def run(app, port):
+    options = {"print": None, "access_log": None, "handler_cancellation": True, "backlog": 4096, "shutdown_timeout": 1}
+    web.run_app(app, host="127.0.0.1", port=int(port), loop=uvloop.new_event_loop(), **options)
+
+
+if __name__ == "__main__":
+    vocabulary()
+    run(Source(sys.argv[2]).app(), sys.argv[1])

@@ -1,0 +1,133 @@
+import asyncio
+import json
+import logging
+import re
+
+import pytest
+
+from engine_adapter.local.metrics import Metrics as EngineMetrics
+from proxy.cli.flags import Setting, flag_name
+from proxy.gateway import Gateway
+from proxy.server.logs import JsonFormatter, PlainFormatter
+from proxy.server.metrics import Metrics
+from proxy.settings import Limits, Settings
+from tests.fakes import Refusal, Script
+from tests.outside import ROOT
+from tests.proxy.server.bodies import CALL, CHAT, TOOLS, body
+from tests.serving import samples, until
+
+
+@pytest.fixture
+def lines(caplog):
+    """The request lines so far, as a collector would read them."""
+    caplog.set_level(logging.INFO, "proxy")
+    return lambda: [json.loads(JsonFormatter().format(line)) for line in caplog.records if line.msg == "request"]
+
+
+async def scrape(client):
+    return samples((await client.get("/metrics")).text)
+
+
+def total(metrics, name):
+    return sum(value for key, value in metrics.items() if key.startswith(f"tokensieve_{name}_total"))
+
+
+async def test_a_request_is_one_line_with_its_id_and_its_usage(proxy, fake, lines):
+    client = await proxy()
+    fake.script(f"<think>\nHm.\n</think>\n{CALL}")
+    reply = await client.post(CHAT, json=body(tools=TOOLS, n=2))
+    usage, metrics, (line,) = reply.json()["usage"], await scrape(client), lines()
+    assert line["id"] == reply.headers["X-Request-Id"]
+    assert (line["route"], line["status"], line["model"], line["format"]) == (CHAT, 200, "fake-model", "hermes")
+    assert line["finishes"] == {"tool_calls": 2}
+    assert 0 < line["first_token_ms"] <= line["ms"]
+    for kind in ("prompt", "completion"):
+        assert line["tokens"][kind] == metrics[f"tokensieve_tokens_total{{kind={kind}}}"] == usage[f"{kind}_tokens"]
+    assert metrics[f"tokensieve_requests_total{{route={CHAT}}}{{status=200}}"] == total(metrics, "requests") == 1
+    assert metrics["tokensieve_time_to_first_token_seconds_count"] == 1
+    assert metrics["tokensieve_requests_in_progress"] == 0
+
+
+async def test_a_callers_id_is_kept_only_if_it_is_plain(proxy):
+    client = await proxy()
+    plain, odd = [await client.get("/v1/models", headers={"X-Request-Id": id}) for id in ("trace-7", "../a b")]
+    assert plain.headers["X-Request-Id"] == "trace-7"
+    assert re.fullmatch("req_[0-9a-f]{32}", odd.headers["X-Request-Id"])
+
+
+@pytest.mark.parametrize(
+    ("script", "fields", "counted"),
+    [
+        (CALL.removesuffix("\n</tool_call>"), {}, {"repairs"}),
+        (Script(CALL[:50], finish="length"), {}, {"dropped"}),
+        ("No.", {"tool_choice": "required"}, {"recoveries", "turn_failures"}),
+        (Refusal(429), {}, {"upstream_errors"}),
+        (Script("Hello", fault="error"), {"stream": True}, {"upstream_errors"}),
+    ],
+)
+async def test_what_went_wrong_is_counted(proxy, fake, script, fields, counted):
+    client = await proxy()
+    fake.script(script)
+    await client.post(CHAT, json=body(tools=TOOLS, **fields))
+    metrics = await scrape(client)
+    assert all(total(metrics, name) for name in counted)
+    assert not any(total(metrics, name) for name in {"turn_failures", "upstream_errors"} - counted)
+
+
+async def test_a_stream_is_logged_by_how_it_ended(proxy, fake, lines):
+    client = await proxy()
+    fake.script(Script("Hello", fault="end"), Script("Hello", fault="stall"))
+    assert (await client.post(CHAT, json=body(stream=True))).status_code == 200
+    left = asyncio.create_task(client.post(CHAT, json=body(stream=True)))
+    await until(lambda: len(fake.generations) == 2)
+    left.cancel()
+    await until(lambda: len(lines()) == 2)
+    assert [line["status"] for line in lines()] == [502, 499]
+
+
+async def test_nothing_that_a_client_or_model_wrote_reaches_logs_or_metrics(proxy, fake, lines, caplog):
+    client = await proxy(api_key=["hush-key"])
+    client.headers["Authorization"] = "Bearer hush-key"
+    tools = [{"type": "function", "function": {"name": "hush_tool"}}]
+    fake.script("hush", Refusal(400, "hush"), '<tool_call>{"name": "hush_tool", "arguments": hush}</tool_call>')
+    for _ in range(3):
+        await client.post(f"{CHAT}?hush", json=body(text="hush", model="hush", tools=tools, user="hush"))
+    await client.get("/hush")
+    await client.get("/v1/responses/hush")
+    await client.get("/v1/models", headers={"Authorization": "Bearer hush-wrong"})
+    assert [line["status"] for line in lines()] == [200, 400, 422, 404, 404, 401]
+    ours = [JsonFormatter().format(record) for record in caplog.records if record.name != "httpx"]
+    assert "hush" not in "".join(ours) + (await client.get("/metrics")).text
+
+
+async def test_a_fault_of_ours_is_a_500_whose_log_line_quotes_nothing(proxy, monkeypatch, caplog):
+    async def prepare(self, request, headers):
+        raise KeyError(request.messages[0].content)
+
+    monkeypatch.setattr(Gateway, "prepare", prepare)
+    reply = await (await proxy()).post(CHAT, json=body(text="hush"))
+    (line,) = [JsonFormatter().format(record) for record in caplog.records if record.exc_info]
+    assert reply.status_code == 500
+    assert json.loads(line)["id"] in reply.json()["error"]["message"]
+    assert json.loads(line)["exception"] == "KeyError"
+    assert "hush" not in line + reply.text
+
+
+@pytest.mark.parametrize("formatter", [JsonFormatter(), PlainFormatter()])
+def test_a_log_line_cannot_be_broken_or_drive_a_terminal(formatter):
+    record = logging.makeLogRecord({"msg": "a\nb\x1b[2J\x9b\ud83d", "levelname": "INFO", "fields": {"model": "\r"}})
+    assert formatter.format(record).isprintable()
+
+
+async def test_the_manual_lists_every_metric():
+    manual = (ROOT / "docs/operations.md").read_text()
+    families = [*Metrics([]).registry.collect(), *EngineMetrics().registry.collect()]
+    assert len(families) > 20
+    assert [each.name for each in families if f"`{each.name}" not in manual and "_process_" not in each.name] == []
+
+
+def test_the_manual_lists_every_limit_with_its_default():
+    manual = (ROOT / "docs/operations.md").read_text()
+    for name, field in Settings.model_fields.items():
+        if name in Limits.model_fields or name.endswith(("_timeout", "_max_bytes")):
+            assert f"| `{flag_name(name)}` | {Setting(name, field).default} |" in manual

@@ -1,0 +1,66 @@
+import json
+import shutil
+import stat
+
+from click.testing import CliRunner
+
+from proxy.cli import main
+from tests.fakes import Script
+from tests.proxy.server.bodies import CALL, CHAT, TOOLS, body
+
+OUTPUT = f"<think>\nHm.\n</think>\nOne moment.{CALL}"
+
+
+def captures(folder):
+    return [json.loads(path.read_bytes()) for path in sorted(folder.glob("*.capture.json"))]
+
+
+async def test_a_capture_is_private_whole_and_can_be_replayed(proxy, fake, tmp_path):
+    client = await proxy(capture=tmp_path / "new", api_key=["hush"])
+    fake.script(OUTPUT)
+    reply = await client.post(CHAT, json=body(tools=TOOLS), headers={"x-api-key": "hush"})
+    (file,) = (tmp_path / "new").iterdir()
+    assert [stat.S_IMODE(path.stat().st_mode) for path in (file.parent, file)] == [0o700, 0o600]
+    assert reply.headers["X-Request-Id"] in file.name
+    assert "hush" not in file.read_text()
+    (choice,) = captures(file.parent)[0]["choices"]
+    assert choice["attempts"][0]["prompt"] == fake.generations[0].prompt
+    assert "".join(choice["attempts"][0]["pieces"]).startswith(OUTPUT)
+    message = reply.json()["choices"][0]["message"]
+    assert choice["result"] == {
+        "content": message["content"],
+        "reasoning_content": message["reasoning"],
+        "tool_calls": [call["function"] for call in message["tool_calls"]],
+    }
+    shown = CliRunner().invoke(main, ["replay", str(file)], env={"COLUMNS": "200"}).stdout
+    assert 'call: get_weather {"city": "Paris"}' in shown
+
+
+async def test_a_failed_request_is_captured_with_every_generation(proxy, fake, tmp_path):
+    client = await proxy(capture=tmp_path)
+    fake.script("No.")
+    await client.post(CHAT, json=body(tools=TOOLS, tool_choice="required"))
+    (capture,) = captures(tmp_path)
+    assert capture["error"]["status"] == 422
+    assert len(capture["choices"][0]["attempts"]) == len(fake.generations) > 1
+
+
+async def test_the_oldest_captures_make_room_and_other_files_are_left_alone(proxy, fake, tmp_path):
+    (tmp_path / "notes.json").write_text("x" * 10_000)
+    for run in range(2):
+        client = await proxy(capture=tmp_path, capture_max_bytes=2000)
+        for number in range(6):
+            await client.post(CHAT, json=body(), headers={"X-Request-Id": f"{run}-{number}"})
+    fake.script(Script("a" * 2000, per_chunk=500))
+    assert (await client.post(CHAT, json=body())).status_code == 200  # too large to keep
+    kept = [capture["id"] for capture in captures(tmp_path)]
+    assert kept == [f"1-{number}" for number in range(6)][-len(kept) :]
+    assert 1000 < sum(path.stat().st_size for path in tmp_path.glob("*.capture.json")) <= 2000
+    assert (tmp_path / "notes.json").exists()
+
+
+async def test_a_capture_that_cannot_be_saved_does_not_fail_the_request(proxy, tmp_path, caplog):
+    client = await proxy(capture=tmp_path / "gone")
+    shutil.rmtree(tmp_path / "gone")
+    assert (await client.post(CHAT, json=body())).status_code == 200
+    assert "not saved" in caplog.text

@@ -1,0 +1,82 @@
+import asyncio
+import gzip
+import json
+
+import httpx
+import pytest
+
+from tests.fakes import Script
+from tests.proxy.server.bodies import CHAT, MESSAGES, RESPONSES, body, content, events
+from tests.serving import in_process, until
+
+STALL = Script("Hello", fault="stall")
+
+
+async def test_past_the_limit_a_request_is_refused_until_a_place_is_free(proxy, fake):
+    client = await proxy(max_requests=2)
+    fake.script(STALL, STALL, "Hello")
+    running = [asyncio.create_task(client.post(CHAT, json=body())) for _ in range(2)]
+    await until(lambda: len(fake.generations) == 2)
+    refusal = await client.post(CHAT, json=body())
+    assert (refusal.status_code, refusal.headers["Retry-After"]) == (503, "1")
+    assert "--max-requests" in refusal.json()["error"]["message"]
+    assert (await client.get("/readyz")).status_code == 200
+    for request in running:
+        request.cancel()
+    await until(lambda: all(seen.disconnected for seen in fake.generations))
+    assert (await client.post(CHAT, json=body())).status_code == 200
+
+
+@pytest.mark.parametrize("path", [CHAT, "/v1/completions"])
+async def test_a_large_body_is_refused_however_it_is_sent(proxy, fake, path):
+    client, data = await proxy(max_body_bytes=1000), json.dumps(body(text="a" * 2000)).encode()
+
+    async def chunked():
+        yield data
+
+    compressed = {"content": gzip.compress(data), "headers": {"Content-Encoding": "gzip"}}
+    for way in ({"content": data}, {"content": chunked()}, compressed):
+        refusal = await client.post(path, **way)
+        assert (refusal.status_code, refusal.json()["error"]["code"]) == (413, "request_too_large")
+    assert not fake.generations
+
+
+@pytest.mark.parametrize("stream", [True, False])
+@pytest.mark.parametrize("script", [STALL, Script("Hello", delay=60)], ids=["in mid-stream", "before the first token"])
+async def test_a_client_that_leaves_cancels_its_generation(proxy, fake, stream, script):
+    client = await proxy()
+    fake.script(script)
+    request = asyncio.create_task(client.post(CHAT, json=body(stream=stream)))
+    await until(lambda: fake.generations)
+    request.cancel()
+    await until(lambda: fake.generations[0].disconnected)
+
+
+async def shut_down_during(fake, path, request, **settings):
+    """The reply to a request that was running when shutdown began."""
+    async with httpx.AsyncClient(trust_env=False, verify=False) as client:
+        async with in_process(upstream=fake.url, **settings) as url:
+            reply = asyncio.create_task(client.post(url + path, json=request))
+            await until(lambda: fake.generations and fake.generations[0].chunks_sent)
+        return await reply
+
+
+async def test_shutdown_lets_a_stream_finish(fake):
+    fake.script(Script("Hello! How can I help you today?", pause=0.03))
+    reply = await shut_down_during(fake, CHAT, body(stream=True), grace_period=60)
+    assert content(reply.text) == "Hello! How can I help you today?"
+    assert reply.text.endswith("data: [DONE]\n\n")
+
+
+@pytest.mark.parametrize("path", [CHAT, RESPONSES, MESSAGES])
+async def test_a_stream_that_outlasts_the_grace_period_ends_in_an_error_event(fake, path):
+    fake.script(STALL)
+    reply = await shut_down_during(fake, path, body(path, stream=True), grace_period=0.05)
+    assert "shutting down" in json.dumps(events(reply.text)[-1])
+    await fake.disconnect()
+
+
+async def test_an_unstreamed_request_that_outlasts_it_is_told_to_retry(fake):
+    fake.script(STALL)
+    reply = await shut_down_during(fake, CHAT, body(), grace_period=0.05)
+    assert (reply.status_code, reply.headers["Retry-After"]) == (503, "1")
