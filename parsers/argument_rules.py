@@ -16,6 +16,7 @@ _FORMATS = {
     "date": r"\d{4}-(0[1-9]|1[0-2])-(0[1-9]|[12]\d|3[01])",
     "uuid": r"[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}",
 }
+_ALL_VALUES: dict[str, list[object]] = {"null": [None], "boolean": [True, False]}
 _ANY_KEY = "/[A-Za-z_][A-Za-z0-9_]{0,63}/"
 _SINGLE_QUOTED = r"""/'([^'\\\x00-\x1f]|\\['"\\nrt])*'/"""
 _STRING_KEYWORDS = {"pattern", "format", "minLength", "maxLength"}
@@ -118,7 +119,7 @@ class _Literals:
     def _plain(self, node: Json) -> str:
         if node["type"] == "string":
             return self._string(node)
-        if values := node.get("enum") or {"null": [None], "boolean": [True, False]}.get(node["type"]):
+        if values := node.get("enum") or _ALL_VALUES.get(node["type"]):
             written = (write_arguments(self._body, {"_": value}) for value in values)
             return either(self._lark.markup(text[3:-1] if self._quote else text[2:]) for text in written)
         if node["type"] in ("object", "array"):

@@ -8,6 +8,7 @@ from parsers.events import Event
 from parsers.tape import Reading, Tape
 
 _BACKTICKS = re.compile(r"```+|`|\n")
+_JSON_QUOTES = re.compile(r'\\.|"')
 _BEFORE_A_MENTION = frozenset(" \t`'\"“‘(*")
 _AFTER_A_MENTION = frozenset(" \t`'\"”’).,;:!?*")
 _QUOTE_PAIRS = {"`": "`", '"': '"', "'": "'", "“": "”", "‘": "’"}
@@ -25,7 +26,7 @@ class Channel:
         """The whitespace before the markers that were just passed, if no text has come since."""
         self._trims = False
         self._scanned = 0
-        self._in_fence = self._in_span = False
+        self._in_fence = self._in_span = self._is_json = False
 
     def write(self, text: str) -> None:
         if self._flowing and not text[-1].isspace():
@@ -50,6 +51,7 @@ class Channel:
             # The first line keeps its indentation.
             space = text[: -len(text.lstrip())]
             text = text[space.rfind("\n") + 1 :] if "\n" in space else text.lstrip()
+        self._is_json |= not self.started and text.lstrip()[0] in "{["
         self.started, self._before_marker = True, None
         return text
 
@@ -71,8 +73,11 @@ class Channel:
             self._emit(self._kind("".join(self._space)))
 
     def in_code(self) -> bool:
-        """Whether the tape stands inside a Markdown code span or fence."""
-        for ticks in _BACKTICKS.findall(self._tape.since(self._scanned)):
+        """Whether the tape stands inside a Markdown code span or fence, or a string of a JSON answer."""
+        text = self._tape.since(self._scanned)
+        if self._is_json:
+            self._in_span ^= _JSON_QUOTES.findall(text).count('"') % 2 == 1
+        for ticks in () if self._is_json else _BACKTICKS.findall(text):
             self._in_fence ^= len(ticks) > 1
             self._in_span = ticks == "`" and not (self._in_span or self._in_fence)
         self._scanned = self._tape.offset
@@ -86,6 +91,9 @@ class Channel:
 
     def sentence_goes_on(self, marker: str) -> Reading[bool]:
         return (yield from self._after(marker)) in _AFTER_A_MENTION
+
+    def is_followed(self, marker: str) -> Reading[bool]:
+        return bool((yield from self._after(marker)))
 
     def in_quotes(self, marker: str) -> Reading[bool]:
         before = self._tape.behind(2).rjust(2)

@@ -35,7 +35,8 @@ class EnvelopeBody:
     @cached_property
     def keys(self) -> dict[str, object]:
         """Each key with what it holds: `{name}`, None for the arguments, or anything else for a mere label."""
-        return dict(json.loads(f"{self.before}null{self.after}".replace("{index}", "0")))
+        keys = dict(json.loads(f"{self.before}null{self.after}".replace("{index}", "0")))
+        return keys | keys["function"] if isinstance(keys.get("function"), dict) else keys
 
 
 @dataclass(frozen=True)
@@ -64,8 +65,9 @@ class LiteralBody:
 
 @dataclass(frozen=True)
 class PythonBody:
-    """A list of Python calls with keyword arguments."""
+    """Python calls with keyword arguments, in a list unless `listed` is false."""
 
+    listed: bool = True
     kind: Literal["python"] = "python"
 
 

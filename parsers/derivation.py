@@ -59,6 +59,8 @@ def derive_section(rendered: Rendered, spans: tuple[Between, ...], end: str | No
         if isinstance(body, EnvelopeBody):
             body = replace(body, array=Between(array[0][0], array[1][0]))
         return Section(Call(lead[: array[0].start()], body, trail[array[1].end() :]), separator=joint)
+    if isinstance(body, PythonBody):
+        body = PythonBody(listed=False)
     if joint is None:
         return Section(Call(lead, body, trail), separator=None)
     opener = common_suffix(lead, joint).lstrip()

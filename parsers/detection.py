@@ -15,7 +15,7 @@ from parsers.header import HOLE, header
 from parsers.layout import layouts, write_arguments
 from parsers.probes import RESULT, Rendered, probe_template
 from parsers.session import open_session
-from parsers.turns import turn
+from parsers.turns import MARKER, turn
 
 _FALLBACK = FORMATS["hermes"]
 _BY_MODEL_TYPE = {"gpt_oss": "harmony", "deepseek_v32": "deepseek-dsml", "deepseek_v4": "deepseek-dsml"}
@@ -28,35 +28,42 @@ def detect_format(template: str) -> Format | None:
 
 def format_of(rendered: Rendered, clues: Collection[str] = (), model_type: str | None = None) -> Format | None:
     """`clues` are the template's text and the special tokens. They settle only what the probes cannot."""
+    format = None
     if probes.TEXT in turn(rendered, "call", RESULT):
-        return _from_calls(rendered)
-    if model_type in _BY_MODEL_TYPE:
-        return FORMATS[_BY_MODEL_TYPE[model_type]]
-    if "question" not in rendered:
-        return None
-    if probes.DESCRIPTION not in rendered["question"]:
-        return _with_reasoning(_FALLBACK, rendered)
-    return _from_clues("\n".join([rendered["question"], *clues]))
+        format = _from_calls(rendered)
+    elif model_type in _BY_MODEL_TYPE:
+        format = FORMATS[_BY_MODEL_TYPE[model_type]]
+    elif probes.DESCRIPTION in rendered.get("question", ""):
+        format = _from_clues("\n".join([rendered["question"], *clues]))
+    elif "question" in rendered:
+        format = _with_reasoning(_FALLBACK, rendered)
+    return format and fitted(format, rendered)
 
 
-def in_spelling_of(format: Format, rendered: Rendered) -> Format:
-    """The format, with the spelling that the template writes put first."""
-    return next((spelled for spelled in _spellings(format) if _writes(spelled, rendered)), format)
+def fitted(format: Format, rendered: Rendered) -> Format:
+    """The format with the template's own spelling first, and with its end of turn."""
+    format = next((spelled for spelled in spellings(format) if _writes(spelled, rendered)), format)
+    end = end_of_turn(rendered, format.answer or derive_answer(rendered, format.reasoning))
+    is_new = end not in format.ends and not (format.messages and end == format.messages.end)
+    if end and is_new and format.calls and MARKER.fullmatch(end):
+        return replace(format, ends=(*format.ends, end))
+    return format
 
 
 def _from_calls(rendered: Rendered) -> Format | None:
     formats = [_with_reasoning(format, rendered) for format in FORMATS.values() if format.calls]
     readers = [format for format in formats if _reads(format, rendered)]
     for format in readers:
-        if _writes(spelled := in_spelling_of(format, rendered), rendered) or format.messages:
-            return spelled
+        if format.messages or any(_writes(spelled, rendered) for spelled in spellings(format)):
+            return format
     reasoning = formats[0].reasoning
     answer = derive_answer(rendered, reasoning)
     end = end_of_turn(rendered, answer)
     with suppress(ValueError):
         if section := derive_section(rendered, (*reasoning, *filter(None, [answer])), end):
-            known = readers[0].calls if readers else ()
-            derived = Format("derived", calls=(section, *known), reasoning=reasoning, answer=answer, ends=(end or "",))
+            related = readers and _fingerprint(section)
+            base = readers[0] if related else Format("derived", reasoning=reasoning, ends=(end,) if end else ())
+            derived = replace(base, calls=(section, *base.calls), answer=answer)
             if _reads(derived, rendered, repairs={"quoting"}):
                 return derived
     return readers[0] if readers else None
@@ -75,7 +82,7 @@ def _stripped(span: Between) -> tuple[str, str]:
     return span.opener.strip(), span.closer.strip()
 
 
-def _spellings(format: Format) -> Iterator[Format]:
+def spellings(format: Format) -> Iterator[Format]:
     for section in format.calls:
         yield replace(format, calls=(section, *(other for other in format.calls if other is not section)))
 
@@ -87,7 +94,7 @@ def _writes(format: Format, rendered: Rendered) -> bool:
     others = {section.opener.strip() for section in format.calls} - {"", format.calls[0].opener.strip()}
     arguments = write_arguments(format.calls[0].call.body, probes.ARGUMENTS)
     for layout in layouts(format):
-        text = (layout.opening + layout.before + arguments + layout.after + layout.closing).strip()
+        text = (layout.opening + layout.before + arguments + layout.after).strip()
         pattern = r"\w+".join(map(re.escape, HOLE.split(text)[::2]))
         if re.search(pattern, written) and not any(opener in written for opener in others):
             return True
@@ -99,7 +106,7 @@ def _reads(format: Format, rendered: Rendered, repairs: Collection[str] = ()) ->
     for probe in ("call", "two calls"):
         text = turn(rendered, probe, RESULT)
         expected = [(name, probes.ARGUMENTS) for name in probes.NAMES[: text.count(probes.TEXT)]]
-        session, calls = open_session(format, probes.TOOLS), []
+        session, calls = open_session(format, probes.TOOLS), list[object]()
         for event in session.feed(text) + session.finalize("stop"):
             if len(calls) == len(expected):
                 break
@@ -121,7 +128,7 @@ def _from_clues(evidence: str) -> Format | None:
         found = _fingerprint(format.calls[0])
         return len(found) if all(marker in evidence for marker in found) else 0
 
-    best = max((spelled for format in FORMATS.values() for spelled in _spellings(format)), key=weight)
+    best = max((spelled for format in FORMATS.values() for spelled in spellings(format)), key=weight)
     return best if weight(best) else None
 
 

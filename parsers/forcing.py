@@ -51,7 +51,7 @@ def is_whole_json(text: str) -> bool:
 
 
 def _any_envelope(body: EnvelopeBody, tools: Mapping[str, Json]) -> Json:
-    envelopes, definitions = [], {}
+    envelopes, definitions = [], dict[str, Json]()
     for at, (name, parameters) in enumerate(tools.items()):
         arguments = expressible({**parameters, "type": "object"}, prefix=f"t{at}_")
         definitions |= arguments.pop("$defs", {})

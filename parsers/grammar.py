@@ -78,7 +78,8 @@ class _Run:
             head, lead = head.removeprefix(trigger), lark.up_to(trigger)
         more = ""
         if self._demand.parallel and layout.separator is not None:
-            more = f"({lark.markup(layout.separator)} {self._call(layout.before)})*"
+            # As one literal, because the lexer cannot back out of the closing when both begin alike.
+            more = f"{self._call(layout.separator + layout.before)}*"
         return lark.rule(f"{lead} {self._call(head)} {more} {lark.markup(layout.closing)}")
 
     def _call(self, before: str) -> str:

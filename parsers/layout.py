@@ -31,7 +31,7 @@ def layouts(format: Format) -> Iterator[Layout]:
     if isinstance(body, EnvelopeBody):
         before, after, array = body.before, body.after, body.array
     elif isinstance(body, PythonBody):
-        before, after, array = "{name}(", ")", Between("[", "]")
+        before, after, array = "{name}(", ")", Between("[", "]") if body.listed else None
     if array:
         opening, closing = section.opener + call.opener + array.opener, array.closer + call.closer + section.closer
         yield Layout(opening, before, after, section.separator, closing)

@@ -11,7 +11,9 @@ def triggers(call: Call) -> tuple[str, ...]:
     """What a call begins with: its opener or, where it has none, its body's first bracket."""
     if call.opener:
         return tuple(header(opener).trigger for opener in (call.opener, *call.variants))
-    return {EnvelopeBody: ("{", "["), PythonBody: ("[",)}.get(type(call.body), ())
+    if isinstance(call.body, PythonBody):
+        return ("[",) if call.body.listed else ()
+    return ("{", "[") if isinstance(call.body, EnvelopeBody) else ()
 
 
 class Lexicon:

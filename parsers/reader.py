@@ -81,7 +81,8 @@ class TurnReader:
         expected = marker in self.format.ends or (answer and marker in (answer.opener, answer.closer))
         if channel.in_sentence() and (yield from channel.sentence_goes_on(marker)):
             return False
-        if not expected and (channel.in_code() or channel.mentions_markup):
+        goes_on = channel.in_code() and (yield from channel.is_followed(marker))
+        if (goes_on and marker in self.format.ends) or (not expected and (goes_on or channel.mentions_markup)):
             return False
         self.tape.take(marker)
         channel.pass_marker()

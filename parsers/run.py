@@ -91,9 +91,11 @@ class CallRun:
         return True
 
     def _announced(self, call: Call) -> Reading[bool]:
-        if not self._count and (self._wrapper if isinstance(call.body, PythonBody) else not triggers(call)):
-            return bool(self._wrapper or self._recipient)
-        return bool(triggers(call) and (yield from self._tape.next(markers(*triggers(call)))))
+        if isinstance(call.body, PythonBody) and self._wrapper:
+            return True
+        if not triggers(call):
+            return bool(self._recipient) and not self._count
+        return bool((yield from self._tape.next(markers(*triggers(call)))))
 
     def _only_mentioned(self) -> Reading[bool]:
         if not self._wrapper or self._doubt is not Doubt.WORDS_FOLLOW:

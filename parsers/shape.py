@@ -4,7 +4,7 @@ A shape may admit more than the schema does, and never less, so a value that it 
 """
 
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, TypeVar
 from urllib.parse import unquote
 
@@ -72,8 +72,8 @@ class Shape:
 
     @cached_property
     def _items(self) -> list["Shape"]:
-        positions = self._fold(lambda node: len(_tuple_items(node)), max, max)
-        return [self._child("array", lambda node, at=at: _own_item(node, at)) for at in range(positions + 1)]  # type: ignore[misc]
+        positions: int = self._fold(lambda node: len(_tuple_items(node)), _longest, _longest)
+        return [self._child("array", partial(_own_item, index=at)) for at in range(positions + 1)]
 
     def _child(self, kind: str, own: Callable[[Schema], Schema], declared_only: bool = False) -> "Shape":
         def both(parts: list[Schema]) -> Schema:
@@ -155,6 +155,10 @@ def _tuple_items(node: Schema) -> list[Schema]:
 def _own_item(node: Schema, index: int) -> Schema:
     positions = _tuple_items(node)
     return positions[index] if index < len(positions) else _field(node, "items", dict) or True
+
+
+def _longest(lengths: list[int]) -> int:
+    return max(lengths)
 
 
 def _intersection(sets: list[frozenset[str]]) -> frozenset[str]:

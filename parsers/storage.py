@@ -1,5 +1,6 @@
-"""A format as JSON, for captures: a declared one by its name, a derived one in full."""
+"""A format as JSON, for captures: a declared one by its name, any other in full."""
 
+from dataclasses import replace
 from typing import Any
 
 from parsers.declaration import Format
@@ -9,7 +10,10 @@ from parsers.formats import FORMATS, find_format
 def dump_format(format: Format) -> Any:
     from pydantic import TypeAdapter
 
-    return format.name if format.name in FORMATS else TypeAdapter(Format).dump_python(format, mode="json")
+    declared = FORMATS.get(format.name)
+    # Which spelling comes first makes no difference to reading.
+    same = declared and set(format.calls) == set(declared.calls) and replace(format, calls=declared.calls) == declared
+    return format.name if same else TypeAdapter(Format).dump_python(format, mode="json")
 
 
 def load_format(data: Any) -> Format:

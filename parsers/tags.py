@@ -94,7 +94,7 @@ class TagsReader:
         wanted = markers(*own, self._closer, *others)
         possible_end: int | None = None
         held: list[str] = []
-        sink = value.add
+        sink: Sink = value.add
         while marker := (yield from tape.until(wanted, sink)):
             here, bare = tape.offset, marker.strip()
             if not (self._draft.by_id and tape.spelled(marker)):
@@ -108,7 +108,7 @@ class TagsReader:
                         break
                 elif possible_end is None and (yield from self._could_end(marker)):
                     possible_end, sink = here, held.append
-            sink(tape.take(marker))
+            sink(tape.take(marker[0]))
         if possible_end is None or not (marker or tape.finish == "stop") or not tape.reread(possible_end):
             raise Broken
         if not (yield from tape.accept(markers(self._closer))):

@@ -6,11 +6,10 @@ from functools import cached_property
 
 from engine_adapter.contract import Engine, Headers, ModelCard
 from parsers import FORMATS, Format, find_format
-from parsers.derivation import derive_answer, end_of_turn
-from parsers.detection import format_of, in_spelling_of
+from parsers.detection import fitted, format_of
 from parsers.layout import reasoning_span
 from parsers.lexicon import lexicon
-from parsers.probes import THOUGHT, Rendered
+from parsers.probes import THOUGHT
 from proxy.errors import ApiError
 from proxy.prompting.codec import Codec
 from proxy.prompting.files import ModelFiles
@@ -79,7 +78,7 @@ async def discover(
     if files:
         clues += [token.content for token in files.tokenizer.get_added_tokens_decoder().values()]
     if settings.format:
-        found: Format | None = in_spelling_of(find_format(settings.format), rendered)
+        found: Format | None = fitted(find_format(settings.format), rendered)
     else:
         found = await asyncio.to_thread(
             format_of, rendered, clues, card.model_type or (files and files.model_type) or None
@@ -87,7 +86,7 @@ async def discover(
     habits = habits_of(rendered) if renderer else TOOLLESS if card.renders_tools is False else Habits()
     if found is None and (not habits.shows_tools or not engine.abilities.chat):
         habits = replace(habits, shows_tools=False, shows_calls=False)
-    format = _with_end_of_turn(found or FORMATS["hermes"], rendered)
+    format = found or fitted(FORMATS["hermes"], rendered)
 
     cause = _chat_cause(engine, card, renderer, found, settings)
     if cause and (settings.mode == "raw" or not engine.abilities.chat):
@@ -123,14 +122,6 @@ async def _renderer(
     variables = {**card.special_tokens, **(files.special_tokens if files else {}), **settings.chat_template_kwargs}
     without_tools = files.templates.get("default") if files and not template else None
     return await asyncio.to_thread(LocalRenderer.study, source, without_tools, variables)
-
-
-def _with_end_of_turn(format: Format, rendered: Rendered) -> Format:
-    end = end_of_turn(rendered, format.answer or derive_answer(rendered, format.reasoning))
-    closes_a_message = format.messages and end == format.messages.end
-    if not format.calls or not end or end in format.ends or closes_a_message or token_shapes(end) != {end}:
-        return format
-    return replace(format, ends=(*format.ends, end))
 
 
 def _chat_cause(

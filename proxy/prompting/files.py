@@ -29,7 +29,7 @@ class ModelFiles:
 def load_files(source: str, trust_remote_code: bool) -> ModelFiles:
     """Blocks for a second or more."""
     from transformers import AutoTokenizer
-    from transformers.utils import cached_file
+    from transformers.utils.hub import cached_file
 
     def read(name: str) -> dict[str, Any]:
         path = cached_file(source, name, _raise_exceptions_for_missing_entries=False)

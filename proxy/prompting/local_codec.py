@@ -54,12 +54,14 @@ class LocalCodec(Codec):
         return await without_stalling(len(text) * _COST_OF_A_CHARACTER, lambda: self._encode(text, continues))
 
     async def decode(self, tokens: Tokens, headers: Headers) -> str:
+        assert not isinstance(tokens, str)
         size = len(tokens) * _COST_OF_A_CHARACTER
         # The batch call releases the interpreter's lock.
         return str((await without_stalling(size, lambda: self._tokenizer.decode_batch([tokens], False)))[0])
 
     def detokenizer(self, prompt: Sequence[int] | str) -> Detokenizer:
-        return _Stream(self._tokenizer, prompt)
+        assert not isinstance(prompt, str)
+        return _Stream(self._tokenizer, prompt, self.vocabulary.stop_ids)
 
     def _encode(self, text: str, continues: bool) -> list[int]:
         pieces = self._cut(text)
@@ -101,7 +103,7 @@ class LocalCodec(Codec):
         ids = []
         for id in self._ordinary.encode_batch_fast([text.replace(SEAL, "")], add_special_tokens=False)[0].ids:
             # Some vocabularies can merge ordinary pieces into a control token.
-            pieces = self._tokenizer.id_to_token(id) if id in self._control_ids else ""
+            pieces = str(self._tokenizer.id_to_token(id)) if id in self._control_ids else ""
             ids += [each for letter in pieces for each in self._ordinary.encode(letter).ids] or [id]
         return ids
 
@@ -128,8 +130,8 @@ def _without_added_tokens(tokenizer: Tokenizer) -> Tokenizer:
 
 
 class _Stream(Detokenizer):
-    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int] | str) -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], stop_ids: Collection[int]) -> None:
+        self._tokenizer, self._stop_ids = tokenizer, stop_ids
         # The end of the prompt decides whether the first token's leading space is kept.
         context = next((list(prompt[-size:]) for size in (1, 2, 3, 4) if self._whole(prompt[-size:])), [])
         self._next = DecodeStream(context, skip_special_tokens=False).step
@@ -137,6 +139,9 @@ class _Stream(Detokenizer):
 
     def __call__(self, step: Step) -> Iterable[tuple[int, str]]:
         for id in step.ids:
+            if id in self._stop_ids:
+                yield id, ""
+                continue
             text = self._next(self._tokenizer, id)
             if text is None:
                 self._held.append(id)
@@ -150,5 +155,5 @@ class _Stream(Detokenizer):
         really_written = self._tokenizer.encode(text, add_special_tokens=False).ids == self._held
         return text if really_written else text.removesuffix("\ufffd")
 
-    def _whole(self, ids: Sequence[int] | str) -> bool:
+    def _whole(self, ids: Sequence[int]) -> bool:
         return not self._tokenizer.decode(ids, skip_special_tokens=False).endswith("\ufffd")

@@ -13,7 +13,6 @@ from parsers.toolbox import Tools
 
 @dataclass
 class _Parsed:
-    index: int | None
     id: str | None
     name: str = ""
     pieces: list[str] = field(default_factory=list)
@@ -42,12 +41,8 @@ class ParsedCalls:
             call = self._latest.get(piece.index)
             if call is None and not piece.name and self._calls:
                 call = self._calls[-1]
-            if (
-                call is None
-                or (piece.id not in (None, call.id) and piece.name and call.name and not call.pieces)
-                or call.is_followed_by(piece)
-            ):
-                self._calls.append(call := _Parsed(piece.index, piece.id))
+            if call is None or call.is_followed_by(piece):
+                self._calls.append(call := _Parsed(piece.id))
             self._latest[piece.index] = call
             if piece.name and piece.name != call.name:
                 call.name += piece.name

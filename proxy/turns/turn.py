@@ -1,4 +1,4 @@
-"""A turn drives one choice: it reads a generation, generates again where the policy is not met, and says how it ended."""
+"""A turn drives one choice: it reads a generation, generates again where the policy is unmet, and ends it."""
 
 import asyncio
 from contextlib import aclosing, suppress

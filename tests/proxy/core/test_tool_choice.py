@@ -63,7 +63,8 @@ async def test_every_format_recovers_from_prose(tmp_path, format, choice):
             return target.removeprefix(raw.added())
 
         outcome = await raw.ask(thought + answer.opener + "Sunny, I guess.", go_on, tool_choice=choice)
-    assert (outcome.reasoning, outcome.content, outcome.calls) == ("Hm", None, [OSLO])
+    assert (outcome.reasoning, outcome.content) == ("Hm", None)
+    assert [(name, json.loads(arguments)) for name, arguments in outcome.calls] == [("weather", {"city": "Oslo"})]
 
 
 async def test_a_model_that_never_complies_fails_after_a_bounded_number_of_tries(raw):

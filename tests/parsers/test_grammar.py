@@ -1,0 +1,175 @@
+"""A grammar and a reader come from one declaration, and must agree with each other and with the schema."""
+
+import json
+import random
+from functools import cache
+
+import jsonschema
+import numpy
+import pytest
+from llguidance import LLMatcher
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+import parsers
+from engine_adapter.local.vocabulary import Vocabulary
+from parsers.detection import spellings
+from parsers.grammar import Demand, announces_calls, build_grammar
+from parsers.layout import answer_span, write_calls
+from parsers.lexicon import lexicon
+from parsers.schemas import expressible
+from proxy.prompting.server_codec import token_shapes
+from tests.parsers.support import decoded
+
+SPELLINGS = [
+    pytest.param(spelled, id=f"{format.name}-{at}")
+    for format in parsers.FORMATS.values()
+    for at, spelled in enumerate(spellings(format))
+    if not (format.name == "qwen-xml" and at)
+]
+NODE = {
+    "type": "object",
+    "properties": {"label": {"type": "string"}, "children": {"type": "array", "items": {"$ref": "#/$defs/Node"}}},
+    "required": ["label"],
+}
+SCHEMAS = {
+    "plant": {
+        "type": "object",
+        "properties": {
+            "bed": {"type": "string", "enum": ["north", "07"]},
+            "code": {"type": "string", "pattern": "^[A-Z]{2}-\\d+$"},
+            "count": {"type": "integer", "minimum": 1, "maximum": 50},
+            "note": {"anyOf": [{"type": "string", "maxLength": 12}, {"type": "null"}]},
+            "point": {"type": "array", "prefixItems": [{"type": "number"}, {"type": "boolean"}], "items": False},
+        },
+        "required": ["bed", "count"],
+    },
+    "plant_tree": {"type": "object", "properties": {"root": {"$ref": "#/$defs/Node"}}, "$defs": {"Node": NODE}},
+    "label": {"type": "object", "additionalProperties": {"oneOf": [{"type": "integer"}, {"const": True}]}},
+    "ping": {"type": "object", "properties": {}, "additionalProperties": False},
+}
+TOOLS = [{"type": "function", "function": {"name": name, "parameters": schema}} for name, schema in SCHEMAS.items()]
+
+
+class Speller:
+    """A vocabulary of bytes and, if asked, the format's markers."""
+
+    def __init__(self, format, markers_are_tokens):
+        self.format = format
+        alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+        self.tokenizer = Tokenizer(models.BPE({letter: id for id, letter in enumerate(alphabet)}, []))
+        self.tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+        self.tokenizer.decoder = decoders.ByteLevel()
+        shapes = {shape for text in lexicon(format).texts for shape in token_shapes(text) if markers_are_tokens}
+        tokens = sorted(shape for shape in shapes if not any(other != shape and other in shape for other in shapes))
+        self.tokenizer.add_special_tokens(tokens)
+        self.ids = {token: self.tokenizer.token_to_id(token) for token in tokens}
+        self.size = self.tokenizer.get_vocab_size()
+        self.guidance = Vocabulary(self.tokenizer, self.size).for_grammars
+
+    def matcher(self, demand):
+        matcher = LLMatcher(self.guidance, build_grammar(self.format, demand, self.ids), log_level=0)
+        assert not matcher.get_error()
+        return matcher
+
+    def accepts(self, demand, text):
+        matcher = self.matcher(demand)
+        return matcher.consume_tokens(self.tokenizer.encode(text).ids) and matcher.is_accepting()
+
+    def walk(self, matcher, rng):
+        """Random tokens, with a pull toward whatever ends a value. None if the walk gets too long."""
+        ids = []
+        while len(ids) < 600:
+            bits = numpy.unpackbits(numpy.frombuffer(matcher.compute_bitmask(), numpy.uint8), bitorder="little")
+            allowed = numpy.flatnonzero(bits[: self.size]).tolist()
+            if matcher.is_accepting() and (not allowed or rng.random() < 0.7):
+                return self.tokenizer.decode(ids, skip_special_tokens=False)
+            exit = self.tokenizer.encode(rng.choice(self.exits)).ids
+            leaves = len(allowed) > 8 and rng.random() < 0.3 and matcher.validate_tokens(exit) == len(exit)
+            step = exit if leaves else [rng.choice(allowed)]
+            assert matcher.consume_tokens(step), matcher.get_error()
+            ids += step
+        return None
+
+    @property
+    def exits(self):
+        body = self.format.calls[0].call.body
+        quote = getattr(body, "quote", None)
+        return ['"', "'", ":", "=", getattr(body, "closer", "]"), quote if isinstance(quote, str) else "}"]
+
+
+speller = cache(Speller)
+
+
+def check_walks(format, markers_are_tokens, count=15):
+    words, rng = speller(format, markers_are_tokens), random.Random(5)
+    start = words.matcher(Demand(SCHEMAS))
+    texts = [text for _ in range(count) if (text := words.walk(start.deep_copy(), rng))]
+    assert len(texts) > count // 3
+    for text in texts:
+        session = parsers.open_session(format, TOOLS)
+        message = decoded(parsers.collect(session.feed(text) + session.finalize("stop")))
+        assert message["tool_calls"] and not message["content"], text
+        for call in message["tool_calls"]:
+            jsonschema.validate(call["arguments"], SCHEMAS[call["name"]])
+
+
+@pytest.mark.parametrize("markers_are_tokens", [True, False], ids=["tokens", "text"])
+@pytest.mark.parametrize("format", SPELLINGS)
+def test_a_random_walk_reads_back_as_valid_calls(format, markers_are_tokens):
+    check_walks(format, markers_are_tokens)
+
+
+@pytest.mark.parametrize("format", SPELLINGS)
+def test_it_takes_what_is_demanded_and_nothing_else(format):
+    words, answer = speller(format, True), answer_span(format)
+    lead = (answer.opener + answer.closer) * format.always_answers
+    good = ("plant", {"bed": "07", "code": "AB-1", "count": 3, "note": "a </b> 'c'", "point": [1.5, True]})
+    one, two = (lead + write_calls(format, calls) for calls in ([good], [good, ("ping", {})]))
+    one, prose = one.removesuffix("<|call|>"), answer.opener + "No need." + answer.closer
+    assert words.accepts(Demand(SCHEMAS), one)
+    assert words.accepts(Demand(SCHEMAS), two) == (format.calls[0].separator is not None)
+    assert not words.accepts(Demand(SCHEMAS, parallel=False), two)
+    assert not words.accepts(Demand({"ping": SCHEMAS["ping"]}), one)
+    assert not words.accepts(Demand(SCHEMAS), one.replace("3", "300"))
+    assert not words.accepts(Demand(SCHEMAS), prose)
+    assert not words.accepts(Demand(SCHEMAS), "")
+
+    either = Demand(SCHEMAS, answer_schema={"type": "array"})
+    assert words.accepts(either, one) and words.accepts(either, answer.opener + "[1, 2]" + answer.closer)
+    assert not words.accepts(either, prose)
+    if announces_calls(format):
+        free = Demand(SCHEMAS, prose=True)
+        assert words.accepts(free, prose) and words.accepts(free, one)
+        assert not words.accepts(free, one.replace("3", "300"))
+
+
+@pytest.mark.parametrize("markers_are_tokens", [True, False])
+def test_under_auto_a_call_is_constrained_from_its_opener(markers_are_tokens):
+    hermes = parsers.FORMATS["hermes"]
+    words, demand = speller(hermes, markers_are_tokens), Demand(SCHEMAS, prose=True)
+    assert words.accepts(demand, "One <b>moment</b>.\n" + write_calls(hermes, [("ping", {})]))
+    assert not words.accepts(demand, "One moment.\n" + write_calls(hermes, [("ping", {"a": 1})]))
+
+
+def test_whitespace_is_bounded():
+    hermes = parsers.FORMATS["hermes"]
+    words, text = speller(hermes, True), write_calls(hermes, [("label", {"a": 1, "b": 2})])
+    assert words.accepts(Demand(SCHEMAS), "\n\n" + text.replace('1, "b": 2', '1,"b":2'))
+    assert not words.accepts(Demand(SCHEMAS), text.replace("1, ", "1,  "))
+    assert not words.accepts(Demand(SCHEMAS), "\n" * 9 + text)
+
+
+def test_what_a_grammar_cannot_express_is_given_up_alone():
+    properties = {
+        "odd": {"type": "string", "pattern": "^(?!x)", "maxLength": 5},
+        "code": {"type": "string", "pattern": "^a+$", "not": {"const": "aa"}},
+        "pair": {"type": "array", "items": [{"type": "integer"}], "additionalItems": False, "uniqueItems": True},
+        "pattern": {"$ref": "#/properties/code"},
+    }
+    kept = expressible({"type": "object", "properties": properties})
+    assert json.loads(json.dumps(kept["properties"])) == {
+        "odd": {"type": "string", "maxLength": 5},
+        "code": {"type": "string", "pattern": "^a+$"},
+        "pair": {"type": "array", "items": False, "prefixItems": [{"type": "integer"}]},
+        "pattern": {"$ref": "#/$defs/d0"},
+    }

@@ -1,0 +1,373 @@
+"""One example of each rule, read whole and at every cut. The examples are model-written."""
+
+import json
+
+import pytest
+
+import parsers
+from parsers.events import Damaged, Note
+from tests.parsers.support import decoded, events_of, parse_every_way, tool
+
+TOOLS = [
+    tool("save", ["path"], path="string", body="string"),
+    tool("water", ["zone"], zone="string", minutes="integer", pulse="boolean", beds="array", note=["string", "null"]),
+    tool("ping"),
+]
+PING, SAVE = ("ping", {}), ("save", {"path": "a"})
+HERMES = '<tool_call>\n{"name": "save", "arguments": {"path": "a"}}\n</tool_call>'
+QWEN = "<tool_call>\n<function=save>\n<parameter=path>\na\n</parameter>\n</function>\n</tool_call>"
+ATEM = '<atem:function_calls>\n<atem:invoke name="ping">\n</atem:invoke>\n</atem:function_calls>'
+THINKING, START = "<think>\n", "<|start|>assistant"
+BEGIN, END, OPEN, SEP, CLOSE = (
+    f"<｜tool▁{word}｜>" for word in ("calls▁begin", "calls▁end", "call▁begin", "sep", "call▁end")
+)
+SAME = object()
+
+
+def case(format, text, *calls, content=None, reasoning=None, prompt="", finish="stop", tools=TOOLS):
+    expected = {
+        "content": text if content is SAME else content,
+        "reasoning_content": text if reasoning is SAME else reasoning,
+        "tool_calls": [{"name": name, "arguments": arguments} for name, arguments in calls],
+    }
+    return pytest.param(format, text, tools, prompt, finish, expected, id=f"{format}:{text[:70]!a}")
+
+
+def qwen(body, name="save"):
+    return f"<tool_call>\n<function={name}>\n{body}</function>\n</tool_call>"
+
+
+def hermes(arguments, name="water"):
+    return f'<tool_call>\n{{"name": "{name}", "arguments": {arguments}}}\n</tool_call>'
+
+
+ROUTING = [
+    case("hermes", "  indented\n\nand trailing\n", content=SAME),
+    case("hermes", "Hm\n</think>\n\n    code", content="    code", reasoning="Hm", prompt=THINKING),
+    case("hermes", "<think>\nHm</think>Yes", content="Yes", reasoning="Hm", prompt=THINKING),
+    case("hermes", "\n\nYes", content="Yes", prompt="<think></think>"),
+    case("hermes", "Yes", content="Yes", prompt="user: what is <think>\nassistant:"),
+    case("hermes", f"Before.\n{HERMES}\n{HERMES}\nAfter.", SAVE, SAVE, content="Before.\n\nAfter."),
+    case("none", f" <think>{HERMES}\n", content=SAME),
+    case(
+        "harmony",
+        "Hm<|end|>" + START + "<|channel|>final<|message|>Yes<|return|>",
+        content="Yes",
+        reasoning="Hm",
+        prompt=START + "<|channel|>analysis<|message|>",
+    ),
+    case("harmony", "<|channel|>analysis<|message|>Hm<|channel|>final<|message|>Yes", content="Yes", reasoning="Hm"),
+    case("harmony", f"<|channel|>analysis<|message|>A<|end|>{START}<|channel|>analysis<|message|>B", reasoning="A\nB"),
+    case("harmony", '<|channel|>final <|constrain|>json<|message|>{"a": 1}', content='{"a": 1}'),
+    case("harmony", "Plain words to=nobody.", content=SAME, prompt=START),
+    case("harmony", '<|channel|>analysis to=browser.search<|message|>{"q": 1}<|call|>'),
+    case("harmony", "<|channel|>commentary to=ping<|message|>{}", PING),
+    case("harmony", "<|channel|>commentary to=functions.other<|message|>{}", ("other", {})),
+    case("harmony", "<|channel|>commentary to=functions.ping <|constrain|>json<|message|>", PING),
+    case("harmony", f"<|channel|>analysis<|message|>Hm<|end|>{START}<|chan", reasoning="Hm", finish="length"),
+    case("onyx", " to=self<|message|>Hm to=user<|message|>Yes<|eot|>", content="Yes", reasoning="Hm", prompt=START),
+    case("onyx", f" to=user<|message|>Wait.<|eom|>{START} to=ping<|message|>{ATEM}<|eot|>", PING, content="Wait."),
+    case("onyx", f"to=ping.ping<|message|>{ATEM.replace('ping', 'ping.ping')}", PING),
+    case("onyx", " to=sel", finish="length", prompt=START),
+    case("kimi-k3", "Hm<|open|>response<|sep|>Yes", content="Yes", reasoning="Hm", prompt="<|open|>think<|sep|>"),
+]
+
+DRAFTS = [
+    case("hermes", f"Hm\n{HERMES}\n{HERMES}\n<|im_end|>", SAVE, SAVE, reasoning="Hm", prompt=THINKING),
+    case("hermes", f"Hm\n{HERMES}", reasoning=SAME, prompt=THINKING, finish="length"),
+    case("hermes", f"Hm\n{HERMES[:40]}", reasoning=SAME, prompt=THINKING, finish="length"),
+    case("hermes", f"Hm\n{HERMES}\n</think>", reasoning=f"Hm\n{HERMES}", prompt=THINKING),
+    case("hermes", f"{HERMES} no.\n{hermes('{}', 'ping')}", PING, reasoning=f"{HERMES} no.", prompt=THINKING),
+    case(
+        "hermes",
+        "Hm " + hermes('{"zone": "</think>"}'),
+        ("water", {"zone": "</think>"}),
+        reasoning="Hm",
+        prompt=THINKING,
+    ),
+    case(
+        "qwen-xml", f"Try {QWEN[:45]} no.\n</think>\n\n{QWEN}", SAVE, reasoning=f"Try {QWEN[:45]} no.", prompt=THINKING
+    ),
+    case(
+        "qwen-xml",
+        f"Try {QWEN[:45]} no.\n</think>\n\nYes",
+        content="Yes",
+        reasoning=f"Try {QWEN[:45]} no.",
+        prompt=THINKING,
+    ),
+    case(
+        "deepseek-v31", f"Use {BEGIN} here.</think>Yes", content="Yes", reasoning=f"Use {BEGIN} here.", prompt="<think>"
+    ),
+    case("mistral", "[THINK]Hm[TOOL_CALLS]ping[ARGS]{}", PING, reasoning="Hm"),
+    case("gemma4", "<|channel>thought\nHm<|tool_call>call:ping{}<tool_call|>", PING, reasoning="Hm"),
+    case("onyx", f" to=self<|message|>Hm\n{ATEM}", PING, reasoning="Hm"),
+    case(
+        "onyx",
+        f" to=self<|message|>Hm\n{ATEM}\nNo.<|eom|>{START}<|message|>Yes",
+        content="Yes",
+        reasoning=f"Hm\n{ATEM}\nNo.",
+    ),
+    case(
+        "onyx",
+        f" to=self<|message|>Hm to=ping<|message|>{ATEM}<|eom|>{START} to=ping<|message|>{ATEM}",
+        PING,
+        PING,
+        reasoning="Hm",
+    ),
+    case(
+        "harmony",
+        f"<|channel|>analysis<|message|>Hm{START} to=functions.ping<|channel|>commentary<|message|>{{}}",
+        PING,
+        reasoning="Hm",
+    ),
+]
+
+QUOTED = [
+    case("hermes", "Wrap it in <tool_call> and </tool_call>, like so.", content=SAME),
+    case("hermes", "The tag is <tool_call>", content=SAME),
+    case("hermes", "<tool_call> is the opening tag.", content=SAME),
+    case("hermes", "Use `<think>` and `</think>`.", content=SAME),
+    case("hermes", "Models write <think>thoughts</think> first.", content=SAME),
+    case(
+        "hermes",
+        "End with `</think>` then.\n</think>Yes",
+        content="Yes",
+        reasoning="End with `</think>` then.",
+        prompt=THINKING,
+    ),
+    case("hermes", "Run `ls`</think>`ls` lists.", content="`ls` lists.", reasoning="Run `ls`", prompt=THINKING),
+    case("hermes", f"Like this:\n```xml\n{HERMES}\n```\nSee?", content=SAME),
+    case("hermes", f"```\nls\n```\n{HERMES} Done.", SAVE, content="```\nls\n```\n Done."),
+    case("hermes", f"A stray ` tick {HERMES}", SAVE, content="A stray ` tick"),
+    case("hermes", f"The <tool_call> tag starts one.\n{HERMES}", SAVE, content="The <tool_call> tag starts one."),
+    case("hermes", '{"tag": "a</think>b"}', content=SAME),
+    case("hermes", HERMES, content=SAME, tools=[]),
+    case("glm", "Calls go between <tool_call> and </tool_call> tags.", content=SAME),
+    case("qwen-xml", "Write <function=name> and then <parameter=key> lines.", content=SAME),
+    case("mistral", "The [TOOL_CALLS] token comes first.", content=SAME),
+    case("kimi-k2", "It opens with <|tool_calls_section_begin|> always.", content=SAME),
+    case(
+        "harmony",
+        "<|channel|>final<|message|>It uses <|channel|> and <|message|> tokens.",
+        content="It uses <|channel|> and <|message|> tokens.",
+    ),
+]
+
+STRAYS = [
+    case("hermes", "Yes.</think>", content="Yes."),
+    case("hermes", f"{HERMES}\n</tool_call>", SAVE),
+    case("hermes", f"{HERMES}\n<tool_c", SAVE, finish="length"),
+    case("hermes", "Almost <tool_c", content=SAME, finish="length"),
+    case("hermes", "Wait.\n<tool_call>", content="Wait.", finish="length"),
+    case("hermes", "<tool_call>\n" + HERMES, SAVE),
+    case("qwen-xml", f"{QWEN}\n</function>\n</tool_call>", SAVE),
+    case("minimax", "Yes.\n</minimax:tool_call>", content="Yes."),
+    case("deepseek-v31", f"{BEGIN}{OPEN}ping{SEP}{{}}{CLOSE} and {OPEN}ping{SEP}{{}}{CLOSE}{END}", PING, PING),
+    case("deepseek-v31", f"{BEGIN}{OPEN}ping{SEP}{{}}{CLOSE}That is all.", PING, content="That is all."),
+    case("deepseek-v31", f"Yes.{END}", content="Yes."),
+    case("deepseek-v31", f"Wait.{BEGIN}", content="Wait.", finish="length"),
+    case("qwen-xml", QWEN.removesuffix("</tool_call>") + "Next:\n" + QWEN, SAVE, SAVE, content="Next:"),
+]
+
+REPAIRS = [
+    case(
+        "hermes",
+        "<tool_call>{'name': 'water', 'arguments': {'zone': 'it\\'s', 'pulse': True}}</tool_call>",
+        ("water", {"zone": "it's", "pulse": True}),
+    ),
+    case("hermes", hermes('{zone: "a\nb"}'), ("water", {"zone": "a\nb"})),
+    case("hermes", hermes('"{\\"zone\\": \\"a\\"}"'), ("water", {"zone": "a"})),
+    case(
+        "hermes",
+        hermes('{"zone": 3.10, "minutes": "3", "pulse": "True", "beds": "[1]", "note": "null"}'),
+        ("water", {"zone": "3.10", "minutes": 3, "pulse": True, "beds": [1], "note": "null"}),
+    ),
+    case(
+        "hermes",
+        hermes('{"zone": "a", "minutes": "03", "beds": "[1"}'),
+        ("water", {"zone": "a", "minutes": "03", "beds": "[1"}),
+    ),
+    case(
+        "hermes", '<tool_call>{"arguments": {"minutes": "3"}, "name": "water"}</tool_call>', ("water", {"minutes": 3})
+    ),
+    case("hermes", '<tool_call>{"name": "ping"}</tool_call>', PING),
+    case("hermes", hermes("null", "ping"), PING),
+    case("hermes", hermes("{}", "functions.Ping"), PING),
+    case("hermes", hermes("{}", "unheard_of"), ("unheard_of", {})),
+    case("hermes", '<tool_call>[{"name": "ping", "arguments": {}}, {"name": "ping"}]</tool_call>', PING, PING),
+    case("hermes", '<tool_call>\n{"name": "ping"}\n{"name": "ping"}\n</tool_call>', PING, PING),
+    case("hermes", HERMES.removesuffix("</tool_call>") + HERMES, SAVE, SAVE),
+    case("hermes", HERMES.removesuffix("</tool_call>"), finish="length"),
+    case("hermes", '<tool_call>[{"name": "ping"}, {"name": "sa', PING, finish="length"),
+    case("qwen-xml", HERMES, SAVE),
+    case("qwen-xml", "<tool_call>\n<function=save>\n<parameter=path>\na\n</parameter>", SAVE),
+    case(
+        "qwen-xml",
+        qwen("<parameter=path>\na</parameter>\n<parameter=body>\nb</parameter>\n"),
+        ("save", {"path": "a", "body": "b"}),
+    ),
+    case("qwen-xml", qwen("<parameter=path>\na\n") + "\n" + QWEN, SAVE, SAVE),
+    case("qwen-xml", qwen("<parameter=path>\na\n</parameter>\n</parameter>\n"), SAVE),
+    case("qwen-xml", qwen("<parameter=path>\n<parameter=path>\na\n</parameter>\n"), SAVE),
+    case("qwen-xml", qwen('<parameter="path">\na\n</parameter>\n', '"save"'), SAVE),
+    case(
+        "qwen-xml",
+        qwen("<parameter=path>\n</parameter>\n<parameter=body>\n\n</parameter>\n"),
+        ("save", {"path": "", "body": ""}),
+    ),
+    case(
+        "qwen-xml",
+        qwen(
+            "<parameter=zone>\nNone\n</parameter>\n<parameter=note>\nNone\n</parameter>\n<parameter=beds>\n['a', None]\n</parameter>\n<parameter=minutes>\nsoon\n</parameter>\n",
+            "water",
+        ),
+        ("water", {"zone": "None", "note": None, "beds": ["a", None], "minutes": "soon"}),
+    ),
+    case("glm", "<tool_call>save<arg_key>path<arg_value>a</arg_value></tool_call>", SAVE),
+    case("glm", "<tool_call>save\npath</arg_key>\n<arg_value>a</arg_value>\n</tool_call>", SAVE),
+    case(
+        "glm",
+        "<tool_call>save<arg_key><arg_key>path</arg_key><arg_value><arg_value>a</arg_value></arg_value></tool_call>",
+        SAVE,
+    ),
+    case(
+        "glm",
+        "<tool_call>save\n<arg_key>path</arg_key>\n<arg_value>a\n<arg_key>body</arg_key>\n<arg_value>b</arg_value>\n</tool_call>",
+        ("save", {"path": "a", "body": "b"}),
+    ),
+    case("glm", '<tool_call>save{"path": "a"}</tool_call>', SAVE),
+    case("minimax", "<invoke name='save'><parameter name=path>a</parameter></invoke>", SAVE),
+    case(
+        "deepseek-dsml",
+        '<｜DSML｜invoke name="water"><｜DSML｜parameter name="zone" string="false">12</｜DSML｜parameter><｜DSML｜parameter name="minutes" string="true">5</｜DSML｜parameter><｜DSML｜parameter name="note" string="true">null</｜DSML｜parameter></｜DSML｜invoke>',
+        ("water", {"zone": "12", "minutes": 5, "note": "null"}),
+    ),
+    case("deepseek-v3", f'{BEGIN}{OPEN}function{SEP}save\n{{"path": "a"}}{CLOSE}{END}', SAVE),
+    case("kimi-k2", "<|tool_call_begin|>functions.ping:0<|tool_call_argument_begin|><|tool_call_end|>", PING),
+    case("mistral", '[TOOL_CALLS]save{"path": "a"} Saved.', SAVE, content="Saved."),
+    case("harmony", "<|channel|>commentary to=functions.pingcommentary<|message|>{}", PING),
+    case(
+        "gemma4",
+        "<|tool_call>call:water{zone:north bed,minutes:<|\"|>3<|\"|>,note:'a'}<tool_call|>",
+        ("water", {"zone": "north bed", "minutes": 3, "note": "a"}),
+    ),
+]
+
+VALUES = [
+    case(
+        "qwen-xml",
+        qwen("<parameter=body>\nx\n<parameter=path>\ny\n</parameter>\n<parameter=path>\na\n</parameter>\n"),
+        ("save", {"body": "x\n<parameter=path>\ny", "path": "a"}),
+    ),
+    case(
+        "qwen-xml",
+        qwen("<parameter=path>\nx\n</function>\n</tool_call>\ny\n</parameter>\n"),
+        ("save", {"path": "x\n</function>\n</tool_call>\ny"}),
+    ),
+    case(
+        "qwen-xml",
+        qwen("<parameter=path>\nx\n<parameter=other>\ny\n</parameter>\n"),
+        ("save", {"path": "x\n<parameter=other>\ny"}),
+    ),
+    case(
+        "minimax",
+        '<invoke name="save"><parameter name="path"></invoke></think>\n</parameter></invoke>',
+        ("save", {"path": "</invoke></think>\n"}),
+    ),
+    case(
+        "pythonic",
+        "[water(zone='''a\n'b''', minutes=1_000, beds=(1, .5, +2,), pulse=true, note=None,)]",
+        ("water", {"zone": "a\n'b", "minutes": 1000, "beds": [1, 0.5, 2], "pulse": True, "note": None}),
+    ),
+    case(
+        "pythonic",
+        r"[save(path='\x41\u00e9\d', from='it's', max-size={1: 2})]",
+        ("save", {"path": "Aé\\d", "from": "it's", "max-size": {"1": 2}}),
+    ),
+    case("pythonic", "[save(path=r'C:\\new', body='a' \"b\")]", ("save", {"path": "C:\\new", "body": "ab"})),
+    case(
+        "hermes",
+        hermes('{"minutes": 123456789012345678901234567890, "zone": "\\ud83d"}'),
+        ("water", {"minutes": 123456789012345678901234567890, "zone": "\ud83d"}),
+    ),
+]
+
+BARE = [
+    case("pythonic", "Sure: [ping()] and [1, 2]", PING, content="Sure:  and [1, 2]"),
+    case("pythonic", "[print(x=1)]", content=SAME),
+    case("pythonic", "[ping(), save(path='a')", finish="length"),
+    case("pythonic", "[see](link) and [pi", content=SAME, finish="length"),
+    case("pythonic", "<|python_start|>[other()]<|python_end|>", ("other", {})),
+    case("llama-json", '{"name": "Ada", "parameters": {}}', content=SAME),
+    case("llama-json", '{"name": "save", "description": "Saves."}', content=SAME),
+    case("llama-json", '[{"name": "ping", "parameters": {}}]\n{"name": "ping"}; done', PING, PING, content="; done"),
+    case("llama-json", 'So:\n```json\n{"name": "ping", "parameters": {}}\n```', content=SAME),
+    case("llama-json", '{"name": "save", "parameters": {"path": "a', finish="length"),
+    case("llama-json", '{"name": "ping", "parameters": {}}', content=SAME, tools=None),
+    case("llama-json", '<|python_tag|>{"name": "ping", "parameters": {}}', PING, tools=None),
+]
+
+DAMAGED = [
+    case("hermes", hermes('{"zone": "a"'), content=SAME),
+    case("hermes", hermes('{"zone": "a"}}'), content=SAME),
+    case("hermes", '<tool_call>{"name": "save", "path": "a"}</tool_call>', content=SAME),
+    case("hermes", '<tool_call>{"name": "other", "arguments": {}}', content=SAME),
+    case("hermes", hermes('{"zone": "a}') + "\n" + HERMES, SAVE, content=hermes('{"zone": "a}')),
+    case("hermes", hermes("[" * 500), content=SAME),
+    case("qwen-xml", "<tool_call>\n<function=save>\n<parameter=path>\nhalf", content=SAME),
+    case("qwen-xml", "<tool_call>\n<function=save>\n", content=SAME),
+    case(
+        "glm",
+        "<tool_call>save<arg_key>path</arg_key><arg_value>a</arg_value><arg_key>path</arg_key><arg_value>b</arg_value></tool_call>",
+        content=SAME,
+    ),
+    case("pythonic", "[save('a')]", content=SAME),
+    case(
+        "mistral",
+        '[TOOL_CALLS]save[ARGS]{"path": "a"[TOOL_CALLS]ping[ARGS]{}',
+        PING,
+        content='[TOOL_CALLS]save[ARGS]{"path": "a"',
+    ),
+    case("deepseek-v31", f"{BEGIN}ping{SEP}{{}}{CLOSE}{END}", content=f"{BEGIN}ping{SEP}{{}}{CLOSE}"),
+]
+
+
+@pytest.mark.parametrize(
+    ("format", "text", "tools", "prompt", "finish", "expected"),
+    [*ROUTING, *DRAFTS, *QUOTED, *STRAYS, *REPAIRS, *VALUES, *BARE, *DAMAGED],
+)
+def test_rule(format, text, tools, prompt, finish, expected):
+    result = decoded(parse_every_way(format, text, tools, prompt, finish))
+    assert json.dumps(result, sort_keys=True) == json.dumps(expected, sort_keys=True)
+
+
+@pytest.mark.parametrize(("format", "text", "tools", "prompt", "finish", "expected"), [*QUOTED, *BARE, *DAMAGED])
+def test_only_a_damaged_call_is_reported_as_one(format, text, tools, prompt, finish, expected):
+    reported = any(isinstance(event, Damaged) for event in events_of(format, [text], tools, prompt, finish))
+    assert reported == any(text == each.values[1] for each in DAMAGED)
+
+
+def test_valid_arguments_keep_the_models_own_characters():
+    arguments = '{ "zone" :"\\u00e9\\/",\n"minutes":1.0E0 }'
+    assert parse_every_way("hermes", hermes(arguments), TOOLS)["tool_calls"][0]["arguments"] == arguments
+
+
+def test_repairs_and_losses_are_counted():
+    text = hermes("{'minutes': '3'}", "Water") + "</think>" + HERMES[:30]
+    notes = [event for event in events_of("hermes", [text], TOOLS, finish="length") if isinstance(event, Note)]
+    kinds = ["garbled_name", "quoting", "value_type", "stray_marker", "cut_off_call"]
+    assert notes == [Note(kind, dropped=kind == "cut_off_call") for kind in kinds]
+
+
+def test_tokens_after_the_stop_token_are_not_recorded():
+    session = parsers.open_session("hermes", TOOLS, vocabulary=parsers.Vocabulary(stop_ids={2}))
+    verdicts = [session.feed_token(id, text) for id, text in [(5, "Hi <"), (2, "<|im_end|>"), (6, "more")]]
+    assert [(each.is_stop, each.record_token) for each in verdicts] == [(False, True), (True, True), (True, False)]
+    events = [event for each in verdicts for event in each.events] + session.finalize("stop")
+    assert parsers.collect(events)["content"] == "Hi <"
+
+
+def test_names_are_checked():
+    assert parsers.find_format("muse-spark").name == "onyx"
+    with pytest.raises(ValueError, match="choose from hermes"):
+        parsers.open_session("hermez")

@@ -1,0 +1,216 @@
+"""Detection and derivation: render a turn through a template, and read the same calls back."""
+
+import json
+
+import pytest
+
+import parsers
+from parsers import probes, turns
+from parsers.detection import format_of
+from parsers.grammar import Demand
+from parsers.template import render_template
+from tests.outside import SHARED, shared_text
+from tests.parsers.support import cuts, decoded, parse, tool
+from tests.parsers.test_grammar import check_walks, speller
+
+DECLARED = {
+    "GLM": "glm",
+    "LFM2.5-8B": "pythonic",
+    "MiniMax": "minimax",
+    "istral": "mistral",
+    "Nemotron": "qwen-xml",
+    "Qwen3-Coder": "qwen-xml",
+    "Qwen3.5": "qwen-xml",
+    "qwen36": "qwen-xml",
+    "R1-Distill": "deepseek-v3",
+    "V3.1": "deepseek-v31",
+    "V3.2": "deepseek-dsml",
+    "gemma-4": "gemma4",
+    "Llama-3.3": "llama-json",
+    "Kimi": "kimi-k2",
+    "gpt-oss": "harmony",
+    "onyx": "onyx",
+    "Apertus": "derived",
+    "Cohere": "derived",
+    "minicpm5": "derived",
+    "phi4_mini": "derived",
+    "LFM2": None,
+}
+REAL = [path.name for path in sorted(SHARED.glob("templates/*.jinja"))] or ["any.jinja"]
+TOOLS = [
+    tool(
+        "write_file", ["body"], body="string", code="string", dry="boolean", lines="array", meta="object", size="number"
+    ),
+    tool("ping"),
+]
+TOOLS[0]["function"]["parameters"]["properties"]["lines"]["items"] = {"type": "string"}
+for schema in TOOLS[0]["function"]["parameters"]["properties"].values():
+    schema["description"] = "A value."
+ARGUMENTS = {
+    "body": '  if a < b & "c":\n\tgo(é, 🦩)  # it\'s {fine} [1]\n',
+    "code": "007",
+    "dry": False,
+    "lines": ["x", "y z"],
+    "meta": {"deep": {"k": [1, True]}},
+    "size": -2.5,
+}
+CALLS = [{"name": "write_file", "arguments": ARGUMENTS}, {"name": "ping", "arguments": {}}]
+
+
+def assistant_turn(source, calls, format):
+    """What the template writes for these calls, up to the end of the last one."""
+    style, rendered = probes.probe_template(source, {})
+    calls = calls if probes.NAMES[1] in turns.turn(rendered, "two calls", probes.RESULT) else calls[:1]
+    made = [
+        {
+            "id": id,
+            "type": "function",
+            "function": {**call, "arguments": json.dumps(call["arguments"], ensure_ascii=False)},
+        }
+        for id, call in zip(probes.IDS, calls, strict=False)
+    ]
+    messages = [
+        {"role": "user", "content": probes.QUESTION},
+        {"role": "assistant", "content": "", "tool_calls": made},
+        {"role": "tool", "tool_call_id": probes.IDS[0], "name": "write_file", "content": probes.RESULT},
+    ]
+    text = render_template(source, [style.apply(message) for message in messages], TOOLS, {})
+    text = turns.turn({**rendered, "ours": text}, "ours", probes.RESULT)
+    text = text[: min((text.index(end) for end in format.ends if end in text), default=len(text))]
+    return text.removesuffix("["), calls
+
+
+def check_round_trip(source, format):
+    text, calls = assistant_turn(source, CALLS, format)
+    for pieces in cuts(text, most=20):
+        assert decoded(parse(format, pieces, TOOLS)) == {
+            "content": None,
+            "reasoning_content": None,
+            "tool_calls": calls,
+        }
+
+
+def renders_a_call(source):
+    return probes.TEXT in probes.probe_template(source, {})[1].get("call", "")
+
+
+@pytest.mark.parametrize("name", REAL)
+def test_a_real_template_is_detected_and_reads_back(name):
+    source = shared_text(f"templates/{name}")
+    format = parsers.detect_format(source)
+    assert (format and format.name) == next((found for part, found in DECLARED.items() if part in name), "hermes")
+    if renders_a_call(source):
+        check_round_trip(source, format)
+
+
+@pytest.mark.parametrize("name", REAL)
+def test_the_grammar_accepts_what_a_real_template_renders(name):
+    source = shared_text(f"templates/{name}")
+    if not renders_a_call(source):
+        pytest.skip("this template renders no call")
+    format = parsers.detect_format(source)
+    calls = [{"name": "write_file", "arguments": {"body": "a b", "dry": True, "size": 2}}, CALLS[1]]
+    text, _ = assistant_turn(source, calls, format)
+    for marker in (marker.strip() for span in format.reasoning for marker in (span.opener, span.closer)):
+        text = text.replace(marker, "")
+    demand = Demand({each["function"]["name"]: each["function"]["parameters"] for each in TOOLS})
+    assert speller(format, True).accepts(demand, text.rstrip() if format.messages else text.strip()), text
+
+
+def invented(call, opening="", closing="", between="", thought=""):
+    return (
+        "{% if tools %}<|system|>{{ tools | tojson }}<|done|>{% endif %}{% for m in messages %}<|{{ m.role }}|>"
+        f"{{% if m.reasoning_content %}}{thought}{{% endif %}}{{{{ m.content }}}}"
+        f"{{% if m.tool_calls %}}{opening}{{% for c in m.tool_calls %}}{{% set f = c.function %}}{call}"
+        f"{{% if not loop.last %}}{between}{{% endif %}}{{% endfor %}}{closing}{{% endif %}}<|done|>{{% endfor %}}"
+        "{% if add_generation_prompt %}<|assistant|>{% endif %}"
+    )
+
+
+ARGS = "{{ f.arguments | tojson }}"
+VALUE = "{{ v if v is string else v | tojson }}"
+KEYWORDS = "{% for k, v in f.arguments.items() %}{{ k }}={{ v | tojson }}{{ ', ' if not loop.last }}{% endfor %}"
+
+
+def parameters(text):
+    return f"{{% for k, v in f.arguments.items() %}}{text}{{% endfor %}}"
+
+
+INVENTED = {
+    "other keys": invented(f'<act>{{"do": "{{{{ f.name }}}}", "with": {ARGS}}}</act>', between="\n"),
+    "known tags, other keys": invented(f'<tool_call>{{"tool": "{{{{ f.name }}}}", "input": {ARGS}}}</tool_call>'),
+    "name last": invented(f'[ACT]{{"input": {ARGS}, "id": "{{{{ c.id }}}}", "tool": "{{{{ f.name }}}}"}}[/ACT]'),
+    "nested": invented(
+        f'{{"type": "function", "function": {{"name": "{{{{ f.name }}}}", "arguments": {ARGS}}}}}',
+        "<do>[",
+        "]</do>",
+        ", ",
+    ),
+    "name as key": invented(f'<a>{{"{{{{ f.name }}}}": {ARGS}}}</a>', "<all>\n", "\n</all>", "\n"),
+    "array with no closer": invented(f'{{"name": "{{{{ f.name }}}}", "arguments": {ARGS}}}', "functools[", "]", ", "),
+    "fenced": invented(f'```tool\n{{"name": "{{{{ f.name }}}}", "arguments": {ARGS}}}\n```', between="\n"),
+    "name, then JSON": invented(f"<|do|>{{{{ f.name }}}}<|with|>{ARGS}<|did|>", "<|begin|>", "<|finish|>"),
+    "name in an attribute": invented(f'<use tool="{{{{ f.name }}}}" n="{{{{ loop.index }}}}">{ARGS}</use>'),
+    "name after an equals sign": invented(f"<function={{{{ f.name }}}}>{ARGS}</function>"),
+    "name in words": invented(f"Action: {{{{ f.name }}}}\nAction Input: {ARGS}", between="\n"),
+    "tags": invented(
+        "<seed:call>\n<fn={{ f.name }}>\n" + parameters(f"<arg={{{{ k }}}}>{VALUE}</arg>\n") + "</fn>\n</seed:call>",
+        between="\n",
+    ),
+    "tags on their own lines": invented(
+        "<run>{{ f.name }}\n" + parameters(f'<in key="{{{{ k }}}}">\n{VALUE}\n</in>\n') + "</run>", "<runs>", "</runs>"
+    ),
+    "key and value tags": invented(
+        "<call><name>{{ f.name }}</name>" + parameters(f"<k>{{{{ k }}}}</k><v>{VALUE}</v>") + "</call>"
+    ),
+    "typed tags": invented(
+        '<x n="{{ f.name }}">'
+        + parameters(f"""<y k="{{{{ k }}}}" t="{{{{ 'raw' if v is string else 'json' }}}}">{VALUE}</y>""")
+        + "</x>"
+    ),
+    "key as the tag": invented(
+        '<use name="{{ f.name }}">\n' + parameters(f"<{{{{ k }}}}>{VALUE}</{{{{ k }}}}>\n") + "</use>"
+    ),
+    "python list": invented(f"{{{{ f.name }}}}({KEYWORDS})", "<py>[", "]</py>", ", "),
+    "python lines": invented(f"{{{{ f.name }}}}({KEYWORDS})", "<function_calls>", "</function_calls>", "\n"),
+    "python, one to a tag": invented(f"<py>{{{{ f.name }}}}({KEYWORDS})</py>"),
+}
+
+
+@pytest.mark.parametrize("source", INVENTED.values(), ids=INVENTED)
+def test_a_format_that_nobody_declared_is_derived(source):
+    format = parsers.detect_format(source)
+    assert format.name == "derived"
+    check_round_trip(source, format)
+    assert parsers.load_format(json.loads(json.dumps(parsers.dump_format(format)))) == format
+    check_walks(format, True, count=8)
+    assert parse(format, "Plain [words] and <b>tags</b>.", TOOLS)["content"] == "Plain [words] and <b>tags</b>."
+
+
+@pytest.mark.parametrize(("opener", "closer"), [("<seed:think>", "</seed:think>"), ("◁think▷", "◁/think▷")])
+def test_reasoning_markers_are_derived_too(opener, closer):
+    call = f'<tool_call>\n{{"name": "{{{{ f.name }}}}", "arguments": {ARGS}}}\n</tool_call>'
+    format = parsers.detect_format(
+        invented(call, between="\n", thought=f"{opener}{{{{ m.reasoning_content }}}}{closer}")
+    )
+    assert format.name == "hermes"
+    stored = parsers.load_format(parsers.dump_format(format))
+    assert parse(stored, f"{opener}Hm{closer}Yes", TOOLS) == {
+        "content": "Yes",
+        "reasoning_content": "Hm",
+        "tool_calls": [],
+    }
+
+
+@pytest.mark.parametrize(
+    "source", [invented("{{ f.name }} {{ f.arguments.values() | join(' ') }}"), "{% broken", "{{ 1/0 }}"]
+)
+def test_no_format_is_guessed(source):
+    assert parsers.detect_format(source) is None
+
+
+def test_special_tokens_settle_what_probes_cannot():
+    rendered = probes.probe_template(invented(""), {})[1]
+    assert format_of(rendered) is None
+    assert format_of(rendered, ["<|tool_call_start|>", "<|tool_call_end|>"]).name == "pythonic"
+    assert format_of({}, model_type="gpt_oss").name == "harmony"
