@@ -11,8 +11,6 @@ import re
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from aiohttp import web
-
 from engine_adapter.contract import Json
 from proxy.errors import ApiError
 
@@ -20,16 +18,6 @@ T = TypeVar("T")
 
 _LARGE_BYTES = 128 * 1024
 _SURROGATE = re.compile("[\ud800-\udfff]")
-
-
-async def read_bytes(http_request: web.Request) -> bytes:
-    try:
-        return await http_request.read()
-    except web.HTTPRequestEntityTooLarge:
-        message = f"The request body is larger than {http_request.client_max_size} bytes (--max-body-bytes)."
-        raise ApiError(413, message, code="request_too_large") from None
-    except web.RequestPayloadError:
-        raise ApiError(400, "The request body does not match its Content-Encoding or its length.") from None
 
 
 def parse(raw: bytes, max_depth: int) -> Json:

@@ -64,7 +64,7 @@ class _Api:
         return _json_response({"input_tokens": count})
 
     async def create_response(self, http_request: web.Request) -> web.StreamResponse:
-        raw = await body.read_bytes(http_request)
+        raw = await http_request.read()
         data = await body.without_stalling(len(raw), lambda: body.parse(raw, self._settings.max_depth))
         return await self._answer(http_request, await responses.read(data, len(raw), self._archive(http_request)))
 
@@ -82,7 +82,7 @@ class _Api:
         return responses.Archive(self._store, http_request.headers, self._settings.max_body_bytes)
 
     async def _translate(self, http_request: web.Request, read: Callable[[Json], Translation]) -> Translation:
-        raw = await body.read_bytes(http_request)
+        raw = await http_request.read()
         return await body.without_stalling(len(raw), lambda: read(body.parse(raw, self._settings.max_depth)))
 
     async def _answer(self, http_request: web.Request, translation: Translation) -> web.StreamResponse:
@@ -115,10 +115,8 @@ async def _stream(http_request: web.Request, job: Job, writer: Writer, keep_aliv
     try:
         async with cutoff(http_request):
             await job.run(stream.emit)
-    except ConnectionError:
-        return stream.response  # The client left, and the job has ended with the write that found it out.
     except Exception as raised:
-        if not stream.is_open:
+        if not stream.is_open or isinstance(raised, ConnectionError):
             raise
         error = http_request[keys.ERROR] = raised if isinstance(raised, ApiError) else _internal(raised)
     finally:
@@ -130,7 +128,7 @@ async def _stream(http_request: web.Request, job: Job, writer: Writer, keep_aliv
 def _internal(fault: Exception) -> ApiError:
     """With the headers gone, even a fault of ours has to be told in the stream."""
     log.error("A stream failed", exc_info=fault)
-    return ApiError(500, "The proxy failed while it streamed this reply. Its log has the cause.")
+    return ApiError(500, "The proxy failed while it streamed this reply. Its log has the cause.", code="internal_error")
 
 
 def _json_response(data: Json, status: int = 200) -> web.Response:

@@ -8,6 +8,8 @@ from time import monotonic
 from typing import cast
 
 import redis.asyncio as redis
+from redis.asyncio.retry import Retry
+from redis.backoff import NoBackoff
 
 from proxy.errors import ApiError
 from proxy.settings import Settings
@@ -84,7 +86,11 @@ class RedisStore(Store):
     def __init__(self, url: str, ttl: int) -> None:
         # A blocking pool makes a burst wait for a connection, where the default pool would fail it.
         pool = redis.BlockingConnectionPool.from_url(
-            url, timeout=_REDIS_TIMEOUT, socket_timeout=_REDIS_TIMEOUT, socket_connect_timeout=_REDIS_TIMEOUT
+            url,
+            timeout=_REDIS_TIMEOUT,
+            socket_timeout=_REDIS_TIMEOUT,
+            socket_connect_timeout=_REDIS_TIMEOUT,
+            retry=Retry(NoBackoff(), 1, (redis.ConnectionError,)),  # for a pooled connection that went stale
         )
         self._client, self._ttl = redis.Redis.from_pool(pool), ttl
 

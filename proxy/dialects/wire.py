@@ -25,7 +25,7 @@ class Wire(BaseModel):
         except ValidationError as error:
             first = error.errors(include_url=False, include_input=False)[0]
             steps = (f"[{step}]" if isinstance(step, int) else f".{step}" for step in first["loc"])
-            path = (where + "".join(steps)).lstrip(".")
+            path = (where + "".join(steps)).lstrip(".").removesuffix(".[key]")
             if first["type"] == "missing":
                 raise missing(path) from None
             is_not_object = first["type"] in ("model_type", "dict_type")

@@ -1,0 +1,93 @@
+import pytest
+
+from proxy.errors import ApiError
+from proxy.request import Message
+from proxy.store import MemoryStore
+from tests.proxy.dialects.reading import new_archive, translate
+from tests.replies import RESPONSES
+
+QUESTION = {"role": "user", "content": "Hi"}
+ANSWER = {"id": "msg_1", "type": "message", "role": "assistant", "content": [{"type": "output_text", "text": "Hej"}]}
+RESPONSE = {"id": "resp_1", "output": [ANSWER]}
+BEARER = {"Authorization": "Bearer sk-alice"}
+
+_OWNER = "tokensieve:099295a3784e1bd368dc348843a7398c1931b6b8ec2504c73e91ed2040bdc46c"
+_ITEM = b'{"id":"msg_1","type":"message","role":"assistant","content":[{"type":"output_text","text":"Hej"}]}'
+VERSION_1 = {
+    f"{_OWNER}:input:resp_1": b'{"version":1,"data":[{"role":"user","content":"Hi"}]}',
+    f"{_OWNER}:item:msg_1": b'{"version":1,"data":%b}' % _ITEM,
+    f"{_OWNER}:response:resp_1": b'{"version":1,"data":{"id":"resp_1","output":[%b]}}' % _ITEM,
+}
+"""Stores hold these across upgrades. Add a version; never change this one."""
+
+
+@pytest.fixture
+async def store():
+    store = MemoryStore(2**20, 60)
+    await store.put(VERSION_1)
+    return store
+
+
+async def refusal(work):
+    with pytest.raises(ApiError) as raised:
+        await work
+    return raised.value
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        {"previous_response_id": "resp_1"},
+        {"input": [QUESTION, {"type": "item_reference", "id": "msg_1"}]},
+        {"input": [QUESTION, {"id": "msg_1"}]},
+    ],
+)
+async def test_version_1_stays_readable(store, body):
+    request, _ = await translate(RESPONSES, body, new_archive(store, BEARER))
+    assert request.messages == [Message("user", "Hi"), Message("assistant", "Hej", calls=[])]
+
+
+async def test_version_1_is_what_we_write():
+    store = MemoryStore(2**20, 60)
+    assert await new_archive(store, BEARER).save(RESPONSE, [QUESTION])
+    assert await store.get(list(VERSION_1)) == list(VERSION_1.values())
+
+
+async def test_a_later_version_is_not_misread(store):
+    await store.put({f"{_OWNER}:response:resp_2": b'{"version":2,"data":"?"}'})
+    assert "later release" in (await refusal(new_archive(store, BEARER).response("resp_2"))).message
+
+
+@pytest.mark.parametrize("headers", [{"x-api-key": "sk-alice"}, {"Authorization": "bearer  sk-alice"}])
+async def test_a_key_is_the_same_in_either_header(store, headers):
+    assert await new_archive(store, headers).response("resp_1") == RESPONSE
+
+
+@pytest.mark.parametrize("headers", [{}, {"Authorization": "Bearer sk-bob"}, BEARER | {"x-api-key": "sk-bob"}])
+async def test_another_credential_finds_nothing(store, headers):
+    archive = new_archive(store, headers)
+    attempts = [archive.response("resp_1"), archive.delete("resp_1"), archive.items({0: "msg_1"})]
+    assert [(await refusal(attempt)).status for attempt in attempts] == [404] * 3
+    assert (await refusal(archive.conversation("resp_1"))).code == "previous_response_not_found"
+
+
+async def test_deleting_leaves_nothing(store):
+    await new_archive(store, BEARER).delete("resp_1")
+    assert await store.get(list(VERSION_1)) == [None] * 3
+
+
+@pytest.mark.parametrize("kind", ["input", "response"])
+async def test_a_half_evicted_response_is_an_error_and_not_a_shorter_history(store, kind):
+    await store.delete([f"{_OWNER}:{kind}:resp_1"])
+    assert (await refusal(new_archive(store, BEARER).conversation("resp_1"))).param == "previous_response_id"
+
+
+async def test_references_cannot_build_a_body_past_the_limit(store):
+    assert (await refusal(new_archive(store, BEARER, max_bytes=100).conversation("resp_1"))).status == 413
+    assert (await refusal(new_archive(store, BEARER).items({0: "msg_1", 1: "msg_1"}))).status == 400
+
+
+async def test_long_integers_survive():
+    archive, items = new_archive(), [{"type": "additional_tools", "tools": [{"maximum": 2**70 + 1}]}]
+    await archive.save(RESPONSE, items)
+    assert await archive.conversation("resp_1") == [*items, ANSWER]
