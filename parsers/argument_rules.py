@@ -74,6 +74,9 @@ class _Tags:
         self._lark, self._body, self._root = lark, body, root
 
     def parameters(self, node: Json) -> str:
+        if "{key}" in self._body.closer:
+            # No grammar can say that a closer repeats a key that the model made up.
+            node = node | {"additionalProperties": False}
         return _members(self._lark, node, self._parameter, comma="")
 
     def _parameter(self, key: str | None, schema: Schema) -> str:

@@ -68,7 +68,12 @@ class CallReader:
         tape, draft = self._tape, self.draft
         if isinstance(body, TagsBody):
             draft.repairs.add("quoting")
-        if draft.declared and not draft.shape.required and (yield from tape.next(self._words.closer_pieces)):
+        stopped = self._call.closer in self._words.turn_ends.texts and not (yield from tape.peek())
+        if (
+            draft.declared
+            and not draft.shape.required
+            and (stopped or (yield from tape.next(self._words.closer_pieces)))
+        ):
             draft.begin_arguments()("{}")
         elif (yield from tape.peek()) in ("{", '"'):
             notation = raw_quoted(body.quote) if isinstance(body, LiteralBody) else JSON

@@ -64,7 +64,7 @@ class MessageReader(TurnReader):
             yield from tape.until(markers())
             return True
         tape.rewind(start)
-        if quoted or not route.complete:
+        if quoted or not route.complete or route.channel == "":
             self.channel.mentions_markup |= marker.strip() != _RECIPIENT
             return False
         if self.channel is self.reasoning and route.recipient not in _LISTENERS:

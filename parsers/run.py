@@ -87,7 +87,11 @@ class CallRun:
         if not opener or (self._doubt and not self._count) or self._doubt is Doubt.DRAFT:
             return False
         tape.take(opener)
-        yield from self._skip_damage(None)
+        yield from tape.run()
+        if (yield from tape.next(markers(opener))):
+            self._emit(Note("doubled_tag"))
+        else:
+            yield from self._skip_damage(None)
         return True
 
     def _announced(self, call: Call) -> Reading[bool]:

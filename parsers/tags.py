@@ -67,6 +67,11 @@ class TagsReader:
         found = yield from read_any(tape, self._openers, repairs, may_lack_a_tag=True)
         if not found:
             return None
+        end = tape.offset
+        if (yield from read_any(tape, self._openers, set())) == found:
+            repairs.add("doubled_tag")
+        else:
+            tape.rewind(end)
         key, declared = found[1]["key"], self._draft.shape.keys
         if key not in declared and html.unescape(key) in declared:
             key = html.unescape(key)

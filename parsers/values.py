@@ -34,7 +34,7 @@ class Notation:
 
 
 JSON = Notation(('"', "'"))
-PYTHON = Notation(('"', "'", '"""', "'''"), python=True)
+PYTHON = Notation(('"', "'", '"""', "'''", 'r"', "r'"), python=True)
 
 
 def raw_quoted(quote: str) -> Notation:
@@ -127,11 +127,11 @@ class ValueReader:
         return quote
 
     def _inside(self, quote: str, write: Sink) -> Reading[None]:
-        if quote in PYTHON.quotes:
+        if quote[0] in JSON.quotes:
             return strings.read_escaped(
                 self._tape, quote, write, self._notation.python or quote == "'", self._draft.repairs
             )
-        return strings.read_raw(self._tape, quote, write, self._draft.by_id)
+        return strings.read_raw(self._tape, quote.removeprefix("r"), write, self._draft.by_id)
 
     def _whole_string(self, quote: str) -> Reading[str]:
         pieces: list[str] = []

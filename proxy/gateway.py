@@ -74,9 +74,6 @@ class Gateway:
         with engine_errors():
             model = await self._model(request.model, headers)
             if not model.chat_cause and not has_media(request, model) and model.engine.abilities.takes_ids:
-                if model.codec.exact:
-                    # Counting needs nothing of the server, which must still say who may ask.
-                    await self._upstream.authorize(headers)
                 return len((await build_prompt(model, request, policy.shown_tools, self._settings, headers)).tokens)
             conversation, _ = await build_conversation(model, request, policy.shown_tools, self._settings, headers)
             return await ChatSource.count(model, conversation, headers)
@@ -99,9 +96,9 @@ class Gateway:
             try:
                 files = await asyncio.to_thread(load_files, card.folder, self._settings.trust_remote_code)
             except ApiError as error:
-                if not engine.abilities.renders:
+                if not (engine.abilities.renders or card.raw_obstacle):
                     raise
-                log.info("%s. The server will tokenise instead.", error.message.rstrip("."))
+                log.info("%s. Going on without it.", error.message.rstrip("."))
         model = await discover(engine, card, files, self._template, self._settings, headers)
         log.log(logging.INFO if model.format_is_known else logging.WARNING, "%s", model.summary())
         return model

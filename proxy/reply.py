@@ -69,6 +69,8 @@ class Attempt:
     pieces: list[str] = field(default_factory=list)
     """The raw output, token by token where the engine shows tokens. Text that we wrote for the model is included."""
     finish: str | None = None
+    markers: list[str] = field(default_factory=list)
+    """Those that are single tokens, and so came as pieces of their own wherever they were structure."""
 
 
 @dataclass(slots=True)

@@ -14,6 +14,7 @@ from parsers.toolbox import Tools
 @dataclass
 class _Parsed:
     id: str | None
+    whole: bool
     name: str = ""
     pieces: list[str] = field(default_factory=list)
 
@@ -42,7 +43,7 @@ class ParsedCalls:
             if call is None and not piece.name and self._calls:
                 call = self._calls[-1]
             if call is None or call.is_followed_by(piece):
-                self._calls.append(call := _Parsed(piece.id))
+                self._calls.append(call := _Parsed(piece.id, piece.whole))
             self._latest[piece.index] = call
             if piece.name and piece.name != call.name:
                 call.name += piece.name
@@ -51,14 +52,8 @@ class ParsedCalls:
 
     def finalize(self, finish: str) -> list[Event]:
         """Servers complete a cut-off call's JSON, so the last call before the limit cannot be trusted."""
-        return [
-            event
-            for call in self._calls
-            for event in recheck_call(
-                call.name,
-                "".join(call.pieces),
-                self._format,
-                self._tools,
-                finish == "length" and call is self._calls[-1],
-            )
-        ]
+        events = []
+        for call in self._calls:
+            cut_off = finish == "length" and call is self._calls[-1] and not call.whole
+            events += recheck_call(call.name, "".join(call.pieces), self._format, self._tools, cut_off)
+        return events

@@ -52,6 +52,7 @@ class RawLeg(Leg):
         if vocabulary and source.request.extra.get("ignore_eos"):
             vocabulary = replace(vocabulary, stop_ids=(), control_ids={*vocabulary.control_ids, *vocabulary.stop_ids})
         self.counts_ids = with_ids
+        self.record.markers = list(vocabulary.markers.values()) if vocabulary else []
         self.session = open_session(
             model.format, source.policy.tools, self.ending, vocabulary=vocabulary, is_live=self._allowance.is_live
         )

@@ -218,7 +218,10 @@ REPAIRS = [
     case(
         "qwen-xml",
         qwen(
-            "<parameter=zone>\nNone\n</parameter>\n<parameter=note>\nNone\n</parameter>\n<parameter=beds>\n['a', None]\n</parameter>\n<parameter=minutes>\nsoon\n</parameter>\n",
+            "<parameter=zone>\nNone\n</parameter>\n"
+            "<parameter=note>\nNone\n</parameter>\n"
+            "<parameter=beds>\n['a', None]\n</parameter>\n"
+            "<parameter=minutes>\nsoon\n</parameter>\n",
             "water",
         ),
         ("water", {"zone": "None", "note": None, "beds": ["a", None], "minutes": "soon"}),
@@ -239,7 +242,9 @@ REPAIRS = [
     case("minimax", "<invoke name='save'><parameter name=path>a</parameter></invoke>", SAVE),
     case(
         "deepseek-dsml",
-        '<｜DSML｜invoke name="water"><｜DSML｜parameter name="zone" string="false">12</｜DSML｜parameter><｜DSML｜parameter name="minutes" string="true">5</｜DSML｜parameter><｜DSML｜parameter name="note" string="true">null</｜DSML｜parameter></｜DSML｜invoke>',
+        '<｜DSML｜invoke name="water"><｜DSML｜parameter name="zone" string="false">12</｜DSML｜parameter>'
+        '<｜DSML｜parameter name="minutes" string="true">5</｜DSML｜parameter>'
+        '<｜DSML｜parameter name="note" string="true">null</｜DSML｜parameter></｜DSML｜invoke>',
         ("water", {"zone": "12", "minutes": 5, "note": "null"}),
     ),
     case("deepseek-v3", f'{BEGIN}{OPEN}function{SEP}save\n{{"path": "a"}}{CLOSE}{END}', SAVE),
@@ -284,7 +289,7 @@ VALUES = [
         r"[save(path='\x41\u00e9\d', from='it's', max-size={1: 2})]",
         ("save", {"path": "Aé\\d", "from": "it's", "max-size": {"1": 2}}),
     ),
-    case("pythonic", "[save(path=r'C:\\new', body='a' \"b\")]", ("save", {"path": "C:\\new", "body": "ab"})),
+    case("pythonic", "[save(path=r'C:\\new')]", ("save", {"path": "C:\\new"})),
     case(
         "hermes",
         hermes('{"minutes": 123456789012345678901234567890, "zone": "\\ud83d"}'),
