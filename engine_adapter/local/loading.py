@@ -86,7 +86,7 @@ def choose_device(name: str) -> torch.device:
 
 def _paged(model: Any, options: EngineOptions, tokens: Ids, expected: torch.Tensor, *, mtp: bool) -> Runners:
     head = _mtp_head(model) if mtp else None  # Built from the stock modules, so before they are fused.
-    backend, packed = _backend(model.device), options.dtype == "auto" and can_pack(model)
+    backend, packed = backend_for(model.device), options.dtype == "auto" and can_pack(model)
     runner = PagedRunner(model, backend, packed=packed)
     probe.check(runner, tokens, expected)
     return Runners(runner, PagedRunner(model, backend, packed=packed, head=head) if head else None)
@@ -102,7 +102,7 @@ def _mtp_head(model: Any) -> MtpHead | None:
         return None
 
 
-def _backend(device: torch.device) -> Backend:
+def backend_for(device: torch.device) -> Backend:
     if device.type == "cpu":
         return CpuBackend()
     from engine_adapter.local.kernels.backend import TritonBackend  # Triton comes only with CUDA builds of torch.

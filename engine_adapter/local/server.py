@@ -51,13 +51,18 @@ def run(options: EngineOptions, listener: socket.socket, on_ready: Callable[[], 
     if find_spec("torch") is None:
         raise EngineError(500, "The bundled engine needs torch: install the `engine` extra, or pass --upstream.")
     folder = locate(options.model)
-    from engine_adapter.local.startup import start  # Only now, since importing torch takes seconds.
+    # Only now, since importing torch and transformers takes seconds. Meanwhile, `cores` takes its first measure.
+    from engine_adapter.local.cores import Cores
 
+    cores = Cores()
+    from engine_adapter.local.startup import start
+
+    cores.adjust()
     engine, card = start(options, folder)
     gc.freeze()  # Or a full collection would walk all of torch and transformers in the middle of a step.
     with serving(engine, card, options.max_batch + options.max_queue, listener) as worker:
         on_ready()
-        worker.run()
+        worker.run(cores)
 
 
 @contextmanager

@@ -6,13 +6,14 @@ The engine never waits for a reader. What a slow one has not read is bounded by 
 import asyncio
 import queue
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from engine_adapter.contract import EngineError
 from engine_adapter.local.sequence import Sequence, Update
 
 if TYPE_CHECKING:
+    from engine_adapter.local.cores import Cores
     from engine_adapter.local.engine import Engine
 
 
@@ -23,16 +24,20 @@ class Worker:
         self._inbox: queue.SimpleQueue[list[Sequence] | None] = queue.SimpleQueue()
         self._readers: dict[Sequence, asyncio.Queue[Update]] = {}
 
-    def run(self) -> None:
+    def run(self, cores: "Cores") -> None:
         """On the engine's thread, until `stop`. A fault here leaves the cache in doubt, so it ends the engine."""
         while True:
-            with suppress(queue.Empty):
-                while (sequences := self._inbox.get(block=not self._engine.busy)) is not None:
-                    for sequence in sequences:
-                        self._engine.add(sequence)
+            if self._engine.busy and self._inbox.empty():
+                cores.adjust()
+                if updates := self._engine.step():
+                    self._loop.call_soon_threadsafe(self._deliver, updates)
+            elif (sequences := self._inbox.get()) is None:
                 return
-            if updates := self._engine.step():
-                self._loop.call_soon_threadsafe(self._deliver, updates)
+            else:
+                if not self._engine.busy:
+                    cores.resume()
+                for sequence in sequences:
+                    self._engine.add(sequence)
 
     def stop(self) -> None:
         self._inbox.put(None)

@@ -1,0 +1,37 @@
+"""The engine takes the cores and the memory that are really there for it."""
+
+import pytest
+import torch
+
+from engine_adapter.local import cores, memory
+
+
+@pytest.mark.parametrize(("quota", "most"), [("max 100000", 4), ("150000 100000", 2)])
+def test_threads_follow_the_cores_that_others_leave(monkeypatch, tmp_path, quota, most):
+    clock = {"now": 0.0, "others": 0.0}
+    (tmp_path / "cpu.max").write_text(quota)
+    monkeypatch.setattr(cores, "QUOTA", tmp_path / "cpu.max")
+    monkeypatch.setattr(cores.psutil, "cpu_count", lambda: 4)
+    monkeypatch.setattr(cores.time, "monotonic", lambda: clock["now"])
+    monkeypatch.setattr(cores, "_used_by_others", lambda: clock["others"])
+    torch.set_num_threads(4)
+    governor = cores.Cores()
+
+    def threads_beside(busy_cores, *, idle=False):
+        clock["now"] += 1
+        clock["others"] += busy_cores
+        if idle:
+            governor.resume()
+        governor.adjust()
+        return torch.get_num_threads()
+
+    assert [threads_beside(busy) for busy in (0.1, 2, 4, 0)] == [most, 2, 1, most]
+    assert threads_beside(4, idle=True) == most
+
+
+def test_a_containers_limit_bounds_the_cache(monkeypatch, tmp_path):
+    monkeypatch.setattr(memory, "CGROUP", tmp_path)
+    (tmp_path / "memory.max").write_text("max\n")
+    assert memory.cache_budget(torch.device("cpu")) > 0
+    (tmp_path / "memory.max").write_text("1000\n")
+    assert memory.cache_budget(torch.device("cpu")) == 0
