@@ -144,6 +144,8 @@ class CallPiece:
     id: str | None
     name: str | None
     arguments: str
+    whole: bool = False
+    """The server sends a call only once the model has closed it, so no limit can have cut this one."""
 
 
 @dataclass(slots=True)

@@ -24,6 +24,7 @@ from engine_adapter.contract import (
     Sampling,
     Stream,
 )
+from engine_adapter.folders import readable_folder
 from engine_adapter.readers import ChatReader, CompletionReader
 from engine_adapter.salvage import salvaging
 from engine_adapter.transport import Transport, parse_object
@@ -65,6 +66,7 @@ class Generic(Engine):
         return ModelCard(
             model,
             self.context_length or entry.get("max_model_len"),
+            folder=await asyncio.to_thread(readable_folder, entry.get("root") or model),
             reasoning_key="reasoning_content",
             raw_obstacle="the server is not known to return raw tokens (if it does, give --tokenizer)",
         )

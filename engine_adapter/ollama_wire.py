@@ -91,7 +91,8 @@ class OllamaReader(Reader):
 
     def _numbered(self, call: CallPiece) -> CallPiece:
         """Every call comes whole, so each is a new one, whatever its own index says."""
-        call.index, self._calls = self._calls, self._calls + 1
+        call.index, call.whole = self._calls, True
+        self._calls += 1
         return call
 
     def end(self) -> End:

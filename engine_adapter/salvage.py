@@ -1,12 +1,13 @@
-"""llama.cpp reports output that its own parser rejects as an error, with the output inside. That output is text."""
+"""llama.cpp and Ollama report output that their own parsers reject as an error. The output inside is not lost."""
 
 import re
 from collections.abc import Awaitable, Callable
 from contextlib import aclosing
 
-from engine_adapter.contract import End, EngineError, Step, Stream
+from engine_adapter.contract import CallPiece, End, EngineError, Step, Stream
 
 _REJECTED = re.compile(r"Failed to parse input at pos \d+: (.+)", re.DOTALL)
+_REJECTED_ARGUMENTS = re.compile(r"error parsing tool call: raw='(.*)', err=", re.DOTALL)
 
 
 async def salvaging(stream: Stream, was_cut_off: Callable[[str], Awaitable[bool]] | None = None) -> Stream:
@@ -18,10 +19,13 @@ async def salvaging(stream: Stream, was_cut_off: Callable[[str], Awaitable[bool]
                 seen += items
                 yield items
     except EngineError as error:
-        if not (rejected := _REJECTED.match(error.message)):
-            raise
         steps = [item for item in seen if isinstance(item, Step)]
         text = "".join(step.text for step in steps)
-        rest = rejected[1].removeprefix(text)
-        cut_off = was_cut_off and await was_cut_off("".join(step.reasoning for step in steps) + text + rest)
-        yield [Step(rest), End("length" if cut_off else "stop")]
+        if rejected := _REJECTED.match(error.message):
+            last = Step(rejected[1].removeprefix(text))
+        elif (rejected := _REJECTED_ARGUMENTS.match(error.message)) and not any(step.calls for step in steps):
+            last = Step("", calls=[CallPiece(0, None, None, rejected[1])])  # Ollama does not say to which tool.
+        else:
+            raise
+        cut_off = was_cut_off and await was_cut_off("".join(step.reasoning for step in steps) + text + last.text)
+        yield [last, End("length" if cut_off else "stop")]

@@ -3,6 +3,8 @@ import pytest
 from tests.engine_adapter.connected import MARKERS
 from tests.fakes import HERMES, build_tokenizer
 
+pytest.register_assert_rewrite("tests.engine_adapter.drop_in")
+
 
 @pytest.fixture(scope="session")
 def hermes_folder(tmp_path_factory):

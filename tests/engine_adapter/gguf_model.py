@@ -1,6 +1,8 @@
 """Converts a SmolLM2 checkpoint, which is a plain Llama, to the GGUF that llama.cpp and Ollama load."""
 
 import json
+import os
+import zlib
 from pathlib import Path
 
 import gguf
@@ -11,20 +13,24 @@ from safetensors import safe_open
 
 from tests.outside import ROOT
 
+FIRST_SPARE_ID = 3
+"""SmolLM2 has 14 control tokens from here on that chat never uses."""
 
-def gguf_of(model):
-    """The path of `model` in 8 bits. It is converted once."""
-    path = ROOT / ".tools" / "models" / f"{model.rpartition('/')[2]}.gguf"
+
+def gguf_of(model, markers=()):
+    """The path of `model` in 8 bits, converted once. `markers` take the place of its spare control tokens."""
+    variant = f"-{zlib.crc32(repr(markers).encode()):08x}" if markers else ""
+    path = ROOT / ".tools" / "models" / f"{model.rpartition('/')[2]}{variant}.gguf"
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
         folder = snapshot_download(model, allow_patterns=["*.json", "merges.txt", "model.safetensors"])
-        unfinished = path.with_suffix(".part")
-        _convert(Path(folder), unfinished)
+        unfinished = path.with_suffix(f".{os.getpid()}.part")
+        _convert(Path(folder), unfinished, markers)
         unfinished.rename(path)
     return path
 
 
-def _convert(folder, path):
+def _convert(folder, path, markers):
     config = json.loads((folder / "config.json").read_text())
     head_size = config["hidden_size"] // config["num_attention_heads"]
     writer = gguf.GGUFWriter(path, "llama")
@@ -42,7 +48,7 @@ def _convert(folder, path):
         "vocab_size": writer.add_vocab_size,
     }.items():
         add(config[key])
-    _add_vocabulary(writer, folder)
+    _add_vocabulary(writer, folder, markers)
     _add_weights(writer, folder, config["num_hidden_layers"], head_size)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
@@ -50,9 +56,9 @@ def _convert(folder, path):
     writer.close()
 
 
-def _add_vocabulary(writer, folder):
+def _add_vocabulary(writer, folder, markers):
     tokenizer = json.loads((folder / "tokenizer.json").read_text())
-    texts = {id: text for text, id in tokenizer["model"]["vocab"].items()}
+    texts = {id: text for text, id in tokenizer["model"]["vocab"].items()} | dict(enumerate(markers, FIRST_SPARE_ID))
     kinds = {token["id"]: gguf.TokenType.CONTROL for token in tokenizer["added_tokens"] if token["special"]}
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("smollm")

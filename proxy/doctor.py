@@ -1,0 +1,110 @@
+"""`tokensieve doctor`: what was detected, then the same probes sent to the server directly and through the proxy."""
+
+import click
+import httpx
+
+from engine_adapter import faults
+from engine_adapter.codec import loads
+from engine_adapter.contract import EngineError, Headers, Json
+from engine_adapter.framing import Framer
+from proxy.doctor_probes import PROBES, Answer, Probe
+from proxy.errors import ApiError, engine_errors
+from proxy.gateway import Gateway
+from proxy.server.lifecycle import connect, serving
+from proxy.settings import Settings
+from proxy.terminal import visible
+
+_COLUMN = 28
+_SERVER_FAULT = "The request itself failed: see the server's log."
+_ONLY_DIRECTLY = "Point clients at `tokensieve serve`, which corrects this."
+
+
+async def run(settings: Settings) -> int:
+    """The exit status: 0 if every probe passes through the proxy."""
+    try:
+        model, direct_url, headers = await _detect(settings)
+    except ApiError as error:
+        click.echo(visible(error.message), err=True)
+        return 1
+    own = {"host": "127.0.0.1", "port": 0, "api_key": [], "store": "off", "drain_delay": 0, "grace_period": 0}
+    timeout = httpx.Timeout(settings.first_token_timeout, connect=settings.connect_timeout)
+    notes, healthy = [], True
+    async with (
+        serving(settings.model_copy(update=own)) as proxy_url,
+        httpx.AsyncClient(headers=dict(headers), timeout=timeout, trust_env=False) as client,
+    ):
+        click.echo(f"\n{'Probe':{_COLUMN}}{'Directly':{_COLUMN}}Through tokensieve")
+        for probe in PROBES:
+            direct = await _try(client, direct_url, probe, model)
+            proxied = await _try(client, f"{proxy_url}/v1", probe, model)
+            click.echo(f"{probe.name:{_COLUMN}}{_cell(direct, _COLUMN)}{_cell(proxied)}")
+            if proxied:
+                remedy = _SERVER_FAULT if proxied.startswith(("error 5", "no reply")) else probe.remedy
+                notes.append(f"{probe.name}, through tokensieve: {proxied}\n    {remedy}")
+            elif direct:
+                notes.append(f"{probe.name}, directly: {direct}\n    {_ONLY_DIRECTLY}")
+            healthy &= not proxied
+    click.echo("\n" + ("\n".join(notes) or "Tool calling works, both directly and through tokensieve."))
+    return 0 if healthy else 1
+
+
+async def _detect(settings: Settings) -> tuple[str, str, Headers]:
+    """Print what was found. Returns the model to probe, the URL of the server's own API, and its credentials."""
+    upstream = connect(settings)
+    headers = upstream.transport.own_headers
+    try:
+        with engine_errors():
+            server = await upstream.engine(headers)
+            names = [entry["id"] for entry in await upstream.models(headers)]
+            wanted = settings.model if "model" in settings.model_fields_set else next(iter(names), None)
+            _, card = await upstream.find(wanted, headers)
+        gateway = Gateway(upstream, settings)
+        await gateway.load_local()
+        click.echo(visible(await gateway.describe(card.id, headers)))
+        if len(names) > 1:
+            click.echo(f"The server has {len(names)} models. --model picks the one to check.")
+        return card.id, upstream.transport.url + server.prefix, headers
+    finally:
+        await upstream.close()
+
+
+async def _try(client: httpx.AsyncClient, url: str, probe: Probe, model: str) -> str | None:
+    """What is wrong with the reply, fit to print."""
+    try:
+        response = await client.post(f"{url}/chat/completions", json=probe.body(model))
+        fault = probe.fault(_read(response))
+    except EngineError as error:
+        fault = f"error {error.status}: {error.message}"
+    except httpx.HTTPError as error:
+        fault = f"no reply: {error!r}"
+    except (ValueError, TypeError, LookupError, AttributeError):
+        fault = "a malformed stream"
+    return fault and visible(fault)[:400]
+
+
+def _read(response: httpx.Response) -> Answer:
+    if not response.is_success:
+        raise faults.from_response(response.status_code, response.headers, response.content)
+    answer, framer = Answer(), Framer(len(response.content))
+    for payload in framer.feed(response.content) + framer.close():
+        event = {} if payload == b"[DONE]" else loads(payload)
+        if event.get("error"):
+            raise faults.from_json(event)
+        for choice in event.get("choices") or ():
+            _add(answer, choice)
+    return answer
+
+
+def _add(answer: Answer, choice: Json) -> None:
+    delta = choice.get("delta") or {}
+    answer.text += delta.get("content") or ""
+    answer.finish = choice.get("finish_reason") or answer.finish
+    for piece in delta.get("tool_calls") or ():
+        call, function = answer.calls.setdefault(piece["index"], ["", ""]), piece.get("function") or {}
+        call[0] += function.get("name") or ""
+        call[1] += function.get("arguments") or ""
+
+
+def _cell(fault: str | None, width: int = 0) -> str:
+    text = f"FAIL {fault.partition(':')[0]}" if fault else "ok"
+    return click.style(text[: _COLUMN - 2].ljust(width), fg="red" if fault else "green")

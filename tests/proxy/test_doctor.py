@@ -1,0 +1,64 @@
+"""`doctor` against servers whose faults are known."""
+
+import re
+
+import pytest
+
+from proxy import doctor
+from proxy.doctor_probes import PROBES
+from proxy.settings import Settings
+from tests.engine_adapter.connected import CALL, MARKERS
+from tests.fakes import HERMES, FakeLlamaCpp, FakeVllm, Refusal, build_tokenizer
+from tests.serving import free_port
+
+FORECAST = '<tool_call>\n{"name": "get_forecast", "arguments": {"city": "Paris", "days": 3}}\n</tool_call>'
+
+
+def able_model(seen):
+    if "23 degrees" in seen.prompt or "Tools:" not in seen.prompt or seen.body.get("tool_choice") == "none":
+        return "It is 23 degrees."
+    return FORECAST if "3 days" in seen.prompt else CALL
+
+
+@pytest.fixture
+def examine(tmp_path, capsys):
+    async def run(server, script, server_options=None, **settings):
+        async with server(build_tokenizer(tmp_path, MARKERS, template=HERMES), **server_options or {}) as fake:
+            fake.script(script)
+            status = await doctor.run(Settings(upstream=fake.url, **settings))
+        output = capsys.readouterr().out
+        rows = [re.split(r"\s{2,}", line) for line in output.splitlines()]
+        return status, output, {row[0]: row[1:] for row in rows if len(row) == 3 and row[0] != "Probe"}
+
+    return run
+
+
+async def test_a_sound_server_passes_in_both_columns(examine):
+    status, output, rows = await examine(
+        FakeVllm, able_model, {"parser": True, "key": "k"}, upstream_key="k", api_key=["a"]
+    )
+    assert (status, rows) == (0, {probe.name: ["ok", "ok"] for probe in PROBES})
+    assert "on vLLM: raw mode" in output and "format hermes" in output
+
+
+async def test_what_the_proxy_corrects_shows_in_one_column_with_its_remedy(examine):
+    status, output, rows = await examine(FakeLlamaCpp, able_model, {"parser": False})
+    assert (status, rows["a call"]) == (0, ["FAIL <tool_call> leaked", "ok"])
+    assert "a call, directly: <tool_call> leaked\n    Point clients at" in output
+
+
+async def test_a_failure_through_the_proxy_fails_the_command_and_is_shown_as_text(examine):
+    status, output, rows = await examine(FakeVllm, Refusal(500, "Out of \x1b[2Jmemory"), {"parser": True})
+    assert (status, rows["a call"]) == (1, ["FAIL error 500"] * 2)
+    assert "Out of \\u001b[2Jmemory" in output and "server's log" in output
+
+
+async def test_one_of_several_models_is_chosen_by_the_flag(examine):
+    _, output, _ = await examine(FakeVllm, able_model, {"adapters": ["sql"]}, model="sql")
+    assert output.startswith("sql on vLLM") and "--model" in output
+
+
+async def test_an_unreachable_server_is_one_line(capsys):
+    assert await doctor.run(Settings(upstream=f"http://127.0.0.1:{free_port()}")) == 1
+    [line] = capsys.readouterr().err.splitlines()
+    assert "Connection refused" in line
