@@ -31,10 +31,10 @@ def force_call(format: Format, tools: Mapping[str, Json], earlier: Sequence[Writ
         if with_schema and isinstance(body, JsonBody | EnvelopeBody):
             schema = expressible({**parameters, "type": "object"})
             closing = write_part(format, layout.after, name, index) + layout.closing
-    elif isinstance(body, EnvelopeBody) and with_schema and '"function"' not in body.before:
+    elif isinstance(body, EnvelopeBody) and (with_schema or layout.opening or layout.before != body.before):
         opener = write_part(format, layout.before.removesuffix(body.before), "", index)
-        schema = _any_envelope(body, tools)
-        closing = layout.after.removeprefix(body.after) + layout.closing
+        if with_schema:
+            schema, closing = _any_envelope(body, tools), layout.after.removeprefix(body.after) + layout.closing
     else:
         opener = write_part(format, layout.before.partition("{name}")[0], "", index)
     # A space belongs to the token after it, so a prompt that ends in one is unlike any that the model has seen.

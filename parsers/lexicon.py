@@ -6,6 +6,9 @@ from parsers.declaration import Call, EnvelopeBody, Format, LiteralBody, PythonB
 from parsers.header import header
 from parsers.tape import markers
 
+USUAL_KEYS = {"arguments": None, "parameters": None, "args": None, "id": "label", "type": "label", "index": "label"}
+"""What models put in any envelope, whatever its declaration says."""
+
 
 def triggers(call: Call) -> tuple[str, ...]:
     """What a call begins with: its opener or, where it has none, its body's first bracket."""
@@ -24,6 +27,8 @@ class Lexicon:
         unwrapped = [section.call for section in sections if not section.required]
         self.call_starts = markers(*self.wrappers.texts, *(text for call in unwrapped for text in triggers(call)))
         self.bare_starts = {text for call in unwrapped if not call.opener for text in triggers(call)}
+        envelopes = [call.body for call in unwrapped if isinstance(call.body, EnvelopeBody)]
+        self.envelope_keys = {key for body in envelopes for key in (*body.keys, *USUAL_KEYS, "function")}
         self.reasoning_openers = {span.opener.strip() for span in format.reasoning}
         self.reasoning_closers = {span.closer.strip() for span in format.reasoning}
         self.answer_opener = format.answer.opener.strip() if format.answer else ""

@@ -6,11 +6,11 @@ from collections.abc import Callable
 from parsers import strings
 from parsers.declaration import EnvelopeBody
 from parsers.draft import Draft
+from parsers.lexicon import USUAL_KEYS
 from parsers.shape import ANYTHING, Shape
 from parsers.tape import Broken, Reading, Tape, discard, markers
 from parsers.values import JSON, PYTHON, ValueReader, convert
 
-_USUAL_KEYS = {"arguments": None, "parameters": None, "args": None, "id": "label", "type": "label", "index": "label"}
 _PYTHON_NAME = re.compile(r"[\w.:-]*")
 
 
@@ -52,7 +52,7 @@ def read_envelope(tape: Tape, body: EnvelopeBody, draft: Draft) -> Reading[None]
         if "{name}" in body.keys and draft.name is None and key not in body.keys:
             draft.take_name(key)
             key = "{name}"
-        role = body.keys.get(key, _USUAL_KEYS.get(key, "stranger"))
+        role = body.keys.get(key, USUAL_KEYS.get(key, "stranger"))
         if role == "{name}" and draft.name is None:
             draft.take_name((yield from reader.text()))
         elif role is None and not has_arguments:

@@ -59,6 +59,8 @@ PROBES: dict[str, list[Json]] = {
     "thought": _tool_turn(reasoning_content=THOUGHT),
     "thought and answer": _tool_turn(reasoning_content=THOUGHT, content=ANSWER),
     "system": [_say("system", RULE), *_CHAT[:1]],
+    "system and result": [_say("system", RULE), *_tool_turn()],
+    "call and answer": _tool_turn(content=ANSWER),
     "late system": [*_CHAT, _say("system", RULE)],
     "two questions": [_CHAT[0], _CHAT[2]],
     "question after result": [*_tool_turn(), _CHAT[2]],

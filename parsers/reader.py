@@ -1,13 +1,18 @@
 """Reading a turn: text flows to reasoning or content until a marker comes, and each marker is structure or text."""
 
+import re
+from functools import cached_property
+
 from parsers.channel import Channel
 from parsers.declaration import Format
 from parsers.draft import Emit, IsLive, never_live
 from parsers.events import Call, Content, Event, Note, Reasoning
 from parsers.lexicon import lexicon
 from parsers.run import CallRun, Doubt
-from parsers.tape import Broken, Reading, Tape, markers
+from parsers.tape import Broken, Markers, Reading, Tape, markers
 from parsers.toolbox import Toolbox
+
+_BEFORE_THE_FIRST_WORD = re.compile(r"""[\[{\s"']*""")
 
 
 class TurnReader:
@@ -92,6 +97,8 @@ class TurnReader:
 
     def calls(self, marker: str) -> Reading[bool]:
         channel, bare = self.channel, marker in self.words.bare_starts
+        if bare and not (yield from self.could_be_bare_call()):
+            return False
         tentative = channel.in_code() or channel is self.reasoning
         if bare and tentative:
             return False
@@ -107,6 +114,18 @@ class TurnReader:
         self.in_call = False
         channel.mentions_markup |= not (found or bare)
         return found
+
+    def could_be_bare_call(self) -> Reading[bool]:
+        """Brackets are common in prose, so the first word inside gets a quick look before a call is tried."""
+        start = self.tape.offset
+        yield from self.tape.run(_BEFORE_THE_FIRST_WORD, 64)
+        word = yield from self.tape.next(self.first_words)
+        self.tape.rewind(start)
+        return bool(word)
+
+    @cached_property
+    def first_words(self) -> Markers:
+        return markers(*self.words.envelope_keys, *(name[:32] for name in self.toolbox.shapes))
 
     def draft(self, marker: str) -> Reading[bool]:
         """Calls inside reasoning or code count only if nothing else follows them and the turn stops."""

@@ -128,29 +128,33 @@ class Tape:
 
     def run(self, characters: re.Pattern[str] = SPACE, limit: int = 1 << 40) -> Reading[str]:
         """Consume a run of one class of characters."""
-        pieces = []
+        start = self.base + self.pos
         while True:
-            match = characters.match(self.text, self.pos, self.pos + limit)
+            match = characters.match(self.text, self.pos, start + limit - self.base)
             assert match, "a run may be empty"
-            pieces.append(match[0])
-            self.pos, limit = match.end(), limit - len(match[0])
-            if self.pos < len(self.text) or not limit or not self.wait():
-                return "".join(pieces)
+            self.pos = end = match.end()
+            if end < len(self.text) or self.base + end == start + limit or not self.wait():
+                return match[0] if start == self.base + match.start() else self.since(start)
             yield
 
-    def next(self, wanted: Markers) -> Reading[str]:
-        """The marker that comes next, if one does. It is not consumed."""
-        while self.pos == len(self.text) or self._begun(wanted.whole_or_begun.match(self.text, self.pos), wanted):
+    def next(self, wanted: Markers, consume: bool = False) -> Reading[str]:
+        """The marker that comes next, if one does."""
+        while True:
+            match = wanted.whole_or_begun.match(self.text, self.pos)
+            marker = match[0] if match else ""
+            if self.pos + len(marker) < len(self.text) or (marker and marker not in wanted.beginnings):
+                break
             if not self.wait():
+                match = wanted.whole.match(self.text, self.pos)
+                marker = match[0] if match else ""
                 break
             yield
-        match = wanted.whole.match(self.text, self.pos)
-        return match[0] if match else ""
+        if consume:
+            self.pos += len(marker)
+        return marker
 
     def accept(self, wanted: Markers) -> Reading[str]:
-        marker = yield from self.next(wanted)
-        self.pos += len(marker)
-        return marker
+        return self.next(wanted, True)
 
     def until(self, wanted: Markers, sink: Sink = discard) -> Reading[str]:
         """Pour text into `sink` up to the next marker, which is returned and not consumed, or to the end."""
@@ -160,7 +164,7 @@ class Tape:
             if end > self.pos:
                 sink(self.text[self.pos : end])
                 self.pos = end
-            if match and (self.finish or not self._begun(match, wanted)):
+            if match and (self.finish or match.end() < len(self.text) or match[0] not in wanted.beginnings):
                 return match[0]
             if not self.wait(wanted.whole_or_begun.search, sink):
                 return ""
@@ -170,9 +174,6 @@ class Tape:
         """Consume the marker that `next` or `until` just returned."""
         self.pos += len(marker)
         return marker
-
-    def _begun(self, match: re.Match[str] | None, wanted: Markers) -> bool:
-        return match is not None and match.end() == len(self.text) and match[0] in wanted.beginnings
 
 
 def at_once(reading: Reading[T]) -> T:

@@ -15,7 +15,9 @@ class Habits:
     shows_results: bool = True
     shows_parallel_calls: bool = True
     shows_text_beside_thought: bool = True
+    shows_calls_beside_text: bool = True
     system: bool = True
+    system_before_a_result: bool = True
     late_system: bool = False
     user_after_user: bool = True
     user_after_result: bool = True
@@ -42,6 +44,8 @@ def habits_of(rendered: Rendered) -> Habits:
         shows_parallel_calls=not shows_calls or shows("two calls", probes.TEXT, probes.TEXT),
         shows_text_beside_thought="thought and answer" in rendered or "thought" not in rendered,
         system=shows("system", probes.RULE),
+        system_before_a_result=shows("system and result", probes.RULE) or not shows_calls,
+        shows_calls_beside_text=shows("call and answer", probes.TEXT),
         late_system=shows("late system", probes.FOLLOW_UP, probes.RULE),
         user_after_user=shows("two questions", probes.QUESTION, probes.FOLLOW_UP),
         user_after_result="question after result" in rendered or not shows_calls,

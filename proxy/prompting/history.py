@@ -5,6 +5,7 @@ Models imitate their history, so nothing is dropped that can be shown, and no ol
 
 import json
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from engine_adapter.contract import Json
 from parsers import Format
@@ -27,8 +28,10 @@ def chat_messages(
         chat = list(map(_text_into_thought, chat))
     if not habits.shows_parallel_calls:
         chat = list(_one_call_a_message(chat))
-    if not habits.shows_calls and format.calls:
-        chat = [_calls_as_text(message, format) for message in chat]
+    if format.calls:
+        chat = [_calls_as_text(message, format) if _hides_calls(message, habits) else message for message in chat]
+    if chat and chat[-1]["role"] == "tool" and not habits.system_before_a_result:
+        habits = replace(habits, system=False)
     if not habits.shows_results:
         chat = list(_results_as_text(chat))
     prompt = tools_prompt(format, tools) if tools and not habits.shows_tools else None
@@ -117,9 +120,12 @@ def _one_call_a_message(chat: list[Json]) -> Iterator[Json]:
             yield message
 
 
+def _hides_calls(message: Json, habits: Habits) -> bool:
+    shown = habits.shows_calls and (habits.shows_calls_beside_text or not message["content"])
+    return "tool_calls" in message and not shown
+
+
 def _calls_as_text(message: Json, format: Format) -> Json:
-    if "tool_calls" not in message:
-        return message
     calls = [(call["function"]["name"], json.loads(call["function"]["arguments"])) for call in message["tool_calls"]]
     rest = {key: value for key, value in message.items() if key != "tool_calls"}
     return rest | {"content": _joined(message["content"], write_calls(format, calls), "\n")}

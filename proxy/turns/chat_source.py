@@ -156,7 +156,7 @@ class ChatSource(Source):
     async def again(self, after: Leg, goal: Goal, allowance: Allowance) -> Leg:
         assert isinstance(after, ChatLeg)
         model, conversation, tries = self.model, self._conversation, 1 + goal.second_try
-        if after.in_reasoning or after.reasoning or model.reasons:
+        if model.engine.abilities.renders and (after.reasoning or model.reasons):
             # The client has had the reasoning already.
             variables = {**conversation.template_kwargs, "enable_thinking": False, "thinking": False}
             conversation = replace(conversation, template_kwargs=variables, reasoning_effort=None)

@@ -1,0 +1,105 @@
+"""Checking and repairing what a server has parsed already."""
+
+import pytest
+
+from proxy.errors import TurnFailure
+from proxy.request import Message
+from tests.fakes import HERMES, FakeOpenAi, FakeVllm, Script
+from tests.proxy.core.support import REQUIRED, STRICT_WEATHER, call, rig, tokenizer_for
+
+OSLO, CLOCK = ("weather", '{"city": "Oslo"}'), ("clock", "{}")
+
+
+@pytest.fixture
+async def chat(hermes_folder):
+    async with rig(hermes_folder, FakeOpenAi) as rigged:
+        yield rigged
+
+
+def piece(name=None, arguments="", index=0, id=None):
+    return {"tool_calls": [{"index": index, "id": id, "function": {"name": name, "arguments": arguments}}]}
+
+
+def parsed(*deltas, finish="stop"):
+    return Script(deltas=deltas, finish=finish)
+
+
+@pytest.mark.parametrize(
+    "deltas",
+    [
+        [piece("weather", '{"city"', 3), piece(None, ': "Oslo"}', 3), piece("clock", "", 7)],
+        [piece("weather", OSLO[1]), piece("clock", "{}")],
+        [piece("weather", "", id="a"), piece("weather", OSLO[1], id="a"), piece("clock", "{}", 1, "a")],
+        [piece("weather", "", 0), piece("clock", "", 1), piece(None, "{}", 1), piece(None, OSLO[1], 0)],
+        [piece("weather", OSLO[1], None), piece("clock", "{}", None)],
+        [piece("functions.weather<|channel|>commentary", OSLO[1] + "</tool_call>"), piece("clock", "{}", 1)],
+        [{"content": call() + call(*CLOCK)}],
+        [{"reasoning": call()}, {"reasoning": call(*CLOCK)}],
+    ],
+)
+async def test_calls_come_out_clean(chat, deltas):
+    outcome = await chat.ask(parsed(*deltas))
+    assert (outcome.calls, outcome.content, outcome.reasoning, outcome.reason) == (
+        [OSLO, CLOCK],
+        None,
+        None,
+        "tool_calls",
+    )
+
+
+async def test_the_same_call_twice_under_one_index_is_two_calls(chat):
+    assert (await chat.ask(parsed(piece(*OSLO), piece(*OSLO)))).calls == [OSLO, OSLO]
+
+
+async def test_leaked_markers_and_drafts_are_sorted_out(chat):
+    outcome = await chat.ask(parsed({"reasoning": f"Try {call()}"}, {"content": "</think>\n\nSunny.</tool_call>"}))
+    assert (outcome.reasoning, outcome.content, outcome.calls) == (f"Try {call()}", "Sunny.", [])
+
+
+async def test_a_finish_reason_of_tool_calls_with_no_call_is_a_stop(chat):
+    assert (await chat.ask(parsed({"content": "Hi"}, finish="tool_calls"))).reason == "stop"
+
+
+async def test_a_call_that_the_server_completed_at_the_limit_is_withheld(chat):
+    outcome = await chat.ask(parsed(piece(*CLOCK), piece("weather", '{"city": "Os"}', 1), finish="length"))
+    assert (outcome.calls, outcome.reason) == ([CLOCK], "length")
+
+
+async def test_the_policy_holds_by_asking_again(chat):
+    again = parsed({"reasoning": "Again"}, piece(*OSLO))
+    outcome = await chat.ask(parsed({"reasoning": "Hm"}, {"content": "Sunny."}), again, tool_choice=REQUIRED)
+    assert (outcome.reasoning, outcome.content, outcome.calls) == ("Hm", None, [OSLO])
+    assert chat.fake.generations[1].body["tool_choice"] == "required"
+    assert (await chat.ask(parsed(piece("weather", '{"city": ')), again)).calls == [OSLO]
+    with pytest.raises(TurnFailure, match="strict"):
+        await chat.ask(parsed(piece("weather", "{}")), tools=[STRICT_WEATHER])
+
+
+async def test_the_policy_holds_by_continuing_the_message(hermes_folder):
+    async with rig(hermes_folder, mode="chat") as chat:
+        outcome = await chat.ask("Sunny.", '{"name": "weather", "arguments": {"city": "Oslo"}}', tool_choice=REQUIRED)
+        assert outcome.calls == [OSLO]
+        assert chat.fake.generations[1].body["messages"][-1] == {"role": "assistant", "content": "<tool_call>\n"}
+
+
+async def test_reasoning_that_the_prompt_opened_is_found_whether_or_not_the_server_splits_it(tmp_path):
+    folder = tokenizer_for(
+        tmp_path, template=HERMES.replace("<|im_start|>assistant\n", "<|im_start|>assistant\n<think>\n")
+    )
+    for script, reasoning in [
+        ("Hm\n</think>\n\nYes", "Hm"),
+        (parsed({"reasoning": "Hm"}, {"content": "Yes"}), "Hm"),
+        ("Yes", None),
+    ]:
+        async with rig(folder, mode="chat") as chat:
+            outcome = await chat.ask(script)
+            assert (outcome.reasoning, outcome.content) == (reasoning, "Yes")
+
+
+async def test_only_a_request_with_an_image_goes_through_the_chat_route(hermes_folder):
+    image = [{"type": "image_url", "image_url": {"url": "data:image/png;base64,AA=="}}]
+    async with rig(hermes_folder, FakeVllm) as raw:
+        assert (await raw.ask(call(), messages=[Message("user", image)])).calls == [OSLO]
+        assert raw.fake.generations[0].body["messages"][0]["content"] == image
+        await raw.ask(call())
+        assert raw.fake.generations[0].path == "/v1/completions"
