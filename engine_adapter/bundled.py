@@ -21,7 +21,6 @@ class Bundled(Generic):
             model,
             entry.get("max_model_len"),
             folder=await asyncio.to_thread(readable_folder, entry.get("root")),
-            reasoning_key="reasoning_content",
         )
 
     def completion_body(self, generation: Generation) -> Json:

@@ -8,6 +8,9 @@ from engine_adapter.codec import dumps, loads
 from engine_adapter.contract import EngineError
 
 OVERFLOW = "context_length_exceeded"
+BROKEN = "upstream_error"
+TIMED_OUT = "upstream_timeout"
+UNREACHABLE = "upstream_unreachable"
 
 _OVERFLOW_WORDS = re.compile(
     r"maximum (?:context|model) length|context length of|(?:longer than|exceeds?) [^.]{0,40}context"
@@ -18,7 +21,7 @@ _LONGEST_PAGE = 200
 
 
 def broken(message: str) -> EngineError:
-    return EngineError(502, message, code="upstream_error")
+    return EngineError(502, message, code=BROKEN)
 
 
 def unsupported(field: str, server: str) -> EngineError:

@@ -4,7 +4,7 @@ The events never depend on where the bytes were cut, and no byte is scanned agai
 """
 
 from engine_adapter.codec import dumps
-from engine_adapter.contract import EngineError
+from engine_adapter.faults import broken
 
 _BYTE_ORDER_MARK = b"\xef\xbb\xbf"
 
@@ -67,6 +67,4 @@ class Framer:
 
     def _check(self, line_size: int) -> None:
         if self._size + line_size > self._limit:
-            raise EngineError(
-                502, f"The upstream sent an event of more than {self._limit} bytes.", code="upstream_error"
-            )
+            raise broken(f"The upstream sent an event of more than {self._limit} bytes (--max-event-bytes).")

@@ -31,6 +31,9 @@ from engine_adapter.transport import Transport, parse_object
 
 _GUESSED_ROOM = 32768
 """The limit sent when neither the client nor the server names one: left out, it would be 16."""
+_LEAST_GUESS = 128
+_LARGEST_LIMIT = 2**31 - 1
+"""Past this, a limit wraps around in llama.cpp."""
 _STATED_CONTEXT = re.compile(r"(?:context length (?:is |of |\()|max_model_len\D{0,20})(\d+)")
 
 
@@ -67,7 +70,6 @@ class Generic(Engine):
             model,
             self.context_length or entry.get("max_model_len"),
             folder=await asyncio.to_thread(readable_folder, entry.get("root") or model),
-            reasoning_key="reasoning_content",
             raw_obstacle="the server is not known to return raw tokens (if it does, give --tokenizer)",
         )
 
@@ -94,14 +96,19 @@ class Generic(Engine):
         return after(start)
 
     def complete_ids(self, prompt: Sequence[int], generation: Generation) -> Stream:
-        def within_stated_context(body: Json, error: EngineError) -> Json | None:
-            stated = _STATED_CONTEXT.search(error.message) if error.code == faults.OVERFLOW else None
-            return body | {"max_tokens": self._limit(prompt, generation, int(stated[1]))} if stated else None
+        def within_context(body: Json, error: EngineError) -> Json | None:
+            """For a server whose context is not what we thought."""
+            if error.code != faults.OVERFLOW:
+                return None
+            if stated := _STATED_CONTEXT.search(error.message):
+                return body | {"max_tokens": self._limit(prompt, generation, int(stated[1]))}
+            smaller = min(body["max_tokens"], _GUESSED_ROOM) // 2
+            return body | {"max_tokens": smaller} if smaller >= _LEAST_GUESS else None
 
         limit = self._limit(prompt, generation, generation.model.context_length)
         body = self.completion_body(generation) | {"prompt": prompt, "max_tokens": limit}
         reader = CompletionReader(generation.sampling.logprobs)
-        return self.transport.stream("/v1/completions", body, generation.headers, reader, within_stated_context)
+        return self.transport.stream("/v1/completions", body, generation.headers, reader, within_context)
 
     def chat(self, conversation: Conversation, generation: Generation) -> Stream:
         return salvaging(self.chat_stream(conversation, generation))
@@ -113,8 +120,16 @@ class Generic(Engine):
         )
 
     def amend_chat(self, body: Json, error: EngineError) -> Json | None:
-        """A limit that does not fit beside the prompt is dropped: the context, which is smaller, then ends the turn."""
-        return without(body, "max_tokens") if error.code == faults.OVERFLOW else None
+        """Gives up, when the server objects to it, only what the caller can do without."""
+        if error.code == faults.OVERFLOW:
+            return without(body, "max_tokens")  # The context, which is smaller, then ends the turn.
+        if error.status not in (400, 422):
+            return None
+        if isinstance(body.get("tool_choice"), dict) and "tool_choice" in error.message:
+            return body | {"tool_choice": "required"}
+        # A tool choice marks a second attempt, whose result the caller checks anyway.
+        hints = ("tool_choice", "chat_template_kwargs") if "tool_choice" in body else ()
+        return without(body, *(name for name in ("stream_options", *hints) if name in error.message))
 
     def completion_body(self, generation: Generation) -> Json:
         return self.common_body(generation) | present(
@@ -155,6 +170,8 @@ class Generic(Engine):
     def sampling_fields(self, sampling: Sampling) -> Json:
         """All but `logprobs`, which each route spells in its own way."""
         fields = present(**asdict(sampling))
+        if sampling.max_tokens is not None:
+            fields["max_tokens"] = min(sampling.max_tokens, _LARGEST_LIMIT)
         if bias := fields.pop("logit_bias", None):
             fields["logit_bias"] = {str(id): amount for id, amount in bias.items()}
         for field in fields:
@@ -204,7 +221,7 @@ class Generic(Engine):
         try:
             return await self.transport.ask(path, headers)
         except EngineError as error:
-            if error.status in (400, 403, 404, 405, 501):
+            if error.status in (400, 403, 404, 405, 501) or error.code == faults.BROKEN:
                 return {}
             raise
 

@@ -6,6 +6,7 @@ A token costs one read, one split and one parse.
 import asyncio
 import math
 import os
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
@@ -37,8 +38,8 @@ Amend = Callable[[Json, EngineError], Json | None]
 
 class Transport:
     def __init__(self, url: str, key: str | None, socket: str | None, timeouts: Timeouts, max_event_bytes: int) -> None:
-        base = str(URL(url).with_user(None)).rstrip("/")
-        self.url = base[:-3] if base.endswith(("/v1", "/v3")) else base
+        address = URL(url).with_user(None)
+        self.url = str(address.origin()) + re.sub(r"(/v[13])?/*$", "", address.raw_path, count=1)
         self.own_headers = {"Authorization": f"Bearer {key}"} if key else {}
         self.timeouts = timeouts
         self.outages = 0
@@ -56,6 +57,7 @@ class Transport:
         return aiohttp.ClientSession(
             connector=connector,
             timeout=aiohttp.ClientTimeout(total=None, connect=self.timeouts.connect),
+            read_bufsize=2**16,  # Twice this is what a slow client can make us hold.
             auto_decompress=False,
             skip_auto_headers=("Accept-Encoding", "Content-Type"),
             cookie_jar=aiohttp.DummyCookieJar(),  # One caller's cookie must never reach another's request.
@@ -145,12 +147,14 @@ class Transport:
     async def _request_amended(
         self, path: str, headers: Headers, body: Json, amend: Amend | None
     ) -> aiohttp.ClientResponse:
+        refused: list[Json] = []
         while True:
             try:
                 return await self._request(path, headers, body)
             except EngineError as error:
+                refused.append(body)
                 amended = amend(body, error) if amend else None
-                if amended is None or amended == body:
+                if amended is None or amended in refused:
                     raise
                 body = amended
 
@@ -168,7 +172,7 @@ class Transport:
             self.outages += 1
             return self._unreachable(error)
         if isinstance(error, TimeoutError):
-            return EngineError(504, str(error) or _NO_ANSWER, code="upstream_timeout")
+            return EngineError(504, str(error) or _NO_ANSWER, code=faults.TIMED_OUT)
         return faults.broken("The connection to the upstream broke before its reply was complete.")
 
     def _unreachable(self, error: OSError) -> EngineError:
@@ -181,7 +185,7 @@ class Transport:
                 f"Cannot reach the upstream at {self.url} ({cause}). "
                 "Check that the server is running, and that --upstream has its address and port."
             )
-        return EngineError(502, message, code="upstream_unreachable")
+        return EngineError(502, message, code=faults.UNREACHABLE)
 
 
 def parse_object(path: str, data: bytes) -> Json:

@@ -35,6 +35,8 @@ _BY_OWNER: dict[str, type[Generic]] = {
 }
 _TRUSTED_FOR = 1.0
 """Seconds for which a list of models is believed. No server loads another model faster."""
+_PATIENCE = 3
+"""How many times longer it is believed while a fresh one is on its way."""
 _DENIED = (401, 403)
 
 
@@ -71,6 +73,7 @@ class Upstream:
         self._context_length = context_length
         self._server: _Server | None = None
         self._listing = asyncio.Lock()
+        self._failures = 0
 
     async def find(self, model: str | None, headers: Headers) -> tuple[Engine, ModelCard]:
         """The same objects, until the server or the model changes. With one model served, any name means it."""
@@ -112,31 +115,41 @@ class Upstream:
             # With no key of our own, a refusal is a server that is up, and callers bring their keys.
             return error.status in _DENIED and not self.transport.own_headers
 
-    async def metrics(self) -> bytes:
+    async def metrics(self, headers: Headers | None = None) -> bytes:
+        """The server's own, if it has any and shows them to a caller with these headers."""
         with suppress(EngineError):
-            seconds = self.transport.timeouts.connect
-            return await self.transport.fetch("/metrics", self.transport.own_headers, seconds=seconds)
+            return await self.transport.fetch("/metrics", headers or {}, seconds=self.transport.timeouts.connect)
         return b""
 
     async def close(self) -> None:
         await self.transport.close()
 
     async def _current(self, headers: Headers) -> _Server:
-        if server := self._trusted():
+        """One request at a time pays for a fresh list. While the last is recent, the others do not wait for it."""
+        if server := self._listed_within(_TRUSTED_FOR * (_PATIENCE if self._listing.locked() else 1)):
             return server
-        outages = self.transport.outages
+        failures = self._failures
         async with self._listing:
-            if server := self._trusted():
+            if server := self._listed_within(_TRUSTED_FOR):
                 return server
-            if self.transport.outages == outages:
-                return await self._list(headers)
-        return await self._list(headers)  # The server is down: do not queue up to time out one by one.
+            if self._failures == failures:
+                return await self._refresh(headers)
+        return await self._refresh(headers)  # The list is failing: do not queue up to time out one by one.
 
-    def _trusted(self) -> _Server | None:
+    def _listed_within(self, seconds: float) -> _Server | None:
         server = self._server
-        if server and server.outages == self.transport.outages and monotonic() - server.listed_at < _TRUSTED_FOR:
+        if server and server.outages == self.transport.outages and monotonic() - server.listed_at < seconds:
             return server
         return None
+
+    async def _refresh(self, headers: Headers) -> _Server:
+        try:
+            return await self._list(headers)
+        except EngineError as error:
+            self._failures += 1
+            if error.code == faults.TIMED_OUT and (server := self._listed_within(math.inf)):
+                return server  # A server too busy to list its models may still generate.
+            raise
 
     async def _list(self, headers: Headers) -> _Server:
         with self._discovering(headers) as credentials:
@@ -185,7 +198,7 @@ class Upstream:
 
 def _choose(entries: list[Json], model: str | None) -> Json:
     if not entries:
-        raise EngineError(503, "The upstream serves no model.", code="upstream_error")
+        raise EngineError(503, "The upstream serves no model.", code=faults.BROKEN)
     if len(entries) == 1:
         return entries[0]
     if model is None:

@@ -7,6 +7,7 @@ import tempfile
 import pytest
 
 from engine_adapter.contract import EngineError
+from engine_adapter.upstream import Timeouts, Upstream
 from tests import fakes
 from tests.engine_adapter.connected import Connected, connected, opened, read
 from tests.fakes import FakeLlamaCpp, FakeVllm, build_tokenizer
@@ -29,9 +30,9 @@ def nothing_trusted(monkeypatch):
         (fakes.FakeLlamaCpp, "llama.cpp", 512, True, "reasoning_content"),
         (fakes.FakeOllama, "Ollama", None, False, "reasoning"),
         (fakes.FakeOvms, "OpenVINO Model Server", None, False, "reasoning_content"),
-        (fakes.FakeTensorRt, "TensorRT-LLM", None, False, "reasoning_content"),
-        (fakes.FakeBundled, "the bundled engine", 512, True, "reasoning_content"),
-        (fakes.FakeMinimal, "an OpenAI-compatible server", None, False, "reasoning_content"),
+        (fakes.FakeTensorRt, "TensorRT-LLM", None, False, "reasoning"),
+        (fakes.FakeBundled, "the bundled engine", 512, True, "reasoning"),
+        (fakes.FakeMinimal, "an OpenAI-compatible server", None, False, "reasoning"),
     ],
 )
 @pytest.mark.parametrize("suffix", ["", "/v1/"])
@@ -164,3 +165,30 @@ async def test_with_no_key_of_our_own_a_callers_key_does_the_discovery(hermes_fo
             await upstream.find(None, {})
         assert (caught.value.status, await upstream.ready()) == (401, True)
         assert (await upstream.find(None, KEY))[1].id == fake.model
+
+
+async def test_a_server_too_busy_to_list_its_models_still_generates(hermes_folder, nothing_trusted):
+    class Busy(FakeVllm):
+        async def models(self, request):
+            await asyncio.sleep(60 if self.generations else 0)
+            return await super().models(request)
+
+    async with connected(Busy(hermes_folder), timeouts=Timeouts(connect=0.5)) as link:
+        await read(link.complete())
+        assert await link.upstream.find(None, {}) == (link.engine, link.card)
+
+
+async def test_protected_metrics_need_the_scrapers_own_key(hermes_folder):
+    fake = FakeVllm(hermes_folder, key="secret")
+    fake.public = ()
+    async with connected(fake, key="secret") as link:
+        assert await link.upstream.metrics() == b""
+        assert (await link.upstream.metrics(KEY)).endswith(b"fake_requests_total 0\n")
+
+
+@pytest.mark.parametrize(
+    ("given", "base"),
+    [("http://v1", "http://v1"), ("https://a/b/v3/", "https://a/b"), ("http://a/v1/v1", "http://a/v1")],
+)
+def test_only_a_last_version_is_taken_off_the_url(given, base):
+    assert Upstream(given).transport.url == base

@@ -127,3 +127,24 @@ async def test_ovms_keeps_a_first_tag_that_is_not_its_bos(tmp_path):
     async with connected(fakes.FakeOvms(fakes.build_tokenizer(tmp_path / "plain"))) as link:
         await read(link.complete("<|im_start|>user"))
     assert link.fake.generations[0].prompt == "<|im_start|>user"
+
+
+async def test_an_unknown_context_is_found_by_trying(hermes_folder):
+    def with_room_for_1000(seen):
+        return fakes.Refusal(400, "That exceeds the context") if seen.body["max_tokens"] > 1000 else "Hello!"
+
+    async with connected(fakes.FakeMinimal(hermes_folder, context_length=10**6)) as link:
+        link.fake.script(with_room_for_1000)
+        assert (await read(link.complete())).text == "Hello!"
+    assert link.fake.generations[-1].body["max_tokens"] == 512
+
+
+async def test_a_second_attempt_gives_up_the_hints_that_a_server_rejects(hermes_folder):
+    named = {"type": "function", "function": {"name": "get_time"}}
+    first = Conversation(QUESTION, TOOLS, template_kwargs={"enable_thinking": False})
+    async with connected(fakes.FakeOpenAi(hermes_folder)) as link:
+        link.fake.script(lambda seen: fakes.Refusal(400, "No tool_choice here") if "tool_choice" in seen.body else "Hi")
+        assert (await read(link.engine.chat(replace(first, tool_choice=named), link.generation()))).text == "Hi"
+        with pytest.raises(EngineError, match="chat_template_kwargs"):
+            await read(link.engine.chat(first, link.generation()))
+    assert [seen.body.get("tool_choice") for seen in link.fake.generations] == [named, "required", None]

@@ -5,6 +5,7 @@ import re
 _PARTS = re.compile(
     r"<think>\n?(?P<thought>.*?)(?:\n?</think>\s*|\Z)"
     r'|<tool_call>\s*\{"name": "(?P<name>[^"]*)", "arguments": (?P<arguments>.*?)(?:\}\s*</tool_call>\s*|\Z)'
+    r"|(?P<unfinished><tool_call>.*)"
     r"|(?P<text>.[^<]*)",
     re.DOTALL,
 )
@@ -19,5 +20,5 @@ def parse(output, reasoning_key):
             yield {"tool_calls": [{"index": calls, "id": f"theirs_{calls}", "type": "function", "function": function}]}
             yield {"tool_calls": [{"index": calls, "function": {"arguments": part["arguments"]}}]}
             calls += 1
-        else:
+        elif not part["unfinished"]:
             yield {"content": part["text"]} if part["text"] else {reasoning_key: part["thought"]}
