@@ -66,7 +66,12 @@ class _Api:
     async def create_response(self, http_request: web.Request) -> web.StreamResponse:
         raw = await http_request.read()
         data = await body.without_stalling(len(raw), lambda: body.parse(raw, self._settings.max_depth))
-        return await self._answer(http_request, await responses.read(data, len(raw), self._archive(http_request)))
+        translation = await responses.read(data, len(raw), self._archive(http_request))
+        try:
+            return await self._answer(http_request, translation)
+        except ApiError as error:
+            error.param = responses.FIELD_NAMES.get(error.param or "", error.param)
+            raise
 
     async def get_response(self, http_request: web.Request) -> web.Response:
         if http_request.query.get("stream") == "true":

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, NamedTuple
 
-from pydantic import BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field
 
 from engine_adapter.contract import Json, Sampling
 from proxy.dialects.wire import Integer, Name, Wire, missing, unsupported
@@ -18,13 +18,29 @@ def _listed(value: object) -> object:
     return [value] if isinstance(value, str) else value
 
 
-StopStrings = Annotated[list[Annotated[str, Field(max_length=1024)]], Field(max_length=64), BeforeValidator(_listed)]
+def _without_empty(stops: list[str]) -> list[str]:
+    return [stop for stop in stops if stop]
+
+
+StopStrings = Annotated[
+    list[Annotated[str, Field(max_length=1024)]],
+    Field(max_length=64),
+    BeforeValidator(_listed),
+    AfterValidator(_without_empty),
+]
 
 
 class Refusal(NamedTuple):
     reason: str
     harmless: object = None
     """A value that asks for what we do anyway."""
+
+
+CHAT_FIELDS = dict.fromkeys(
+    ["logit_bias", "logprobs", "max_completion_tokens", "reasoning_effort", "response_format"],
+    Refusal("it is a field of /v1/chat/completions"),
+) | {"n": Refusal("a reply has one choice", 1), "chat_template": Refusal("a request may not supply a template")}
+"""The other dialects ignore fields that they do not know, but to ignore one of these would change the answer."""
 
 
 def refuse(fields: Mapping[str, Any], refusals: Mapping[str, Refusal]) -> None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from engine_adapter.contract import Json
-from proxy.dialects.wire import Name, Wire, invalid, quoted
+from proxy.dialects.wire import Name, Wire
 from proxy.request import Tool
 
 
@@ -40,13 +40,12 @@ class Origin:
 class Toolbox:
     def __init__(self) -> None:
         self.tools: list[Tool] = []
-        self._origins: dict[str, Origin] = {}
-        self._by_own_name: dict[str, list[Origin]] = {}
+        self._offers: dict[str, tuple[Origin, Tool]] = {}
+        self._by_own_name: dict[str, list[str]] = {}
         self._by_namespace: dict[str | None, list[str]] = {}
 
     def add_function(self, tool: FunctionTool, namespace: str | None = None) -> None:
-        name = self._register(Origin(tool.name, namespace))
-        self.tools.append(Tool(name, tool.description, tool.parameters, tool.strict))
+        self._add(Origin(tool.name, namespace), tool.description, tool.parameters, tool.strict)
 
     def add_custom(
         self, name: str, description: str | None, grammar: Grammar | None, namespace: str | None = None
@@ -57,29 +56,28 @@ class Toolbox:
         elif grammar:
             text["description"] = f"Text that follows this Lark grammar:\n{grammar.definition}"
         schema = {"type": "object", "properties": {"input": text}, "required": ["input"], "additionalProperties": False}
-        name = self._register(Origin(name, namespace, is_custom=True))
-        self.tools.append(Tool(name, description, schema, strict=True))
+        self._add(Origin(name, namespace, is_custom=True), description, schema, strict=True)
 
-    def origin(self, name: str) -> Origin:
-        """Takes a flat name, or a tool's own where only one namespace has it."""
-        if name in self._origins:
-            return self._origins[name]
-        namesakes = self._by_own_name.get(name, [])
-        return namesakes[0] if len(namesakes) == 1 else Origin(name)
+    def origin(self, flat_name: str) -> Origin:
+        return self._offers[flat_name][0] if flat_name in self._offers else Origin(flat_name)
 
     def flat_name(self, name: str, namespace: str | None) -> str:
-        return (Origin(name, namespace) if namespace else self.origin(name)).flat_name
+        """`tool_choice` has no field for a namespace, so a name that only one tool has is enough."""
+        namesakes = self._by_own_name.get(name, [])
+        return namesakes[0] if not namespace and len(namesakes) == 1 else Origin(name, namespace).flat_name
 
     def flat_names_in(self, namespace: str) -> list[str]:
         return self._by_namespace.get(namespace, [])
 
-    def _register(self, origin: Origin) -> str:
+    def _add(self, origin: Origin, description: str | None, parameters: Json | None, strict: bool) -> None:
         name = origin.flat_name
-        if self._origins.setdefault(name, origin) != origin:
-            raise invalid("tools", f"two different tools would both be named {quoted(name)}")
-        self._by_own_name.setdefault(origin.name, []).append(origin)
+        tool = Tool(name, description, parameters, strict)
+        if self._offers.get(name) == (origin, tool):
+            return  # A search for tools finds the same one again. Two that differ are left for the policy to refuse.
+        self._offers[name] = origin, tool
+        self.tools.append(tool)
+        self._by_own_name.setdefault(origin.name, []).append(name)
         self._by_namespace.setdefault(origin.namespace, []).append(name)
-        return name
 
 
 def custom_arguments(text: str) -> str:
@@ -87,6 +85,6 @@ def custom_arguments(text: str) -> str:
 
 
 def custom_input(arguments: str) -> str:
-    """A call by the tool's own name was not checked against its schema. Its arguments are then passed as they are."""
-    text = json.loads(arguments).get("input")
-    return text if isinstance(text, str) else arguments
+    """The tool is strict, so a call that got this far has its string."""
+    text: str = json.loads(arguments)["input"]
+    return text

@@ -34,7 +34,7 @@ def microseconds_a_token(proxy, path, stream):
     before = proxy.cpu_seconds()
     bodies = uvloop.run(ask_together(proxy.url, path, stream))
     spent = proxy.cpu_seconds() - before
-    for body in bodies:
+    for body in bodies[:: STREAMS // 4]:  # the SDKs' types take longer to check than the proxy takes to write
         reply = read_stream(path, body) if stream else read_body(path, orjson.loads(body))
         assert (reply.text.strip(), reply.calls) == (output(TOKENS)[1].strip(), [("get_weather", ARGUMENTS)])
     return spent / (STREAMS * TOKENS) * 1e6

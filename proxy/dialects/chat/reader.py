@@ -1,7 +1,7 @@
 """A Chat Completions body becomes a `Request`."""
 
 from functools import partial
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import Field
 
@@ -23,12 +23,21 @@ from proxy.dialects.wire import Integer, Name, Wire, each, invalid, kind_of, quo
 from proxy.dialects.writer import Translation
 from proxy.request import Request, ToolChoice
 
+T = TypeVar("T")
+
 _SCHEMA = "response_format.json_schema"
 _TokenId = Annotated[str, Field(pattern=r"^[0-9]{1,9}$")]
 
 
 class _StreamOptions(Wire):
     include_usage: bool = False
+
+
+class _Reasoning(ReasoningOptions):
+    """OpenRouter's form, which gateways pass on."""
+
+    enabled: bool | None = None
+    max_tokens: Budget | None = None
 
 
 class _ResponseFormat(Wire):
@@ -51,7 +60,7 @@ class _Body(CommonFields):
     top_logprobs: Annotated[Integer, Field(ge=0, le=20)] = 0
     stream_options: _StreamOptions = _StreamOptions()
     reasoning_effort: Name | None = None
-    reasoning: ReasoningOptions = ReasoningOptions()
+    reasoning: _Reasoning = _Reasoning()
     thinking: Thinking = Thinking()
     thinking_token_budget: Budget | None = None
 
@@ -93,16 +102,20 @@ def read(data: Json) -> Translation:
             logprobs=body.top_logprobs if body.logprobs else None,
         ),
         n=body.n,
-        stop=[stop for stop in body.stop if stop],
+        stop=body.stop,
         stream=body.stream,
         output_schema=output.output_schema(_SCHEMA),
-        thinking=body.thinking.enabled,
+        thinking=_first(body.thinking.enabled, body.reasoning.enabled),
         reasoning_effort=body.reasoning_effort or body.reasoning.effort,
-        reasoning_budget=body.thinking.budget_tokens or body.thinking_token_budget,
+        reasoning_budget=_first(body.thinking.budget_tokens, body.thinking_token_budget, body.reasoning.max_tokens),
         template_kwargs=body.chat_template_kwargs,
         extra=extra,
     )
     return Translation(request, partial(ChatWriter, request, toolbox, body.stream_options.include_usage))
+
+
+def _first(*spellings: T | None) -> T | None:
+    return next((value for value in spellings if value is not None), None)
 
 
 def _toolbox(tools: list[Json]) -> Toolbox:

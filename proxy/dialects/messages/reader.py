@@ -6,7 +6,16 @@ from pydantic import Field
 
 from engine_adapter.contract import Json
 from proxy.dialects.errors import THREAD_UNSUPPORTED
-from proxy.dialects.fields import CommonFields, OutputFormat, Refusal, StopStrings, Thinking, TokenCount, refuse
+from proxy.dialects.fields import (
+    CHAT_FIELDS,
+    CommonFields,
+    OutputFormat,
+    Refusal,
+    StopStrings,
+    Thinking,
+    TokenCount,
+    refuse,
+)
 from proxy.dialects.history import Parts
 from proxy.dialects.messages.conversation import read_message, read_system
 from proxy.dialects.messages.writer import MessagesWriter
@@ -16,11 +25,12 @@ from proxy.errors import ApiError
 from proxy.request import Request, Tool, ToolChoice
 
 _HOSTED = "it needs a service that only Anthropic runs"
-_REFUSED = {
+_REFUSED = CHAT_FIELDS | {
     "compaction": Refusal(_HOSTED),
     "container": Refusal(_HOSTED),
     "mcp_servers": Refusal(_HOSTED, []),
     "resumption": Refusal(_HOSTED),
+    "stop": Refusal("use stop_sequences"),
 }
 
 
@@ -76,7 +86,7 @@ def read_for_counting(data: Json) -> Translation:
         tools=_tools(body.tools),
         tool_choice=_tool_choice(body.tool_choice, body.tools),
         sampling=body.sampling(body.max_tokens),
-        stop=[stop for stop in body.stop_sequences if stop],
+        stop=body.stop_sequences,
         stream=body.stream,
         output_schema=_output_schema(body),
         prefill=turns[-1].role == "assistant" and bool(turns[-1].content) and not turns[-1].calls,

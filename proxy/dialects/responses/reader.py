@@ -7,7 +7,16 @@ from pydantic import BeforeValidator
 
 from engine_adapter.contract import Json
 from proxy.body import without_stalling
-from proxy.dialects.fields import CommonFields, OutputFormat, ReasoningOptions, Refusal, StopStrings, TokenCount, refuse
+from proxy.dialects.fields import (
+    CHAT_FIELDS,
+    CommonFields,
+    OutputFormat,
+    ReasoningOptions,
+    Refusal,
+    StopStrings,
+    TokenCount,
+    refuse,
+)
 from proxy.dialects.responses.archive import Archive
 from proxy.dialects.responses.conversation import read_items
 from proxy.dialects.responses.tools import OFFERED, read_tool_choice, read_tools
@@ -18,15 +27,18 @@ from proxy.request import Message, Request
 
 _HOSTED = "it needs a service that only OpenAI runs"
 _LOGPROBS = "log-probabilities are served on /v1/chat/completions"
-_REFUSED = {
+_REFUSED = CHAT_FIELDS | {
     "background": Refusal("a response runs only while its client waits", False),
     "conversation": Refusal("use previous_response_id, or send the whole history"),
-    "logit_bias": Refusal("it is served on /v1/chat/completions", {}),
+    "max_tokens": Refusal("use max_output_tokens"),
+    "messages": Refusal("use input"),
     "moderation": Refusal(_HOSTED),
-    "n": Refusal("a response has one choice", 1),
     "prompt": Refusal(_HOSTED),
     "top_logprobs": Refusal(_LOGPROBS, 0),
 }
+
+FIELD_NAMES = {"messages": "input", "max_tokens": "max_output_tokens", "response_format": "text.format"}
+"""The core and the engines blame fields by their names in Chat."""
 
 
 def _as_items(value: object) -> object:
@@ -90,7 +102,7 @@ def _translate(data: Json, body: _Body, earlier: list[Json], items: list[Json], 
         tools=toolbox.tools,
         tool_choice=read_tool_choice(body.tool_choice, body.parallel_tool_calls, toolbox),
         sampling=body.sampling(body.max_output_tokens),
-        stop=[stop for stop in body.stop if stop],
+        stop=body.stop,
         stream=body.stream,
         output_schema=body.text.format.output_schema("text.format"),
         reasoning_effort=body.reasoning.effort,

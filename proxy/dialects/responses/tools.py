@@ -40,19 +40,10 @@ class _Named(Wire):
 
 def read_tools(tools: list[Json], items: list[tuple[Json, str]]) -> Toolbox:
     toolbox = Toolbox()
-    offers = list(each(tools, "tools"))
+    _add_all(toolbox, tools, "tools")
     for item, where in items:
         if item.get("type") in TOOL_ITEMS:
-            offers += each(_Tools.read(item, where).tools, f"{where}.tools")
-    for data, where in offers:
-        if kind_of(data, where) != "namespace":
-            _add(toolbox, data, where)
-            continue
-        namespace = _Namespace.read(data, where)
-        first = len(toolbox.tools)
-        for member in each(namespace.tools, f"{where}.tools"):
-            _add(toolbox, *member, namespace.name)
-        toolbox.tools[first : first + 1] = [_introducing(namespace, tool) for tool in toolbox.tools[first : first + 1]]
+            _add_all(toolbox, _Tools.read(item, where).tools, f"{where}.tools")
     return toolbox
 
 
@@ -68,9 +59,19 @@ def read_tool_choice(choice: Any, parallel: bool, toolbox: Toolbox) -> ToolChoic
         raise unsupported("tool_choice", f"{quoted(kind)} is a hosted tool, which cannot be run here")
     allowed = _AllowedTools.read(choice, "tool_choice")
     names = frozenset(name for tool in each(allowed.tools, "tool_choice.tools") for name in _names(toolbox, *tool))
-    if not names and allowed.mode == "required":
-        raise unsupported("tool_choice", "it allows no tool that can be run here")
-    return ToolChoice(allowed.mode, names, parallel) if names else ToolChoice("none")
+    return ToolChoice(allowed.mode, names, parallel)
+
+
+def _add_all(toolbox: Toolbox, tools: list[Json], path: str) -> None:
+    for data, where in each(tools, path):
+        if kind_of(data, where) != "namespace":
+            _add(toolbox, data, where)
+            continue
+        namespace = _Namespace.read(data, where)
+        first = len(toolbox.tools)
+        for member in each(namespace.tools, f"{where}.tools"):
+            _add(toolbox, *member, namespace.name)
+        toolbox.tools[first : first + 1] = [_introducing(namespace, tool) for tool in toolbox.tools[first : first + 1]]
 
 
 def _add(toolbox: Toolbox, data: Json, where: str, namespace: str | None = None) -> None:

@@ -16,7 +16,9 @@ def read(**fields):
 def test_sampling_fields_are_all_honoured():
     fields = {"temperature": 0, "top_p": 0.9, "top_k": 5, "min_p": 0.1, "seed": -7, "repetition_penalty": 1.1}
     fields |= {"presence_penalty": 0.5, "frequency_penalty": -1}
-    request = read(**fields, max_tokens=5, max_completion_tokens=9.0, logit_bias={"42": -100}, logprobs=True, stop="x")
+    request = read(
+        **fields, max_tokens=5, max_completion_tokens=9.0, logit_bias={"42": -100}, logprobs=True, stop=["x", ""]
+    )
     assert request.sampling == Sampling(**fields, max_tokens=9, logit_bias={42: -100}, logprobs=0)
     assert (request.stop, request.extra) == (["x"], {})
 
@@ -91,6 +93,8 @@ def test_reasoning_controls():
     assert (request.reasoning_effort, request.thinking, request.reasoning_budget) == ("low", True, 9)
     request = read(reasoning={"effort": "high"}, thinking_token_budget=0, chat_template_kwargs={"a": None})
     assert (request.reasoning_effort, request.reasoning_budget, request.template_kwargs) == ("high", 0, {"a": None})
+    request = read(reasoning={"enabled": False, "max_tokens": 5})
+    assert (request.thinking, request.reasoning_budget) == (False, 5)
 
 
 def test_unknown_fields_go_upstream_but_harmless_ones_do_not():

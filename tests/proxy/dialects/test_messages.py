@@ -85,6 +85,7 @@ def test_claude_codes_extras_change_nothing():
     ("fields", "param"),
     [
         ({"max_tokens": None}, "max_tokens"),
+        ({"stop": ["END"]}, "stop"),
         ({"thread": {"type": "create"}}, "thread"),
         ({"mcp_servers": [{"name": "docs"}]}, "mcp_servers"),
         ({"system": [{"type": "image"}]}, "system[0].type"),

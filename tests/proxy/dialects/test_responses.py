@@ -76,8 +76,8 @@ def test_version_1_of_the_envelope_stays_readable():
     assert envelope.wrap("Två tankar??? 🤔\n") == pinned
 
 
-async def test_namespaces_are_flattened_and_hosted_tools_left_out():
-    more = {"type": "additional_tools", "role": "developer", "tools": [PING]}
+async def test_namespaces_are_flattened_and_repeats_and_hosted_tools_left_out():
+    more = {"type": "additional_tools", "role": "developer", "tools": [PING, NOTES]}
     request = await read(tools=[SEARCH, NOTES], input=[more, said("user", "Hello")])
     assert request.tools == [Tool("notes__ping", "Notes."), Tool("notes__pong"), Tool("ping")]
 
@@ -96,7 +96,7 @@ async def test_a_lark_grammar_is_shown_to_the_model():
         (PING | {"name": "pong"}, "required", {"notes__pong"}),
         ({"type": "allowed_tools", "mode": "auto", "tools": [PING, SEARCH]}, "auto", {"ping"}),
         ({"type": "allowed_tools", "mode": "required", "tools": [NOTES]}, "required", {"notes__ping", "notes__pong"}),
-        ({"type": "allowed_tools", "mode": "auto", "tools": [SEARCH]}, "none", None),
+        ({"type": "allowed_tools", "mode": "auto", "tools": [SEARCH]}, "auto", set()),
     ],
 )
 async def test_tool_choice(choice, mode, names):
@@ -124,9 +124,9 @@ async def test_codexs_extras_change_nothing():
         ({"top_logprobs": 2}, "top_logprobs"),
         ({"include": ["message.output_text.logprobs"]}, "include"),
         ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools[0].name"),
-        ({"tools": [NOTES, PING | {"name": "notes__ping"}]}, "tools"),
+        ({"max_tokens": 5}, "max_tokens"),
+        ({"response_format": {"type": "json_object"}}, "response_format"),
         ({"tools": [SEARCH], "tool_choice": SEARCH}, "tool_choice"),
-        ({"tool_choice": {"type": "allowed_tools", "mode": "required", "tools": [SEARCH]}}, "tool_choice"),
         ({"text": {"format": {"type": "json_schema"}}}, "text.format.schema"),
     ],
 )

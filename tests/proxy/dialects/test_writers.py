@@ -145,12 +145,11 @@ async def test_chat_restores_a_custom_call_where_its_types_allow():
 
 
 @pytest.mark.parametrize("live", [False, True])
-@pytest.mark.parametrize("name", ["mcp__db__sql", "sql"])
-async def test_responses_restores_namespaces_and_custom_calls(name, live):
+async def test_responses_restores_namespaces_and_custom_calls(live):
     tools = [
         {"type": "namespace", "name": "mcp__db__", "description": "", "tools": [{"type": "custom", "name": "sql"}]}
     ]
-    events = [*call('{"input": "SELECT\\n1"}', name, live=live), Finished("tool_calls", USAGE)]
+    events = [*call('{"input": "SELECT\\n1"}', "mcp__db__sql", live=live), Finished("tool_calls", USAGE)]
     [item] = (await streamed(RESPONSES, [[event] for event in events], tools=tools)).wire[-1]["response"]["output"]
     expected = {"type": "custom_tool_call", "namespace": "mcp__db__", "name": "sql", "input": "SELECT\n1"}
     assert item.items() >= expected.items()
