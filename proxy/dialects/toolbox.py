@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from engine_adapter.contract import Json
-from proxy.dialects.wire import Name, Wire
+from proxy.dialects.wire import Name, Wire, invalid
 from proxy.request import Tool
 
 
@@ -78,6 +78,12 @@ class Toolbox:
         self.tools.append(tool)
         self._by_own_name.setdefault(origin.name, []).append(name)
         self._by_namespace.setdefault(origin.namespace, []).append(name)
+
+
+def check_hosted(tool: Json, where: str) -> None:
+    """Hosted tools are left out in silence, so a function with a misspelt type must not pass for one."""
+    if "function" in tool or ("name" in tool and "parameters" in tool):
+        raise invalid(f"{where}.type", "Input should be 'function'")
 
 
 def custom_arguments(text: str) -> str:

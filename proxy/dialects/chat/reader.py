@@ -18,7 +18,7 @@ from proxy.dialects.fields import (
     Thinking,
     TokenCount,
 )
-from proxy.dialects.toolbox import FunctionTool, Grammar, Toolbox
+from proxy.dialects.toolbox import FunctionTool, Grammar, Toolbox, check_hosted
 from proxy.dialects.wire import Integer, Name, Wire, each, invalid, kind_of, quoted, unsupported
 from proxy.dialects.writer import Translation
 from proxy.request import Request, ToolChoice
@@ -128,6 +128,8 @@ def _toolbox(tools: list[Json]) -> Toolbox:
         elif kind == "custom":
             tool = _CustomTool.read(data.get(kind), f"{where}.custom")
             toolbox.add_custom(tool.name, tool.description, tool.format.grammar)
+        else:
+            check_hosted(data, where)
     return toolbox
 
 

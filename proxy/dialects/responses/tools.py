@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any, Literal
 
 from engine_adapter.contract import Json
-from proxy.dialects.toolbox import FunctionTool, Grammar, Toolbox
+from proxy.dialects.toolbox import FunctionTool, Grammar, Toolbox, check_hosted
 from proxy.dialects.wire import Name, Wire, each, invalid, kind_of, quoted, unsupported
 from proxy.request import Tool, ToolChoice
 
@@ -82,6 +82,8 @@ def _add(toolbox: Toolbox, data: Json, where: str, namespace: str | None = None)
         tool = _CustomTool.read(data, where)
         grammar = Grammar.read(tool.format, f"{where}.format") if tool.format.get("type") == "grammar" else None
         toolbox.add_custom(tool.name, tool.description, grammar, namespace)
+    else:
+        check_hosted(data, where)
 
 
 def _introducing(namespace: _Namespace, tool: Tool) -> Tool:

@@ -124,6 +124,7 @@ async def test_codexs_extras_change_nothing():
         ({"top_logprobs": 2}, "top_logprobs"),
         ({"include": ["message.output_text.logprobs"]}, "include"),
         ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools[0].name"),
+        ({"tools": [{"type": "tool", "name": "f", "parameters": {}}]}, "tools[0].type"),
         ({"max_tokens": 5}, "max_tokens"),
         ({"response_format": {"type": "json_object"}}, "response_format"),
         ({"tools": [SEARCH], "tool_choice": SEARCH}, "tool_choice"),
