@@ -70,6 +70,8 @@ class Generic(Engine):
             model,
             self.context_length or entry.get("max_model_len"),
             folder=await asyncio.to_thread(readable_folder, entry.get("root") or model),
+            # `transformers serve` names no owner, and is the one that says which models are loaded.
+            reasoning_key="reasoning_content" if "status" in entry else "reasoning",
             raw_obstacle="the server is not known to return raw tokens (if it does, give --tokenizer)",
         )
 

@@ -8,7 +8,7 @@ from urllib.parse import quote
 from engine_adapter import faults
 from engine_adapter.codec import loads
 from engine_adapter.contract import Abilities, Conversation, Generation, Headers, Json, ModelCard, Step, Stream
-from engine_adapter.generic import Generic, present
+from engine_adapter.generic import Generic, after, present
 from engine_adapter.readers import Reader, text_of
 from engine_adapter.salvage import salvaging
 
@@ -23,7 +23,7 @@ class LlamaCpp(Generic):
     sampling_names: ClassVar[Mapping[str, str | None]] = {"repetition_penalty": "repeat_penalty"}
 
     async def describe(self, model: str, headers: Headers) -> ModelCard:
-        properties = await self.transport.ask(f"/props?model={quote(model, safe='')}", headers)
+        properties = await self._properties(model, headers)
         slot = properties.get("default_generation_settings") or {}
         meta = (await self.entry(model, headers)).get("meta") or {}
         return ModelCard(
@@ -36,8 +36,13 @@ class LlamaCpp(Generic):
         )
 
     async def revision(self, entry: Json, headers: Headers) -> object:
-        """A restart with another template leaves the list as it was."""
-        return await self.describe(entry["id"], headers), entry.get("meta")
+        """A restart with another template, or another file under the same name, leaves the list as it was."""
+        properties = await self._properties(entry["id"], headers)
+        return [properties.get(key) for key in ("model_path", "chat_template", "default_generation_settings")]
+
+    async def _properties(self, model: str, headers: Headers) -> Json:
+        """On a router, this loads the model."""
+        return await self.transport.ask(f"/props?model={quote(model, safe='')}", headers)
 
     def complete_ids(self, prompt: Sequence[int], generation: Generation) -> Stream:
         top = generation.sampling.logprobs
@@ -57,12 +62,19 @@ class LlamaCpp(Generic):
             limit = generation.sampling.max_tokens
             return limit is not None and len(await self.tokenize(generation.model, output, generation.headers)) >= limit
 
+        async def go_on() -> Stream:
+            return self.complete(await self.render(generation.model, conversation, generation.headers), generation)
+
+        if conversation.continue_final and not _has_media(conversation):
+            return after(go_on)
         return salvaging(self.chat_stream(conversation, _unpooled(generation)), was_cut_off)
 
     def chat_body(self, conversation: Conversation, generation: Generation) -> Json:
-        body = super().chat_body(conversation, generation)
-        # Its parser would drop the start of a call that the message has begun. `none` keeps the tools in the prompt.
-        return body | {"tool_choice": "none"} if conversation.continue_final and conversation.tools else body
+        if not conversation.continue_final:
+            return super().chat_body(conversation, generation)
+        # The chat route would match a schema against the message so far, and its parser would drop the start of a
+        # call that the message has begun. `none` switches the parser off, and keeps the tools in the prompt.
+        return super().chat_body(conversation, replace(generation, json_schema=None)) | {"tool_choice": "none"}
 
     def tool_choice(self, choice: str | Json) -> str | Json:
         """A name would be read as `auto`."""
@@ -79,6 +91,11 @@ class LlamaCpp(Generic):
 
     async def detokenize(self, model: ModelCard, ids: Sequence[int], headers: Headers) -> str:
         return await self.ask_text("/detokenize", {"model": model.id, "tokens": ids}, "content", headers)
+
+
+def _has_media(conversation: Conversation) -> bool:
+    contents = (message.get("content") for message in conversation.messages)
+    return any(part.get("type") != "text" for content in contents if isinstance(content, list) for part in content)
 
 
 def _unpooled(generation: Generation) -> Generation:

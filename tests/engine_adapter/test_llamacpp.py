@@ -52,6 +52,22 @@ class TestAsItComes(DropIn):
         while busy():
             assert time.monotonic() < deadline
 
+    def test_chat_mode_makes_a_demanded_call_and_keeps_to_a_schema(self, server):
+        with child("serve", "--upstream", server.url, "--mode", "chat") as proxy:
+            reply = ask(client_of(proxy), QUESTION, tools=TOOLS[:1], tool_choice="required", max_tokens=400)
+            schema = {
+                "name": "city",
+                "schema": {
+                    "type": "object",
+                    "properties": {"city": {"enum": ["Paris"]}},
+                    "required": ["city"],
+                    "additionalProperties": False,
+                },
+            }
+            answer = ask(client_of(proxy), QUESTION, response_format={"type": "json_schema", "json_schema": schema})
+        assert json.loads(answer.message.content) == {"city": "Paris"}
+        assert (calls_of(reply)[0][0], reply.finish_reason) == ("get_weather", "tool_calls")
+
     def test_a_long_prompt_is_refused(self, proxy):
         with pytest.raises(openai.BadRequestError) as caught:
             ask(client_of(proxy), [{"role": "user", "content": "a " * 3000}])

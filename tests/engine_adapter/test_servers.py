@@ -148,3 +148,13 @@ async def test_a_second_attempt_gives_up_the_hints_that_a_server_rejects(hermes_
         with pytest.raises(EngineError, match="chat_template_kwargs"):
             await read(link.engine.chat(first, link.generation()))
     assert [seen.body.get("tool_choice") for seen in link.fake.generations] == [named, "required", None]
+
+
+async def test_llama_cpp_continues_after_an_image_with_its_parser_off(hermes_folder):
+    image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
+    messages = [{"role": "user", "content": [image]}, {"role": "assistant", "content": "<tool_call>"}]
+    async with connected(fakes.FakeLlamaCpp(hermes_folder)) as link:
+        generation = Generation(link.card, json_schema={"type": "object"})
+        await read(link.engine.chat(Conversation(messages, TOOLS, continue_final=True), generation))
+    body = link.fake.generations[0].body
+    assert (body["messages"], body["tool_choice"], "response_format" in body) == (messages, "none", False)

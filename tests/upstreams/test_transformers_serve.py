@@ -5,7 +5,7 @@ import os
 import openai
 import pytest
 
-from tests.engine_adapter.connected import QUESTION, TOOLS
+from tests.engine_adapter.connected import QUESTION, TOOLS, opened
 from tests.engine_adapter.drop_in import DropIn
 from tests.engine_adapter.real_servers import ask, calls_of, client_of
 from tests.outside import SMALL_MODEL
@@ -40,3 +40,10 @@ class TestTransformersServe(DropIn):
             assert error.code in ("required_tool_call_missing", "invalid_tool_call")
         else:
             assert reply.finish_reason == "length" or calls_of(reply)[0][0] == "get_weather"
+
+
+async def test_it_is_taken_for_what_it_is(server):
+    async with opened(server.url) as upstream:
+        engine, card = await upstream.find(None, {})
+    assert (engine.name, card.reasoning_key) == ("an OpenAI-compatible server", "reasoning_content")
+    assert card.raw_obstacle and card.folder

@@ -1,0 +1,44 @@
+"""Servers' error bodies, in each shape and wording that they use."""
+
+import json
+
+import pytest
+
+from engine_adapter.faults import from_response
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        {"error": {"message": "Busy", "code": 503}},
+        {"object": "error", "message": "Busy", "code": 503},
+        {"error": "Busy"},
+        {"detail": "Busy"},
+        {"error": json.dumps({"error": {"message": "Busy"}})},
+    ],
+)
+def test_every_shape_gives_the_message(body):
+    error = from_response(503, {}, json.dumps(body).encode())
+    assert (error.status, error.message, error.code) == (503, "Busy", None)
+
+
+@pytest.mark.parametrize(
+    ("message", "overflow"),
+    [
+        ("This model's maximum context length is 8 tokens. However, your prompt contains 9 input tokens", True),
+        ("max_tokens=99 cannot be greater than max_model_len=8. Please request fewer output tokens.", True),
+        ("The input (9 tokens) is longer than the model's context length (8 tokens).", True),
+        ("request (601 tokens) exceeds the available context size (512 tokens), try increasing it", True),
+        ("the input length exceeds the context length", True),
+        ("temperature must be non-negative, got -1.", False),
+        ("Request body exceeds the size limit.", False),
+    ],
+)
+def test_an_overflow_is_known_by_its_words(message, overflow):
+    error = from_response(400, {}, json.dumps({"error": message}).encode())
+    assert (error.message, error.code == "context_length_exceeded") == (message, overflow)
+
+
+def test_text_that_is_not_json_is_quoted_briefly():
+    error = from_response(502, {}, b"upstream connect error " * 1000)
+    assert error.message.startswith("The upstream answered 502 with: upstream connect") and len(error.message) < 300
