@@ -11,6 +11,9 @@ from parsers.layout import Layout, answer_span, layouts, reasoning_span
 from parsers.schemas import Json, expressible
 
 _SPACE = r"/[ \n]{1,4}/?"
+# A model that would go on in prose must be able to begin to. Else its newline commits it to one more call, for ever.
+_FIRST_WORD_OF_PROSE = r"/[ \n]{0,4}([A-Za-z`#*-]{1,16})?/"
+MOST_CALLS = 32
 _HOLES = {"index": "/[0-9]{1,4}/", "id": "/[A-Za-z0-9]{9}/"}
 
 
@@ -43,7 +46,8 @@ def build_grammar(format: Format, demand: Demand, marker_ids: Mapping[str, int],
         runs = [_Run(lark, format, layout, demand) for layout in layouts(format)]
         calls = either(run.rule() for run in runs)
         if not demand.prose or format.messages or format.answer:
-            options.append(f"{empty_answer} {calls}")
+            trails = demand.parallel and not (demand.prose or format.messages or format.answer)
+            options.append(f"{empty_answer} {calls} {_FIRST_WORD_OF_PROSE if trails else ''}")
         if demand.prose:
             options += _prose(lark, format, opener, calls, runs[0])
     elif demand.prose:
@@ -62,7 +66,7 @@ def _prose(lark: Lark, format: Format, opener: str, calls: str, run: "_Run") -> 
         return [f"{opener} {ANY_TEXT}", f"{lark.markup(preamble + messages.body)} {lark.up_to(span.closer)} {calls}"]
     if format.answer:
         return [f"{opener} {lark.up_to(format.answer.closer)} ({_SPACE} {calls})?"]
-    return [ANY_TEXT, run.rule(after_prose=True)]
+    return [f"{run.rule(after_prose=True)}* {ANY_TEXT}"]
 
 
 class _Run:
@@ -77,9 +81,11 @@ class _Run:
             trigger = header(head).tags[0] if head.startswith(header(head).tags[:1]) else header(head).trigger
             head, lead = head.removeprefix(trigger), lark.up_to(trigger)
         more = ""
-        if self._demand.parallel and layout.separator is not None:
+        # After prose, a call that ends as a run does is a run of its own, so that prose may follow it.
+        repeats_itself = after_prose and (layout.separator or "").startswith(layout.closing)
+        if self._demand.parallel and layout.separator is not None and not repeats_itself:
             # As one literal, because the lexer cannot back out of the closing when both begin alike.
-            more = f"{self._call(layout.separator + layout.before)}*"
+            more = f"{self._call(layout.separator + layout.before)}{{0,{MOST_CALLS - 1}}}"
         return lark.rule(f"{lead} {self._call(head)} {more} {lark.markup(layout.closing)}")
 
     def _call(self, before: str) -> str:

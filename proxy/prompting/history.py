@@ -60,7 +60,7 @@ def _in_chat_shape(messages: Sequence[Message], format: Format, shield: Shield) 
                 chat |= {"tool_call_id": call["id"], "name": call["function"]["name"]}
             else:
                 # Its call was trimmed from the history, and templates refuse a result that answers nothing.
-                chat = {"role": "user", "content": _framed(chat["content"])}
+                chat = {"role": "user", "content": _framed(chat)}
         yield chat
 
 
@@ -135,7 +135,7 @@ def _results_as_text(chat: list[Json]) -> Iterator[Json]:
     results: str | list[Json] = ""
     for message in chat:
         if message["role"] == "tool":
-            results = _joined(results, _framed(message["content"]), "\n")
+            results = _joined(results, _framed(message))
             continue
         if results:
             yield {"role": "user", "content": results}
@@ -177,8 +177,9 @@ def _in_turns(chat: Iterator[Json], habits: Habits) -> Iterator[Json]:
         yield last
 
 
-def _framed(content: str | list[Json]) -> str | list[Json]:
-    return tool_result(content) if isinstance(content, str) else content
+def _framed(result: Json) -> str | list[Json]:
+    content: str | list[Json] = result["content"]
+    return tool_result(result.get("name"), content) if isinstance(content, str) else content
 
 
 def _joined(one: str | list[Json], other: str | list[Json], gap: str = "\n\n") -> str | list[Json]:

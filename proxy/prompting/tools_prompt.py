@@ -18,5 +18,6 @@ def tools_prompt(format: Format, tools: Sequence[Json]) -> str:
     )
 
 
-def tool_result(content: str) -> str:
-    return f"<tool_response>\n{content}\n</tool_response>"
+def tool_result(name: str | None, content: str) -> str:
+    """In plain words, since a model copies any tags that it is shown."""
+    return f"The tool {name} returned:\n{content}" if name else f"A tool returned:\n{content}"

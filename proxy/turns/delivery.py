@@ -32,7 +32,7 @@ class Delivery:
         self.faults: list[Fault] = []
         self.answer: list[str] = []
         """Kept only where a schema will judge it."""
-        self.holds_answer = False
+        self.holds_answer = self.constrained = False
         self.only_calls = False
         """The generation under way is ours, and the client has had its reasoning and prose."""
         self.mutes_reasoning = False
@@ -58,11 +58,11 @@ class Delivery:
             else:
                 self._judge(event)
 
-    def may_stream(self, name: str, constrained: bool) -> bool:
+    def may_stream(self, name: str) -> bool:
         """A call that may yet be withheld is held."""
         policy = self._policy
-        waits = self.faults or self.repairing or self.answer or (self.calls and not policy.parallel)
-        return not waits and name in policy.permitted and (constrained or name not in policy.strict)
+        waits = self.faults or self.only_calls or self.answer or (self.calls and not policy.parallel)
+        return not waits and name in policy.permitted and (self.constrained or name not in policy.strict)
 
     def release_answer(self) -> None:
         if self.holds_answer:
@@ -95,8 +95,11 @@ class Delivery:
                 self.faults[-1].sequel.append(event)
 
     def _content(self, text: str) -> None:
-        if self.only_calls or (self._policy.required and not self.calls and not self.faults):
-            if text.strip():
+        policy, has_called = self._policy, bool(self.calls or self.faults)
+        # After its calls, our grammar lets a model begin prose only so that it can stop.
+        trails = has_called and self.constrained and (policy.required or policy.check_answer)
+        if self.only_calls or trails or (policy.required and not has_called):
+            if text.strip() and not trails:
                 self._report.dropped["prose"] += 1
                 self.halted = True
         elif self.faults:

@@ -34,7 +34,7 @@ class Turn:
         self._usage = report.usage
         self._usage.prompt_tokens = source.prompt_tokens
         self._budget = None if source.enforces_budget else source.budget
-        self._constrained = self._out_of_tokens = self._over_budget = False
+        self._out_of_tokens = self._over_budget = False
         self._held = 0
 
     async def run(self) -> None:
@@ -128,12 +128,12 @@ class Turn:
         return Allowance(
             self._index,
             limit and limit - self._usage.completion_tokens,
-            lambda name: live and not self._delivery.only_calls and self._delivery.may_stream(name, self._constrained),
+            lambda name: live and self._delivery.may_stream(name),
         )
 
     async def _read(self, leg: Leg) -> None:
         delivery, end = self._delivery, None
-        self._constrained, delivery.halted = leg.constrained, False
+        delivery.constrained, delivery.halted = leg.constrained, False
         delivery.holds_answer = self._policy.check_answer is not None and not leg.constrained
         try:
             async with aclosing(leg.stream) as stream:

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 from functools import cache
 
 import jsonschema
@@ -108,7 +109,7 @@ def check_walks(format, markers_are_tokens, count=15):
     for text in texts:
         session = parsers.open_session(format, TOOLS)
         message = decoded(parsers.collect(session.feed(text) + session.finalize("stop")))
-        assert message["tool_calls"] and not message["content"], text
+        assert message["tool_calls"] and re.fullmatch(r"[A-Za-z`#*-]{0,16}", message["content"] or ""), text
         for call in message["tool_calls"]:
             jsonschema.validate(call["arguments"], SCHEMAS[call["name"]])
 
@@ -149,6 +150,15 @@ def test_under_auto_a_call_is_constrained_from_its_opener(markers_are_tokens):
     words, demand = speller(hermes, markers_are_tokens), Demand(SCHEMAS, prose=True)
     assert words.accepts(demand, "One <b>moment</b>.\n" + write_calls(hermes, [("ping", {})]))
     assert not words.accepts(demand, "One moment.\n" + write_calls(hermes, [("ping", {"a": 1})]))
+
+
+def test_a_model_that_turns_to_prose_after_a_call_can_stop():
+    hermes = parsers.FORMATS["hermes"]
+    words, call = speller(hermes, False), write_calls(hermes, [("ping", {})])
+    assert words.accepts(Demand(SCHEMAS), call + "\n") and words.accepts(Demand(SCHEMAS), call + "\n\nThe")
+    assert not words.accepts(Demand(SCHEMAS), call + "\nThe rest")
+    assert words.accepts(Demand(SCHEMAS, prose=True), f"{call}\nThe rest\n{call}\n{call}")
+    assert not words.accepts(Demand(SCHEMAS), "\n".join([call] * 33))
 
 
 def test_whitespace_is_bounded():

@@ -98,8 +98,8 @@ async def test_a_template_that_knows_no_tools_is_given_them(tmp_path):
         "<|im_start|>user\nQuestion one.<|im_end|>\n<|im_start|>assistant\nLooking.\n"
         '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>\n'
         '<tool_call>\n{"name": "weather", "arguments": {"unreadable_arguments": "{\\"city\\": \\"Rom"}}\n</tool_call>'
-        "<|im_end|>\n<|im_start|>user\n<tool_response>\nResult one.\n</tool_response>\n"
-        "<tool_response>\nResult two.\n</tool_response><|im_end|>\n<|im_start|>assistant\n"
+        "<|im_end|>\n<|im_start|>user\nThe tool weather returned:\nResult one.\n\n"
+        "The tool weather returned:\nResult two.<|im_end|>\n<|im_start|>assistant\n"
     )
 
 

@@ -180,6 +180,7 @@ async def test_the_bundled_engine_is_asked_for_a_constraint_only_where_one_is_ne
         assert (constraint["phase"], constraint["budget"]) == ("undecided", 300)
         assert encode("<think>") in constraint["openers"] and encode("</think>") in constraint["closers"]
         assert "weather" in constraint["grammar"] and "clock" not in constraint["grammar"]
+        assert (await raw.ask(call() + "\n\nThe", tool_choice=REQUIRED)).content is None
         await raw.ask(call(), tools=[STRICT_WEATHER], thinking=False)
         assert raw.fake.generations[0].body["constraint"]["phase"] == "grammar"
 

@@ -1,0 +1,36 @@
+"""The real small model on the bundled engine, as a newcomer meets it."""
+
+import asyncio
+import re
+import subprocess
+import sys
+
+import pytest
+
+from tests.bench import enforcement
+from tests.outside import ROOT, SMALL_MODEL
+from tests.serving import child
+
+
+@pytest.fixture(scope="module")
+def server():
+    with child("serve", "--model", SMALL_MODEL, ready="/readyz") as process:
+        yield process
+
+
+def test_the_readme_example_works(server):
+    example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
+    command = [sys.executable, "-c", example.replace("http://127.0.0.1:8080", server.url)]
+    output = subprocess.run(command, capture_output=True, text=True, timeout=120, check=True).stdout
+    greeting, call, answer = re.split(r"\n( get_weather .*)\n", output, maxsplit=1)
+    assert "hello" in greeting.lower()
+    assert call == " get_weather {'city': 'Paris'}"
+    assert "sunny" in answer and "tool_call" not in answer
+
+
+def test_a_required_call_is_valid_at_temperature_one(server):
+    if not enforcement.CAPTURED.exists():
+        pytest.skip(f"{enforcement.CAPTURED} is absent")
+    verdicts = asyncio.run(enforcement.verdicts(server.url, enforcement.requests(8)))
+    assert verdicts.keys() <= {"valid call", "length"}
+    assert verdicts["valid call"] >= 6
