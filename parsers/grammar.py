@@ -1,7 +1,10 @@
 """The grammar of what may follow reasoning, in the model's own syntax."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+
+from llguidance import regex_to_lark
 
 from parsers.argument_rules import arguments_rule
 from parsers.declaration import Format
@@ -12,7 +15,7 @@ from parsers.schemas import Json, expressible
 
 _SPACE = r"/[ \n]{1,4}/?"
 # A model that would go on in prose must be able to begin to. Else its newline commits it to one more call, for ever.
-_FIRST_WORD_OF_PROSE = r"/[ \n]{0,4}([A-Za-z`#*-]{1,16})?/"
+_FIRST_WORD_OF_PROSE = r"/[ \n]{0,4}([A-Za-z`#*-]{1,8})?/"
 MOST_CALLS = 32
 _HOLES = {"index": "/[0-9]{1,4}/", "id": "/[A-Za-z0-9]{9}/"}
 
@@ -51,7 +54,11 @@ def build_grammar(format: Format, demand: Demand, marker_ids: Mapping[str, int],
         if demand.prose:
             options += _prose(lark, format, opener, calls, runs[0])
     elif demand.prose:
-        options.append(f"{opener} {lark.up_to(answer.closer) if answer.closer else ANY_TEXT}")
+        # With no tool to call, prose is asked for only of a model that has just tried to call one.
+        layout = next(layouts(format))
+        call_start = regex_to_lark(re.escape((layout.opening + layout.before).lstrip()[0]))
+        text = rf"/\s{{0,4}}[^\s{call_start}](?s:.*)/"
+        options.append(f"{opener} {lark.up_to(answer.closer, text) if answer.closer else text}")
     spaced = not (format.messages or (demand.prose and not format.answer))
     ends = [lark.markup(end) for end in format.ends if format.always_answers and end not in marker_ids]
     return lark.text(f"{_SPACE if spaced else ''} {either(options)} {either([*ends, ''])}")

@@ -41,11 +41,18 @@ class Delivery:
         """Nothing more of the generation under way is wanted."""
         self._sound: list[Call] = []
         self._live_id: str | None = None
-        self._plain = not (stops or policy.required or policy.check_answer)
+        self._plain = not (stops or policy.required or policy.check_answer or (policy.tools and not policy.permitted))
+        self._spoke = False
 
     @property
     def stop_string(self) -> str | None:
         return self._stops.fired if self._stops else None
+
+    @property
+    def only_tried_to_call(self) -> bool:
+        """No call is permitted, the model wrote one anyway, and so the client would get an empty reply."""
+        refused = self._report.dropped.keys() & {"forbidden_call", "damaged_call"}
+        return bool(refused) and not (self._policy.permitted or self._policy.check_answer or self._spoke)
 
     def take(self, events: list[parsed.Event]) -> None:
         for event in events:
@@ -112,6 +119,7 @@ class Delivery:
             self._say(text)
 
     def _say(self, text: str) -> None:
+        self._spoke = True
         if self._stops:
             text = self._stops.sift(text)
             self.halted = self._stops.fired is not None

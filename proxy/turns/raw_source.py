@@ -130,6 +130,9 @@ class RawSource(Source):
         prompt, ending = await self._kept(after, goal)
         if goal.kind == "answer":
             return await self._answer(prompt, ending, allowance)
+        if goal.kind == "words":
+            constraint = await constraint_for(self.model, Demand(prose=True), ending, may_reason=False, budget=None)
+            return RawLeg(self, prompt, ending, self.generation(allowance, constraint), allowance)
         format, shield = self.model.format, self._prompt.shield
         answer, tries = answer_span(format), 1 + goal.second_try
         if format.always_answers and not ending.endswith(answer.closer):

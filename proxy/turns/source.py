@@ -24,8 +24,9 @@ from proxy.turns.policy import Policy
 class Goal:
     """What a further generation is for."""
 
-    kind: Literal["call", "repair", "answer"]
-    """`repair` writes one call again. `answer` closes reasoning, and then leaves the model to the request's rules."""
+    kind: Literal["call", "repair", "answer", "words"]
+    """`repair` writes one call again. `answer` closes reasoning, and then leaves the model to the request's rules.
+    `words` is an answer that cannot begin as a call does, which takes an engine with a constraint."""
     name: str | None = None
     start: int = 0
     """For a repair: where the call's run began in the output, and the sound calls before it there."""

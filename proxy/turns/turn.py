@@ -43,6 +43,8 @@ class Turn:
         await self._read(leg)
         if self._over_budget and not policy.required:
             leg = await self._generate(leg, Goal("answer"), "reasoning_budget") or leg
+        if delivery.only_tried_to_call and self._source.model.engine.abilities.constraint:
+            await self._generate(leg, Goal("words"), "forbidden_call")
         faults, delivery.faults = delivery.faults, []
         for fault in faults[:MOST_REPAIRS]:
             if policy.parallel or not delivery.calls:
@@ -108,7 +110,7 @@ class Turn:
         self._report.recoveries[cause] += 1
         self._budget = None
         delivery.only_calls, delivery.repairing, delivery.mutes_reasoning = (
-            goal.kind != "answer",
+            goal.kind in ("call", "repair"),
             goal.kind == "repair",
             True,
         )

@@ -109,7 +109,7 @@ def check_walks(format, markers_are_tokens, count=15):
     for text in texts:
         session = parsers.open_session(format, TOOLS)
         message = decoded(parsers.collect(session.feed(text) + session.finalize("stop")))
-        assert message["tool_calls"] and re.fullmatch(r"[A-Za-z`#*-]{0,16}", message["content"] or ""), text
+        assert message["tool_calls"] and re.fullmatch(r"[A-Za-z`#*-]{0,8}", message["content"] or ""), text
         for call in message["tool_calls"]:
             jsonschema.validate(call["arguments"], SCHEMAS[call["name"]])
 
@@ -138,6 +138,7 @@ def test_it_takes_what_is_demanded_and_nothing_else(format):
     either = Demand(SCHEMAS, answer_schema={"type": "array"})
     assert words.accepts(either, one) and words.accepts(either, answer.opener + "[1, 2]" + answer.closer)
     assert not words.accepts(either, prose)
+    assert words.accepts(Demand(prose=True), prose) and not words.accepts(Demand(prose=True), one)
     if announces_calls(format):
         free = Demand(SCHEMAS, prose=True)
         assert words.accepts(free, prose) and words.accepts(free, one)

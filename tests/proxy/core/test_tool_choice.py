@@ -140,6 +140,12 @@ async def test_none_gives_neither_calls_nor_markup(raw):
     assert "weather" not in raw.fake.generations[0].prompt
 
 
+async def test_under_none_the_bundled_engine_gets_words_out_of_a_model_that_only_calls(hermes_folder):
+    async with rig(hermes_folder, FakeBundled) as raw:
+        outcome = await raw.ask(call(), "Sunny.", tool_choice=ToolChoice("none"))
+        assert (outcome.content, raw.added(), "constraint" in raw.fake.generations[1].body) == ("Sunny.", "", True)
+
+
 async def test_without_parallel_calls_only_the_first_is_sent(raw):
     outcome = await raw.ask(call() + call("clock", "{}"), tool_choice=ToolChoice(parallel=False))
     assert (outcome.calls, outcome.report.dropped) == ([OSLO], {"extra_call": 1})
