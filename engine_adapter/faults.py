@@ -14,7 +14,7 @@ UNREACHABLE = "upstream_unreachable"
 
 _OVERFLOW_WORDS = re.compile(
     r"maximum (?:context|model) length|context length of|(?:longer than|exceeds?) [^.]{0,40}context"
-    r"|max_model_len|max(?:imum)? model length|model max length|exceeds max length|prompt is too long",
+    r"|max_model_len|max(?:imum)? model length|model max length|model takes at most|prompt is too long",
     re.IGNORECASE,
 )
 _LONGEST_PAGE = 200

@@ -56,6 +56,7 @@ class _Server:
     outages: int
     entries: list[Json] = field(default_factory=list)
     listed_at: float = -math.inf
+    listed_for: str | None = None
     models: defaultdict[str, _Model] = field(default_factory=lambda: defaultdict(_Model))
 
 
@@ -78,12 +79,15 @@ class Upstream:
     async def find(self, model: str | None, headers: Headers) -> tuple[Engine, ModelCard]:
         """The same objects, until the server or the model changes. With one model served, any name means it."""
         server = await self._current(headers)
-        if len(server.entries) > 1 and self.transport.own_headers:
-            await self.authorize(headers)  # Our key must not load a model for a caller who has none.
-        entry = _choose(server.entries, model)
+        own_key, entries = self.transport.own_headers, server.entries
+        if not own_key and _credential(headers) != server.listed_for and _named(entries, model) is None:
+            entries = await server.engine.models(headers)  # A gateway shows each key a list of its own.
+        entry = _choose(entries, model)
         known = server.models[entry["id"]]
         async with known.lock:
             if known.card is None or known.entry is not entry:
+                if own_key and len(entries) > 1:
+                    await self.authorize(headers)  # Our key must not load a model for a caller who has none.
                 with self._discovering(headers) as credentials:
                     revision = await server.engine.revision(entry, credentials)
                     if known.card is None or revision != known.revision:
@@ -159,7 +163,8 @@ class Upstream:
             if server is None or server.owners != owners or server.outages != self.transport.outages:
                 engine = (await self._identify(owners, credentials))(self.transport, self._context_length)
                 server = self._server = _Server(engine, owners, self.transport.outages)
-        server.engine.prefix, server.entries, server.listed_at = prefix, entries, monotonic()
+        server.engine.prefix, server.entries = prefix, entries
+        server.listed_at, server.listed_for = monotonic(), _credential(headers)
         for gone in server.models.keys() - {entry["id"] for entry in entries}:
             del server.models[gone]
         return server
@@ -196,6 +201,17 @@ class Upstream:
             raise EngineError(error.status, message, code=error.code) from error
 
 
+def _credential(headers: Headers) -> str | None:
+    return next((value for name, value in headers.items() if name.lower() == "authorization"), None)
+
+
+def _named(entries: list[Json], model: str | None) -> Json | None:
+    for entry in entries:
+        if entry["id"] in (model, f"{model}:latest") or model in (entry.get("aliases") or ()):
+            return entry
+    return None
+
+
 def _choose(entries: list[Json], model: str | None) -> Json:
     if not entries:
         raise EngineError(503, "The upstream serves no model.", code=faults.BROKEN)
@@ -203,8 +219,7 @@ def _choose(entries: list[Json], model: str | None) -> Json:
         return entries[0]
     if model is None:
         raise EngineError(400, "The upstream serves several models, so `model` must name one.", param="model")
-    for entry in entries:
-        if entry["id"] in (model, f"{model}:latest") or model in (entry.get("aliases") or ()):
-            return entry
+    if entry := _named(entries, model):
+        return entry
     message = f"The model {model!r} does not exist. /v1/models lists those that do."
     raise EngineError(404, message, code="model_not_found", param="model")

@@ -5,6 +5,7 @@ import shutil
 import tempfile
 
 import pytest
+from aiohttp import web
 
 from engine_adapter.contract import EngineError
 from engine_adapter.upstream import Timeouts, Upstream
@@ -192,3 +193,13 @@ async def test_protected_metrics_need_the_scrapers_own_key(hermes_folder):
 )
 def test_only_a_last_version_is_taken_off_the_url(given, base):
     assert Upstream(given).transport.url == base
+
+
+async def test_one_callers_list_does_not_choose_anothers_model(hermes_folder):
+    class Gateway(fakes.FakeOpenAi):
+        async def models(self, request):
+            return web.json_response({"data": [{"id": request.headers["Authorization"].removeprefix("Bearer ")}]})
+
+    async with Gateway(hermes_folder) as fake, opened(fake.url) as upstream:
+        for name in ("small", "large", "small"):
+            assert (await upstream.find(name, {"authorization": f"Bearer {name}"}))[1].id == name

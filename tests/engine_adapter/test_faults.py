@@ -30,6 +30,7 @@ def test_every_shape_gives_the_message(body):
         ("The input (9 tokens) is longer than the model's context length (8 tokens).", True),
         ("request (601 tokens) exceeds the available context size (512 tokens), try increasing it", True),
         ("the input length exceeds the context length", True),
+        ("The prompt has 9 tokens, but the model takes at most 8, prompt and answer together.", True),
         ("temperature must be non-negative, got -1.", False),
         ("Request body exceeds the size limit.", False),
     ],
