@@ -2,6 +2,8 @@
 
 import gc
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -85,21 +87,25 @@ def choose_device(name: str) -> torch.device:
 
 
 def _paged(model: Any, options: EngineOptions, tokens: Ids, expected: torch.Tensor, *, mtp: bool) -> Runners:
-    head = _mtp_head(model) if mtp else None  # Built from the stock modules, so before they are fused.
+    head = drafter = None
+    if mtp and getattr(model.config.get_text_config(), "num_mtp_layers", None):
+        with _mtp_is_optional():
+            head = MtpHead(model)  # Built from the stock modules, so before they are fused.
     backend, packed = backend_for(model.device), options.dtype == "auto" and can_pack(model)
     runner = PagedRunner(model, backend, packed=packed)
     probe.check(runner, tokens, expected)
-    return Runners(runner, PagedRunner(model, backend, packed=packed, head=head) if head else None)
+    if head:
+        with _mtp_is_optional():
+            drafter = PagedRunner(model, backend, packed=packed, head=head)
+    return Runners(runner, drafter)
 
 
-def _mtp_head(model: Any) -> MtpHead | None:
-    if not getattr(model.config.get_text_config(), "num_mtp_layers", None):
-        return None
+@contextmanager
+def _mtp_is_optional() -> Iterator[None]:
     try:
-        return MtpHead(model)
-    except (RuntimeError, ValueError, OSError) as error:
-        log.info("Not drafting with the MTP head that the config names: %.160s", first_line(error))
-        return None
+        yield
+    except Exception as error:  # Most often, a fine-tuned checkpoint has kept the setting and dropped the weights.
+        log.info("Not drafting with the MTP head that the config names: %.120s", first_line(error))
 
 
 def backend_for(device: torch.device) -> Backend:

@@ -1,4 +1,4 @@
-"""The bundled engine on a CPU, through HTTP: beside transformers, and with drafts, the cache and a constraint on and off.
+"""The bundled engine on a CPU, through HTTP: beside transformers, and with and without drafts, cache and constraint.
 
 The sides of each comparison take turns, and each figure is the best of its rounds.
 """
@@ -22,14 +22,15 @@ from tests.bench.table import print_table
 NEW_TOKENS = 64
 TOPICS = ["the sea", "bread", "trains", "winter", "bees", "maps", "glass", "rivers"]
 PASSAGE = (
-    "The harbour at Skerrow was built twice. The first wall, of loose granite, lasted until a January storm rolled most "
-    "of it up the beach and into the chapel yard. The second was laid by masons from the mainland, who cut each block to "
-    "lock with its neighbours and refused to work on Fridays. It has stood for ninety years. Inside it, at low water, "
-    "the boats lean on their keels in the mud while gulls pick over the ropes. The ferry calls on Mondays and Thursdays, "
-    "weather allowing, and brings flour, diesel, letters and the occasional dentist. Nobody locks a door. The school has "
-    "eleven pupils and one teacher, who also keeps the rain gauge and reports its readings by radio every morning at "
-    "nine. In summer, visitors come to see the puffins on the northern cliffs, and ask what people do here all winter. "
-    "The usual answer is that they mend things: nets, roofs, engines, and quarrels, in about that order."
+    "The harbour at Skerrow was built twice. The first wall, of loose granite, lasted until a January storm rolled "
+    "most of it up the beach and into the chapel yard. The second was laid by masons from the mainland, who cut each "
+    "block to lock with its neighbours and refused to work on Fridays. It has stood for ninety years. Inside it, at "
+    "low water, the boats lean on their keels in the mud while gulls pick over the ropes. The ferry calls on Mondays "
+    "and Thursdays, weather allowing, and brings flour, diesel, letters and the occasional dentist. Nobody locks a "
+    "door. The school has eleven pupils and one teacher, who also keeps the rain gauge and reports its readings by "
+    "radio every morning at nine. In summer, visitors come to see the puffins on the northern cliffs, and ask what "
+    "people do here all winter. The usual answer is that they mend things: nets, roofs, engines, and quarrels, in "
+    "about that order."
 )
 SCHEMA = {
     "type": "object",

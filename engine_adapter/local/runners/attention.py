@@ -60,6 +60,8 @@ def _attention(
     if (layer := batch.layers.get(module)) is None:
         batch.layers[module] = _describe(module, query, key, value, attention_mask, options)
         return queries[None], None
+    if not layer.cache.numel():
+        raise UnfitError("it attends more than once in a layer")
     layer.cache.index_copy_(0, batch.slots, torch.cat([key[0], value[0]]).transpose(0, 1))
     return batch.backend.attend(queries, layer, batch)[None], None
 
