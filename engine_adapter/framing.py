@@ -23,11 +23,14 @@ class Framer:
 
     def feed(self, chunk: bytes) -> list[bytes]:
         """The payloads of the events that `chunk` completes."""
-        if self._idle:
-            # Nearly every read is exactly one whole event.
+        if self._idle and len(chunk) <= self._limit:
+            # Nearly every read is one whole event, or several, of one line each.
             lines = chunk.splitlines()
-            if len(lines) == 2 and not lines[1] and chunk[:7] == b"data: {" and len(chunk) <= self._limit:
+            if len(lines) == 2 and not lines[1] and chunk[:7] == b"data: {":
                 return [lines[0][6:]]
+            whole = [line[6:] for line in lines[::2] if line[:6] == b"data: " and line[6:]]
+            if len(whole) * 2 == len(lines) and not any(lines[1::2]):
+                return whole
         if self._after_cr:
             chunk = chunk.removeprefix(b"\n")
         self._after_cr = chunk.endswith(b"\r")

@@ -3,9 +3,11 @@
 These two read OpenAI's shapes. An event of an unexpected shape may raise anything; the transport reports it.
 """
 
+import operator
 from abc import ABC, abstractmethod
-from array import array
 from typing import Any, Literal
+
+import orjson
 
 from engine_adapter import faults
 from engine_adapter.codec import dumps, loads, loads_exactly
@@ -64,18 +66,13 @@ class _ChoiceReader(Reader):
             self.done = True
             return None
         event = loads(payload)
+        if event.get("error") or event.get("object") == "error":
+            raise faults.from_json(event)
         if usage := event.get("usage"):
             cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
             self.usage = (usage.get("prompt_tokens"), usage.get("completion_tokens"), cached)
-        if event.get("error"):
-            raise faults.from_json(event)
-        choices = event.get("choices")
-        if not choices:
-            if event.get("object") == "error":
-                raise faults.from_json(event)
-            return None
-        choice = choices[0]
-        if reason := choice.get("finish_reason"):
+        choice = event["choices"][0] if event.get("choices") else None
+        if choice and (reason := choice.get("finish_reason")):
             self.finish(reason)
         return choice
 
@@ -84,11 +81,23 @@ class CompletionReader(_ChoiceReader):
     __slots__ = ()
 
     def read(self, payload: bytes) -> Step | None:
+        # This runs for every token, so the event that holds nothing but tokens is read with no further call.
+        try:
+            event = orjson.loads(payload)
+            choice = event["choices"][0]
+            text, ids = choice["text"], choice.get("token_ids") or ()
+            more = choice.get("finish_reason") or choice.get("logprobs") or event.get("usage") or "error" in event
+            if text and not more and type(text) is str and (not ids or type(ids[0]) is int):
+                return Step(text, ids)
+        except (ValueError, LookupError, TypeError):
+            pass
+        return self._read_fully(payload)
+
+    def _read_fully(self, payload: bytes) -> Step | None:
         choice = self.choice(payload)
         if choice is None:
             return None
-        step = Step(text_of(choice.get("text")), choice.get("token_ids") or ())
-        array("I", step.ids)  # The quickest check that they are ids.
+        step = Step(text_of(choice.get("text")), [*map(operator.index, choice.get("token_ids") or ())])
         if logprobs := choice.get("logprobs"):
             step.logprobs = self.logprobs(logprobs["content"]) if "content" in logprobs else self._columns(logprobs)
         return step if step.text or step.ids or step.logprobs else None

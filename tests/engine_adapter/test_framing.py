@@ -59,6 +59,7 @@ def test_noise_gives_the_same_events_or_the_same_refusal_however_it_is_cut(seed)
     words = [
         b"data: {",
         b"data:",
+        b"data: ",
         b"event: error",
         b"error: ",
         b"\n",
