@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 from parsers.declaration import Format
@@ -25,6 +26,14 @@ class Vocabulary:
     control_ids: Collection[int] = frozenset()
     """Other special tokens. Outside a call they are never text."""
 
+    @cached_property
+    def notable_ids(self) -> frozenset[int]:
+        """Any other token means no more than its text."""
+        return frozenset({*self.markers, *self.stop_ids, *self.control_ids})
+
+
+_NO_IDS = Vocabulary()
+
 
 class Verdict(NamedTuple):
     events: list[Event]
@@ -34,6 +43,8 @@ class Verdict(NamedTuple):
 
 
 class Session:
+    in_reasoning: bool
+
     def __init__(
         self, format: Format, tools: Tools | None, prompt: str, vocabulary: Vocabulary, is_live: IsLive
     ) -> None:
@@ -41,16 +52,11 @@ class Session:
         self._tape = tape = Tape()
         tape.atoms = tuple(vocabulary.markers.values())
         self._vocabulary = vocabulary
-        self._notable_ids = {*vocabulary.markers, *vocabulary.stop_ids, *vocabulary.control_ids}
         self._stopped = False
         reader = MessageReader if format.messages else TurnReader
         self._reader = reader(tape, format, Toolbox(tools), self._events.append, is_live)
         self._reading = self._reader.read(prompt) if self._reader.watched else self._read_plainly()
-        next(self._reading)
-
-    @property
-    def in_reasoning(self) -> bool:
-        return self._reader.channel is self._reader.reasoning
+        self._wake()
 
     @property
     def reasoning_end(self) -> int | None:
@@ -62,7 +68,7 @@ class Session:
         tape = self._tape
         if tape.wakes(text):
             tape.text += text
-            next(self._reading)
+            self._wake()
         elif text:
             tape.past.append(text)
             tape.base += len(text)
@@ -77,7 +83,7 @@ class Session:
         """Read one token. `text` is what it adds to the output, in whole characters."""
         if self._stopped:
             return Verdict([], True, False)
-        if token_id in self._notable_ids:
+        if token_id in self._vocabulary.notable_ids:
             tape, vocabulary = self._tape, self._vocabulary
             if token_id in vocabulary.stop_ids:
                 self._stopped = True
@@ -100,8 +106,12 @@ class Session:
         if finish not in ("stop", "length"):
             raise ValueError(f"finish must be 'stop' or 'length', not {finish!r}")
         self._tape.finish = finish
-        next(self._reading, None)
+        self._wake()
         return self.feed("")
+
+    def _wake(self) -> None:
+        next(self._reading, None)
+        self.in_reasoning = self._reader.channel is self._reader.reasoning
 
     def _read_plainly(self) -> Reading[None]:
         yield from self._tape.until(markers(), lambda text: self._events.append(Content(text)))
@@ -117,4 +127,4 @@ def open_session(
 ) -> Session:
     """`tools` are OpenAI Chat tools, or None if unknown. `is_live` says which tools' arguments may stream."""
     declared = find_format(format) if isinstance(format, str) else format
-    return Session(declared, tools, prompt or "", vocabulary or Vocabulary(), is_live)
+    return Session(declared, tools, prompt or "", vocabulary or _NO_IDS, is_live)

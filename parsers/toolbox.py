@@ -18,7 +18,9 @@ class Toolbox:
     def __init__(self, tools: Tools | None) -> None:
         self.known = tools is not None
         functions = [tool.get("function", tool) for tool in tools or ()]
-        self.shapes = {each["name"]: Shape(each.get("parameters") or True) for each in functions if "name" in each}
+        self.shapes: dict[str, Shape] = {
+            each["name"]: Shape(each.get("parameters") or True) for each in functions if "name" in each
+        }
 
     def shape(self, name: str) -> Shape:
         return self.shapes.get(name, ANYTHING)
@@ -39,6 +41,10 @@ class Toolbox:
             alike = [name for name in self.shapes if _letters(name) == _letters(reading)]
             if reading in alike or len(alike) == 1:
                 return reading if reading in alike else alike[0]
+        # Dialects flatten a tool in a namespace to `namespace__name`, and models drop the first part.
+        namespaced = [name for name in self.shapes if name.endswith(f"__{plain}")]
+        if len(namespaced) == 1:
+            return namespaced[0]
         return written if _NAME.fullmatch(written) else None
 
 

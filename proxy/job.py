@@ -3,7 +3,7 @@
 import asyncio
 
 from proxy.errors import engine_errors
-from proxy.reply import Emit, Report
+from proxy.reply import Emit, ReplyEvent, Report
 from proxy.turns.source import Source
 from proxy.turns.turn import Turn
 
@@ -18,13 +18,17 @@ class Job:
 
     async def run(self, emit: Emit) -> None:
         """`emit` is first called once the engine has accepted the request. Cancelling this cancels the generation."""
-        turns = [Turn(self._source, index, report, emit) for index, report in enumerate(self.reports)]
+
+        async def emit_and_record(index: int, events: list[ReplyEvent]) -> None:
+            self.reports[index].events += events
+            await emit(index, events)
+
+        # In a task of its own, a turn is resumed for each token without passing through the handler's frames.
         with engine_errors():
-            if len(turns) == 1:
-                return await turns[0].run()
             try:
                 async with asyncio.TaskGroup() as group:
-                    for turn in turns:
-                        group.create_task(turn.run())
+                    for index, report in enumerate(self.reports):
+                        sink = emit_and_record if self._source.settings.capture else emit
+                        group.create_task(Turn(self._source, index, report, sink).run())
             except ExceptionGroup as failures:
                 raise failures.exceptions[0] from None

@@ -8,16 +8,16 @@ import copy
 import threading
 from array import array
 from collections import OrderedDict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection
 
 from tokenizers import Tokenizer
-from tokenizers.decoders import DecodeStream
 
-from engine_adapter.contract import Headers, Step
+from engine_adapter.contract import Headers
 from parsers import Vocabulary
 from parsers.tape import Markers
 from proxy.body import without_stalling
-from proxy.prompting.codec import Codec, Detokenizer, Tokens, Visit
+from proxy.prompting.codec import Codec, Tokens, Visit
+from proxy.prompting.detokenizers import Detokenizer, LocalDetokenizer, Spellings
 from proxy.prompting.shield import SEAL, Shield, shield_against
 
 CACHED_CHARACTERS = 16_000_000
@@ -43,6 +43,7 @@ class LocalCodec(Codec):
         self._control = {token.content: (id, token) for id, token in control.items()}
         self._control_ids = frozenset(control)
         self._borders, self._shield = Markers(self._control), shield_against(self._control)
+        self._spellings = Spellings(tokenizer, self.vocabulary)
         self._cache: OrderedDict[str, array[int]] = OrderedDict()
         self._cached_characters = 0
         self._lock = threading.Lock()
@@ -59,9 +60,8 @@ class LocalCodec(Codec):
         # The batch call releases the interpreter's lock.
         return str((await without_stalling(size, lambda: self._tokenizer.decode_batch([tokens], False)))[0])
 
-    def detokenizer(self, prompt: Sequence[int] | str) -> Detokenizer:
-        assert not isinstance(prompt, str)
-        return _Stream(self._tokenizer, prompt, self.vocabulary.stop_ids)
+    def detokenizer(self) -> Detokenizer:
+        return LocalDetokenizer(self._spellings)
 
     def _encode(self, text: str, continues: bool) -> list[int]:
         pieces = self._cut(text)
@@ -127,33 +127,3 @@ def _without_added_tokens(tokenizer: Tokenizer) -> Tokenizer:
         splitter.__setstate__(splitter.__getstate__().replace(b'"prepend_scheme":"first"', b'"prepend_scheme":"never"'))
         ordinary.pre_tokenizer = splitter
     return ordinary
-
-
-class _Stream(Detokenizer):
-    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], stop_ids: Collection[int]) -> None:
-        self._tokenizer, self._stop_ids = tokenizer, stop_ids
-        # The end of the prompt decides whether the first token's leading space is kept.
-        context = next((list(prompt[-size:]) for size in (1, 2, 3, 4) if self._whole(prompt[-size:])), [])
-        self._next = DecodeStream(context, skip_special_tokens=False).step
-        self._held: list[int] = []
-
-    def __call__(self, step: Step) -> Iterable[tuple[int, str]]:
-        for id in step.ids:
-            if id in self._stop_ids:
-                yield id, ""
-                continue
-            text = self._next(self._tokenizer, id)
-            if text is None:
-                self._held.append(id)
-            elif self._held:
-                self._held = []
-            yield id, text or ""
-
-    def flush(self) -> str:
-        text: str = self._tokenizer.decode(self._held, skip_special_tokens=True)
-        # U+FFFD stands for an unfinished character, unless the model really wrote that one.
-        really_written = self._tokenizer.encode(text, add_special_tokens=False).ids == self._held
-        return text if really_written else text.removesuffix("\ufffd")
-
-    def _whole(self, ids: Sequence[int]) -> bool:
-        return not self._tokenizer.decode(ids, skip_special_tokens=False).endswith("\ufffd")

@@ -8,8 +8,8 @@ from parsers.events import Arguments, Call, CallOpened, Content, Damaged, Note, 
 from proxy.errors import INVALID_CALL, TurnFailure
 from proxy.reply import CallBegan, CallEnded, ReplyEvent, Report
 from proxy.request import ToolCall
+from proxy.turns.goal import Goal
 from proxy.turns.policy import Policy
-from proxy.turns.source import Goal
 from proxy.turns.stops import Stops
 
 _QUOTED_CHARACTERS = 2000

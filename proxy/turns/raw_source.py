@@ -1,13 +1,8 @@
 """Raw mode: we send the prompt and read tokens. A further generation continues from the prompt and the output."""
 
 import asyncio
-from collections.abc import Iterator
-from dataclasses import replace
 
-from engine_adapter.contract import Constraint, Generation, Headers, Step
-from parsers import open_session
-from parsers.events import Event
-from parsers.forcing import is_whole_json
+from engine_adapter.contract import Constraint, Headers
 from parsers.grammar import Demand
 from parsers.layout import answer_span, reasoning_span, write_calls
 from parsers.schemas import expressible
@@ -15,84 +10,14 @@ from proxy.errors import CONTEXT_LENGTH_EXCEEDED, ApiError
 from proxy.model import Model
 from proxy.prompting.codec import Tokens
 from proxy.prompting.prompt import Prompt, leaves_reasoning_open
-from proxy.prompting.shield import SEAL
-from proxy.reply import Attempt
 from proxy.request import Request
 from proxy.settings import Settings
 from proxy.turns.constraint import constraint_for, demand_of
+from proxy.turns.goal import Goal
+from proxy.turns.leg import Allowance, Leg
 from proxy.turns.policy import Policy
-from proxy.turns.source import Allowance, Goal, Leg, Source
-
-
-class RawLeg(Leg):
-    def __init__(
-        self,
-        source: "RawSource",
-        prompt: Tokens,
-        ending: str,
-        generation: Generation,
-        allowance: Allowance,
-        written: str = "",
-    ) -> None:
-        """`ending` is the end of the prompt before `written`, the part of a call that we wrote for the model."""
-        self.prompt, self.ending, self.written = prompt, ending, written
-        self.closing = ""
-        self.ids: list[int] = []
-        self.pieces: list[str] = []
-        self.record = Attempt(ending.replace(SEAL, ""))
-        self.constrained = generation.constraint is not None or generation.json_schema is not None
-        self.stream = source.model.engine.complete(prompt, generation)
-        self._source, self._allowance = source, allowance
-        self._detokenize = source.model.codec.detokenizer(prompt)
-        self._open(with_ids=source.model.engine.abilities.returns_ids)
-
-    def _open(self, with_ids: bool) -> None:
-        model, source = self._source.model, self._source
-        vocabulary = model.codec.vocabulary if with_ids else None
-        if vocabulary and source.request.extra.get("ignore_eos"):
-            vocabulary = replace(vocabulary, stop_ids=(), control_ids={*vocabulary.control_ids, *vocabulary.stop_ids})
-        self.counts_ids = with_ids
-        self.record.markers = list(vocabulary.markers.values()) if vocabulary else []
-        self.session = open_session(
-            model.format, source.policy.tools, self.ending, vocabulary=vocabulary, is_live=self._allowance.is_live
-        )
-        self._early = self.session.feed_written(self.written)
-
-    def read(self, step: Step) -> Iterator[list[Event]]:
-        if not step.ids:
-            yield from self._read_text(step.text)
-            return
-        if self._early:
-            yield self._take_early()
-        for id, text in self._detokenize(step):
-            events, self.stopped, _ = self.session.feed_token(id, text)
-            self.tokens += 1
-            if self.stopped:
-                return
-            self.ids.append(id)
-            self.pieces.append(text)
-            yield events
-
-    def _read_text(self, text: str) -> Iterator[list[Event]]:
-        # Text that comes after its ids has been read from them already.
-        if not text or (self.ids and self._source.model.codec.exact):
-            return
-        if self.counts_ids and not self.ids:
-            self._open(with_ids=False)
-        self.tokens += not self.counts_ids
-        self.pieces.append(text)
-        yield self._take_early() + self.session.feed(text)
-
-    def _take_early(self) -> list[Event]:
-        early, self._early = self._early, []
-        return early
-
-    def finalize(self, finish: str) -> list[Event]:
-        rest = self._detokenize.flush() if self.ids else ""
-        closing = self.closing if self.closing and finish == "stop" and is_whole_json("".join(self.pieces)) else ""
-        self.record.pieces, self.record.finish = [*filter(None, [self.written, *self.pieces, rest, closing])], finish
-        events = self._take_early() + self.session.feed(rest) + self.session.feed_written(closing)
-        return events + self.session.finalize(finish)
+from proxy.turns.raw_leg import RawLeg
+from proxy.turns.source import Source
 
 
 class RawSource(Source):
@@ -148,9 +73,7 @@ class RawSource(Source):
         forcing = await asyncio.to_thread(self.forcing, goal, shield)
         prompt, _ = await self._extended(prompt, ending, forcing.lead)
         generation = self.generation(allowance, json_schema=forcing.schema, tries=tries)
-        leg = RawLeg(self, prompt, ending, generation, allowance, forcing.alone.replace(SEAL, ""))
-        leg.closing = forcing.closing.replace(SEAL, "")
-        return leg
+        return RawLeg(self, prompt, ending, generation, allowance, forcing)
 
     @property
     def _takes_answer_schema(self) -> bool:

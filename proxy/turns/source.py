@@ -1,80 +1,24 @@
 """Where a turn gets its generations from. A source knows how to reach the model; the turn knows when to."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from typing import Literal
+from dataclasses import replace
 
-from engine_adapter.contract import Constraint, Generation, Headers, Json, Step, Stream
-from parsers import Session
-from parsers.draft import IsLive
-from parsers.events import Call, Event
+from engine_adapter.contract import Constraint, Generation, Headers, Json
 from parsers.forcing import Forcing, force_call
-from parsers.layout import WrittenCall
-from proxy.json_text import loads_utf8
 from proxy.model import Model
-from proxy.prompting.shield import Shield, shield_json
-from proxy.reply import Attempt
+from proxy.prompting.shield import Shield
 from proxy.request import Request
 from proxy.settings import Settings
+from proxy.turns.goal import Goal
+from proxy.turns.leg import Allowance, Leg
 from proxy.turns.policy import Policy
-
-
-@dataclass(frozen=True)
-class Goal:
-    """What a further generation is for."""
-
-    kind: Literal["call", "repair", "answer", "words"]
-    """`repair` writes one call again. `answer` closes reasoning, and then leaves the model to the request's rules.
-    `words` is an answer that cannot begin as a call does, which takes an engine with a constraint."""
-    name: str | None = None
-    start: int = 0
-    """For a repair: where the call's run began in the output, and the sound calls before it there."""
-    earlier: Sequence[Call] = ()
-    second_try: bool = False
-
-    def written(self, shield: Shield) -> list[WrittenCall]:
-        return [(shield(call.name), shield_json(loads_utf8(call.arguments), shield)) for call in self.earlier]
-
-
-@dataclass(frozen=True)
-class Allowance:
-    """What one generation may use."""
-
-    index: int
-    max_tokens: int | None
-    is_live: IsLive
-
-
-class Leg(ABC):
-    """One generation, being read."""
-
-    stream: Stream
-    session: Session
-    record: Attempt
-    constrained = False
-    """A grammar or a schema holds the model to what the request demands."""
-    tokens = 0
-    """As far as they can be counted: without ids, a step counts as one."""
-    counts_ids = False
-    stopped = False
-    """A stop token came."""
-
-    @abstractmethod
-    def read(self, step: Step) -> Iterator[list[Event]]:
-        """The events of each token in turn."""
-
-    @abstractmethod
-    def finalize(self, finish: str) -> list[Event]: ...
-
-    @property
-    def in_reasoning(self) -> bool:
-        return self.session.in_reasoning
 
 
 class Source(ABC):
     prompt_tokens = 0
     enforces_budget = False
+    opens_reasoning = False
+    """The prompt that a chat route will render leaves reasoning open."""
 
     def __init__(self, model: Model, request: Request, policy: Policy, settings: Settings, headers: Headers) -> None:
         self.model, self.request, self.policy, self.settings, self.headers = model, request, policy, settings, headers

@@ -5,7 +5,7 @@ from contextlib import aclosing, suppress
 from dataclasses import replace
 from time import monotonic
 
-from engine_adapter.contract import End, EngineError, Step
+from engine_adapter.contract import End, EngineError
 from parsers.events import Reasoning
 from proxy.errors import (
     CONTEXT_LENGTH_EXCEEDED,
@@ -17,7 +17,9 @@ from proxy.errors import (
 )
 from proxy.reply import Emit, Finished, FinishReason, Logprobs, Report
 from proxy.turns.delivery import Delivery
-from proxy.turns.source import Allowance, Goal, Leg, Source
+from proxy.turns.goal import Goal
+from proxy.turns.leg import Allowance, Leg
+from proxy.turns.source import Source
 from proxy.turns.stops import Stops
 
 MOST_FORCED_CALLS = 2
@@ -34,14 +36,13 @@ class Turn:
         self._usage = report.usage
         self._usage.prompt_tokens = source.prompt_tokens
         self._budget = None if source.enforces_budget else source.budget
-        self._out_of_tokens = self._over_budget = False
-        self._held = 0
+        self._out_of_tokens = False
 
     async def run(self) -> None:
         delivery, policy = self._delivery, self._policy
         leg = await self._source.first(self._allowance())
         await self._read(leg)
-        if self._over_budget and not policy.required:
+        if leg.over_budget and not policy.required:
             leg = await self._generate(leg, Goal("answer"), "reasoning_budget") or leg
         if delivery.only_tried_to_call and self._source.model.engine.abilities.constraint:
             await self._generate(leg, Goal("words"), "forbidden_call")
@@ -72,7 +73,7 @@ class Turn:
         delivery, goal = self._delivery, Goal("call")
         for _ in range(MOST_FORCED_CALLS):
             if not delivery.calls:
-                await self._generate(leg, goal, "reasoning_budget" if self._over_budget else "missing_call")
+                await self._generate(leg, goal, "reasoning_budget" if leg.over_budget else "missing_call")
                 faults, delivery.faults = delivery.faults, []
                 for fault in faults:
                     delivery.resume(fault)
@@ -100,7 +101,7 @@ class Turn:
         reason: FinishReason = "length" if self._out_of_tokens else "tool_calls" if delivery.calls else "stop"
         self._report.finish = reason
         delivery.out.append(Finished(reason, self._usage, delivery.stop_string))
-        await self._flush()
+        await self._emit(self._index, delivery.out)
 
     async def _generate(self, after: Leg, goal: Goal, cause: str) -> Leg | None:
         allowance, delivery = self._allowance(), self._delivery
@@ -108,7 +109,7 @@ class Turn:
         if self._cut_short:
             return None
         self._report.recoveries[cause] += 1
-        self._budget = None
+        self._budget, delivery.halted = None, False
         delivery.only_calls, delivery.repairing, delivery.mutes_reasoning = (
             goal.kind in ("call", "repair"),
             goal.kind == "repair",
@@ -130,29 +131,20 @@ class Turn:
         return Allowance(
             self._index,
             limit and limit - self._usage.completion_tokens,
+            self._budget,
             lambda name: live and self._delivery.may_stream(name),
+            self._delivery,
         )
 
     async def _read(self, leg: Leg) -> None:
-        delivery, end = self._delivery, None
-        delivery.constrained, delivery.halted = leg.constrained, False
-        delivery.holds_answer = self._policy.check_answer is not None and not leg.constrained
+        self._delivery.constrained = leg.constrained
+        self._delivery.holds_answer = self._policy.check_answer is not None and not leg.constrained
         try:
-            async with aclosing(leg.stream) as stream:
-                async for steps in stream:
-                    if self._report.first_token_at is None:
-                        self._report.first_token_at = monotonic()
-                    for step in steps:
-                        if isinstance(step, End):
-                            end = step
-                        elif not (leg.stopped or delivery.halted):
-                            self._step(leg, step)
-                    await self._flush()
-                    if leg.stopped or delivery.halted:
-                        break
+            async with aclosing(leg.stream):
+                end = await self._pump(leg)
                 if leg.stopped and end is None:
                     with suppress(TimeoutError, EngineError, StopAsyncIteration):
-                        last = (await asyncio.wait_for(anext(stream), _WAIT_FOR_THE_END))[-1]
+                        last = (await asyncio.wait_for(anext(leg.stream), _WAIT_FOR_THE_END))[-1]
                         end = last if isinstance(last, End) else None
         except BaseException:
             self._account(leg, None)
@@ -161,33 +153,37 @@ class Turn:
             raise
         self._end(leg, end)
 
-    def _step(self, leg: Leg, step: Step) -> None:
-        delivery, before = self._delivery, leg.tokens
-        for events in leg.read(step):
-            if events:
-                self._held = 0
-                delivery.take(events)
-            if leg.in_reasoning:
-                self._usage.reasoning_tokens += 1
-                if self._budget is not None and self._usage.reasoning_tokens >= self._budget:
-                    delivery.halted = self._over_budget = True
-            if delivery.halted:
+    async def _pump(self, leg: Leg) -> End | None:
+        """Whatever one read brought leaves in one write."""
+        delivery, report, end = self._delivery, self._report, None
+        held, most_held = 0, self._source.settings.max_held_chars
+        async for steps in leg.stream:
+            for step in steps:
+                if isinstance(step, End):
+                    end = step
+                elif not (leg.stopped or delivery.halted):
+                    before = leg.tokens
+                    leg.read(step)
+                    held += len(step.text) or sum(len(piece.arguments) for piece in step.calls)
+                    if step.logprobs:
+                        delivery.out.append(Logprobs(step.logprobs[: leg.tokens - before if step.ids else None]))
+            if delivery.out or report.first_token_at is None:
+                report.first_token_at = report.first_token_at or monotonic()
+                out, delivery.out, held = delivery.out, [], 0
+                await self._emit(self._index, out)
+            elif held > most_held:
+                message = f"The model wrote more than {most_held} characters that we could not pass on yet."
+                raise ApiError(502, message, code="output_too_large")
+            if leg.stopped or delivery.halted:
                 break
-        if step.logprobs:
-            delivery.out.append(Logprobs(step.logprobs[: leg.tokens - before] if step.ids else step.logprobs))
-        self._held += len(step.text) or len(step.calls)
-        if self._held > self._source.settings.max_held_chars:
-            message = (
-                f"The model wrote more than {self._source.settings.max_held_chars} characters of one unfinished call."
-            )
-            raise ApiError(502, message, code="output_too_large")
+        return end
 
     def _end(self, leg: Leg, end: End | None) -> None:
         delivery = self._delivery
         if delivery.halted:
             # We cut this generation short. Of what the session still holds, only reasoning is owed to the client.
             held = [event for event in leg.finalize("length") if isinstance(event, Reasoning)]
-            delivery.out += held if self._over_budget and not delivery.mutes_reasoning else []
+            delivery.out += held if leg.over_budget and not delivery.mutes_reasoning else []
             self._account(leg, end and replace(end, completion_tokens=None))
             return
         assert leg.stopped or end, "a stream ends with End, or raises"
@@ -203,12 +199,6 @@ class Turn:
             usage.prompt_tokens = usage.prompt_tokens or end.prompt_tokens or 0
             usage.cached_tokens = end.cached_tokens or 0
         usage.completion_tokens += counted or leg.tokens
-        usage.reasoning_tokens = min(usage.reasoning_tokens, usage.completion_tokens)
+        usage.reasoning_tokens = min(usage.reasoning_tokens + leg.reasoning_tokens, usage.completion_tokens)
         if self._source.settings.capture:
             self._report.attempts.append(leg.record)
-
-    async def _flush(self) -> None:
-        out, self._delivery.out = self._delivery.out, []
-        if self._source.settings.capture:
-            self._report.events += out
-        await self._emit(self._index, out)

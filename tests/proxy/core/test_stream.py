@@ -120,5 +120,5 @@ async def test_held_text_has_a_limit(hermes_folder):
     async with rig(hermes_folder, max_held_chars=200) as raw:
         assert len((await raw.ask("word " * 100)).content) == 500
         with pytest.raises(ApiError, match="200 characters"):
-            await raw.ask(call(arguments='{"city": "' + "x" * 300 + '"}'))
+            await raw.ask(Script(call(arguments='{"city": "' + "x" * 300 + '"}'), pause=0.001))
         assert not any(isinstance(event, Content) for event in raw.sent)

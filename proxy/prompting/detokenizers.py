@@ -1,0 +1,87 @@
+"""Giving each id of a step the text that it adds, in whole characters."""
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Protocol
+
+from engine_adapter.contract import Step
+from parsers import Vocabulary
+
+if TYPE_CHECKING:
+    from tokenizers import Tokenizer
+
+_UNFINISHED = "\ufffd"
+_MOST_HELD = 16
+
+
+class Detokenizer(Protocol):
+    def texts(self, step: Step) -> list[str]: ...
+
+    def flush(self) -> str:
+        """Whole characters that were still held when the turn ended."""
+
+
+class MarkerDetokenizer:
+    """With no tokenizer, only markers have a known text. What lies between them goes to the first token there."""
+
+    def __init__(self, markers: Mapping[int, str]) -> None:
+        self._markers = markers
+
+    def texts(self, step: Step) -> list[str]:
+        if len(step.ids) == 1:
+            return [step.text]
+        rest, texts, first = step.text, [""] * len(step.ids), 0
+        for at, id in enumerate(step.ids):
+            if id in self._markers:
+                before, found, rest = rest.partition(self._markers[id])
+                texts[first] += before
+                texts[at] += found
+                first = min(at + 1, len(texts) - 1)
+        texts[first] += rest
+        return texts
+
+    def flush(self) -> str:
+        return ""
+
+
+class Spellings:
+    """A model's tokens as text. One that holds only whole characters is decoded once, and then looked up."""
+
+    def __init__(self, tokenizer: "Tokenizer", vocabulary: Vocabulary) -> None:
+        self.tokenizer, self.stop_ids = tokenizer, vocabulary.stop_ids
+        self.whole: dict[int, str] = {}
+        # A decoder may drop the space at the start of a text, so nothing that we decode starts one.
+        self._anchor = tokenizer.encode("a", add_special_tokens=False).ids
+        self._skipped = len(tokenizer.decode(self._anchor))
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return str(self.tokenizer.decode([*self._anchor, *ids], skip_special_tokens=False)[self._skipped :])
+
+
+class LocalDetokenizer:
+    def __init__(self, spellings: Spellings) -> None:
+        self._spellings, self._whole = spellings, spellings.whole
+        self._held: list[int] = []
+
+    def texts(self, step: Step) -> list[str]:
+        texts = []
+        for id in step.ids:
+            text = None if self._held else self._whole.get(id)
+            texts.append(self._decode(id) if text is None else text)
+        return texts
+
+    def flush(self) -> str:
+        text = self._spellings.decode(self._held)
+        really_written = self._spellings.tokenizer.encode(text, add_special_tokens=False).ids == self._held
+        return text if really_written else text.rstrip(_UNFINISHED)
+
+    def _decode(self, id: int) -> str:
+        if id in self._spellings.stop_ids:
+            return ""
+        self._held.append(id)
+        text = self._spellings.decode(self._held)
+        if text.endswith(_UNFINISHED) and len(self._held) < _MOST_HELD:
+            return ""
+        if len(self._held) == 1 and _UNFINISHED not in text:
+            self._whole[id] = text
+        self._held = []
+        return text
