@@ -1,0 +1,28 @@
+import re
+
+import parsers
+from parsers import declaration
+from tests.outside import ROOT
+from tests.parsers.support import decoded, parse, tool
+
+PAGE = (ROOT / "docs" / "formats.md").read_text()
+TOOLS = [tool("weather", city="string")]
+MEANING = {
+    "content": None,
+    "reasoning_content": "Cold?",
+    "tool_calls": [{"name": "weather", "arguments": {"city": "Oslo"}}],
+}
+
+
+def test_every_format_has_a_sample_that_reads_as_stated():
+    samples = dict(re.findall(r"### (\S+)\n\n.*\n\n````text\n((?s:.*?))\n````", PAGE))
+    assert samples.keys() == parsers.FORMATS.keys() - {"none"}
+    for name, sample in samples.items():
+        assert decoded(parse(name, [sample], TOOLS)) == MEANING
+
+
+def test_the_example_declaration_works():
+    names = dict(vars(declaration))
+    exec(re.search(r"```python\n(.*?)```", PAGE, re.DOTALL)[1], names)
+    output = '<mull>Cold?</mull><jobs><do>weather<with>{"city": "Oslo"}</do></jobs><|done|>'
+    assert decoded(parse(names["ACME"], [output], TOOLS)) == MEANING
