@@ -26,3 +26,10 @@ def test_the_example_declaration_works():
     exec(re.search(r"```python\n(.*?)```", PAGE, re.DOTALL)[1], names)
     output = '<mull>Cold?</mull><jobs><do>weather<with>{"city": "Oslo"}</do></jobs><|done|>'
     assert decoded(parse(names["ACME"], [output], TOOLS)) == MEANING
+
+
+def test_the_example_session_works():
+    page = (ROOT / "docs" / "architecture.md").read_text()
+    names = {}
+    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], names)
+    assert names["events"]
