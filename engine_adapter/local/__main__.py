@@ -16,21 +16,21 @@ from engine_adapter.contract import EngineError
 from engine_adapter.local.options import EngineOptions
 from engine_adapter.local.server import run
 
-path = Path(sys.argv[1])
-reports = os.fdopen(os.dup(1), "w", buffering=1)
-os.dup2(2, 1)  # What a library prints must not be taken for a report.
 
+class Reporter(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__()
+        self._pipe = os.fdopen(os.dup(1), "w", buffering=1)
+        os.dup2(2, 1)  # What a library prints must not be taken for a report.
 
-def report(**fields: object) -> None:
-    reports.write(json.dumps(fields) + "\n")
+    def report(self, **fields: object) -> None:
+        self._pipe.write(json.dumps(fields) + "\n")
 
-
-class Relay(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        report(level=record.levelno, log=record.getMessage())
+        self.report(level=record.levelno, log=record.getMessage())
 
 
-def exit_with_parent() -> None:
+def exit_with_parent(path: Path) -> None:
     while os.read(0, 4096):
         pass
     with suppress(OSError):
@@ -39,15 +39,30 @@ def exit_with_parent() -> None:
     os._exit(0)
 
 
-options = EngineOptions.model_validate_json(sys.stdin.readline())
-threading.Thread(target=exit_with_parent, daemon=True).start()
-logging.getLogger("engine_adapter").addHandler(Relay())
-logging.getLogger("engine_adapter").setLevel(logging.INFO)
-try:
-    path.unlink(missing_ok=True)
+def main(path: Path) -> None:
+    options, reporter = EngineOptions.model_validate_json(sys.stdin.readline()), Reporter()
+    threading.Thread(target=exit_with_parent, args=[path], daemon=True).start()
+    log = logging.getLogger("engine_adapter")
+    log.addHandler(reporter)
+    log.setLevel(logging.INFO)
+    log.propagate = False
+    try:
+        run(options, bind(path), lambda: reporter.report(ready=True))
+    except EngineError as error:
+        reporter.report(error=error.message)
+        sys.exit(1)
+
+
+def bind(path: Path) -> socket.socket:
+    """Listening starts when the model is loaded. Until then, a connection is refused."""
     listener = socket.socket(socket.AF_UNIX)
-    listener.bind(str(path))  # Listening starts when the model is loaded. Until then a connection is refused.
-    run(options, listener, lambda: report(ready=True))
-except (EngineError, OSError) as error:
-    report(error=str(error))
-    sys.exit(1)
+    try:
+        path.unlink(missing_ok=True)
+        listener.bind(str(path))
+    except OSError as error:
+        raise EngineError(500, f"Cannot make the engine's socket {path}: {error}. Check TMPDIR.") from None
+    return listener
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

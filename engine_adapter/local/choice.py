@@ -1,27 +1,29 @@
 """A sequence's updates as choices on the wire. Text leaves in whole characters only."""
 
 from tokenizers import Tokenizer
-from tokenizers.decoders import DecodeStream
 
 from engine_adapter.contract import Json
 from engine_adapter.local.protocol import Completion
 from engine_adapter.local.sequence import Logprobs, Update
 
+MOST_HELD = 64
+"""Text that still ends in a replacement character after this many tokens really does."""
+
 
 class Choice:
     def __init__(self, index: int, request: Completion, tokenizer: Tokenizer) -> None:
         self._index, self._request, self._tokenizer = index, request, tokenizer
-        # Some decoders drop the space before a first word, so decoding starts after a word of our own.
+        # Some decoders drop the space before a first word, so tokens are decoded after a word of our own.
         self._lead = tokenizer.encode("a", add_special_tokens=False).ids
-        self._stream = DecodeStream(self._lead, skip_special_tokens=request.skip_special_tokens)
+        self._lead_text = tokenizer.decode(self._lead, skip_special_tokens=request.skip_special_tokens)
         self._held: list[int] = []
         self._offset = 0
 
     def render(self, update: Update) -> Json:
-        stopped = update.finish == "stop"
-        silent = stopped and not self._request.include_stop_str_in_output
-        texts = [self._decode(token) for token in update.tokens[: -1 if silent else None]] + [""] * silent
-        if update.finish and self._held:
+        stop = update.tokens[-1] if update.finish == "stop" else None
+        silent = None if self._request.include_stop_str_in_output else stop
+        texts = ["" if token == silent else self._decode(token) for token in update.tokens]
+        if update.finish:
             texts[-1] += self._spell(self._held, skip_special=self._request.skip_special_tokens)
         return {
             "index": self._index,
@@ -29,20 +31,21 @@ class Choice:
             "token_ids": update.tokens if self._request.return_token_ids else None,
             "logprobs": self._logprobs(update.tokens, texts, update.logprobs) if update.logprobs else None,
             "finish_reason": update.finish,
-            "stop_reason": update.tokens[-1] if stopped and self._asked_to_stop_at(update.tokens[-1]) else None,
+            "stop_reason": stop if stop in (self._request.stop_token_ids or ()) else None,
         }
 
-    def _asked_to_stop_at(self, token: int) -> bool:
-        return token in (self._request.stop_token_ids or ())
-
     def _decode(self, token: int) -> str:
-        text: str | None = self._stream.step(self._tokenizer, token)
-        self._held = [*self._held, token] if text is None else []
-        return text or ""
+        """Not by `DecodeStream`, which raises when a stray byte follows a character that was spelled in bytes."""
+        self._held.append(token)
+        text = self._spell(self._held, skip_special=self._request.skip_special_tokens)
+        if text.endswith("\ufffd") and len(self._held) < MOST_HELD:
+            return ""
+        self._held.clear()
+        return text
 
     def _spell(self, tokens: list[int], *, skip_special: bool = False) -> str:
         text: str = self._tokenizer.decode(self._lead + tokens, skip_special_tokens=skip_special)
-        return text.removeprefix(self._tokenizer.decode(self._lead, skip_special_tokens=skip_special))
+        return text.removeprefix(self._lead_text)
 
     def _logprobs(self, tokens: list[int], texts: list[str], logprobs: list[Logprobs]) -> Json:
         offsets = []

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 Join = Callable[[list[nn.Linear]], nn.Module]
 """Makes one module whose output is that of the given ones, side by side."""
 
-FEW_ROWS = 24
+FEW_ROWS = 16
 """Past this, arithmetic costs more than reading, and a CPU's bfloat16 instructions beat the packed kernel."""
 
 

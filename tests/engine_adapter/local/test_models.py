@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, Gemma3Config
 from engine_adapter.contract import EngineError
 from engine_adapter.local.checkpoint import locate
 from engine_adapter.local.runners.cpu import CpuBackend
-from engine_adapter.local.runners.linear import can_pack
+from engine_adapter.local.runners.linear import FEW_ROWS, can_pack
 from engine_adapter.local.startup import start
 from tests.engine_adapter.local import tiny
 from tests.outside import SMALL_MODEL
@@ -66,7 +66,8 @@ def test_packed_weights_decode_as_float32_does(kind, tmp_path):
         pytest.skip("this CPU has no packed float16 kernel")
     engine = tiny.engine(tmp_path, dtype="auto")
     assert engine.runner.packed
-    assert tiny.complete(engine, PROMPTS[1:2], 6) == [tiny.generate(tiny.reference(tmp_path), PROMPTS[1], 6)]
+    prompt = tiny.prompt(FEW_ROWS)  # A longer one may be computed in bfloat16.
+    assert tiny.complete(engine, [prompt], 20) == [tiny.generate(tiny.reference(tmp_path), prompt, 20)]
 
 
 @pytest.mark.parametrize("kind", ["gpt_oss", "glm4_moe"])
