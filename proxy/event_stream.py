@@ -22,15 +22,22 @@ class EventStream:
         self.is_open = False
         self._http_request, self._writer = http_request, writer
         self._opening = asyncio.Lock()
+        self._chunked_socket: asyncio.Transport | None = None
         self._last_write = monotonic()
 
     async def emit(self, choice: int, events: list[ReplyEvent]) -> None:
         """One write at most. It waits while the client's socket is full, and raises once the client has left."""
-        if not self.is_open:
-            await self._open()
-        if data := self._writer.write(choice, joined(events) if len(events) > 1 else events):
-            self._last_write = monotonic()
+        opening = b"" if self.is_open else await self._open()
+        data = opening + self._writer.write(choice, joined(events) if len(events) > 1 else events)
+        if not data:
+            return
+        self._last_write = monotonic()
+        socket = self._chunked_socket
+        if socket is None or opening or socket.is_closing() or socket.get_write_buffer_size():
             await self.response.write(data)
+        else:
+            # With nothing queued there is nothing to wait for, and aiohttp's layers cost more than the writer does.
+            socket.write(b"%x\r\n%b\r\n" % (len(data), data))
 
     async def keep_alive(self, period: float) -> None:
         """Fill each silence with a real event, until cancelled: some clients time events, not bytes."""
@@ -38,17 +45,22 @@ class EventStream:
             while True:
                 await asyncio.sleep(self._last_write + period - monotonic())
                 if monotonic() - self._last_write >= period:
-                    await self._open()
                     self._last_write = monotonic()
-                    await self.response.write(self._writer.keep_alive())
+                    await self.response.write(await self._open() + self._writer.keep_alive())
 
     async def close(self, last: bytes) -> None:
         with suppress(ConnectionError):
             await self.response.write_eof(last)
 
-    async def _open(self) -> None:
+    async def _open(self) -> bytes:
+        """Send the headers. The first caller gets the reply's opening events, to write before its own."""
         async with self._opening:
-            if not self.is_open:
-                await self.response.prepare(self._http_request)
-                self.is_open = True
-                await self.response.write(self._writer.start())
+            if self.is_open:
+                return b""
+            await self.response.prepare(self._http_request)
+            self.is_open = True
+            if self.response.headers.get("Transfer-Encoding") == "chunked":
+                self._chunked_socket = self._http_request.transport
+            else:
+                self.response.force_close()  # In HTTP/1.0 only that ends the body, and aiohttp may keep it open.
+            return self._writer.start()

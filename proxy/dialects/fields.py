@@ -62,7 +62,7 @@ class CommonFields(Wire):
     presence_penalty: _Penalty | None = None
     frequency_penalty: _Penalty | None = None
     repetition_penalty: Annotated[float, Field(gt=0)] | None = None
-    chat_template_kwargs: Json = {}
+    chat_template_kwargs: Json = Field(default_factory=dict)
 
     @property
     def unknown(self) -> Json:

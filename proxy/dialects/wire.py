@@ -15,7 +15,7 @@ _MAX_QUOTED = 120
 class Wire(BaseModel):
     """One JSON object of a request. Fields that it does not declare are ignored."""
 
-    model_config = ConfigDict(strict=True)
+    model_config = ConfigDict(strict=True, frozen=True)  # frozen, a model is a default that need not be copied
 
     @classmethod
     def read(cls, data: object, where: str = "") -> Self:

@@ -1,8 +1,13 @@
-"""The proxy's CPU for each token in each dialect, streamed and not, beside Chat's."""
+"""The proxy's CPU for each token in each dialect, streamed and not, beside Chat's.
+
+Three proxies run at once, one for each dialect, and swap dialects every round. The machine's noise then falls on all
+three alike: it is larger than what sets them apart.
+"""
 
 import asyncio
-from itertools import product
-from statistics import median
+from contextlib import ExitStack
+from itertools import cycle, islice
+from statistics import mean
 
 import orjson
 import uvloop
@@ -14,7 +19,7 @@ from tests.bodies import request_body
 from tests.replies import CHAT, MESSAGES, RESPONSES, read_body, read_stream
 from tests.serving import child
 
-STREAMS, RATE, TOKENS, ROUNDS = 64, 50, 250, 3
+STREAMS, RATE, TOKENS, ROUNDS = 32, 50, 300, 6
 NAMES = {CHAT: "Chat", RESPONSES: "Responses, stored", MESSAGES: "Messages"}
 
 
@@ -29,30 +34,40 @@ async def ask_together(url, path, stream):
         return await asyncio.gather(*(ask(client, number) for number in range(STREAMS)))
 
 
-def microseconds_a_token(proxy, path, stream):
-    """All of the process's CPU, that spent on each request included."""
-    before = proxy.cpu_seconds()
-    bodies = uvloop.run(ask_together(proxy.url, path, stream))
-    spent = proxy.cpu_seconds() - before
-    for body in bodies[:: STREAMS // 4]:  # the SDKs' types take longer to check than the proxy takes to write
-        reply = read_stream(path, body) if stream else read_body(path, orjson.loads(body))
-        assert (reply.text.strip(), reply.calls) == (output(TOKENS)[1].strip(), [("get_weather", ARGUMENTS)])
-    return spent / (STREAMS * TOKENS) * 1e6
+async def ask_all(proxies, stream):
+    return await asyncio.gather(*(ask_together(proxy.url, path, stream) for path, proxy in proxies.items()))
+
+
+def microseconds_a_token(proxies, stream):
+    """All of each process's CPU, that spent on each request included."""
+    before = {path: proxy.cpu_seconds() for path, proxy in proxies.items()}
+    replies = uvloop.run(ask_all(proxies, stream))
+    spent = {path: proxy.cpu_seconds() - before[path] for path, proxy in proxies.items()}
+    for path, bodies in zip(proxies, replies, strict=True):
+        for body in bodies[:: STREAMS // 4]:  # a sample, since the SDKs' types are slow to check
+            reply = read_stream(path, body) if stream else read_body(path, orjson.loads(body))
+            assert (reply.text.strip(), reply.calls) == (output(TOKENS)[1].strip(), [("get_weather", ARGUMENTS)])
+    return {path: seconds / (STREAMS * TOKENS) * 1e6 for path, seconds in spent.items()}
 
 
 def main():
-    cases = list(product([True, False], NAMES))
-    with rig.helper("relay_source", "vllm") as source, child("serve", "--upstream", source.url) as proxy:
+    rows = []
+    with ExitStack() as stack:
+        source = stack.enter_context(rig.helper("relay_source", "vllm"))
+        servers = [stack.enter_context(child("serve", "--upstream", source.url)) for _ in NAMES]
+        seatings = [dict(zip(NAMES, servers[shift:] + servers[:shift], strict=True)) for shift in range(len(NAMES))]
         rig.plan(source, TOKENS, 10_000)
-        for path in NAMES:
-            uvloop.run(ask_together(proxy.url, path, True))
+        for proxies in seatings:
+            uvloop.run(ask_all(proxies, stream=True))
         rig.plan(source, TOKENS, RATE)
-        rounds = [[microseconds_a_token(proxy, path, stream) for stream, path in cases] for _ in range(ROUNDS)]
-    costs = dict(zip(cases, map(median, zip(*rounds, strict=True)), strict=True))
+        for stream in (True, False):
+            rounds = [microseconds_a_token(proxies, stream) for proxies in islice(cycle(seatings), ROUNDS)]
+            costs = {path: mean(costs[path] for costs in rounds) for path in NAMES}
+            rows += [[NAMES[path], "yes" if stream else "no", cost, cost / costs[CHAT]] for path, cost in costs.items()]
     print_table(
-        f"CPU a token: {STREAMS} requests of {TOKENS} tokens at {RATE} tokens/s, median of {ROUNDS} rounds",
+        f"CPU a token: {STREAMS} requests of {TOKENS} tokens at {RATE} tokens/s a dialect, mean of {ROUNDS} rounds",
         ["dialect", "streamed", "µs a token", "× Chat"],
-        [[NAMES[p], "yes" if s else "no", cost, cost / costs[s, CHAT]] for (s, p), cost in costs.items()],
+        rows,
     )
 
 

@@ -2,6 +2,8 @@
 
 from typing import Literal
 
+from pydantic import Field
+
 from engine_adapter.contract import Json
 from proxy.dialects.history import JsonText, Parts, Piece, content_of
 from proxy.dialects.toolbox import custom_arguments
@@ -46,12 +48,12 @@ class _Call(Wire):
 
 class _Message(Wire):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Parts = []
+    content: Parts = Field(default_factory=list)
     name: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
     refusal: str = ""
-    tool_calls: list[Json] = []
+    tool_calls: list[Json] = Field(default_factory=list)
     tool_call_id: str | None = None
     function_call: Json | None = None
 

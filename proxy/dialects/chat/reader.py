@@ -42,20 +42,20 @@ class _Reasoning(ReasoningOptions):
 
 class _ResponseFormat(Wire):
     type: Literal["text", "json_object", "json_schema"] = "text"
-    json_schema: Json = {}
+    json_schema: Json | None = None
 
 
 class _Body(CommonFields):
     messages: Annotated[list[Json], Field(min_length=1)]
-    tools: list[Json] = []
+    tools: list[Json] = Field(default_factory=list)
     tool_choice: Any = "auto"
     parallel_tool_calls: bool = True
     response_format: _ResponseFormat = _ResponseFormat()
     max_completion_tokens: TokenCount | None = None
     max_tokens: TokenCount | None = None
     n: Annotated[Integer, Field(ge=1)] = 1
-    stop: StopStrings = []
-    logit_bias: dict[_TokenId, Annotated[float, Field(ge=-100, le=100)]] = {}
+    stop: StopStrings = Field(default_factory=list)
+    logit_bias: dict[_TokenId, Annotated[float, Field(ge=-100, le=100)]] = Field(default_factory=dict)
     logprobs: bool = False
     top_logprobs: Annotated[Integer, Field(ge=0, le=20)] = 0
     stream_options: _StreamOptions = _StreamOptions()
@@ -90,7 +90,7 @@ def read(data: Json) -> Translation:
     if body.top_logprobs and not body.logprobs:
         raise invalid("top_logprobs", "it needs logprobs to be true")
     toolbox = _toolbox(body.tools)
-    output = OutputFormat.read(body.response_format.json_schema | {"type": body.response_format.type}, _SCHEMA)
+    output = OutputFormat.read((body.response_format.json_schema or {}) | {"type": body.response_format.type}, _SCHEMA)
     request = Request(
         model=body.model,
         messages=[read_message(*message) for message in each(body.messages, "messages")],

@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from typing import Literal
 
+from pydantic import Field
+
 from engine_adapter.contract import Json
 from proxy.dialects.history import AssistantTurn, JsonText, Parts, Piece, content_of, file_part, image_part
 from proxy.dialects.wire import Name, Wire, each, kind_of, read_kind
@@ -14,7 +16,7 @@ _ATTRIBUTION = "x-anthropic-billing-header:"
 
 class _Message(Wire):
     role: Literal["user", "assistant", "system"]
-    content: Parts = []
+    content: Parts = Field(default_factory=list)
 
 
 class _Text(Wire):
@@ -70,7 +72,7 @@ class _ToolUse(Wire):
 
 class _ToolResult(Wire):
     tool_use_id: str
-    content: Parts = []
+    content: Parts = Field(default_factory=list)
     is_error: bool = False
 
 

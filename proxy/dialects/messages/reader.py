@@ -54,10 +54,10 @@ class _OutputConfig(Wire):
 
 class _Body(CommonFields):
     messages: Annotated[list[Json], Field(min_length=1)]
-    system: Parts = []
+    system: Parts = Field(default_factory=list)
     max_tokens: TokenCount | None = None
-    stop_sequences: StopStrings = []
-    tools: list[Json] = []
+    stop_sequences: StopStrings = Field(default_factory=list)
+    tools: list[Json] = Field(default_factory=list)
     tool_choice: _ToolChoice = _ToolChoice()
     thinking: Thinking = Thinking()
     output_config: _OutputConfig = _OutputConfig()

@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from typing import Literal
 
+from pydantic import Field
+
 from engine_adapter.contract import Json
 from proxy.dialects.history import AssistantTurn, JsonText, Parts, Piece, content_of, file_part, image_part
 from proxy.dialects.responses import envelope
@@ -36,12 +38,12 @@ class _Audio(Wire):
 
 class _Message(Wire):
     role: Literal["system", "developer", "user", "assistant"]
-    content: Parts = []
+    content: Parts = Field(default_factory=list)
 
 
 class _Reasoning(Wire):
-    content: list[_Text] = []
-    summary: list[_Text] = []
+    content: list[_Text] = Field(default_factory=list)
+    summary: list[_Text] = Field(default_factory=list)
     encrypted_content: str = ""
 
 
@@ -61,7 +63,7 @@ class _CustomCall(_Call):
 
 class _Output(Wire):
     call_id: str | None = None
-    output: Parts = []
+    output: Parts = Field(default_factory=list)
 
 
 class _Unspoken(Wire):

@@ -3,7 +3,7 @@
 from functools import partial
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator
+from pydantic import BeforeValidator, Field
 
 from engine_adapter.contract import Json
 from proxy.body import without_stalling
@@ -54,19 +54,19 @@ class _Reference(Wire):
 
 
 class _Body(CommonFields):
-    input: Annotated[list[Json], BeforeValidator(_as_items)] = []
+    input: Annotated[list[Json], BeforeValidator(_as_items)] = Field(default_factory=list)
     instructions: str | None = None
     previous_response_id: str | None = None
     store: bool = True
-    tools: list[Json] = []
+    tools: list[Json] = Field(default_factory=list)
     tool_choice: Any = "auto"
     parallel_tool_calls: bool = True
     max_output_tokens: TokenCount | None = None
-    stop: StopStrings = []
+    stop: StopStrings = Field(default_factory=list)
     reasoning: ReasoningOptions = ReasoningOptions()
     text: _Text = _Text()
-    include: list[str] = []
-    metadata: dict[str, str] = {}
+    include: list[str] = Field(default_factory=list)
+    metadata: dict[str, str] = Field(default_factory=dict)
 
 
 async def read(data: Json, size: int, archive: Archive) -> Translation:

@@ -3,6 +3,8 @@
 from dataclasses import replace
 from typing import Any, Literal
 
+from pydantic import Field
+
 from engine_adapter.contract import Json
 from proxy.dialects.toolbox import FunctionTool, Grammar, Toolbox, check_hosted
 from proxy.dialects.wire import Name, Wire, each, invalid, kind_of, quoted, unsupported
@@ -17,7 +19,7 @@ OFFERED = ("function", "custom", "namespace")
 class _CustomTool(Wire):
     name: Name
     description: str | None = None
-    format: Json = {}
+    format: Json = Field(default_factory=dict)
 
 
 class _Tools(Wire):
