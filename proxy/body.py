@@ -20,10 +20,17 @@ _LARGE_BYTES = 128 * 1024
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
+def loads(raw: bytes) -> Any:
+    """The standard parser, unlike orjson, takes a byte-order mark and lone surrogates, and keeps long integers exact.
+
+    The hook changes nothing, but it is Python: after each object, a thread can hand the interpreter back.
+    """
+    return json.loads(raw, object_hook=lambda fields: fields)
+
+
 def parse(raw: bytes, max_depth: int) -> Json:
-    # The standard parser, unlike orjson, takes a byte-order mark and lone surrogates, and keeps long integers exact.
     try:
-        data = json.loads(raw)
+        data = loads(raw)
     except RecursionError:
         raise _too_deep(max_depth) from None
     except ValueError as error:

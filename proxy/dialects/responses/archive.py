@@ -7,13 +7,12 @@ written, must stay readable.
 """
 
 import hashlib
-import json
 import logging
 from collections.abc import Mapping
 from typing import Any
 
 from engine_adapter.contract import Json
-from proxy.body import without_stalling
+from proxy.body import loads, without_stalling
 from proxy.dialects.wire import quoted
 from proxy.dialects.writer import dumps
 from proxy.errors import ApiError
@@ -102,7 +101,7 @@ def _owner(headers: Mapping[str, str]) -> str:
 
 
 def _data(record: bytes) -> Any:
-    envelope = json.loads(record)
+    envelope = loads(record)
     if envelope["version"] != _VERSION:
         raise ApiError(409, "That response was stored by a later release of tokensieve than this replica runs.")
     return envelope["data"]

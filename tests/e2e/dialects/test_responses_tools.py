@@ -15,8 +15,9 @@ async def ask(proxy, tools, **fields):
     return await proxy.send(RESPONSES, request_body(RESPONSES, **fields) | {"tools": tools})
 
 
-async def test_a_namespaced_call_comes_back_with_its_namespace_apart(proxy):
-    proxy.engine.script(call("sky__get_weather", city="Paris"))
+@pytest.mark.parametrize("written", ["sky__get_weather", "get_weather"])
+async def test_a_namespaced_call_comes_back_with_its_namespace_apart(proxy, written):
+    proxy.engine.script(call(written, city="Paris"))
     [item] = (await ask(proxy, [SEARCH, SKY])).wire["output"]
     assert (item["type"], item["namespace"], item["name"]) == ("function_call", "sky", "get_weather")
     assert "sky__get_weather" in proxy.prompt and "web_search" not in proxy.prompt
