@@ -1,5 +1,8 @@
 """Where a model's files are. This needs no torch, so a wrong name is reported at once."""
 
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +15,7 @@ from engine_adapter.contract import EngineError
 FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.py", "*.safetensors"]
 # Repositories often hold the same weights again for other programs.
 COPIES = ["*/*", "consolidated*"]
-
-
-class _Progress(tqdm):
-    """Stays hidden for a model that is already in the cache."""
-
-    def __init__(self, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, **options | {"delay": 0.5})  # type: ignore[no-untyped-call]
+QUIET_SECONDS = 1.5
 
 
 def locate(model: str) -> Path:
@@ -35,7 +32,8 @@ def locate(model: str) -> Path:
 
 def _download(model: str, files: list[str]) -> Path:
     try:
-        return Path(snapshot_download(model, allow_patterns=files, ignore_patterns=COPIES, tqdm_class=_Progress))
+        with _progress_bars() as bar:
+            return Path(snapshot_download(model, allow_patterns=files, ignore_patterns=COPIES, tqdm_class=bar))
     except GatedRepoError:
         cause = "it is gated. Accept its terms on Hugging Face, and set HF_TOKEN."
     except (RepositoryNotFoundError, ValueError):
@@ -45,6 +43,23 @@ def _download(model: str, files: list[str]) -> Path:
     except OSError as error:
         cause = first_line(error)
     raise EngineError(500, f"Cannot load {model}: {cause}")
+
+
+@contextmanager
+def _progress_bars() -> Iterator[type[tqdm]]:
+    """Bars that stay hidden for a model in the cache, and are closed before anything else is printed."""
+    due = time.monotonic() + QUIET_SECONDS
+
+    class Bar(tqdm):
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            super().__init__(*arguments, **options | {"leave": False})  # type: ignore[no-untyped-call]
+            bars.callback(self.close)
+
+        def display(self, *arguments: Any, **options: Any) -> Any:
+            return time.monotonic() > due and super().display(*arguments, **options)
+
+    with ExitStack() as bars:
+        yield Bar
 
 
 def first_line(error: BaseException) -> str:

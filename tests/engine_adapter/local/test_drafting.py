@@ -107,7 +107,10 @@ def test_the_mtp_head_drafts_what_transformers_drafts(tmp_path):
         for sequence in sequences:
             ids = torch.tensor([sequence.tokens.tolist()])
             hidden, positions = reference.model(ids[:, :-1]).last_hidden_state, torch.arange(1, ids.shape[1])[None]
-            assert drafts[sequence] == heads(ids[:, 1:], hidden, None, positions, None)[0][0].tolist()
+            assert (
+                drafts[sequence]
+                == heads(ids[:, 1:], hidden, torch.ones_like(positions), positions, None)[0][0].tolist()
+            )
 
 
 class Script(Drafter):
