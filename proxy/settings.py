@@ -64,7 +64,8 @@ def _route(text: str) -> str:
 
 
 def _store(text: str) -> str:
-    if text not in ("memory", "off") and urlsplit(text).scheme not in ("redis", "rediss", "unix"):
+    url = urlsplit(text)
+    if text not in ("memory", "off") and (url.scheme not in ("redis", "rediss", "unix") or url.port == 0):
         raise ValueError("expected memory, off or a URL such as redis://127.0.0.1:6379")
     return text
 

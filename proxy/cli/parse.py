@@ -41,7 +41,7 @@ def _read_tools(file: IO[bytes]) -> list[Json]:
     try:
         match json.load(file):
             case {"tools": list(tools)} | list(tools):
-                return [tool for number, entry in enumerate(tools) if (tool := _chat_tool(number, entry))]
+                return chat_tools(tools)
             case {"messages": _} | {"input": _}:
                 return []
         raise ValueError("expected a list of tools, or a request body")
@@ -49,6 +49,11 @@ def _read_tools(file: IO[bytes]) -> list[Json]:
         raise click.ClickException(f"{file.name} is not JSON: {error}") from None
     except (ValueError, RecursionError) as error:
         raise click.ClickException(f"{file.name}: {error}") from None
+
+
+def chat_tools(entries: list[Any]) -> list[Json]:
+    """The functions among them, as a session takes them. Raises `ValueError`."""
+    return [tool for number, entry in enumerate(entries) if (tool := _chat_tool(number, entry))]
 
 
 def _chat_tool(number: int, tool: Any) -> Json | None:

@@ -15,7 +15,7 @@ from rich.text import Text
 import parsers
 from parsers.events import Call, Content, Damaged, Event, Note, Reasoning
 from proxy.capture import Attempt, Capture
-from proxy.cli.parse import named_format
+from proxy.cli.parse import chat_tools, named_format
 from proxy.terminal import visible, visible_json, visible_lines
 
 _TOKEN_STYLES = ("black on #c9ddf5", "black on #f5e6c0")
@@ -35,6 +35,7 @@ def show(file: Path, format_name: str | None) -> None:
     try:
         capture = Capture.load(file.read_bytes())
         format = named_format(format_name) if format_name else parsers.load_format(capture.format)
+        tools = chat_tools(capture.tools)
     except (ValueError, RecursionError) as error:
         raise click.ClickException(visible(f"{file} is not a capture that we can read: {_cause(error)}")) from None
     console = Console(markup=False, highlight=False, emoji=False)
@@ -44,7 +45,7 @@ def show(file: Path, format_name: str | None) -> None:
             click.secho(f"\nChoice {index}, generation {number}", bold=True)
             click.echo(f"The prompt ends: {visible(attempt.prompt[-60:])}")
             vocabulary = parsers.Vocabulary(markers=dict(enumerate(attempt.markers)))
-            session = parsers.open_session(format, capture.tools, attempt.prompt, vocabulary=vocabulary)
+            session = parsers.open_session(format, tools, attempt.prompt, vocabulary=vocabulary)
             console.print(_table(_rows(session, attempt)))
         click.secho(visible(f"Sent to the client at the time (finish reason: {choice.finish})"), bold=True)
         click.echo(visible_json(choice.result))
@@ -56,7 +57,7 @@ def _cause(error: Exception) -> str:
     if not isinstance(error, ValidationError):
         return str(error)
     first = error.errors()[0]
-    if first["loc"] == ("version",) and first["type"] != "missing":
+    if first["loc"] == ("version",) and isinstance(first["input"], int):
         return f"it is of version {first['input']!r}, and needs a newer tokensieve"
     return f"{'.'.join(map(str, first['loc']))} {first['msg']}".strip()
 

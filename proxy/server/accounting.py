@@ -23,6 +23,14 @@ _HEADERS_SENT = web.RequestKey("headers_sent", bool)
 
 
 def accounting(metrics: Metrics) -> Middleware:
+    def settle(request: web.Request, outcome: Outcome) -> None:
+        metrics.record(outcome)
+        fields = {"id": request[keys.REQUEST_ID], "method": request.method, **outcome.log_fields()}
+        log.info("request", extra={"fields": fields})
+        # Both hold the prompt, and the request may live on: on an idle connection, or in a cycle with a traceback.
+        request.pop(keys.JOB, None)
+        request.pop(keys.ERROR, None)
+
     @web.middleware
     async def account(request: web.Request, handler: Handler) -> web.StreamResponse:
         arrival, status = time.monotonic(), CLIENT_LEFT
@@ -33,10 +41,7 @@ def accounting(metrics: Metrics) -> Middleware:
             status = response.status
             return response
         finally:
-            outcome = Outcome.of(request, status, arrival)
-            metrics.record(outcome)
-            fields = {"id": request[keys.REQUEST_ID], "method": request.method, **outcome.log_fields()}
-            log.info("request", extra={"fields": fields})
+            settle(request, Outcome.of(request, status, arrival))
 
     return account
 
@@ -57,10 +62,10 @@ async def shape_errors(request: web.Request, handler: Handler) -> web.StreamResp
     except Exception as caught:
         if isinstance(caught, ConnectionError) and (request.transport is None or request.transport.is_closing()):
             return web.Response(status=CLIENT_LEFT)
-        error = request[keys.ERROR] = _as_api_error(request, caught)
+        request[keys.ERROR] = _as_api_error(request, caught)
         if request.get(_HEADERS_SENT) and request.transport:
             request.transport.abort()  # a broken reply must not look whole
-        return error_response(request, error)
+        return error_response(request, request[keys.ERROR])
 
 
 def _as_api_error(request: web.Request, error: Exception) -> ApiError:

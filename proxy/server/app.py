@@ -26,7 +26,7 @@ class Service:
         self.gateway = Gateway(upstream, settings)
         self.traffic = Traffic(settings)
         self._metrics = Metrics(self.traffic)
-        self.probes = Probes(upstream, self._metrics)
+        self.probes = Probes(settings, upstream, self._metrics)
 
     def application(self) -> web.Application:
         settings, origins = self._settings, Origins(self._settings)

@@ -7,12 +7,14 @@ import os
 import resource
 import signal
 import socket
-from collections.abc import AsyncIterator
+import sys
+from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from ipaddress import ip_address
 
 from aiohttp import web
 
+from engine_adapter.local.options import EngineOptions
 from engine_adapter.local.supervisor import Supervisor
 from engine_adapter.upstream import Timeouts, Upstream
 from proxy.server.app import Service
@@ -21,6 +23,7 @@ from proxy.store import open_store
 
 log = logging.getLogger(__name__)
 
+_ONLY_FOR_THE_BUNDLED_ENGINE = EngineOptions.model_fields.keys() - {"context_length", "trust_remote_code"}
 _BACKLOG = 4096
 _LAST_WRITE_SECONDS = 1.0
 """For a stream that was cut off to send its error event."""
@@ -38,7 +41,7 @@ def connect(settings: Settings, engine_socket: str | None = None) -> Upstream:
 
 
 @asynccontextmanager
-async def serving(settings: Settings) -> AsyncIterator[str]:
+async def serving(settings: Settings, on_discovery: Callable[[], None] = lambda: None) -> AsyncIterator[str]:
     """Run the whole proxy, and give its URL. Leaving normally drains it; leaving by an exception cuts it off."""
     async with AsyncExitStack() as stack:
         listener = stack.enter_context(_listen(settings.host, settings.port))
@@ -63,17 +66,16 @@ async def serving(settings: Settings) -> AsyncIterator[str]:
         await service.gateway.load_local()
         if supervisor:
             await supervisor.start()
-            await service.gateway.warm_up()
-            service.probes.discovered = True
-        else:
-            stack.callback(asyncio.create_task(service.probes.discover(service.gateway, settings)).cancel)
+            await service.gateway.warm_up()  # with our own engine, waiting would not cure a failure
+        discovery = asyncio.create_task(service.probes.discover(service.gateway))
+        discovery.add_done_callback(lambda _: on_discovery())
+        stack.callback(discovery.cancel)
         service.traffic.opened.set()
         log.info("Serving on %s", site.name)
-        if not settings.api_key and not ip_address(listener.getsockname()[0]).is_loopback:
-            log.warning("There is no --api-key, so all who reach this port can use what the engine allows them.")
+        _warn_of_surprises(settings, listener)
         yield site.name
 
-        log.info("Shutting down; requests in progress: %d", len(service.traffic))
+        log.info("Shutting down. Requests to wait for: %d. A second signal stops at once.", len(service.traffic))
         service.probes.stopping = True
         await asyncio.sleep(settings.drain_delay)
         await service.traffic.drain(settings.grace_period)
@@ -82,6 +84,8 @@ async def serving(settings: Settings) -> AsyncIterator[str]:
 async def serve(settings: Settings) -> None:
     """Serve until a signal. The first drains; another, or one during start-up, stops at once."""
     _allow_many_sockets()
+    # While a thread works on a large prompt, the event loop waits this long after each of its system calls.
+    sys.setswitchinterval(0.0005)
     main, stop, started = asyncio.current_task(), asyncio.Event(), False
     assert main is not None
 
@@ -93,9 +97,9 @@ async def serve(settings: Settings) -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, on_signal)
     with suppress(asyncio.CancelledError):
-        async with serving(settings):
+        # Unless they are frozen, each full collection stalls every stream to walk the libraries' objects.
+        async with serving(settings, on_discovery=gc.freeze):
             started = True
-            gc.freeze()  # or each full collection would stall every stream to walk the libraries' objects
             await stop.wait()
 
 
@@ -107,6 +111,13 @@ def _listen(host: str, port: int) -> socket.socket:
     except OSError as error:
         cause = error.strerror if isinstance(error, socket.gaierror) else os.strerror(error.errno or 0)
         raise OSError(f"Cannot listen on {host}:{port}: {cause}. Choose another --host or --port.") from error
+
+
+def _warn_of_surprises(settings: Settings, listener: socket.socket) -> None:
+    if not settings.api_key and not ip_address(listener.getsockname()[0]).is_loopback:
+        log.warning("There is no --api-key, so all who reach this port can use what the engine allows them.")
+    if settings.upstream and (unused := settings.model_fields_set & _ONLY_FOR_THE_BUNDLED_ENGINE):
+        log.warning("With --upstream, these settings have no effect: %s.", ", ".join(sorted(unused)))
 
 
 def _allow_many_sockets() -> None:

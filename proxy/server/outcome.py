@@ -36,6 +36,8 @@ class Outcome:
         if (job := request.get(keys.JOB)) is None:
             return outcome
         outcome.model, outcome.format = job.model, job.format.name
+        if not error and all(report.finish for report in job.reports):
+            outcome.status = 200  # an SDK hangs up as soon as it has the last event
         firsts = (report.first_token_at - arrival for report in job.reports if report.first_token_at is not None)
         outcome.first_token_seconds = min(firsts, default=None)
         for report in job.reports:

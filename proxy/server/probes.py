@@ -18,9 +18,9 @@ _NEEDS_A_KEY = "The upstream refused access at discovery. Give its key with --up
 
 
 class Probes:
-    def __init__(self, upstream: Upstream, metrics: Metrics) -> None:
-        self._upstream, self._metrics = upstream, metrics
-        self.discovered = False
+    def __init__(self, settings: Settings, upstream: Upstream, metrics: Metrics) -> None:
+        self._settings, self._upstream, self._metrics = settings, upstream, metrics
+        self._discovered = False
         self.stopping = False
 
     def routes(self) -> list[web.RouteDef]:
@@ -31,7 +31,7 @@ class Probes:
             web.get("/metrics", self._scrape),
         ]
 
-    async def discover(self, gateway: Gateway, settings: Settings) -> None:
+    async def discover(self, gateway: Gateway) -> None:
         """Try until the upstream answers, saying once for each cause why it does not."""
         last_complaint = None
         while True:
@@ -44,10 +44,10 @@ class Probes:
                 if complaint != last_complaint:
                     log.warning("%s", last_complaint := complaint, exc_info=not isinstance(error, ApiError))
                 # With no keys of ours in play, the first caller's own key can do the discovery.
-                if not refused or settings.api_key or settings.upstream_key:
+                if not refused or self._settings.api_key or self._settings.upstream_key:
                     await asyncio.sleep(_RETRY_SECONDS)
                     continue
-            self.discovered = True
+            self._discovered = True
             return
 
     async def _alive(self, request: web.Request) -> web.Response:
@@ -56,14 +56,18 @@ class Probes:
     async def _ready(self, request: web.Request) -> web.Response:
         if self.stopping:
             status = "shutting down"
-        elif not self.discovered:
+        elif not self._discovered:
             status = "waiting for the engine"
         else:
             status = "ok" if await self._upstream.ready() else "the engine is not ready"
         return web.json_response({"status": status}, status=200 if status == "ok" else 503)
 
     async def _scrape(self, request: web.Request) -> web.Response:
-        theirs = await self._upstream.metrics()
+        # Without keys of our own, a server that protects its metrics still decides who sees them.
+        scrapers = {name: value for name, value in request.headers.items() if name.lower() == "authorization"}
+        theirs = await self._upstream.metrics(
+            self._upstream.transport.own_headers if self._settings.api_key else scrapers
+        )
         if theirs and not theirs.endswith(b"\n"):
             theirs += b"\n"
         content_type = "text/plain; version=0.0.4; charset=utf-8"

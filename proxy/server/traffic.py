@@ -10,13 +10,17 @@ from aiohttp.typedefs import Handler
 from proxy.errors import ApiError
 from proxy.settings import Limits
 
-_CUTOFF = web.RequestKey("cutoff", asyncio.Timeout)
+_CUTOFFS: web.RequestKey[list[asyncio.Timeout]] = web.RequestKey("cutoffs")
 
 
 @asynccontextmanager
 async def cutoff(request: web.Request) -> AsyncIterator[None]:
-    """Raises `ApiError` from the enclosed work if the grace period ends first, so that a stream can report it."""
-    timer = request[_CUTOFF] = asyncio.timeout(None)
+    """Raises `ApiError` from the enclosed work if the grace period ends first.
+
+    Every request is inside one. Only the innermost fires, so a stream that adds its own can report the error itself.
+    """
+    outer, timer = request.get(_CUTOFFS, []), asyncio.timeout(None)
+    request[_CUTOFFS] = [*outer, timer]
     try:
         async with timer:
             yield
@@ -25,7 +29,7 @@ async def cutoff(request: web.Request) -> AsyncIterator[None]:
             raise
         raise _shutting_down() from None
     finally:
-        del request[_CUTOFF]
+        request[_CUTOFFS] = outer
 
 
 def _shutting_down() -> ApiError:
@@ -57,10 +61,9 @@ class Traffic:
         self._requests[id(request)] = request
         self._idle.clear()
         try:
-            if not self.opened.is_set():
-                async with cutoff(request):
-                    await self.opened.wait()
-            return await handler(request)
+            async with cutoff(request):
+                await self.opened.wait()
+                return await handler(request)
         finally:
             del self._requests[id(request)]
             if not self._requests:
@@ -75,5 +78,4 @@ class Traffic:
     def cut_off(self) -> None:
         self._closed = True
         for request in self._requests.values():
-            if timer := request.get(_CUTOFF):
-                timer.reschedule(0)
+            request[_CUTOFFS][-1].reschedule(0)

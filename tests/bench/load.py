@@ -21,11 +21,11 @@ LIMIT = Settings().max_body_bytes
 SENTENCES = PROSE.split(". ")
 
 
-def run_streams(source, proxy, streams, tokens, rate, spread=0):
+def run_streams(source, proxy, streams, tokens, rate):
     """Gives how many arrived intact, the tokens/s delivered, and the share of a core that the proxy used."""
     rig.plan(source, tokens, rate)
     start, cpu = time.perf_counter(), proxy.cpu_seconds()
-    bodies = uvloop.run(rig.read_streams(proxy.url, streams, spread))
+    bodies = uvloop.run(rig.read_streams(proxy.url, streams))
     seconds, cpu = time.perf_counter() - start, proxy.cpu_seconds() - cpu
     return sum(rig.is_intact(body, tokens, parsed=True) for body in bodies), streams * tokens / seconds, cpu / seconds
 
@@ -40,9 +40,9 @@ def print_thousand(source, proxy, ready_seconds):
     )
 
 
-def print_saturation(source, proxy, streams=200, seconds=5):
+def print_saturation(source, proxy, streams=200, seconds=3):
     rows = []
-    for rate in (50, 100, 200, 400):
+    for rate in (50, 100, 250, 1000):
         intact, delivered, share = run_streams(source, proxy, streams, tokens=rate * seconds, rate=rate)
         rows.append([streams * rate, round(delivered), f"{share:.0%}", intact])
     print_table(
@@ -79,7 +79,7 @@ def large_bodies(size):
         fields = {f"field_{n}": {"type": "string", "description": prose(160, rng)} for n in range(size // 200_000)}
         return {"type": "function", "function": {"name": f"tool_{number}", "parameters": {"properties": fields}}}
 
-    yield "one message", rig.body(text[: int(size * 0.98)])
+    yield "one message", rig.body(text[: int(size * 0.96)])
     yield "messages of 4,000 characters", rig.body(turns(4000))
     if size <= 2 * MB:
         yield "messages of 100 characters", rig.body(turns(100))
@@ -110,7 +110,7 @@ async def longest_stall(url, data):
 
 def print_stalls(proxies):
     rows = [
-        [len(data) / MB, shape, name, *uvloop.run(longest_stall(proxy.url, data))]
+        [len(data) / MB, shape, name, *uvloop.run(longest_stall(proxy.url, data)), proxy.megabytes("VmHWM")]
         for size in (2 * MB, LIMIT)
         for shape, data in large_bodies(size)
         for name, proxy in proxies.items()
@@ -118,7 +118,7 @@ def print_stalls(proxies):
     ]
     print_table(
         "The longest that one large request holds up the others, with a context of a million tokens",
-        ["MB", "made of", "rendered by", "status", "s to serve", "ms of stall"],
+        ["MB", "made of", "rendered by", "status", "s to serve", "ms of stall", "peak MB so far"],
         rows,
     )
 

@@ -48,11 +48,8 @@ def session():
     return aiohttp.ClientSession(connector=connector, timeout=timeout, headers=HEADERS)
 
 
-async def read_streams(url, count, spread=0):
-    """Start `count` streams within `spread` seconds, and read them to their ends."""
-
+async def read_streams(url, count):
     async def read(client, number):
-        await asyncio.sleep(spread * number / count)
         async with client.post(url + CHAT, data=body(f"What is the weather in city {number}?")) as response:
             return await response.read()
 

@@ -10,11 +10,12 @@ from functools import cache
 from itertools import count
 from pathlib import Path
 from pydoc_data.topics import topics
+from time import monotonic
 
 import orjson
 import uvloop
 from aiohttp import web
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download
 
 from tests.fakes import Vocabulary
 from tests.outside import SMALL_MODEL
@@ -28,7 +29,8 @@ CALL = f"\n<tool_call>\n{json.dumps({'name': 'get_weather', 'arguments': ARGUMEN
 
 @cache
 def vocabulary():
-    return Vocabulary(Path(snapshot_download(SMALL_MODEL, allow_patterns="*.json")))
+    hf_hub_download(SMALL_MODEL, "tokenizer_config.json")
+    return Vocabulary(Path(hf_hub_download(SMALL_MODEL, "tokenizer.json")).parent)
 
 
 @cache
@@ -72,12 +74,13 @@ class Source:
         frames, ending = events(self.tokens, "chat" in request.path)
         response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
         await response.prepare(request)
-        clock, period = asyncio.get_running_loop().time, 1 / self.rate
-        due = clock() + period * (next(self.arrivals) * 0.618 % 1)  # streams are out of step with each other
-        for frame in frames:
-            await response.write(frame)
-            due += period
-            await asyncio.sleep(due - clock())
+        rate, sent = self.rate, 0
+        start = monotonic() - (next(self.arrivals) * 0.618 % 1) / rate  # streams are out of step with each other
+        while sent < len(frames):
+            due = max(sent, int((monotonic() - start) * rate)) + 1  # more than one only if we have fallen behind
+            await response.write(b"".join(frames[sent:due]))
+            sent = due
+            await asyncio.sleep(start + sent / rate - monotonic())
         await response.write_eof(ending)
         return response
 

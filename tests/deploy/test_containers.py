@@ -65,7 +65,7 @@ class Pod:
         (folder / "tmp").mkdir()
 
     def local(self, text):
-        text = re.sub("^/(models|tmp)", lambda found: f"{self.folder}{found[0]}", text)
+        text = re.sub("^/(models|tmp)(?=/modules$|$)", lambda found: f"{self.folder}{found[0]}", text)
         addresses = {
             "8080": str(self.port),
             "8000": str(self.engine.port),
@@ -89,6 +89,7 @@ class Pod:
         before = {path: path.stat().st_mtime_ns for path in (self.folder / "models").rglob("*")}
         with self.start(command, variables) as proxy:
             proxy.wait_for("/readyz")
+            self.engine.requests.clear()
             self.engine.script(CALL)
             reply = CLIENT.post(proxy.url + CHAT, json=body(tools=TOOLS)).json()
             assert reply["choices"][0]["finish_reason"] == "tool_calls"

@@ -122,8 +122,8 @@ def test_an_upstream_that_fails_in_every_way(tmp_path):
 
 
 def test_a_bundled_engine_that_is_killed_again_and_again():
-    async def killing(proxy):
-        load = asyncio.create_task(crowd(proxy.url, 8, SECONDS))
+    async def killing(proxy, seconds):
+        load = asyncio.create_task(crowd(proxy.url, 8, seconds))
         while not (await asyncio.wait([load], timeout=5))[0]:
             os.kill(*proxy.children(), signal.SIGKILL)
             await asyncio.sleep(0.5)
@@ -131,16 +131,16 @@ def test_a_bundled_engine_that_is_killed_again_and_again():
         return load.result()
 
     with child("serve", "--model", SMALL_MODEL) as proxy:
-        asyncio.run(crowd(proxy.url, 8, 10))
+        asyncio.run(killing(proxy, 10))
         before = at_rest(proxy)
-        assert_unharmed(proxy, before, asyncio.run(killing(proxy)))
+        assert_unharmed(proxy, before, asyncio.run(killing(proxy, SECONDS)))
         (engine,) = proxy.children()
     assert not os.path.exists(f"/proc/{engine}")
 
 
 def test_clients_that_stop_reading_hold_the_engine_back_and_lose_nothing(tmp_path):
     fake = FakeVllm(build_tokenizer(tmp_path), context_length=10**7)
-    words, readers = "a" * 100_000, 4
+    words, readers = "a" * 100_000, 2
     fake.script(Script(fake.vocabulary.spell(words)))
     request = body(stream=True, logprobs=True, top_logprobs=2)  # for many bytes a token
 

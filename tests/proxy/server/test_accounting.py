@@ -7,6 +7,7 @@ import pytest
 
 from engine_adapter.local.metrics import Metrics as EngineMetrics
 from proxy.cli.flags import Setting, flag_name
+from proxy.event_stream import EventStream
 from proxy.gateway import Gateway
 from proxy.server.logs import JsonFormatter, PlainFormatter
 from proxy.server.metrics import Metrics
@@ -83,6 +84,21 @@ async def test_a_stream_is_logged_by_how_it_ended(proxy, fake, lines):
     left.cancel()
     await until(lambda: len(lines()) == 2)
     assert [line["status"] for line in lines()] == [502, 499]
+
+
+async def test_a_client_that_hangs_up_after_the_whole_reply_has_not_left(proxy, lines, monkeypatch):
+    close = EventStream.close
+
+    async def linger(self, last):
+        await close(self, last)
+        await asyncio.Future()
+
+    monkeypatch.setattr(EventStream, "close", linger)
+    client = await proxy()
+    await client.post(CHAT, json=body(stream=True))
+    await client.aclose()
+    await until(lines)
+    assert lines()[0]["status"] == 200
 
 
 async def test_nothing_that_a_client_or_model_wrote_reaches_logs_or_metrics(proxy, fake, lines, caplog):

@@ -1,5 +1,7 @@
 from unittest.mock import AsyncMock
 
+import pytest
+
 from proxy.gateway import Gateway
 from tests.fakes import FakeVllm
 from tests.proxy.server.bodies import CHAT, MESSAGES, body
@@ -63,6 +65,25 @@ async def test_a_fault_of_ours_at_discovery_is_logged_and_tried_again(proxy, mon
     monkeypatch.setattr(Gateway, "warm_up", AsyncMock(side_effect=[KeyError, None]))
     await becomes(await proxy(), 200)
     assert "discovery failed (KeyError)" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("api_key", "headers", "shown"),
+    [
+        ([], {}, False),
+        ([], {"Authorization": "Bearer theirs"}, True),
+        (["ours"], {"Authorization": "Bearer ours"}, True),
+    ],
+)
+async def test_protected_metrics_stay_protected(proxy, fake, api_key, headers, shown):
+    fake.key, fake.public = "theirs", ()
+    client = await proxy(api_key=api_key, upstream_key="theirs")
+    assert ("fake_requests_total" in (await client.get("/metrics", headers=headers)).text) == shown
+
+
+async def test_a_setting_that_has_no_effect_is_named(proxy, caplog):
+    await proxy(draft_model="small", context_length=100)
+    assert "no effect: draft_model." in caplog.text
 
 
 async def test_the_model_list(proxy):

@@ -80,3 +80,9 @@ async def test_an_unstreamed_request_that_outlasts_it_is_told_to_retry(fake):
     fake.script(STALL)
     reply = await shut_down_during(fake, CHAT, body(), grace_period=0.05)
     assert (reply.status_code, reply.headers["Retry-After"]) == (503, "1")
+
+
+async def test_a_passed_stream_that_outlasts_it_does_not_look_whole(fake):
+    fake.script(STALL)
+    with pytest.raises(httpx.TransportError):
+        await shut_down_during(fake, "/v1/completions", {"prompt": "Hi", "stream": True}, grace_period=0.05)
