@@ -88,7 +88,7 @@ class _Tags:
         parts = enumerate(HOLE.split(body.opener))
         opener = " ".join(holes[part] if at % 2 else lark.markup(part) for at, part in parts)
         closer = fill(body.closer, key=key or "")
-        if node["type"] == "string":
+        if node["type"] == "string" and not body.json_values:
             return f"{opener} {lark.up_to(closer, _raw_text(node))}"
         value = lark.json({**node, "$defs": self._root.get("$defs", {})} if "$ref" in str(node) else node)
         # Some templates print these as Python does.

@@ -13,6 +13,8 @@ from parsers.tape import Broken, Reading, Tape, markers
 from parsers.values import JSON, ValueReader, raw_quoted
 
 BETWEEN_CALLS = re.compile(r"[\s,;]*")
+_MORE_OF_THE_BODY = markers("}", ',"', ', "')
+"""After a call with no closer, these show that a bracket closed too early."""
 
 
 class CallReader:
@@ -23,9 +25,10 @@ class CallReader:
         words: Lexicon,
         new_draft: Callable[[], Draft],
         deliver: Callable[[list[Draft]], None],
+        resume: Callable[[Draft, EnvelopeBody], Reading[bool]],
     ) -> None:
         self._tape, self._call, self._words = tape, section.call, words
-        self._new_draft, self._deliver = new_draft, deliver
+        self._new_draft, self._deliver, self._resume = new_draft, deliver, resume
         self.draft = new_draft()
         """The call being read. One opener can be followed by several."""
 
@@ -35,6 +38,8 @@ class CallReader:
         if not found:
             raise Broken
         opener, holes = found
+        if "name" in holes and (yield from self._is_repeated(found)):
+            draft.repairs.add("doubled_tag")
         if name := holes.get("name", recipient):
             draft.take_name(name)
         yield from tape.run()
@@ -48,11 +53,18 @@ class CallReader:
         elif isinstance(body, PythonBody):
             drafts = yield from read_python_list(tape, draft, self._new_draft)
         elif isinstance(body, TagsBody) and (yield from tape.peek()) != "{":
-            yield from self._read_tags(body, in_prose)
+            yield from self._read_tags(body, in_prose and opener.rstrip().endswith("{name}"))
         else:
             yield from self._read_object(body)
         yield from self._read_closer()
         self._deliver(drafts or [self.draft])
+
+    def _is_repeated(self, found: tuple[str, dict[str, str]]) -> Reading[bool]:
+        start = self._tape.offset
+        repeated = bool(self._call.closer) and (yield from read_any(self._tape, found[:1], set())) == found
+        if not repeated or found[0].endswith("/>"):
+            self._tape.rewind(start)
+        return self._tape.offset > start
 
     def _read_tags(self, body: TagsBody, in_prose: bool) -> Reading[None]:
         # "Calls go between <tool_call> and </tool_call>" is a sentence, not a call to `and`.
@@ -68,7 +80,8 @@ class CallReader:
         tape, draft = self._tape, self.draft
         if isinstance(body, TagsBody):
             draft.repairs.add("quoting")
-        stopped = self._call.closer in self._words.turn_ends.texts and not (yield from tape.peek())
+        needs_no_closer = self._call.closer in self._words.turn_ends.texts or not draft.shape.keys
+        stopped = needs_no_closer and not (yield from tape.peek()) and tape.finish == "stop"
         if (
             draft.declared
             and not draft.shape.required
@@ -87,7 +100,13 @@ class CallReader:
         in_array = yield from tape.accept(markers("["))
         yield from tape.run()
         while True:
-            yield from read_envelope(tape, body, self.draft)
+            try:
+                yield from read_envelope(tape, body, self.draft)
+            except Broken:
+                if not (self.draft.committed and (yield from self._resume(self.draft, body))):
+                    raise
+                self._begin_another()
+                continue
             end = tape.offset
             gap = yield from tape.run(BETWEEN_CALLS)
             if in_array and (yield from tape.accept(markers("]"))):
@@ -98,19 +117,28 @@ class CallReader:
                 tape.rewind(end)
                 return
             self._deliver([self.draft])
-            self.draft = self._new_draft()
-            self.draft.committed = True
+            self._begin_another()
+
+    def _begin_another(self) -> None:
+        self.draft = self._new_draft()
+        self.draft.committed = True
 
     def _read_closer(self) -> Reading[None]:
         """A complete body needs no closer where the turn stops cleanly, or where other structure follows."""
         tape, closer = self._tape, self._call.closer
         tape.starved = False
+        if not closer and (yield from tape.next(_MORE_OF_THE_BODY)):
+            raise Broken
         if not closer or (yield from read_any(tape, (closer,), self.draft.repairs)):
             return
         last_piece, piece = header(closer).pieces[-1], "none yet"
         while piece and piece != last_piece:
             yield from tape.run()
-            piece = yield from tape.accept(self._words.closer_pieces)
+            piece = (
+                ""
+                if (yield from tape.next(self._words.sequels))
+                else (yield from tape.accept(self._words.closer_pieces))
+            )
         closed = piece or (yield from tape.next(self._words.sequels)) or not (yield from tape.peek())
         if not closed or (tape.starved and tape.finish == "length"):
             raise Broken

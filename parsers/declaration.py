@@ -52,6 +52,8 @@ class TagsBody:
     null: str = "null"
     quote: Between | None = None
     """Encloses a string that holds markup."""
+    json_values: bool = False
+    """Every value is JSON, strings too."""
     kind: Literal["tags"] = "tags"
 
 

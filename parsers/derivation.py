@@ -18,15 +18,14 @@ _CALL = "\0"
 
 
 def derive_reasoning(rendered: Rendered) -> Between | None:
-    for probe, sequel in (("thought and answer", ANSWER), ("thought", RESULT)):
+    for probe, sequel in (("last thought", ANSWER), ("thought and answer", ANSWER), ("thought", RESULT)):
         opener, found, rest = turn(rendered, probe, sequel).partition(THOUGHT)
-        if found:
-            # Where every turn opens reasoning, the opener looks like part of the role's header.
-            opener = (opener.strip() and opener.lstrip()) or "".join(MARKER.findall(role_header(rendered))[-1:])
-            closer = rest[: match.end()] if (match := MARKER.search(rest)) else rest
-            alike = _words(opener) & _words(closer)
-            if opener.strip() and closer.strip() and (alike or not match) and probes.NAMES[0] not in closer:
-                return Between(opener, closer)
+        # Where every turn opens reasoning, the opener looks like part of the role's header.
+        stated, opener = opener.strip(), opener.lstrip() or "".join(MARKER.findall(role_header(rendered))[-1:])
+        closer = rest[: match.end()] if (match := MARKER.search(rest)) else rest
+        paired = _alike(opener, closer) or (stated and sequel in rendered.get(probe, "") and sequel == ANSWER)
+        if found and opener and closer.strip() and paired and probes.NAMES[0] not in closer:
+            return Between(opener, closer)
     opened = re.fullmatch(r"\s*<([\w:-]+)>\s*(</\1>\s*)?", turn(rendered, "question", RESULT))
     return Between(f"<{opened[1]}>", f"</{opened[1]}>") if opened else None
 
@@ -34,7 +33,7 @@ def derive_reasoning(rendered: Rendered) -> Between | None:
 def derive_answer(rendered: Rendered, reasoning: tuple[Between, ...]) -> Between | None:
     opener, _, rest = turn(rendered, "answer", FOLLOW_UP).partition(ANSWER)
     opener, closer = _without(opener, reasoning).strip(), MARKER.search(rest)
-    return Between(opener, closer[0]) if opener and closer and _words(opener) & _words(closer[0]) else None
+    return Between(opener, closer[0]) if opener and closer and _alike(opener, closer[0]) else None
 
 
 def end_of_turn(rendered: Rendered, answer: Between | None) -> str | None:
@@ -48,7 +47,7 @@ def derive_section(rendered: Rendered, spans: tuple[Between, ...], end: str | No
     """Each call's core is replaced by one character. What is around and between the cores is the markup."""
     probe = "two calls" if probes.NAMES[1] in turn(rendered, "two calls", RESULT) else "call"
     text = _with_holes(_without(turn(rendered, probe, RESULT), spans))
-    body, text = _find_body(text, turn(rendered, "markup", RESULT))
+    body, text = _find_body(text, rendered)
     if body is None:
         return None
     lead, *joints, trail = text.split(_CALL)
@@ -69,7 +68,7 @@ def derive_section(rendered: Rendered, spans: tuple[Between, ...], end: str | No
     return Section(Call(opener, body, closer), lead.removesuffix(opener), trail.removeprefix(closer), separator)
 
 
-def _find_body(text: str, with_markup: str) -> tuple[Body | None, str]:
+def _find_body(text: str, rendered: Rendered) -> tuple[Body | None, str]:
     if _PYTHON_CALL.search(text):
         return PythonBody(), _PYTHON_CALL.sub(_CALL, text)
     if literal := _LITERAL_ARGUMENTS.search(text):
@@ -84,15 +83,18 @@ def _find_body(text: str, with_markup: str) -> tuple[Body | None, str]:
         if not after:
             return None, text
         return EnvelopeBody(before[0], after[0]), text.replace(before[0] + _CALL + after[0], _CALL)
-    return _find_tags(text, with_markup)
+    return _find_tags(text, rendered)
 
 
-def _find_tags(text: str, with_markup: str) -> tuple[Body | None, str]:
+def _find_tags(text: str, rendered: Rendered) -> tuple[Body | None, str]:
     if not (found := _PARAMETERS.search(text)):
         return None, text
     for_text, between, for_number = found.groups()
     lead = common_suffix(text[: found.start()], between)
-    lead = lead[max(lead.find("<"), 0) :].lstrip()
+    lead = lead[opening.start() if (opening := re.search(r"[<\[«⟦]", lead)) else 0 :].lstrip()
+    json_values = for_text == for_number + '"' and between.startswith('"')
+    if json_values:
+        for_text, between = for_number, between[1:]
     closer = between.removesuffix(lead).replace(TEXT_KEY, "{key}")
     last_closer = common_prefix(closer.replace("{key}", NUMBER_KEY), text[found.end() :])
     body = TagsBody(f"{lead}{{key}}{for_text}", closer)
@@ -101,8 +103,12 @@ def _find_tags(text: str, with_markup: str) -> tuple[Body | None, str]:
         string, other = (middle.removeprefix(head).removesuffix(tail) for middle in (for_text, for_number))
         other_type = None if other in ("number", "integer") else other
         body = TagsBody(f"{lead}{{key}}{head}{{type}}{tail}", closer, string_type=string, other_type=other_type)
-    marked = _PARAMETERS.search(with_markup.replace(probes.MARKUP, TEXT))
-    if marked and marked[1] != for_text:
+    marked = _PARAMETERS.search(turn(rendered, "markup", RESULT).replace(probes.MARKUP, TEXT))
+    if "None" in turn(rendered, "null", RESULT):
+        body = replace(body, null="None")
+    if json_values:
+        body = replace(body, json_values=True)
+    elif marked and marked[1] != for_text:
         body = replace(body, quote=Between(marked[1].removeprefix(for_text), marked[2].removesuffix(between)))
     return body, text.replace(lead + found[0] + last_closer, _CALL)
 
@@ -118,7 +124,7 @@ def _before_the_end(trail: str, lead: str, end: str | None) -> str:
         return trail.partition(end)[0].rstrip()
     # This turn ends in some other way, so keep as many markers as were opened.
     kept = list(MARKER.finditer(trail))[: len(re.findall(r"<|\[[A-Z]", lead))]
-    return trail[: kept[-1].end()] if kept else common_prefix(trail, "]")
+    return trail[: kept[-1].end()] if kept else MARKER.split(trail)[0].rstrip()
 
 
 def _without(text: str, spans: tuple[Between, ...]) -> str:
@@ -128,5 +134,6 @@ def _without(text: str, spans: tuple[Between, ...]) -> str:
     return text
 
 
-def _words(marker: str) -> set[str]:
-    return set(re.findall(r"[^\W_]+", marker.lower())) - {"start", "end", "begin", "of", "im", "turn", "token"}
+def _alike(opener: str, closer: str) -> bool:
+    one, other = (re.sub(r"start|begin|end|of|[\W_]", "", marker.lower()) for marker in (opener, closer))
+    return bool(one and other) and (one in other or other in one)

@@ -36,7 +36,7 @@ def format_of(rendered: Rendered, clues: Collection[str] = (), model_type: str |
     elif probes.DESCRIPTION in rendered.get("question", ""):
         format = _from_clues("\n".join([rendered["question"], *clues]))
     elif "question" in rendered:
-        format = _with_reasoning(_FALLBACK, rendered)
+        format = _with_spans(_FALLBACK, rendered)
     return format and fitted(format, rendered)
 
 
@@ -51,13 +51,12 @@ def fitted(format: Format, rendered: Rendered) -> Format:
 
 
 def _from_calls(rendered: Rendered) -> Format | None:
-    formats = [_with_reasoning(format, rendered) for format in FORMATS.values() if format.calls]
+    formats = [_with_spans(format, rendered) for format in FORMATS.values() if format.calls]
     readers = [format for format in formats if _reads(format, rendered)]
     for format in readers:
         if format.messages or any(_writes(spelled, rendered) for spelled in spellings(format)):
             return format
-    reasoning = formats[0].reasoning
-    answer = derive_answer(rendered, reasoning)
+    reasoning, answer = formats[0].reasoning, formats[0].answer
     end = end_of_turn(rendered, answer)
     with suppress(ValueError):
         if section := derive_section(rendered, (*reasoning, *filter(None, [answer])), end):
@@ -69,13 +68,14 @@ def _from_calls(rendered: Rendered) -> Format | None:
     return readers[0] if readers else None
 
 
-def _with_reasoning(format: Format, rendered: Rendered) -> Format:
-    found = None if format.messages or format.answer else derive_reasoning(rendered)
-    if found is None:
+def _with_spans(format: Format, rendered: Rendered) -> Format:
+    """With whatever markers the template puts around reasoning and around an answer."""
+    if format.messages or format.answer:
         return format
-    same = [span for span in format.reasoning if _stripped(span) == _stripped(found)]
-    spans = (*(same or [found]), *(span for span in format.reasoning if span not in same))
-    return replace(format, reasoning=spans)
+    if found := derive_reasoning(rendered):
+        same = [span for span in format.reasoning if _stripped(span) == _stripped(found)]
+        format = replace(format, reasoning=(*(same or [found]), *(s for s in format.reasoning if s not in same)))
+    return replace(format, answer=derive_answer(rendered, format.reasoning))
 
 
 def _stripped(span: Between) -> tuple[str, str]:
@@ -102,14 +102,20 @@ def _writes(format: Format, rendered: Rendered) -> bool:
 
 
 def _reads(format: Format, rendered: Rendered, repairs: Collection[str] = ()) -> bool:
-    """Whether each probe's calls come back whole, with no text before or between them."""
+    """Whether each probe's calls come back whole, with no text around them."""
+    end = end_of_turn(rendered, format.answer)
     for probe in ("call", "two calls"):
         text = turn(rendered, probe, RESULT)
+        # A turn of calls may end in a way of its own, and then we cannot tell where.
+        whole_turn = end is not None and end in text and not format.messages
+        text = text.partition(end)[0] if end and whole_turn else text
         expected = [(name, probes.ARGUMENTS) for name in probes.NAMES[: text.count(probes.TEXT)]]
         session, calls = open_session(format, probes.TOOLS), list[object]()
         for event in session.feed(text) + session.finalize("stop"):
-            if len(calls) == len(expected):
+            if len(calls) == len(expected) and not whole_turn:
                 break
+            if isinstance(event, Content) and event.text.isspace():
+                continue
             if isinstance(event, Call):
                 calls.append((event.name, json.loads(event.arguments)))
             elif isinstance(event, Content | Damaged) or (

@@ -2,9 +2,9 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from llguidance import regex_to_lark
+from llguidance import LLMatcher, regex_to_lark
 
 from parsers.argument_rules import arguments_rule
 from parsers.declaration import Format
@@ -39,6 +39,20 @@ def announces_calls(format: Format) -> bool:
 
 def build_grammar(format: Format, demand: Demand, marker_ids: Mapping[str, int], answer_open: bool = False) -> str:
     """`marker_ids` are the markers that are single tokens. `answer_open` says that the prompt opened the answer."""
+    grammar = _build(format, demand, marker_ids, answer_open)
+    if not LLMatcher.validate_grammar(grammar):
+        return grammar
+
+    def held(name: str, schema: Json) -> Json:
+        refused = LLMatcher.validate_grammar(_build(format, Demand({name: schema}), marker_ids, answer_open))
+        return {} if refused else schema
+
+    # One schema that cannot be expressed in this syntax must not take the other tools' with it.
+    tools = {name: held(name, schema) for name, schema in demand.tools.items()}
+    return _build(format, replace(demand, tools=tools), marker_ids, answer_open)
+
+
+def _build(format: Format, demand: Demand, marker_ids: Mapping[str, int], answer_open: bool) -> str:
     lark, answer = Lark(marker_ids), answer_span(format)
     opener = "" if answer_open else lark.markup(answer.opener)
     options = []

@@ -43,7 +43,8 @@ class Header:
             if isinstance(step, _Hole):
                 holes[step.name] = yield from _read_hole(tape, step)
             elif piece := (yield from tape.accept(step)):
-                if may_lack_a_tag and piece in self.tags and (yield from tape.accept(step)):
+                could_be_the_value = step is self._steps[-1] and len(self.tags) < 3
+                if may_lack_a_tag and piece in self.tags and not could_be_the_value and (yield from tape.accept(step)):
                     repairs.add("doubled_tag")
             elif may_lack_a_tag and len(self.tags) > 2 and not tape.starved:
                 tape.rewind(before)

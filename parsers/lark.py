@@ -10,7 +10,7 @@ ANY_TEXT = "/(?s:.*)/"
 
 
 def quoted(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False) if text else ""
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f") if text else ""
 
 
 def either(options: Iterable[str]) -> str:

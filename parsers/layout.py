@@ -104,7 +104,7 @@ def _join(format: Format, layout: Layout, calls: Sequence[WrittenCall]) -> str:
 
 
 def _write_parameter(body: TagsBody, key: str, value: Any) -> str:
-    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    text = value if isinstance(value, str) and not body.json_values else json.dumps(value, ensure_ascii=False)
     if body.quote and isinstance(value, str) and "<" in text:
         text = body.quote.opener + text + body.quote.closer
     return fill(body.opener, key=key, type=stated_type(body, kind_of(value))) + text + fill(body.closer, key=key)

@@ -42,10 +42,11 @@ class Lexicon:
         closers = [header(section.call.closer) for section in sections]
         self.closer_pieces = markers(*(piece for closer in closers for piece in closer.pieces))
         last_lines = [section.call.closer.strip().rpartition("\n")[2].lstrip("`") for section in sections]
+        self.call_closers = markers(*set(last_lines) - set(format.ends))
         self.damage_ends = markers(*last_lines, *self.sequels.texts)
 
         declared = [header(text) for section in sections for text in _call_strings(section.call)]
-        whole = {each.trigger for each in declared if not each.has_holes and each.tags}
+        whole = {each.trigger for each in declared if not each.has_holes and each.tags and each.trigger[0] != "`"}
         self.call_markup = {tag for each in declared for tag in each.tags} | whole | self.wrapper_closers.texts
         self.other_markup = {*borders, *self.reasoning_openers, *self.reasoning_closers}
         if format.answer:

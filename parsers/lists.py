@@ -97,7 +97,14 @@ def read_python_list(tape: Tape, first: Draft, another: Callable[[], Draft]) -> 
         yield from ValueReader(tape, PYTHON, draft).members(draft.shape, write, separator="=", closer=")")
 
     if (yield from tape.accept(markers("["))):
-        yield from ValueReader(tape, PYTHON, first).sequence("]", call)
+        start = tape.offset
+        try:
+            yield from ValueReader(tape, PYTHON, first).sequence("]", call)
+        except Broken:
+            # "[save(path) to store]" is prose: it gives no argument a value.
+            gives_values = not set("='\"").isdisjoint(tape.since(start)) or tape.starved or len(drafts) > 1
+            first.committed &= gives_values or not first.bare
+            raise
     elif not first.bare:
         yield from call(0)
     if not drafts:

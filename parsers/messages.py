@@ -40,36 +40,38 @@ class MessageReader(TurnReader):
         self._reasoning_word = re.split(r"[>=]", layout.reasoning)[-1]
         self.watched |= self._header_starts
 
-    def start(self, prompt: str) -> Reading[None]:
+    def read(self, prompt: str) -> Reading[None]:
         _, found, begun = prompt.rpartition(self._layout.start)
         if found and not self._ends.whole.search(begun):
             # The prompt may hold any part of the first header.
             opened = "".join(begun.partition(self._layout.body)[:2])
             self.tape.text, self.tape.base = opened + self.tape.text, -len(opened)
         yield from self._next_messages()
+        yield from self.read_on()
 
     def structure(self, marker: str) -> Reading[bool]:
         tape, start = self.tape, self.tape.offset
         if marker == self._layout.end:
-            if (yield from self.channel.in_quotes(marker)):
+            if self.around.in_sentence() and (yield from self.around.words_follow(marker)):
                 return False
             yield from self._next_messages()
             return True
         if marker not in self._header_starts:
             return (yield from super().structure(marker))
         # A header with no end of message before it.
-        quoted, tape.starved = self.channel.in_code(), False
+        quoted, tape.starved = self.around.in_code(), False
         route = yield from self._header()
         if tape.starved and tape.finish == "length" and marker.strip() != _RECIPIENT:
             yield from tape.until(markers())
             return True
         tape.rewind(start)
-        if quoted or not route.complete or route.channel == "":
-            self.channel.mentions_markup |= marker.strip() != _RECIPIENT
+        to_a_tool = route.recipient not in _LISTENERS
+        if (quoted and not to_a_tool) or not route.complete or route.channel == "":
+            self.around.mentions_markup |= marker.strip() != _RECIPIENT
             return False
-        if self.channel is self.reasoning and route.recipient not in _LISTENERS:
-            found = yield from self.draft(marker)
-            self.channel.mentions_markup = True
+        if to_a_tool and (quoted or self.channel is self.reasoning):
+            found = yield from self.draft()
+            self.around.mentions_markup = True
             return found
         yield from self._next_messages()
         return True
@@ -85,9 +87,6 @@ class MessageReader(TurnReader):
             return False
         yield from self.run(Doubt.DRAFT, events.append).read_addressed(name, route.start)
         return True
-
-    def swallowed_the_closer(self, text: str) -> bool:
-        return False
 
     def _next_messages(self) -> Reading[None]:
         """Read headers, and messages to tools, until a message of text begins."""
@@ -150,7 +149,7 @@ class MessageReader(TurnReader):
 
     def _built_in(self, route: _Route) -> bool:
         recipient = route.recipient or ""
-        return not recipient.startswith(self._layout.namespace) and recipient not in self.toolbox.shapes
+        return not recipient.startswith(self._layout.namespace.rstrip(".")) and recipient not in self.toolbox.shapes
 
     def _tool(self, route: _Route) -> str | None:
         if route.recipient in _LISTENERS or self._built_in(route) or not self.reads_calls:

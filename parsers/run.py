@@ -6,11 +6,11 @@ A call is reported only when it is complete. A damaged one is skipped without ha
 from enum import IntEnum
 
 from parsers.call import BETWEEN_CALLS, CallReader
-from parsers.declaration import Call, Format, PythonBody
+from parsers.declaration import Call, EnvelopeBody, Format, PythonBody
 from parsers.draft import Draft, Emit, IsLive
 from parsers.events import Damaged, Note
 from parsers.lexicon import lexicon, triggers
-from parsers.tape import Broken, Reading, Tape, markers
+from parsers.tape import Broken, Markers, Reading, Tape, markers
 from parsers.toolbox import Toolbox
 
 
@@ -43,9 +43,17 @@ class CallRun:
             end, tape.starved = tape.offset, False
             yield from tape.run(BETWEEN_CALLS)
             if (self._count or self._doubt < Doubt.IN_SENTENCE) and (yield from tape.accept(words.wrapper_closers)):
-                return True
+                if not self._count:
+                    return True
+                self._wrapper = ""
+                continue
+            if self._count and (yield from tape.accept(words.call_closers)):
+                self._emit(Note("stray_marker"))
+                continue
             if self._count:
                 self._unreported = tape.offset
+                if not self._wrapper and (yield from self._opens_another_wrapper()):
+                    continue
             if (yield from self._call()):
                 continue
             if self._cut_off and (self._count or not self._bare):
@@ -70,7 +78,7 @@ class CallRun:
             if (section.required and not self._wrapper) or not (yield from self._announced(section.call)):
                 continue
             self._bare = not (self._wrapper or section.call.opener or self._recipient)
-            reader = CallReader(tape, section, self._words, self._new_draft, self._deliver)
+            reader = CallReader(tape, section, self._words, self._new_draft, self._deliver, self._resume)
             if section.opener and section.call.opener and not self._wrapper:
                 reader.draft.repairs.add("missing_wrapper")
             try:
@@ -93,6 +101,16 @@ class CallRun:
         else:
             yield from self._skip_damage(None)
         return True
+
+    def _opens_another_wrapper(self) -> Reading[bool]:
+        tape, start = self._tape, self._tape.offset
+        wrapper = yield from tape.accept(self._words.wrappers)
+        yield from tape.run()
+        if wrapper and (yield from tape.next(markers(*self._words.call_openers, *self._words.bare_starts))):
+            self._wrapper = wrapper
+            return True
+        tape.rewind(start)
+        return False
 
     def _announced(self, call: Call) -> Reading[bool]:
         if isinstance(call.body, PythonBody) and self._wrapper:
@@ -119,6 +137,7 @@ class CallRun:
             return bool(tape.take(marker))
         more_calls = marker in words.call_openers and bool(noise)
         if "{" in noise or any(text in noise for text in words.call_markup) or not (self._count or more_calls):
+            yield from self._close_lone_wrapper()
             self._report_damage(None, ended=bool(marker))
             return True
         if more_calls or (noise and marker in words.wrapper_closers.texts):
@@ -129,21 +148,50 @@ class CallRun:
 
     def _skip_damage(self, draft: Draft | None) -> Reading[None]:
         """Find where a broken call ends, and report it."""
-        tape, words, failure = self._tape, self._words, self._tape.offset
+        tape, words = self._tape, self._words
         if self._cut_off:
             yield from tape.until(markers())
-        elif self._doubt is Doubt.DRAFT:
-            raise Broken
-        elif draft and draft.last_value is not None:
-            tape.reread(draft.last_value)
-        while marker := (yield from tape.until(words.damage_ends)):
-            # Inside a string that may be unclosed, a marker counts only where a body could have ended.
-            if tape.offset >= failure or tape.behind(8).rstrip("` \n")[-1:] in ("}", "]", ")", ">"):
-                break
-            tape.take(marker)
+        marker = yield from self._end_of_damage(draft, words.damage_ends)
         if marker not in words.sequels.texts:
             tape.take(marker)
+        yield from self._close_lone_wrapper()
         self._report_damage(draft.name if draft else None, ended=bool(marker))
+
+    def _resume(self, draft: Draft, body: EnvelopeBody) -> Reading[bool]:
+        """Skip a broken envelope if another, to a declared tool, follows it with no marker in between."""
+        tape, failure = self._tape, self._tape.offset
+        if self._cut_off:
+            return False
+        envelopes = {body.before.replace("{name}", name[:64]).rstrip() for name in self._toolbox.shapes}
+        envelopes |= {envelope.replace(" ", "") for envelope in envelopes}
+        if (yield from self._end_of_damage(draft, markers(*envelopes, *self._words.damage_ends.texts))) in envelopes:
+            self._report_damage(draft.name, ended=True)
+            return True
+        tape.reread(min(failure, tape.offset))
+        return False
+
+    def _end_of_damage(self, draft: Draft | None, ends: Markers) -> Reading[str]:
+        tape, failure = self._tape, self._tape.offset
+        if self._doubt is Doubt.DRAFT:
+            raise Broken
+        if draft and draft.last_value is not None and not self._cut_off:
+            tape.reread(draft.last_value)
+        while marker := (yield from tape.until(ends)):
+            # Inside a string that may be unclosed, a marker counts only where a body could have ended.
+            if tape.offset >= failure or tape.behind(8).rstrip("` \n,;")[-1:] in ("}", "]", ")", ">"):
+                break
+            tape.take(marker)
+        return marker
+
+    def _close_lone_wrapper(self) -> Reading[None]:
+        """Where damage is all that a wrapper holds, its text is reported with both ends."""
+        tape, end = self._tape, self._tape.offset
+        if self._wrapper and not self._count:
+            yield from tape.run()
+            if (yield from tape.accept(self._words.wrapper_closers)):
+                self._wrapper = ""
+            else:
+                tape.rewind(end)
 
     def _report_damage(self, name: str | None, ended: bool) -> None:
         if self._doubt is Doubt.DRAFT:

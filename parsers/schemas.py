@@ -25,6 +25,7 @@ _BOUNDS = {
     "maxLength",
 }
 _FINE_POINTS = {"pattern", "format", "multipleOf", "patternProperties", "minProperties", "maxProperties"}
+_CACHED_BYTES = 32 * 1024
 _DEEPEST_MERGE = 8
 _MOST_ALTERNATIVES = 64
 
@@ -38,10 +39,10 @@ def for_guidance(schema: Json) -> str:
 
 def expressible(schema: Json, prefix: str = "d") -> Json:
     """As much of the schema as a grammar can hold, with its references gathered in `$defs` under `prefix`."""
-    return dict(json.loads(_expressible(json.dumps(schema), prefix)))
+    text = json.dumps(schema)
+    return dict(json.loads((_remembered if len(text) < _CACHED_BYTES else _expressible)(text, prefix)))
 
 
-@lru_cache(maxsize=1024)
 def _expressible(text: str, prefix: str) -> str:
     schema = _gathered(json.loads(text), prefix)
     if _compiles(schema):
@@ -52,6 +53,9 @@ def _expressible(text: str, prefix: str) -> str:
         if _compiles(loosened):
             return json.dumps(loosened)
     return json.dumps({"type": schema["type"]} if "type" in schema else {})
+
+
+_remembered = lru_cache(maxsize=1024)(_expressible)
 
 
 def _compiles(schema: Json) -> bool:

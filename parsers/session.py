@@ -59,6 +59,11 @@ class Session:
         self._wake()
 
     @property
+    def length(self) -> int:
+        """Of the text read so far."""
+        return self._tape.base + len(self._tape.text)
+
+    @property
     def reasoning_end(self) -> int | None:
         """Where in the output the latest reasoning stopped, once it has."""
         return self._reader.reasoning_end
@@ -84,19 +89,19 @@ class Session:
         if self._stopped:
             return Verdict([], True, False)
         if token_id in self._vocabulary.notable_ids:
-            tape, vocabulary = self._tape, self._vocabulary
+            vocabulary = self._vocabulary
             if token_id in vocabulary.stop_ids:
                 self._stopped = True
                 return Verdict([], True, True)
             if marker := vocabulary.markers.get(token_id):
-                tape.atom_offsets.add(tape.base + len(tape.text) + text.rfind(marker))
+                self._tape.atom_offsets.add(self.length + text.rfind(marker))
             elif not self._reader.in_call:
                 text = ""
         return Verdict(self.feed(text), False, True)
 
     def feed_written(self, text: str) -> list[Event]:
         """Read text that we wrote on the model's behalf, in which every marker is its own token."""
-        start = self._tape.base + len(self._tape.text)
+        start = self.length
         for atom in self._tape.atoms:
             self._tape.atom_offsets |= {start + found.start() for found in re.finditer(re.escape(atom), text)}
         return self.feed(text)

@@ -13,8 +13,9 @@ _PLAIN = {
 }
 _NOT_PLAIN = {quote: re.compile(rf"(?!{plain.pattern}\Z)").match for quote, plain in _PLAIN.items()}
 _HEX = re.compile(r"[0-9a-fA-F]*")
+_OCTAL = re.compile(r"[0-7]*")
 _HEX_DIGITS = {"u": 4, "x": 2, "U": 8}
-_PYTHON_ESCAPES = {"a": "\a", "v": "\v", "0": "\0", "\n": ""}
+_PYTHON_ESCAPES = {"a": "\a", "v": "\v", "\n": ""}
 _AFTER_A_STRING = frozenset(",:)]}") | {""}
 
 decode: Callable[[str], str] = json.loads
@@ -65,6 +66,8 @@ def _read_escape(tape: Tape, python: bool, repairs: set[str]) -> Reading[str]:
         if not python:
             repairs.add("quoting")
         return letter
+    if python and letter in "01234567":
+        return escape(chr(int(letter + (yield from tape.run(_OCTAL, 2)), 8)))
     digits = ""
     if letter in _HEX_DIGITS:
         digits = yield from tape.run(_HEX, _HEX_DIGITS[letter])

@@ -13,7 +13,7 @@ from parsers.header import header, read_any
 from parsers.shape import KINDS, Shape
 from parsers.strings import escape
 from parsers.tape import Broken, Markers, Reading, Sink, Tape, discard, markers
-from parsers.values import JSON, PYTHON, convert
+from parsers.values import JSON, PYTHON, ValueReader, convert
 
 _CONSTANT_LENGTH = 16
 
@@ -80,20 +80,26 @@ class TagsReader:
     def _value(self, key: str, value: "_Value") -> Reading[None]:
         tape, quote = self._tape, self._body.quote
         self._draft.last_value = tape.offset
-        framed = not self._lead or (yield from tape.accept(markers(self._lead, "\r" + self._lead)))
+        framed = yield from tape.accept(markers(self._lead, self._lead and "\r" + self._lead))
+        if self._body.json_values:
+            yield from ValueReader(tape, JSON, self._draft).value(value.shape, value.write)
+            yield from tape.run()
+            if not (yield from tape.accept(markers(self._closer))):
+                raise Broken
+            return
         if quote and (yield from tape.accept(markers(quote.opener))):
             if not (yield from tape.until(markers(quote.closer + self._closer), value.add)):
                 raise Broken
             tape.take(quote.closer + self._closer)
-        elif self._lead and framed and (yield from tape.accept(markers(self._closer))):
+        elif framed and (yield from tape.accept(markers(self._closer))):
             pass  # An empty value whose two newlines are one.
         else:
-            yield from self._raw_value(key, value, bool(framed))
+            yield from self._raw_value(key, value, framed)
         value.close()
 
-    def _raw_value(self, key: str, value: "_Value", framed: bool) -> Reading[None]:
+    def _raw_value(self, key: str, value: "_Value", framing: str) -> Reading[None]:
         tape, trail = self._tape, self._trail
-        own = {trail + self._closer} if framed else {trail + self._closer, self._closer}
+        own = {trail + self._closer, (framing if self._lead else trail) + self._closer}
         # Compact formats put nothing before the next marker, but their spread-out spellings put a newline.
         others = [lead + marker for marker in (self._opener, self._call_closer) for lead in ("", "\n")]
         wanted = markers(*own, self._closer, *others)
@@ -122,10 +128,15 @@ class TagsReader:
     def _could_end(self, marker: str) -> Reading[bool]:
         """Whether what follows this unframed closer, or this call's closer, is what would follow a value's end."""
         tape, start = self._tape, self._tape.offset
+        spaced = tape.behind(1) == " "
         tape.take(marker)
-        yield from tape.run()
+        space = yield from tape.run()
         followers = markers(self._opener, self._call_closer) if marker == self._closer else self._sequels
-        plausible = (yield from tape.next(followers)) or not (yield from tape.peek())
+        plausible = (
+            (marker != self._closer and "\n" in space and not spaced)
+            or (yield from tape.next(followers))
+            or not (yield from tape.peek())
+        )
         tape.rewind(start)
         return bool(plausible)
 
@@ -153,7 +164,7 @@ class _Value:
     """Types a raw value. Text goes out as it comes, from the moment that the value can only be a string."""
 
     def __init__(self, body: TagsBody, shape: Shape, stated_type: str | None, write: Sink) -> None:
-        self._body, self._shape, self._write = body, shape, write
+        self._body, self.shape, self.write = body, shape, write
         self._stated_string = stated_type == body.string_type and "string" in shape.kinds
         self._stated_other = stated_type not in (None, body.string_type)
         self._stays_text = self._stated_string or shape.kinds <= {"string", "boolean", "null"}
@@ -164,20 +175,20 @@ class _Value:
 
     def add(self, text: str) -> None:
         if self._flowing:
-            self._write(encode_basestring(text)[1:-1])
+            self.write(encode_basestring(text)[1:-1])
             return
         self._held.append(text)
         self._length += len(text)
         if self._stays_text and self._length > _CONSTANT_LENGTH:
             self._flowing = True
-            self._write('"' + escape("".join(self._held)))
+            self.write('"' + escape("".join(self._held)))
 
     def close(self) -> None:
         text = "".join(self._held)
-        self._write('"' if self._flowing else self._typed(text) or encode_basestring(text))
+        self.write('"' if self._flowing else self._typed(text) or encode_basestring(text))
 
     def _typed(self, text: str) -> str | None:
-        shape = self._shape
+        shape = self.shape
         if not shape.takes_string(text):
             return convert(text, shape, PYTHON)
         if self._stated_string or shape.kinds == {"string"} or (text != text.strip() and not self._stated_other):

@@ -67,7 +67,7 @@ class Tape:
         self.atoms: Collection[str] = ()
         """The parts of markers that the vocabulary has as single tokens."""
         self.atom_offsets: set[int] = set()
-        self._reread = 0
+        self._reread = self._furthest = 0
 
     @property
     def offset(self) -> int:
@@ -97,8 +97,9 @@ class Tape:
 
     def reread(self, offset: int) -> bool:
         """Go back any distance, unless that would make the turn's work more than linear."""
+        self._furthest = max(self._furthest, self.offset)
         cost = self._reread + self.offset - offset
-        if cost > 2 * self.offset + REREAD_ALLOWANCE:
+        if cost > 2 * self._furthest + REREAD_ALLOWANCE:
             return False
         self._reread = cost
         self.rewind(offset)

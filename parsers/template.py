@@ -9,13 +9,13 @@ class TemplateRefusal(Exception):
 
 
 def render_template(
-    source: str, messages: Sequence[Mapping[str, Any]], tools: Sequence[Any], variables: Mapping[str, Any]
+    source: str, messages: Sequence[Mapping[str, Any]], tools: Sequence[Any] | None, variables: Mapping[str, Any]
 ) -> str:
     from transformers.utils.chat_template_utils import _compile_jinja_template
 
     # The public wrapper takes variables as keyword arguments, among which a request's own could act as options.
     context = {"bos_token": "", "eos_token": "</s>", **variables}
-    context |= {"messages": messages, "tools": tools or None, "add_generation_prompt": True}
+    context |= {"messages": messages, "tools": tools, "add_generation_prompt": True}
     try:
         return str(_compile_jinja_template(source).render(context))
     except Exception as error:

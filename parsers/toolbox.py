@@ -11,7 +11,7 @@ Tools = Sequence[Mapping[str, Any]]
 _NAME = re.compile(r"\w[^\s<>{}()\[\]\"'`]*")
 _NAMESPACE = re.compile(r"^(?:functions?|tools?|default_api|call)[._:/-]+", re.IGNORECASE)
 _STUCK_HEADER = re.compile(r"(?:<\|.*|commentary|analysis|json|:\d+|[\s?:]+)$")
-_CALL_NUMBER = re.compile(r"[._:-]?\d+$")
+_CALL_NUMBER = re.compile(r"[._:-]\d+$")
 
 
 class Toolbox:
@@ -31,9 +31,7 @@ class Toolbox:
             return written
         plain = _NAMESPACE.sub("", written.strip())
         readings = [written, plain, _STUCK_HEADER.sub("", plain)]
-        if plain != written:
-            # Only a name copied from a call's id ends in that call's number.
-            readings.append(_CALL_NUMBER.sub("", plain))
+        readings.append(_CALL_NUMBER.sub("", plain))
         namespace, _, rest = plain.partition(".")
         if namespace == rest:
             readings.append(rest)

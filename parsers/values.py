@@ -155,6 +155,9 @@ class ValueReader:
         notation, repairs = self._notation, self._draft.repairs
         word = (yield from self._tape.run(_BARE_TEXT if notation.bare_keys else _WORD)).rstrip()
         scalar = _scalar(word, notation.python)
+        if word and notation.bare_keys and (yield from self._tape.accept(markers(notation.quotes[0]))):
+            repairs.add("missing_tag")
+            return f'"{strings.escape(word)}"'
         if scalar and scalar != word and not notation.python:
             repairs.add("quoting")
         if scalar and (scalar == "null" or _kind(scalar) in shape.kinds or "string" not in shape.kinds):

@@ -32,6 +32,12 @@ class TurnFailure(ApiError):
         super().__init__(422, message, code=code)
 
 
+def too_long(tokens: int | str, most: int) -> ApiError:
+    # Agents recognise this wording, and shorten their history.
+    message = f"prompt is too long: {tokens} tokens > {most} maximum"
+    return ApiError(400, message, code=CONTEXT_LENGTH_EXCEEDED, param="messages")
+
+
 @contextmanager
 def engine_errors() -> Iterator[None]:
     """Pass an engine's error on with its status, message and `Retry-After`."""

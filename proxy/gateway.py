@@ -64,7 +64,8 @@ class Gateway:
             if model.chat_cause or has_media(request, model):
                 source = ChatSource(model, request, policy, self._settings, headers)
             else:
-                prompt = await build_prompt(model, request, policy.shown_tools, self._settings, headers)
+                most = model.card.context_length and model.card.context_length - 1
+                prompt = await build_prompt(model, request, policy.shown_tools, self._settings, headers, most)
                 source = RawSource(model, request, policy, self._settings, headers, prompt)
             await source.prepare()
         return Job(source)
@@ -77,6 +78,13 @@ class Gateway:
                 return len((await build_prompt(model, request, policy.shown_tools, self._settings, headers)).tokens)
             conversation, _ = await build_conversation(model, request, policy.shown_tools, self._settings, headers)
             return await ChatSource.count(model, conversation, headers)
+
+    async def close(self) -> None:
+        """Stop any discovery that is under way."""
+        tasks = [task for _, task in self._models.values()]
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
 
     async def _model(self, name: str | None, headers: Headers) -> Model:
         engine, card = await self._upstream.find(name, headers)

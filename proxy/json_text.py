@@ -14,3 +14,8 @@ def loads_utf8(text: str) -> Any:
 
 def _refuse(constant: str) -> NoReturn:
     raise ValueError(f"{constant} is not JSON")
+
+
+def same_json(one: str, other: str) -> bool:
+    """Integers are kept as text, since Python refuses to read very long ones."""
+    return bool(json.loads(one, parse_int=str.encode) == json.loads(other, parse_int=str.encode))

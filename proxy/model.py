@@ -33,8 +33,6 @@ class Model:
     """Why requests go through the server's chat route, if they do."""
     reasons: bool
     """The model may open reasoning of its own accord."""
-    server_splits_reasoning: bool | None = None
-    """Learned from the chat route's replies."""
 
     @cached_property
     def kept_markers(self) -> list[str]:

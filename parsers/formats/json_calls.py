@@ -25,6 +25,7 @@ DEEPSEEK_V3 = Format(
                 JsonBody(),
                 "\n```<｜tool▁call▁end｜>",
                 variants=(
+                    "<｜tool▁call▁begin｜>function<｜tool▁sep｜>{name}\n```",
                     "<｜tool▁call▁begin｜>function<｜tool▁sep｜>{name}",
                     "<｜tool▁call▁begin｜>{name}<｜tool▁sep｜>",
                 ),

@@ -20,8 +20,11 @@ class Codec:
         """`visit` passes every string of the request through the shield that it is given."""
         return unshielded
 
-    async def encode(self, text: str, headers: Headers, continues: bool = False) -> Tokens:
-        """`continues` says that the text follows other tokens, so that it gets no space put before it."""
+    async def encode(self, text: str, headers: Headers, continues: bool = False, most: int | None = None) -> Tokens:
+        """`continues` says that the text follows other tokens, so that it gets no space put before it.
+
+        A codec may refuse a text as soon as it is plainly longer than `most` tokens.
+        """
         return text
 
     async def decode(self, tokens: Tokens, headers: Headers) -> str:

@@ -1,6 +1,7 @@
 """Giving each id of a step the text that it adds, in whole characters."""
 
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from typing import TYPE_CHECKING, Protocol
 
 from engine_adapter.contract import Step
@@ -15,6 +16,9 @@ _MOST_HELD = 16
 
 class Detokenizer(Protocol):
     def texts(self, step: Step) -> list[str]: ...
+
+    def split(self, text: str) -> Sequence[str]:
+        """Text that came without ids, token by token as far as that can be told."""
 
     def flush(self) -> str:
         """Whole characters that were still held when the turn ended."""
@@ -39,6 +43,9 @@ class MarkerDetokenizer:
         texts[first] += rest
         return texts
 
+    def split(self, text: str) -> Sequence[str]:
+        return (text,)
+
     def flush(self) -> str:
         return ""
 
@@ -49,6 +56,7 @@ class Spellings:
     def __init__(self, tokenizer: "Tokenizer", vocabulary: Vocabulary) -> None:
         self.tokenizer, self.stop_ids = tokenizer, vocabulary.stop_ids
         self.whole: dict[int, str] = {}
+        self.singles: set[str] = set()
         # A decoder may drop the space at the start of a text, so nothing that we decode starts one.
         self._anchor = tokenizer.encode("a", add_special_tokens=False).ids
         self._skipped = len(tokenizer.decode(self._anchor))
@@ -68,6 +76,15 @@ class LocalDetokenizer:
             text = None if self._held else self._whole.get(id)
             texts.append(self._decode(id) if text is None else text)
         return texts
+
+    def split(self, text: str) -> Sequence[str]:
+        spellings = self._spellings
+        if text in spellings.singles:
+            return (text,)
+        ends = [end for _, end in spellings.tokenizer.encode(text, add_special_tokens=False).offsets]
+        if len(ends) == 1:
+            spellings.singles.add(text)
+        return [text[start:end] for start, end in pairwise([0, *ends[:-1], len(text)])]
 
     def flush(self) -> str:
         text = self._spellings.decode(self._held)

@@ -28,20 +28,22 @@ class ModelFiles:
 
 def load_files(source: str, trust_remote_code: bool) -> ModelFiles:
     """Blocks for a second or more."""
-    from transformers import AutoTokenizer
+    import transformers
     from transformers.utils.hub import cached_file
 
+    def find(name: str) -> str | None:
+        return cached_file(source, name, _raise_exceptions_for_missing_entries=False)
+
     def read(name: str) -> dict[str, Any]:
-        path = cached_file(source, name, _raise_exceptions_for_missing_entries=False)
-        return dict(json.loads(Path(path).read_bytes())) if path else {}
+        return dict(json.loads(Path(path).read_bytes())) if (path := find(name)) else {}
 
     try:
-        wrapper = AutoTokenizer.from_pretrained(source, trust_remote_code=trust_remote_code)
+        # The automatic class imports torch wherever that is installed, which costs seconds and 250 MB.
+        loader: Any = transformers.PreTrainedTokenizerFast if find("tokenizer.json") else transformers.AutoTokenizer
+        wrapper = loader.from_pretrained(source, trust_remote_code=trust_remote_code)
         tokenizer = wrapper.backend_tokenizer
         config, generation = read("config.json"), read("generation_config.json")
-        folder = Path(
-            cached_file(source, "tokenizer_config.json", _raise_exceptions_for_missing_entries=False) or source
-        )
+        folder = Path(find("tokenizer_config.json") or source)
     except Exception as error:
         # transformers raises many kinds, with many lines of advice.
         cause = str(error).strip().partition("\n")[0]

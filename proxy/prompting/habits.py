@@ -19,6 +19,7 @@ class Habits:
     system: bool = True
     system_before_a_result: bool = True
     late_system: bool = False
+    without_user: bool = True
     user_after_user: bool = True
     user_after_result: bool = True
 
@@ -47,6 +48,7 @@ def habits_of(rendered: Rendered) -> Habits:
         system_before_a_result=shows("system and result", probes.RULE) or not shows_calls,
         shows_calls_beside_text=shows("call and answer", probes.TEXT),
         late_system=shows("late system", probes.FOLLOW_UP, probes.RULE),
+        without_user="no question" in rendered,
         user_after_user=shows("two questions", probes.QUESTION, probes.FOLLOW_UP),
         user_after_result="question after result" in rendered or not shows_calls,
     )

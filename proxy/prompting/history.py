@@ -12,18 +12,24 @@ from parsers import Format
 from parsers.layout import fill, write_calls
 from proxy.json_text import loads_utf8
 from proxy.prompting.habits import Habits
+from proxy.prompting.pairing import paired
 from proxy.prompting.shield import Shield, shield_json
 from proxy.prompting.tools_prompt import tool_result, tools_prompt
 from proxy.request import Message, ToolCall
 
 _DEEPEST_ARGUMENTS = 200
+_FILLER = {"role": "user", "content": "..."}
 
 
 def chat_messages(
     messages: Sequence[Message], tools: Sequence[Json], format: Format, habits: Habits, shield: Shield
 ) -> list[Json]:
     """`tools` are shielded already. The steps that add markers of our own come after the one that shields."""
-    chat = list(_in_chat_shape(messages, format, shield))
+    chat = list(_in_chat_shape(paired(messages), format, shield))
+    if not habits.user_after_user:
+        chat = [message for message in chat if message != {"role": "assistant", "content": ""}]
+    if not habits.without_user and all(message["role"] != "user" for message in chat):
+        chat.insert(next((at for at, each in enumerate(chat) if each["role"] != "system"), len(chat)), _FILLER)
     if not habits.shows_text_beside_thought:
         chat = list(map(_text_into_thought, chat))
     if not habits.shows_parallel_calls:
@@ -38,8 +44,8 @@ def chat_messages(
     return list(_in_turns(_with_system(chat, prompt, habits), habits))
 
 
-def _in_chat_shape(messages: Sequence[Message], format: Format, shield: Shield) -> Iterator[Json]:
-    unanswered: list[tuple[str, Json]] = []
+def _in_chat_shape(messages: Iterator[Message], format: Format, shield: Shield) -> Iterator[Json]:
+    unanswered: Iterator[Json] = iter(())
     count = 0
     for message in messages:
         role = "system" if message.role == "developer" else message.role
@@ -50,17 +56,13 @@ def _in_chat_shape(messages: Sequence[Message], format: Format, shield: Shield) 
             chat |= _reasoning_apart(message, shield)
         if message.calls:
             chat["tool_calls"] = [_call(call, count + at, format, shield) for at, call in enumerate(message.calls)]
-            unanswered = [(call.id, made) for call, made in zip(message.calls, chat["tool_calls"], strict=True)]
-            count += len(message.calls)
-        if role == "tool":
-            chat["tool_call_id"] = shield(message.call_id or "")
-            if unanswered:
-                at = next((at for at, (id, _) in enumerate(unanswered) if id == message.call_id), 0)
-                call = unanswered.pop(at)[1]
-                chat |= {"tool_call_id": call["id"], "name": call["function"]["name"]}
-            else:
-                # Its call was trimmed from the history, and templates refuse a result that answers nothing.
-                chat = {"role": "user", "content": _framed(chat)}
+            unanswered, count = iter(chat["tool_calls"]), count + len(message.calls)
+        if role == "tool" and message.call_id is None:
+            # Its call was trimmed from the history, and templates refuse a result that answers nothing.
+            chat = {"role": "user", "content": _framed(chat)}
+        elif role == "tool":
+            call = next(unanswered)
+            chat |= {"tool_call_id": call["id"], "name": call["function"]["name"]}
         yield chat
 
 
@@ -106,18 +108,14 @@ def _text_into_thought(message: Json) -> Json:
 
 def _one_call_a_message(chat: list[Json]) -> Iterator[Json]:
     """Each further call goes just before its own result."""
-    waiting: list[Json] = []
-    for message in [*chat, None]:
-        answered = message and message.get("tool_call_id")
-        due = [call for call in waiting if not answered or call["id"] == answered][: 1 if answered else None]
-        for call in due:
-            waiting.remove(call)
+    waiting: Iterator[Json] = iter(())
+    for message in chat:
+        if calls := message.get("tool_calls"):
+            waiting = iter([{}, *calls[1:]])
+            message = message | {"tool_calls": calls[:1]}
+        elif message["role"] == "tool" and (call := next(waiting)):
             yield {"role": "assistant", "content": "", "tool_calls": [call]}
-        if message and (calls := message.get("tool_calls")):
-            waiting = calls[1:]
-            yield message | {"tool_calls": calls[:1]}
-        elif message:
-            yield message
+        yield message
 
 
 def _hides_calls(message: Json, habits: Habits) -> bool:
@@ -171,7 +169,7 @@ def _in_turns(chat: Iterator[Json], habits: Habits) -> Iterator[Json]:
         if roles == ("tool", "user") and not habits.user_after_result:
             yield {"role": "assistant", "content": "..."}
         if roles == ("system", "assistant") and not habits.user_after_user:
-            yield {"role": "user", "content": "..."}
+            yield _FILLER
         last = message
     if "content" in last:
         yield last

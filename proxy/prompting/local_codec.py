@@ -5,10 +5,12 @@ agent's next turn then costs only what is new in it.
 """
 
 import copy
+import re
 import threading
 from array import array
 from collections import OrderedDict
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Iterator
+from itertools import islice
 
 from tokenizers import Tokenizer
 
@@ -16,11 +18,17 @@ from engine_adapter.contract import Headers
 from parsers import Vocabulary
 from parsers.tape import Markers
 from proxy.body import without_stalling
+from proxy.errors import too_long
 from proxy.prompting.codec import Codec, Tokens, Visit
 from proxy.prompting.detokenizers import Detokenizer, LocalDetokenizer, Spellings
 from proxy.prompting.shield import SEAL, Shield, shield_against
 
 CACHED_CHARACTERS = 16_000_000
+_SLICE = 32 * 1024
+_SEAM = re.compile(r"\n[^\W\d]|[a-z] [a-z]|[a-z][,\"]")
+_LEAD = "0"
+_GOES_ON = SEAL + _LEAD
+"""Starts each later slice of a long piece, so that the tokenizer does not take it for the start of a text."""
 _COST_OF_A_CHARACTER = 16
 """Tokenising a character takes as long as parsing this many bytes of JSON."""
 
@@ -43,6 +51,7 @@ class LocalCodec(Codec):
         self._control = {token.content: (id, token) for id, token in control.items()}
         self._control_ids = frozenset(control)
         self._borders, self._shield = Markers(self._control), shield_against(self._control)
+        self._lead_ids = tokenizer.encode(_LEAD, add_special_tokens=False).ids
         self._spellings = Spellings(tokenizer, self.vocabulary)
         self._cache: OrderedDict[str, array[int]] = OrderedDict()
         self._cached_characters = 0
@@ -51,8 +60,8 @@ class LocalCodec(Codec):
     async def shield_for(self, visit: Visit, headers: Headers) -> Shield:
         return self._shield
 
-    async def encode(self, text: str, headers: Headers, continues: bool = False) -> list[int]:
-        return await without_stalling(len(text) * _COST_OF_A_CHARACTER, lambda: self._encode(text, continues))
+    async def encode(self, text: str, headers: Headers, continues: bool = False, most: int | None = None) -> list[int]:
+        return await without_stalling(len(text) * _COST_OF_A_CHARACTER, lambda: self._encode(text, continues, most))
 
     async def decode(self, tokens: Tokens, headers: Headers) -> str:
         assert not isinstance(tokens, str)
@@ -63,21 +72,53 @@ class LocalCodec(Codec):
     def detokenizer(self) -> Detokenizer:
         return LocalDetokenizer(self._spellings)
 
-    def _encode(self, text: str, continues: bool) -> list[int]:
-        pieces = self._cut(text)
+    def _encode(self, text: str, continues: bool, most: int | None) -> list[int]:
+        pieces, ids, done = self._cut(text), list[int](), 0
+        if continues:
+            ids = self._spell(pieces.pop(0))
+        for batch in _batches(part for piece in pieces for part in self._sliced(piece)):
+            known = self._ids_of(batch)
+            for piece in batch:
+                ids += known[piece]
+                done += len(piece)
+            if most is not None and len(ids) > 2 * most:
+                raise too_long(f"about {len(ids) * len(text) // done}", most)
+        return ids
+
+    def _ids_of(self, pieces: list[str]) -> dict[str, "array[int]"]:
         with self._lock:
             known = {piece: self._cache[piece] for piece in pieces if piece in self._cache}
         new = [piece for piece in dict.fromkeys(pieces) if piece not in known]
-        encodings = self._tokenizer.encode_batch_fast(
-            [piece.replace(SEAL, "") for piece in new], add_special_tokens=False
-        )
-        for piece, encoding in zip(new, encodings, strict=True):
-            known[piece] = array("I", self._checked(piece, encoding.ids))
+        texts = [piece.replace(SEAL, "") for piece in new]
+        for piece, encoding in zip(
+            new, self._tokenizer.encode_batch_fast(texts, add_special_tokens=False), strict=True
+        ):
+            ids = self._checked(piece, encoding.ids)
+            known[piece] = array("I", ids[len(self._lead_ids) :] if piece.startswith(_GOES_ON) else ids)
         self._remember(known)
-        ids = self._spell(pieces[0]) if continues else known[pieces[0]].tolist()
-        for piece in pieces[1:]:
-            ids += known[piece]
-        return ids
+        return known
+
+    def _sliced(self, piece: str) -> Iterator[str]:
+        """A tokenizer needs some 125 bytes for each character of a piece, so a long one is cut where no token is."""
+        start, lead = 0, ""
+        while len(piece) - start > 2 * _SLICE:
+            seams = (
+                found.start() + 1 for found in islice(_SEAM.finditer(piece, start + _SLICE, start + 2 * _SLICE), 16)
+            )
+            # With no clean seam in 64 KB, a token is split in two. The characters stay the same.
+            end = next(filter(lambda at: self._is_clean(piece, at), seams), start + _SLICE)
+            straddling = piece.find(SEAL, end - len(SEAL), end + len(SEAL))
+            end = end if straddling < 0 else straddling + len(SEAL)
+            yield lead + piece[start:end]
+            start, lead = end, _GOES_ON
+        yield lead + piece[start:]
+
+    def _is_clean(self, piece: str, at: int) -> bool:
+        left, right = piece[at - 64 : at], piece[at : at + 64]
+        whole, first, second = self._tokenizer.encode_batch_fast(
+            [left + right, left, _LEAD + right], add_special_tokens=False
+        )
+        return bool(whole.ids == first.ids + second.ids[len(self._lead_ids) :])
 
     def _cut(self, text: str) -> list[str]:
         """The text before the first control token, then each control token with the text after it."""
@@ -94,7 +135,8 @@ class LocalCodec(Codec):
         if self._control_ids.isdisjoint(ids[1:] if border else ids):
             return ids
         if not border:
-            return self._spell(piece)
+            lead = self._lead_ids if piece.startswith(_GOES_ON) else []
+            return lead + self._spell(piece.removeprefix(_GOES_ON))
         id, token = self._control[border[0]]
         rest = piece[border.end() :]
         return [id, *self._spell(rest.lstrip() if token.rstrip else rest)]
@@ -116,6 +158,16 @@ class LocalCodec(Codec):
                 self._cache.move_to_end(piece)
             while self._cached_characters > CACHED_CHARACTERS:
                 self._cached_characters -= len(self._cache.popitem(last=False)[0]) + 64
+
+
+def _batches(pieces: Iterable[str]) -> Iterator[list[str]]:
+    batch, size = [], 0
+    for piece in pieces:
+        batch.append(piece)
+        if (size := size + len(piece)) > 4 * _SLICE:
+            yield batch
+            batch, size = [], 0
+    yield batch
 
 
 def _without_added_tokens(tokenizer: Tokenizer) -> Tokenizer:

@@ -4,11 +4,11 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from engine_adapter.contract import Conversation, Headers, Json
+from engine_adapter.contract import Conversation, EngineError, Headers, Json
 from parsers.layout import answer_span, reasoning_span
 from parsers.lexicon import lexicon
 from proxy.body import without_stalling
-from proxy.errors import ApiError
+from proxy.errors import CONTEXT_LENGTH_EXCEEDED, ApiError, too_long
 from proxy.model import Model
 from proxy.prompting.codec import Codec, Tokens
 from proxy.prompting.history import chat_messages
@@ -77,27 +77,49 @@ async def build_conversation(
 
 
 async def build_prompt(
-    model: Model, request: Request, tools: Sequence[Json], settings: Settings, headers: Headers
+    model: Model, request: Request, tools: Sequence[Json], settings: Settings, headers: Headers, most: int | None = None
+) -> Prompt:
+    """A prompt of more than `most` tokens is refused."""
+    try:
+        prompt = await _build(model, request, tools, settings, headers, most)
+    except (ApiError, EngineError) as error:
+        refused = error.status in (400, 500) and error.code != CONTEXT_LENGTH_EXCEEDED
+        if not (refused and tools and model.habits.shows_tools and model.format.calls):
+            raise
+        # Templates that spell schemas out in a language of their own trip over some valid ones. Ours takes any.
+        try:
+            plainer = replace(model, habits=replace(model.habits, shows_tools=False))
+            prompt = await _build(plainer, request, tools, settings, headers, most)
+        except (ApiError, EngineError):
+            raise error from None
+    if most is not None and not isinstance(prompt.tokens, str) and len(prompt.tokens) > most:
+        raise too_long(len(prompt.tokens), most)
+    return prompt
+
+
+async def _build(
+    model: Model, request: Request, tools: Sequence[Json], settings: Settings, headers: Headers, most: int | None
 ) -> Prompt:
     codec, renderer = model.codec, model.renderer
     assert renderer
     conversation, shield = await build_conversation(model, request, tools, settings, headers, codec)
-    prefill = ""
+    last: Json = {}
     if request.prefill:
         *earlier, last = conversation.messages
-        prefill = last["content"]
-        conversation = replace(conversation, messages=earlier, continue_final=False)
+        conversation = replace(
+            conversation, messages=earlier or [{"role": "user", "content": ""}], continue_final=False
+        )
     rendered = await renderer.render(conversation, headers)
     if not isinstance(rendered, str):
-        if not (prefill or settings.capture or _is_sealed(conversation)):
+        if not (last or settings.capture or _is_sealed(conversation)):
             return Prompt(rendered, await codec.decode(rendered[-_ENDING_TOKENS:], headers), shield)
         text = await codec.decode(rendered, headers)
-        if not prefill and SEAL not in text:
+        if not last and SEAL not in text:
             return Prompt(rendered, text, shield)
         rendered = text
-    if prefill:
-        rendered += _way_into_the_answer(model, rendered) + prefill
-    return Prompt(await codec.encode(rendered, headers), rendered, shield)
+    if last:
+        rendered += _prefill(model, rendered, last)
+    return Prompt(await codec.encode(rendered, headers, most=most), rendered, shield)
 
 
 def _is_sealed(conversation: Conversation) -> bool:
@@ -109,7 +131,10 @@ def leaves_reasoning_open(model: Model, prompt: str) -> bool:
     return prompt.rstrip().endswith(tuple(lexicon(model.format).reasoning_openers))
 
 
-def _way_into_the_answer(model: Model, prompt: str) -> str:
+def _prefill(model: Model, prompt: str, message: Json) -> str:
+    """The message's reasoning, closed, and then its text as the beginning of the answer."""
     span, opener = reasoning_span(model.format), answer_span(model.format).opener
-    closer = span.closer if span and leaves_reasoning_open(model, prompt) else ""
-    return closer + ("" if prompt.endswith(opener) else opener)
+    reasoning, is_open = message.get("reasoning_content", ""), leaves_reasoning_open(model, prompt)
+    if span and (reasoning or is_open):
+        return f"{'' if is_open else span.opener}{reasoning}{span.closer}{opener}{message['content']}"
+    return f"{'' if prompt.endswith(opener) else opener}{message['content']}"

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -44,6 +45,10 @@ class LocalRenderer:
 
         def render() -> str:
             messages = [self.style.apply(message) for message in conversation.messages]
+            if not conversation.tools:
+                # No tools is None to transformers, but a template made for tools may loop over it regardless.
+                with suppress(TemplateRefusal):
+                    return render_template(template, messages, None, variables)
             return render_template(template, messages, conversation.tools, variables)
 
         try:

@@ -62,7 +62,7 @@ class ServerCodec(Codec):
         tokens = frozenset(self._control | unknown - asked)
         return await without_stalling(len(tokens) * 1024, lambda: _shield(tokens)) if tokens else unshielded
 
-    async def encode(self, text: str, headers: Headers, continues: bool = False) -> list[int]:
+    async def encode(self, text: str, headers: Headers, continues: bool = False, most: int | None = None) -> list[int]:
         pieces, ids = text.split(SEAL), []
         anchor = await self._engine.tokenize(self._card, "\n", headers) if continues or len(pieces) > 1 else []
 

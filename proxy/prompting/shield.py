@@ -13,6 +13,8 @@ from parsers.tape import Markers
 SEAL = "Z" + secrets.token_hex(8)
 """Letters and digits, which no template escapes."""
 
+_WORDS_THAT_TEMPLATES_READ = {"", "function", "name", "description", "parameters", "type", "properties", "text"}
+
 Shield = Callable[[str], str]
 
 
@@ -23,13 +25,15 @@ def unshielded(text: str) -> str:
 def shield_against(tokens: Collection[str]) -> Shield:
     found = Markers(tokens)
     # A template may put a string between brackets, or next to another, and so complete a token.
-    insides = {inside for token in tokens for inside in (token[1:-1], token[1:], token[:-1]) if len(inside) > 1}
+    ends = {token[2:] for token in tokens if token.startswith("</")} | {token[1:] for token in tokens}
+    tails, insides = Markers({end for end in ends if len(end) > 1}), {end[:-1] for end in ends if end[-1] in ">]"}
+    insides -= _WORDS_THAT_TEMPLATES_READ
     longest = max(map(len, tokens), default=0)
 
     def shield(text: str) -> str:
-        if text in insides:
-            return _sealed(text)
         text = found.whole.sub(lambda token: _sealed(token[0]), text)
+        if text in insides or tails.whole.match(text):
+            text = _sealed(text)
         body = text.rstrip()
         if begun := found.whole_or_begun.search(body, max(len(body) - longest, 0)):
             return text[: begun.start()] + _sealed(text[begun.start() :])

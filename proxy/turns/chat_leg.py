@@ -21,6 +21,7 @@ class ChatLeg(Leg):
         conversation: Conversation,
         generation: Generation,
         allowance: Allowance,
+        opens_reasoning: bool = False,
         forcing: Forcing | None = None,
     ) -> None:
         self._model, self._tools, self._forcing = source.model, source.policy.tools, forcing
@@ -29,29 +30,32 @@ class ChatLeg(Leg):
         self._content: list[str] = []
         self._calls = ParsedCalls(self._model.format, self._tools)
         self._thought: Session | None = None
-        unsure = source.opens_reasoning and not forcing and self._model.server_splits_reasoning is not True
-        self._unsettled: list[str] | None = [] if unsure else None
+        self._unsettled: list[str] | None = [] if opens_reasoning else None
         """The prompt opens reasoning, so this text is reasoning, unless the server has split that off already."""
         self.session = open_session(self._model.format, self._tools, is_live=self._is_live)
-        self._delivery.take(self.session.feed(forcing.alone if forcing else ""))
+        self.session.feed(forcing.alone if forcing else "")
+        self._parsed_for_us = False
 
     def read(self, step: Step) -> None:
         # What follows our own opening is the call, wherever a server's parser files it.
         reasoning, text = ("", step.reasoning + step.text) if self._forcing else (step.reasoning, step.text)
         if not (reasoning or text or step.calls):
             return
-        self.tokens += 1
         events = self._read_reasoning(reasoning) if reasoning else []
         if text.strip() or step.calls:
             events += self._end_thought("length")
+        if text.strip() and self._calls.seem_whole:
+            events += self._calls.finalize("stop")
         if text and not self._thought:
             events += self._read_content(text)
         if step.calls:
             events += self._settle(is_reasoning=False)
             self._calls.add(step.calls)
+            self._parsed_for_us = True
         self._delivery.take(events)
-        if self._thought or self.session.in_reasoning:
-            self._count_reasoning()
+        self._count_text(
+            len(reasoning) + len(text), bool(self._thought or self._unsettled) or self.session.in_reasoning
+        )
 
     def finalize(self, finish: str) -> list[Event]:
         forcing, content = self._forcing, "".join(self._content)
@@ -63,12 +67,11 @@ class ChatLeg(Leg):
         thought = [span.opener, *self.reasoning, span.closer] if span and self.reasoning else []
         self.record.pieces, self.record.finish = [*thought, forcing.alone if forcing else "", *self._content], finish
         # A server may take our opening as its own, and send the whole call parsed.
-        if not (forcing and self._calls and not content.strip()):
+        if not (forcing and self._parsed_for_us and not content.strip()):
             events += self.session.finalize(finish)
         return events + self._calls.finalize(finish)
 
     def _read_reasoning(self, text: str) -> list[Event]:
-        self._model.server_splits_reasoning = True
         self.reasoning.append(text)
         self._thought = self._thought or self._session_in_reasoning()
         return self._settle(is_reasoning=False) + self._thought.feed(text)
@@ -79,9 +82,8 @@ class ChatLeg(Leg):
             return self.session.feed(text)
         self._unsettled.append(text)
         recent = "".join(self._unsettled[-32:])
-        if any(closer in recent for closer in lexicon(self._model.format).reasoning_closers):
-            self._model.server_splits_reasoning = False
-        return self._settle(is_reasoning=True) if self._model.server_splits_reasoning is False else []
+        closed = any(closer in recent for closer in lexicon(self._model.format).reasoning_closers)
+        return self._settle(is_reasoning=True) if closed else []
 
     def _settle(self, is_reasoning: bool) -> list[Event]:
         held, self._unsettled = self._unsettled, None

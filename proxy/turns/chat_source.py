@@ -1,10 +1,10 @@
 """Chat mode: the server renders the prompt, and may parse the output first. We check and repair what it passes on."""
 
 import asyncio
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from dataclasses import replace
 
-from engine_adapter.contract import Conversation, End, Generation, Headers, Json, Sampling
+from engine_adapter.contract import Conversation, End, EngineError, Generation, Headers, Json, Sampling
 from parsers.probes import PROBES
 from parsers.schemas import expressible
 from proxy.errors import ApiError
@@ -25,17 +25,22 @@ class ChatSource(Source):
         )
         if self.request.prefill and not model.engine.abilities.continues_chat:
             raise ApiError(400, f"{model.engine.name} cannot continue an assistant's message.", param="messages")
-        if model.renderer and model.reasons and not self.request.prefill and model.server_splits_reasoning is not True:
-            question = replace(self._conversation, messages=PROBES["question"], tools=())
-            prompt = await model.renderer.render(question, self.headers)
-            ending = (
-                prompt if isinstance(prompt, str) else await model.engine.detokenize(model.card, prompt, self.headers)
-            )
-            self.opens_reasoning = leaves_reasoning_open(model, ending)
+
+    async def late_count(self) -> int:
+        with suppress(EngineError, ApiError):
+            return await self.count(self.model, self._conversation, self.headers)
+        return 0
 
     @staticmethod
     async def count(model: Model, conversation: Conversation, headers: Headers) -> int:
-        """Only a generation makes a chat route say how long its prompt is."""
+        """Where nothing renders ids, only a generation makes a chat route say how long its prompt is."""
+        abilities = model.engine.abilities
+        if (
+            abilities.renders
+            and abilities.takes_ids
+            and all(isinstance(m["content"], str) for m in conversation.messages)
+        ):
+            return len(await model.engine.render(model.card, conversation, headers))
         generation = Generation(model.card, Sampling(max_tokens=1), headers=headers)
         async with aclosing(model.engine.chat(conversation, generation)) as stream:
             async for steps in stream:
@@ -46,7 +51,7 @@ class ChatSource(Source):
     async def first(self, allowance: Allowance) -> Leg:
         # With tools or reasoning, a schema from the first token on would shut those out.
         at_once = not self.policy.permitted and not self.model.reasons
-        return ChatLeg(self, self._conversation, await self._answering(allowance, at_once), allowance)
+        return await self._leg(self._conversation, await self._answering(allowance, at_once), allowance)
 
     async def again(self, after: Leg, goal: Goal, allowance: Allowance) -> Leg:
         assert isinstance(after, ChatLeg)
@@ -59,7 +64,7 @@ class ChatSource(Source):
             conversation = replace(
                 conversation, tools=() if self.policy.answer_schema is not None else conversation.tools
             )
-            return ChatLeg(self, conversation, await self._answering(allowance, True), allowance)
+            return await self._leg(conversation, await self._answering(allowance, True), allowance)
         can_continue = model.engine.abilities.continues_chat and model.format_is_known and not model.format.messages
         if can_continue and not self.request.prefill and not (goal.second_try and conversation.tools):
             forcing = await asyncio.to_thread(self.forcing, goal, unshielded, with_schema=not conversation.tools)
@@ -68,12 +73,23 @@ class ChatSource(Source):
                 message["reasoning_content"] = "".join(after.reasoning)
             conversation = replace(conversation, messages=[*conversation.messages, message], continue_final=True)
             generation = self.generation(allowance, json_schema=forcing.schema, tries=tries)
-            return ChatLeg(self, conversation, generation, allowance, forcing)
+            return ChatLeg(self, conversation, generation, allowance, forcing=forcing)
         names = list(self.candidates(goal))
         choice: str | Json = {"type": "function", "function": {"name": names[0]}} if len(names) == 1 else "required"
-        return ChatLeg(
-            self, replace(conversation, tool_choice=choice), self.generation(allowance, tries=tries), allowance
+        return await self._leg(
+            replace(conversation, tool_choice=choice), self.generation(allowance, tries=tries), allowance
         )
+
+    async def _leg(self, conversation: Conversation, generation: Generation, allowance: Allowance) -> Leg:
+        model, opens_reasoning = self.model, False
+        # Under a schema the first token is the answer's, whatever the prompt left open.
+        if model.renderer and model.reasons and not conversation.continue_final and generation.json_schema is None:
+            question = replace(conversation, messages=PROBES["question"], tools=(), tool_choice="auto")
+            prompt = await model.renderer.render(question, self.headers)
+            if not isinstance(prompt, str):
+                prompt = await model.engine.detokenize(model.card, prompt, self.headers)
+            opens_reasoning = leaves_reasoning_open(model, prompt)
+        return ChatLeg(self, conversation, generation, allowance, opens_reasoning)
 
     async def _answering(self, allowance: Allowance, with_schema: bool) -> Generation:
         schema = self.policy.answer_schema if with_schema else None

@@ -1,6 +1,7 @@
 """What we ask of an engine that can hold a model to a grammar."""
 
 import asyncio
+import hashlib
 import json
 from collections import OrderedDict
 from dataclasses import replace
@@ -14,7 +15,7 @@ from proxy.model import Model
 from proxy.prompting.prompt import leaves_reasoning_open
 from proxy.turns.policy import Policy
 
-_MOST_CACHED = 256
+_MOST_CACHED, _CACHED_CHARACTERS = 256, 16_000_000
 _grammars: OrderedDict[object, str] = OrderedDict()
 
 
@@ -52,11 +53,12 @@ async def constraint_for(model: Model, demand: Demand, prompt: str, may_reason: 
 
 async def _grammar(model: Model, format: Format, demand: Demand, answer_open: bool) -> str:
     markers = model.codec.vocabulary.markers
-    key = format, tuple(markers), json.dumps(vars(demand)), answer_open
-    if key not in _grammars:
+    key = format, tuple(markers), hashlib.sha256(json.dumps(vars(demand)).encode()).digest(), answer_open
+    grammar = _grammars.pop(key, None)
+    if grammar is None:
         ids = {text: id for id, text in markers.items()}
-        _grammars[key] = await asyncio.to_thread(build_grammar, format, demand, ids, answer_open)
-        if len(_grammars) > _MOST_CACHED:
-            _grammars.popitem(last=False)
-    _grammars.move_to_end(key)
-    return _grammars[key]
+        grammar = await asyncio.to_thread(build_grammar, format, demand, ids, answer_open)
+    _grammars[key] = grammar
+    while sum(map(len, _grammars.values())) > _CACHED_CHARACTERS or len(_grammars) > _MOST_CACHED:
+        _grammars.popitem(last=False)
+    return grammar

@@ -1,11 +1,12 @@
 """What of a session's events reaches the client. A call that the policy objects to never does."""
 
 import secrets
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from parsers import events as parsed
-from parsers.events import Arguments, Call, CallOpened, Content, Damaged, Note, Reasoning
+from parsers.events import Arguments, Call, CallOpened, Content, Damaged, Event, Note, Reasoning
 from proxy.errors import INVALID_CALL, TurnFailure
+from proxy.json_text import same_json
 from proxy.reply import CallBegan, CallEnded, ReplyEvent, Report
 from proxy.request import ToolCall
 from proxy.turns.goal import Goal
@@ -21,28 +22,35 @@ class Fault:
 
     goal: Goal
     description: str
-    sequel: list[parsed.Event] = field(default_factory=list)
+    sequel: list[Call | Content | Reasoning] = field(default_factory=list)
 
 
 class Delivery:
-    def __init__(self, policy: Policy, stops: Stops | None, report: Report) -> None:
-        self._policy, self._stops, self._report = policy, stops, report
+    def __init__(self, policy: Policy, stop: Sequence[str], report: Report) -> None:
+        self._policy, self._stops, self._report = policy, Stops(stop) if stop else None, report
         self.out: list[ReplyEvent] = []
         self.calls: list[Call] = []
+        """Those that were sent."""
+        self.sound: list[Call] = []
+        """Those that were sent, or wait behind a fault."""
         self.faults: list[Fault] = []
         self.answer: list[str] = []
         """Kept only where a schema will judge it."""
-        self.holds_answer = self.constrained = False
-        self.only_calls = False
-        """The generation under way is ours, and the client has had its reasoning and prose."""
-        self.mutes_reasoning = False
-        self.repairing = False
-        self.halted = False
-        """Nothing more of the generation under way is wanted."""
-        self._sound: list[Call] = []
         self._live_id: str | None = None
-        self._plain = not (stops or policy.required or policy.check_answer or (policy.tools and not policy.permitted))
         self._spoke = False
+        self.begin(None, constrained=False)
+
+    def begin(self, goal: Goal | None, constrained: bool) -> None:
+        """A generation starts: the model's own if there is no goal."""
+        policy = self._policy
+        self._goal, self._constrained, self._sound_before = goal, constrained, len(self.sound)
+        self.halted = False
+        """Nothing more of this generation is wanted."""
+        if not (goal and goal.forces_a_call):
+            self.holds_answer = policy.check_answer is not None and not constrained
+        plain = not (self._stops or policy.required or policy.check_answer or (policy.tools and not policy.permitted))
+        # The client has had the reasoning of the model's own generation, and gets no other.
+        self._unjudged = {Arguments} | ({Reasoning, Content} if plain else {Reasoning}) if goal is None else {Arguments}
 
     @property
     def stop_string(self) -> str | None:
@@ -54,40 +62,52 @@ class Delivery:
         refused = self._report.dropped.keys() & {"forbidden_call", "damaged_call"}
         return bool(refused) and not (self._policy.permitted or self._policy.check_answer or self._spoke)
 
-    def take(self, events: list[parsed.Event]) -> None:
+    def may_stream(self, name: str) -> bool:
+        """A call that may yet be withheld is held."""
+        policy = self._policy
+        waits = self.faults or self._goal or self.answer or (self.calls and not policy.parallel)
+        return not waits and name in policy.permitted and (self._constrained or name not in policy.strict)
+
+    def take(self, events: list[Event]) -> None:
         for event in events:
             if self.halted:
                 return
-            kind = type(event)
-            flows = (kind is Content and self._plain) or (kind is Reasoning and not self.mutes_reasoning)
-            if flows and not (self.faults or self.only_calls):
+            if type(event) in self._unjudged and not self.faults:
                 self.out.append(event)  # type: ignore[arg-type]
             else:
                 self._judge(event)
 
-    def may_stream(self, name: str) -> bool:
-        """A call that may yet be withheld is held."""
-        policy = self._policy
-        waits = self.faults or self.only_calls or self.answer or (self.calls and not policy.parallel)
-        return not waits and name in policy.permitted and (self.constrained or name not in policy.strict)
+    def resume(self, fault: Fault) -> None:
+        """Pass on what waited behind a fault."""
+        for event in fault.sequel:
+            if self.stop_string is not None:
+                return
+            if isinstance(event, Call):
+                self._send(event)
+            elif isinstance(event, Reasoning):
+                self.out.append(event)
+            elif self.calls or not (self._policy.required or self._policy.check_answer):
+                self._say(event.text)
 
-    def release_answer(self) -> None:
+    def discard_answer(self) -> None:
+        if self.answer:
+            self._report.dropped["prose"] += 1
+            self.answer.clear()
+
+    def release(self) -> None:
+        """Send the text that was held, because a call or the end of the turn comes next."""
         if self.holds_answer:
             self.holds_answer = False
             self._say("".join(self.answer))
-
-    def finish(self) -> None:
         if self._stops and (held := self._stops.release()):
             self.out.append(Content(held))
 
-    def _judge(self, event: parsed.Event) -> None:
+    def _judge(self, event: Event) -> None:
         match event:
             case Note(kind, dropped):
                 (self._report.dropped if dropped else self._report.repairs)[kind] += 1
                 if dropped and self._live_id:
-                    raise TurnFailure(
-                        INVALID_CALL, "The token limit cut off a call whose arguments were being streamed."
-                    )
+                    raise TurnFailure(INVALID_CALL, "The token limit cut off a call that was being streamed.")
             case Damaged(text, start, name):
                 self._refuse("damaged_call", start, name, f"it cannot be read: {text}")
             case Call():
@@ -95,23 +115,21 @@ class Delivery:
             case Content(text):
                 self._content(text)
             case CallOpened(name):
-                self._live_id = self._begin(name, "")
-            case Arguments():
-                self.out.append(event)
-            case Reasoning() if self.faults and not self.mutes_reasoning:
+                self._live_id = self._open(name, "")
+            case Reasoning() if self._goal is None:
                 self.faults[-1].sequel.append(event)
 
     def _content(self, text: str) -> None:
-        policy, has_called = self._policy, bool(self.calls or self.faults)
-        # After its calls, our grammar lets a model begin prose only so that it can stop.
-        trails = has_called and self.constrained and (policy.required or policy.check_answer)
-        if self.only_calls or trails or (policy.required and not has_called):
-            if text.strip() and not trails:
+        policy, has_called = self._policy, bool(self.sound or self.faults)
+        if has_called and self._constrained and (policy.required or policy.check_answer):
+            return  # After its calls, our grammar lets a model begin prose only so that it can stop.
+        if (self._goal and self._goal.forces_a_call) or (policy.required and not has_called):
+            if text.strip():
                 self._report.dropped["prose"] += 1
                 self.halted = True
         elif self.faults:
             self.faults[-1].sequel.append(Content(text))
-        elif self._policy.check_answer and not self.calls:
+        elif policy.check_answer and not self.calls:
             self.answer.append(text)
             if not self.holds_answer:
                 self._say(text)
@@ -127,44 +145,30 @@ class Delivery:
             self.out.append(Content(text))
 
     def _call(self, call: Call) -> None:
+        repairing = self._goal is not None and self._goal.kind == "repair"
         if objection := self._policy.objection(call):
             self._refuse("forbidden_call", call.start, call.name, f"{objection}: {call.name} {call.arguments}")
-        elif self.repairing:
-            self.halted = True
-            # A model that is asked again may repeat a call that stands already.
-            if not any((call.name, call.arguments) == (other.name, other.arguments) for other in self._sound):
-                self.send(call)
-        else:
-            self._sound.append(call)
+        # A model that is asked again may repeat a call that stands already, and no tool may run twice for that.
+        elif not (
+            repairing and any(call.name == c.name and same_json(call.arguments, c.arguments) for c in self.sound)
+        ):
+            self.sound.append(call)
             if self.faults:
                 self.faults[-1].sequel.append(call)
             else:
-                self.send(call)
+                self._send(call)
+            self.halted |= repairing
 
-    def send(self, call: Call) -> None:
+    def _send(self, call: Call) -> None:
         if self.calls and not self._policy.parallel:
             self._report.dropped["extra_call"] += 1
             return
-        self.release_answer()
-        id, self._live_id = self._live_id or self._begin(call.name, call.arguments), None
+        id, self._live_id = self._live_id or self._open(call.name, call.arguments), None
         self.out.append(CallEnded(ToolCall(id, call.name, call.arguments)))
         self.calls.append(call)
 
-    def resume(self, fault: Fault) -> None:
-        """Pass on what waited behind a fault."""
-        for event in fault.sequel:
-            if self.stop_string is None:
-                self.send(event) if isinstance(event, Call) else self._pass(event)
-
-    def _pass(self, event: parsed.Event) -> None:
-        if isinstance(event, Reasoning):
-            self.out.append(event)
-        elif isinstance(event, Content) and (self.calls or not self._policy.required):
-            self._say(event.text)
-
-    def _begin(self, name: str, arguments: str) -> str:
-        self.release_answer()
-        self.finish()
+    def _open(self, name: str, arguments: str) -> str:
+        self.release()
         self.out.append(CallBegan(id := f"call_{secrets.token_hex(12)}", name, arguments))
         return id
 
@@ -173,6 +177,6 @@ class Delivery:
         description = f"The model wrote a tool call, but {cause}"[:_QUOTED_CHARACTERS]
         if self._live_id:
             raise TurnFailure(INVALID_CALL, description)
-        if self._policy.permitted and not self.repairing:
-            earlier = [call for call in self._sound if call.start == start]
+        if self._policy.permitted:
+            earlier = [call for call in self.sound[self._sound_before :] if call.start == start]
             self.faults.append(Fault(Goal("repair", name, start, earlier), description))

@@ -21,5 +21,9 @@ class Goal:
     earlier: Sequence[Call] = ()
     second_try: bool = False
 
+    @property
+    def forces_a_call(self) -> bool:
+        return self.kind in ("call", "repair")
+
     def written(self, shield: Shield) -> list[WrittenCall]:
         return [(shield(call.name), shield_json(loads_utf8(call.arguments), shield)) for call in self.earlier]

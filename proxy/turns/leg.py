@@ -11,6 +11,8 @@ from parsers.events import Event
 from proxy.reply import Attempt
 from proxy.turns.delivery import Delivery
 
+_USUAL_TOKEN, _LONGEST_TOKEN = 4, 32
+
 
 @dataclass(frozen=True)
 class Allowance:
@@ -31,7 +33,7 @@ class Leg(ABC):
         self.constrained = generation.constraint is not None or generation.json_schema is not None
         """A grammar or a schema holds the model to what the request demands."""
         self.tokens = self.reasoning_tokens = 0
-        """Without ids, a step counts as one."""
+        """An estimate, where there are neither ids nor a tokenizer."""
         self.counts_ids = False
         self.stopped = False
         """A stop token came."""
@@ -46,7 +48,14 @@ class Leg(ABC):
     @abstractmethod
     def finalize(self, finish: str) -> list[Event]: ...
 
-    def _count_reasoning(self) -> None:
-        self.reasoning_tokens += 1
+    def _count_text(self, characters: int, in_reasoning: bool) -> None:
+        """A step is one token, unless it is too long to be."""
+        tokens = 1 if characters <= _LONGEST_TOKEN else characters // _USUAL_TOKEN
+        self.tokens += tokens
+        if in_reasoning:
+            self._count_reasoning(tokens)
+
+    def _count_reasoning(self, tokens: int = 1) -> None:
+        self.reasoning_tokens += tokens
         if self.reasoning_tokens >= self._budget:
             self.over_budget = self._delivery.halted = True

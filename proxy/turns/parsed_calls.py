@@ -34,8 +34,9 @@ class ParsedCalls:
         self._calls: list[_Parsed] = []
         self._latest: dict[int | None, _Parsed] = {}
 
-    def __bool__(self) -> bool:
-        return bool(self._calls)
+    @property
+    def seem_whole(self) -> bool:
+        return bool(self._calls) and is_whole_json("".join(self._calls[-1].pieces))
 
     def add(self, pieces: Iterable[CallPiece]) -> None:
         for piece in pieces:
@@ -56,4 +57,5 @@ class ParsedCalls:
         for call in self._calls:
             cut_off = finish == "length" and call is self._calls[-1] and not call.whole
             events += recheck_call(call.name, "".join(call.pieces), self._format, self._tools, cut_off)
+        self._calls, self._latest = [], {}
         return events

@@ -35,6 +35,8 @@ class Policy:
             if tool.strict:
                 self.strict[tool.name] = check
         self.answer_schema = None if self.required else request.output_schema
+        if self.answer_schema is not None and request.prefill:
+            raise ApiError(400, "An output format cannot be combined with a prefilled answer.", param="response_format")
         self.check_answer: Check | None = None
         if self.answer_schema is not None:
             self.check_answer = compile_schema(self.answer_schema, True, most, "the output format", "response_format")

@@ -42,7 +42,7 @@ class RawLeg(Leg):
         self.counts_ids = vocabulary is not None
         self._notable_ids = vocabulary.notable_ids if vocabulary else frozenset()
         self.record.markers = list(vocabulary.markers.values()) if vocabulary else []
-        self._delivery.take(self.session.feed_written(self._written))
+        self.session.feed_written(self._written)
 
     def read(self, step: Step) -> None:
         if not step.ids:
@@ -52,9 +52,12 @@ class RawLeg(Leg):
         for id, text in zip(step.ids, self._detokenizer.texts(step)):  # noqa: B905 (a keyword makes zip twice as slow)
             self.tokens += 1
             if id in self._notable_ids:
+                before = session.length
                 events, self.stopped, _ = session.feed_token(id, text)
                 if self.stopped:
                     return
+                # The session's offsets must hold for the pieces too.
+                text = text if session.length > before else ""
             else:
                 events = session.feed(text)
             self.ids.append(id)
@@ -72,11 +75,13 @@ class RawLeg(Leg):
             return
         if self.counts_ids and not self.ids:
             self._open(None)
-        self.tokens += not self.counts_ids
-        self.pieces.append(text)
-        self._delivery.take(self.session.feed(text))
-        if self.session.in_reasoning:
-            self._count_reasoning()
+        for piece in self._detokenizer.split(text):
+            self.pieces.append(piece)
+            self._delivery.take(self.session.feed(piece))
+            if not self.counts_ids:
+                self._count_text(len(piece), self.session.in_reasoning)
+            if self._delivery.halted:
+                return
 
     def finalize(self, finish: str) -> list[Event]:
         rest = self._detokenizer.flush() if self.ids else ""

@@ -6,7 +6,6 @@ from engine_adapter.contract import Constraint, Headers
 from parsers.grammar import Demand
 from parsers.layout import answer_span, reasoning_span, write_calls
 from parsers.schemas import expressible
-from proxy.errors import CONTEXT_LENGTH_EXCEEDED, ApiError
 from proxy.model import Model
 from proxy.prompting.codec import Tokens
 from proxy.prompting.prompt import Prompt, leaves_reasoning_open
@@ -32,11 +31,6 @@ class RawSource(Source):
             self.prompt_tokens = len(prompt.tokens)
 
     async def prepare(self) -> None:
-        context = self.model.card.context_length
-        if context and self.prompt_tokens >= context:
-            # Agents recognise this wording, and shorten their history.
-            message = f"prompt is too long: {self.prompt_tokens} tokens > {context - 1} maximum"
-            raise ApiError(400, message, code=CONTEXT_LENGTH_EXCEEDED, param="messages")
         if self.model.engine.abilities.constraint and (demand := demand_of(self.policy, self.model.format)):
             self._constraint = await constraint_for(
                 self.model, demand, self._prompt.text, self._may_reason, self.budget

@@ -13,12 +13,13 @@ from proxy.turns.goal import Goal
 from proxy.turns.leg import Allowance, Leg
 from proxy.turns.policy import Policy
 
+_CONSTRAINTS = {"structured_outputs", "grammar", "json_schema", "regex", "ebnf"}
+"""A client's own, in the servers' words. A server takes one constraint at a time."""
+
 
 class Source(ABC):
     prompt_tokens = 0
     enforces_budget = False
-    opens_reasoning = False
-    """The prompt that a chat route will render leaves reasoning open."""
 
     def __init__(self, model: Model, request: Request, policy: Policy, settings: Settings, headers: Headers) -> None:
         self.model, self.request, self.policy, self.settings, self.headers = model, request, policy, settings, headers
@@ -39,6 +40,10 @@ class Source(ABC):
     async def again(self, after: Leg, goal: Goal, allowance: Allowance) -> Leg:
         """Generate from what `after` wrote."""
 
+    async def late_count(self) -> int:
+        """The prompt's length, for a turn whose generation we cut short before the server had said it."""
+        return 0
+
     def generation(
         self,
         allowance: Allowance,
@@ -46,7 +51,7 @@ class Source(ABC):
         json_schema: Json | None = None,
         tries: int = 0,
     ) -> Generation:
-        sampling, seed = self.request.sampling, self.request.sampling.seed
+        sampling, seed, extra = self.request.sampling, self.request.sampling.seed, self.request.extra
         # Each choice, and each further try, needs a seed of its own to say something else.
         seed = (
             seed if seed is None or not (allowance.index or tries) else (seed + allowance.index + 1000 * tries) % 2**31
@@ -58,7 +63,7 @@ class Source(ABC):
             markers=self.model.kept_markers,
             constraint=constraint,
             json_schema=json_schema,
-            extra=self.request.extra,
+            extra=extra if json_schema is None else {key: extra[key] for key in extra.keys() - _CONSTRAINTS},
             headers=self.headers,
         )
 

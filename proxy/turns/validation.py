@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 import jsonschema_rs
 
 from engine_adapter.contract import Json
+from parsers.shape import resolve
 from proxy.errors import ApiError
 from proxy.json_text import loads_utf8
 
@@ -16,6 +17,8 @@ Check = Callable[[str], str | None]
 
 # Look-arounds need backtracking, so a schema that has them gets it, within a bound.
 _REGEX_ENGINES = (jsonschema_rs.RegexOptions(), jsonschema_rs.FancyRegexOptions(backtrack_limit=100_000))
+_SAME_VALUE = {"allOf", "anyOf", "oneOf", "not", "if", "then", "else"}
+MOST_CHECKS = 50_000
 _CACHED_BYTES = 64 * 1024
 
 
@@ -25,15 +28,17 @@ def compile_schema(schema: Json, enforced: bool, most_bytes: int, what: str, par
         raise ApiError(400, f"The schema of {what} is larger than the limit of {most_bytes} bytes.", param=param)
     try:
         return (_cached if len(text) < _CACHED_BYTES else _compile)(text, enforced)
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         place = "/".join(map(str, getattr(error, "instance_path", ())))
         cause = getattr(error, "message", str(error))
-        message = f"The schema of {what} is not valid JSON Schema{f' at {place}' if place else ''}: {cause}"
+        message = f"The schema of {what} cannot be used{f' at {place}' if place else ''}: {cause}"
         raise ApiError(400, message[:1000], code="invalid_json_schema", param=param) from None
 
 
 def _compile(text: str, enforced: bool) -> Check:
     schema, errors = json.loads(text), []
+    if enforced and _most_checks(schema) > MOST_CHECKS:
+        raise ValueError(f"its references expand to more than {MOST_CHECKS} checks of one value")
     # Clients write draft 7's tuples without naming that draft.
     for make in (jsonschema_rs.validator_for, jsonschema_rs.Draft7Validator):
         for engine in _REGEX_ENGINES:
@@ -47,6 +52,27 @@ def _compile(text: str, enforced: bool) -> Check:
 
 
 _cached = lru_cache(maxsize=2048)(_compile)
+
+
+def _most_checks(root: Json) -> int:
+    """A few lines of `$ref` can double the work of validating at every step."""
+    counts: dict[int, int] = {}
+
+    def checks(node: Any) -> int:
+        if not isinstance(node, dict | list):
+            return 0
+        if id(node) not in counts:
+            counts[id(node)] = 0
+            parts = node if isinstance(node, list) else [node[key] for key in node.keys() & _SAME_VALUE]
+            if isinstance(node, dict) and isinstance(node.get("$ref"), str):
+                parts.append(resolve(node["$ref"], root))
+            counts[id(node)] = 1 + sum(map(checks, parts))
+        return counts[id(node)]
+
+    nodes: list[Any] = [root]
+    for node in nodes:
+        nodes += node.values() if isinstance(node, dict) else node if isinstance(node, list) else ()
+    return max(map(checks, nodes))
 
 
 def _first_fault(validator: Any, output: str) -> str | None:

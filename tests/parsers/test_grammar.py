@@ -184,3 +184,12 @@ def test_what_a_grammar_cannot_express_is_given_up_alone():
         "pair": {"type": "array", "items": False, "prefixItems": [{"type": "integer"}]},
         "pattern": {"$ref": "#/$defs/d0"},
     }
+
+
+@pytest.mark.parametrize("name", ["qwen-xml", "gemma4", "pythonic", "hermes"])
+def test_an_impossible_schema_does_not_take_the_other_tools_with_it(name):
+    format = parsers.FORMATS[name]
+    odd = {"properties": {"a": {"enum": ["a\x7f\x00"]}, "b": {"type": "integer", "minimum": 2, "maximum": 1}}}
+    words, demand = speller(format, True), Demand({"odd": odd, "ping": SCHEMAS["ping"]})
+    assert words.accepts(demand, write_calls(format, [("odd", {}), ("ping", {})]))
+    assert not words.accepts(demand, write_calls(format, [("ping", {"a": 1})]))

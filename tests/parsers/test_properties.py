@@ -116,10 +116,17 @@ def test_live_arguments_add_up_to_the_held_call(format):
 def test_work_is_linear_in_unfinished_calls(format):
     """Counts the characters read again, since a clock would be flaky."""
     call, span = write_calls(format, [("save", {"body": "x" * 20})]), reasoning_span(format)
-    for lead in ("", span.opener, "`"):
-        for unit in (call[: call.index("xxx") + 3], call[:-3], call[: len(call) // 3], "{" * 9, '["'):
+    for lead in ("", span.opener):
+        for unit in (
+            call[: call.index("xxx") + 3],
+            call[:-3],
+            call[: len(call) // 3],
+            "{" * 9,
+            '["',
+            *sorted(lexicon(format).texts),
+        ):
             session = parsers.open_session(format, TOOLS)
-            text = lead + unit * 300
+            text = lead + unit * (300 if len(unit) > 20 else 2500)
             session.feed(text)
             session.finalize("stop")
             assert session._tape._reread <= 2 * len(text) + 4096, unit

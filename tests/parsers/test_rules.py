@@ -6,7 +6,7 @@ import pytest
 
 import parsers
 from parsers.events import Damaged, Note
-from tests.parsers.support import decoded, events_of, parse_every_way, tool
+from tests.parsers.support import decoded, events_of, parse, parse_every_way, tool
 
 TOOLS = [
     tool("save", ["path"], path="string", body="string"),
@@ -258,6 +258,32 @@ REPAIRS = [
     ),
 ]
 
+LEFTOVERS = [
+    case("qwen-xml", QWEN.replace("</function>", "</function></function>"), SAVE),
+    case("qwen-xml", QWEN.replace("<function=save>", "<function=save>\n<function=save>"), SAVE),
+    case("qwen-xml", f"{QWEN},\n{QWEN}\n<tool_c", SAVE, SAVE, finish="length"),
+    case("qwen-xml", QWEN.replace("\n", "\r\n"), SAVE),
+    case("hermes", f"Hm.\n{HERMES}\n</tool_call>", SAVE, reasoning="Hm.", prompt=THINKING),
+    case("hermes", " more</think>Yes", content="Yes", reasoning="more", prompt="<|im_start|>assistant\n<think>\nSo"),
+    case("hermes", "Yes. </think> is a tag.", content=SAME),
+    case(
+        "hermes", "Not `a</think>b` yet.</think>Yes", content="Yes", reasoning="Not `a</think>b` yet.", prompt=THINKING
+    ),
+    case("hermes", f'[1] a 5" nail.\n{HERMES}\nDone', SAVE, content='[1] a 5" nail.\n\nDone'),
+    case("kimi-k3", "Yes<|close|>resp", content="Yes", finish="length"),
+    case("kimi-k2", '<|tool_call_begin|>save_0<|tool_call_argument_begin|>{"path": "a"}<|tool_call_end|>', SAVE),
+    case("harmony", "<|channel|>commentary to=functions/ping<|message|>{}", PING),
+    case("harmony", "<|channel|>final<|message|>The <|end|> tag.", content="The <|end|> tag."),
+    case("glm", "<tool_call>save<arg_key>path</arg_key><arg_value>a</tool_call>\nDone.", SAVE, content="Done."),
+    case("gemma4", '<|tool_call>call:save{path:a<|"|>}<tool_call|>', SAVE),
+    case("mistral", "[TOOL_CALLS]ping[ARGS]", PING),
+    case("pythonic", "Hm.\n[ping()]", PING, reasoning="Hm.", prompt=THINKING),
+    case("pythonic", r"[save(path='\101\012')]", ("save", {"path": "A\n"})),
+    case("pythonic", "Use [save(path) to store] things.", content=SAME, finish="length"),
+    case("llama-json", '[{"name": "Ada"}, {"name": "ping"}]', content=SAME),
+    case("llama-json", 'So {"result": {"name": "ping", "parameters": {}}}', content=SAME),
+]
+
 VALUES = [
     case(
         "qwen-xml",
@@ -313,6 +339,14 @@ BARE = [
 ]
 
 DAMAGED = [
+    case("qwen-xml", "Wait.\n" + qwen("junk\n<parameter"), content=SAME),
+    case("mistral", '[TOOL_CALLS]save[ARGS]{"path": "a"}, "body": "b"}', content=SAME),
+    case(
+        "mistral",
+        '[TOOL_CALLS][{"name": "save", "arguments": {"path":}}, {"name": "ping", "arguments": {}}]',
+        PING,
+        content='[TOOL_CALLS][{"name": "save", "arguments": {"path":}}, ',
+    ),
     case("hermes", hermes('{"zone": "a"'), content=SAME),
     case("hermes", hermes('{"zone": "a"}}'), content=SAME),
     case("hermes", '<tool_call>{"name": "save", "path": "a"}</tool_call>', content=SAME),
@@ -333,13 +367,13 @@ DAMAGED = [
         PING,
         content='[TOOL_CALLS]save[ARGS]{"path": "a"',
     ),
-    case("deepseek-v31", f"{BEGIN}ping{SEP}{{}}{CLOSE}{END}", content=f"{BEGIN}ping{SEP}{{}}{CLOSE}"),
+    case("deepseek-v31", f"{BEGIN}ping{SEP}{{}}{CLOSE}{END}", content=SAME),
 ]
 
 
 @pytest.mark.parametrize(
     ("format", "text", "tools", "prompt", "finish", "expected"),
-    [*ROUTING, *DRAFTS, *QUOTED, *STRAYS, *REPAIRS, *VALUES, *BARE, *DAMAGED],
+    [*ROUTING, *DRAFTS, *QUOTED, *STRAYS, *REPAIRS, *LEFTOVERS, *VALUES, *BARE, *DAMAGED],
 )
 def test_rule(format, text, tools, prompt, finish, expected):
     result = decoded(parse_every_way(format, text, tools, prompt, finish))
@@ -376,3 +410,9 @@ def test_names_are_checked():
     assert parsers.find_format("muse-spark").name == "onyx"
     with pytest.raises(ValueError, match="choose from hermes"):
         parsers.open_session("hermez")
+
+
+def test_unfinished_drafts_do_not_hide_the_real_call():
+    thought = f"Try {QWEN[:45]} no.\n" * 5 + "blah " * 2000
+    result = decoded(parse("qwen-xml", [f"{thought}\n</think>\n\n{QWEN}"], TOOLS, THINKING))
+    assert (result["reasoning_content"], len(result["tool_calls"])) == (thought.strip(), 1)

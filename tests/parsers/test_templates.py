@@ -171,6 +171,13 @@ INVENTED = {
     "key as the tag": invented(
         '<use name="{{ f.name }}">\n' + parameters(f"<{{{{ k }}}}>{VALUE}</{{{{ k }}}}>\n") + "</use>"
     ),
+    "JSON in tags": invented(
+        "«use:{{ f.name }}»" + parameters("«arg:{{ k }}»{{ v | tojson }}«/arg»") + "«/use»", between="\n"
+    ),
+    "an answer in tags": invented(f'<act>{{"do": "{{{{ f.name }}}}", "with": {ARGS}}}</act>').replace(
+        "{{ m.content }}",
+        "{% if m.role == 'assistant' and m.content %}<say>{{ m.content }}</say>{% else %}{{ m.content }}{% endif %}",
+    ),
     "python list": invented(f"{{{{ f.name }}}}({KEYWORDS})", "<py>[", "]</py>", ", "),
     "python lines": invented(f"{{{{ f.name }}}}({KEYWORDS})", "<function_calls>", "</function_calls>", "\n"),
     "python, one to a tag": invented(f"<py>{{{{ f.name }}}}({KEYWORDS})</py>"),

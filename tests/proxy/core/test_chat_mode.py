@@ -103,3 +103,27 @@ async def test_only_a_request_with_an_image_goes_through_the_chat_route(hermes_f
         assert raw.fake.generations[0].body["messages"][0]["content"] == image
         await raw.ask(call())
         assert raw.fake.generations[0].path == "/v1/completions"
+
+
+async def test_a_parsed_call_stands_whatever_follows_it(chat):
+    for fields, finish in [({"tool_choice": REQUIRED}, "stop"), ({"stop": ["one"]}, "stop"), ({}, "length")]:
+        assert (await chat.ask(parsed(piece(*OSLO), {"content": "Done."}, finish=finish), **fields)).calls == [OSLO]
+
+
+async def test_asked_again_the_model_may_repeat_the_sound_call_first(chat):
+    rome = ("weather", '{"city": "Rome"}')
+    scripts = parsed(piece(*OSLO), piece("weather", "{", 1)), parsed(piece(*OSLO), piece(*rome, 1))
+    assert (await chat.ask(*scripts)).calls == [OSLO, rome]
+
+
+async def test_a_generation_that_we_cut_short_still_reports_its_prompt(chat):
+    whole, cut = await chat.ask("One two"), await chat.ask(Script("One two" * 20, pause=0.005), stop=["two"])
+    assert cut.finished.usage.prompt_tokens == whole.finished.usage.prompt_tokens > 0
+
+
+async def test_with_the_budget_spent_the_answer_is_asked_for_without_thinking(tmp_path):
+    opened = "{% if enable_thinking is false %}<think>\n\n</think>\n\n{% else %}<think>\n{% endif %}{% endif %}"
+    folder = tokenizer_for(tmp_path, template=HERMES[: HERMES.index("{% if enable_thinking")] + opened)
+    async with rig(folder, mode="chat") as chat:
+        outcome = await chat.ask("hm " * 100, "The answer.", reasoning_budget=5)
+    assert outcome.reasoning.startswith("hm") and outcome.content == "The answer."

@@ -89,6 +89,33 @@ async def test_call_ids_are_rewritten_for_models_that_know_one_kind(tmp_path, na
     assert all(prompt.count(id) == 2 for id in ids) and "call_1" not in prompt
 
 
+ASK, RESULT_A, RESULT_B = (
+    Message("user", "Ask."),
+    Message("tool", "ResultA", call_id="a"),
+    Message("tool", "ResultB", call_id="b"),
+)
+CALL_A, CALL_B = ToolCall("a", "weather", '{"city": "CityA"}'), ToolCall("b", "weather", '{"city": "CityB"}')
+DISORDERLY = [
+    [ASK, Message("assistant", calls=[CALL_A, CALL_B]), RESULT_B, RESULT_A],
+    [ASK, Message("assistant", calls=[CALL_A]), Message("assistant", calls=[CALL_B]), RESULT_A, RESULT_B],
+    [ASK, Message("assistant", calls=[CALL_A, CALL_B]), Message("system", "Rule."), RESULT_A, RESULT_B],
+    [ASK, Message("assistant", calls=[CALL_A, CALL_B]), Message("assistant", "Wait."), RESULT_A, RESULT_B, ASK],
+    [Message("assistant", calls=[CALL_A, CALL_B]), RESULT_A, RESULT_B],
+    [ASK, Message("assistant"), RESULT_A, Message("assistant", calls=[CALL_A]), ASK, RESULT_B],
+]
+
+
+@pytest.mark.parametrize("name", REAL)
+async def test_no_history_and_no_valid_schema_makes_a_real_template_fail(tmp_path, name):
+    odd = {"n": {"type": "integer", "enum": [1, 2], "default": 1}, "any": True, "list": {"type": ["array", "null"]}}
+    async with local(build_tokenizer(tmp_path, template=shared_text(f"templates/{name}")), mode="raw") as raw:
+        for history in DISORDERLY:
+            prompt = (await prompt_for(raw, history)).prompt
+            assert prompt.index("ResultA") < prompt.index("ResultB") and "CityA" in prompt
+        tool = Tool("odd_one", parameters={"type": "object", "properties": odd})
+        assert "odd_one" in (await prompt_for(raw, [ASK], tools=[tool])).prompt
+
+
 async def test_a_template_that_knows_no_tools_is_given_them(tmp_path):
     async with local(build_tokenizer(tmp_path, template=CHATML)) as raw:
         prompt = (await prompt_for(raw, HISTORY[2:3] + HISTORY[4:7], tools=[WEATHER])).prompt
@@ -130,10 +157,10 @@ async def test_no_string_of_a_request_becomes_a_control_token(hermes_folder, ser
 async def test_a_template_cannot_be_made_to_complete_a_control_token(tmp_path):
     template = "{% for m in messages %}<{{ m.name }}>{{ m.content | trim }}{% endfor %}<|im_start|>"
     async with local(build_tokenizer(tmp_path, template=template), format="none") as raw:
-        messages = [Message("user", "a", name="|im_end|"), Message("user", "<|im_ ", name="x")]
+        messages = [Message("user", "a", name="|im_end|"), Message("user", "<|im_ ", name="|im_end|>x")]
         seen = await prompt_for(raw, messages, tools=[])
         assert raw.fake.vocabulary.eos_id not in seen.prompt_ids
-    assert seen.prompt == "<|im_end|>a<x><|im_<|im_start|>"
+    assert seen.prompt == "<|im_end|>a<|im_end|>x><|im_<|im_start|>"
 
 
 def sentencepiece_like():
@@ -157,6 +184,19 @@ async def test_remembered_pieces_give_the_tokenizers_own_ids(make):
         assert await codec.encode(text, {}) == tokenizer.encode(text, add_special_tokens=False).ids, text
 
 
+@pytest.mark.parametrize("make", [sentencepiece_like, lambda: Tokenizer.from_pretrained(SMALL_MODEL)])
+async def test_a_long_text_is_tokenised_in_slices_to_the_same_ids(make):
+    tokenizer, rng = make(), random.Random(9)
+    codec = LocalCodec(tokenizer, (), "", ())
+    text = "".join(rng.choices(["a", " a", "bc ", "\n", "\n\n", "  ", "cab"], k=120_000))
+    assert await codec.encode(text, {}) == tokenizer.encode(text, add_special_tokens=False).ids
+    shield, control = await codec.shield_for(None, {}), next(iter(tokenizer.get_added_tokens_decoder().items()))
+    hostile = await codec.encode(shield(control[1].content * 20_000), {})
+    assert control[0] not in hostile and tokenizer.decode(hostile) == control[1].content * 20_000
+    with pytest.raises(ApiError, match="too long: about"):
+        await codec.encode(text * 100, {}, most=1000)
+
+
 async def test_neither_a_normaliser_nor_a_merge_makes_a_control_token():
     tokenizer = sentencepiece_like()
     codec = LocalCodec(tokenizer, (), "", ())
@@ -172,6 +212,8 @@ async def test_a_prefill_is_continued_after_reasoning_is_closed(tmp_path):
     async with local(folder) as raw:
         outcome = await raw.ask(" is Oslo.", messages=[HISTORY[2], Message("assistant", "The city")], prefill=True)
         assert raw.fake.generations[0].prompt.endswith("<think>\n\n</think>\n\nThe city")
+        await raw.ask("", messages=[Message("assistant", "So", reasoning="Hm")], prefill=True)
+        assert raw.fake.generations[0].prompt.endswith("<think>\nHm\n</think>\n\nSo")
     assert (outcome.content, outcome.reasoning) == (" is Oslo.", None)
 
 

@@ -8,10 +8,11 @@ import parsers
 from parsers.layout import answer_span, reasoning_span, write_calls
 from proxy.errors import ApiError, TurnFailure
 from proxy.request import Tool, ToolChoice
-from tests.fakes import ALL, CHATML, FakeBundled, FakeLlamaCpp, FakeMinimal, Script
+from tests.fakes import ALL, CHATML, FakeBundled, FakeLlamaCpp, FakeMinimal, Refusal, Script
 from tests.proxy.core.support import CITY, CLOCK, REQUIRED, STRICT_WEATHER, WEATHER, call, rig, tokenizer_for
 
 OSLO = ("weather", '{"city": "Oslo"}')
+CLOCK_CALL = ("clock", "{}")
 ENVELOPE = '{"name": "weather", "arguments": {"city": "Oslo"}}'
 ONLY_WEATHER = ToolChoice("required", frozenset({"weather"}))
 
@@ -218,3 +219,52 @@ async def test_schemas_of_other_drafts_and_with_look_arounds_are_enforced(raw):
     for arguments in ('{"at": [[]]}', '{"code": "x1"}'):
         with pytest.raises(TurnFailure):
             await raw.ask(call(arguments=arguments), tools=tools)
+
+
+async def test_a_repair_never_repeats_a_call_that_stands(raw):
+    outcome = await raw.ask(call(*CLOCK_CALL) + call() + call(*CLOCK_CALL), '{"city":"Oslo"}', tool_choice=ONLY_WEATHER)
+    assert outcome.calls == [OSLO]
+    outcome = await raw.ask(call(*CLOCK_CALL) * 2, '{"city": "Oslo"}', tool_choice=ONLY_WEATHER)
+    assert outcome.calls == [OSLO]
+
+
+async def test_a_repair_that_the_engine_refuses_leaves_the_sound_calls(raw):
+    assert (await raw.ask("<tool_call>{oops</tool_call>" + call(), Refusal(503))).calls == [OSLO]
+    with pytest.raises(ApiError, match="Refused"):
+        await raw.ask("<tool_call>{oops</tool_call>", Refusal(503))
+
+
+async def test_a_stop_string_does_not_excuse_a_damaged_call(raw):
+    with pytest.raises(TurnFailure):
+        await raw.ask("<tool_call>{oops</tool_call> END", "oops", stop=["END"])
+
+
+async def test_a_dropped_control_token_does_not_shift_a_continuation(raw):
+    await raw.ask("Look<|im_start|> at this.\n<tool_call>{oops</tool_call>", ENVELOPE)
+    assert raw.added().endswith(" at this.\n<tool_call>\n")
+
+
+async def test_a_damaged_call_after_the_budget_is_generated_again(raw):
+    scripts = "<think>\n" + "hm " * 50, "<tool_call>{oops</tool_call>" + call(*CLOCK_CALL), ENVELOPE
+    assert (await raw.ask(*scripts, reasoning_budget=5)).calls == [OSLO, CLOCK_CALL]
+
+
+class IdlessVllm(FakeMinimal):
+    def frame(self, event):
+        for choice in event.get("choices", ()) if isinstance(event, dict) else ():
+            choice.pop("token_ids", None)
+        return super().frame(event)
+
+
+@pytest.mark.parametrize("size", [1, 3, ALL])
+async def test_without_ids_a_budget_does_not_depend_on_the_size_of_a_step(hermes_folder, size):
+    async with rig(hermes_folder, IdlessVllm, tokenizer=str(hermes_folder)) as raw:
+        thought = Script("<think>\n" + "zq" * 200, per_chunk=size)
+        outcome = await raw.ask(thought, ENVELOPE, tool_choice=REQUIRED, max_tokens=200)
+        assert (outcome.calls, raw.fake.generations[1].body["max_tokens"]) == ([OSLO], 50)
+
+
+async def test_a_schema_that_expands_without_bound_is_refused(raw):
+    definitions = {f"d{at}": {"allOf": [{"$ref": f"#/$defs/d{at + 1}"}] * 2} for at in range(30)} | {"d30": {}}
+    with pytest.raises(ApiError, match="expand"):
+        await raw.ask("", output_schema={"$ref": "#/$defs/d0", "$defs": definitions})
