@@ -19,7 +19,7 @@ from engine_adapter.local.runners.attention import UnfitError, check_config
 from engine_adapter.local.runners.backend import Backend
 from engine_adapter.local.runners.cpu import CpuBackend
 from engine_adapter.local.runners.general import GeneralRunner
-from engine_adapter.local.runners.linear import can_pack
+from engine_adapter.local.runners.linear import choose_join
 from engine_adapter.local.runners.paged import PagedRunner
 from engine_adapter.local.runners.runner import Runner
 
@@ -91,12 +91,12 @@ def _paged(model: Any, options: EngineOptions, tokens: Ids, expected: torch.Tens
     if mtp and getattr(model.config.get_text_config(), "num_mtp_layers", None):
         with _mtp_is_optional():
             head = MtpHead(model)  # Built from the stock modules, so before they are fused.
-    backend, packed = backend_for(model.device), options.dtype == "auto" and can_pack(model)
-    runner = PagedRunner(model, backend, packed=packed)
+    backend, join = backend_for(model.device), choose_join(model, may_widen=options.dtype == "auto")
+    runner = PagedRunner(model, backend, join)
     probe.check(runner, tokens, expected)
     if head:
         with _mtp_is_optional():
-            drafter = PagedRunner(model, backend, packed=packed, head=head)
+            drafter = PagedRunner(model, backend, join, head)
     return Runners(runner, drafter)
 
 

@@ -16,6 +16,7 @@ from engine_adapter.local.loading import backend_for
 from engine_adapter.local.pages import pages_for
 from engine_adapter.local.runners import probe
 from engine_adapter.local.runners.general import GeneralRunner
+from engine_adapter.local.runners.linear import joined
 from engine_adapter.local.runners.paged import PagedRunner
 from tests.bench.table import print_table
 from tests.engine_adapter.local import tiny
@@ -59,7 +60,7 @@ def their_speeds(model, new_tokens):
 def our_speeds(model, new_tokens):
     tokens = probe.probe_tokens(tiny.prompt(probe.LENGTH))
     expected = probe.expect(GeneralRunner(model), tokens)
-    runner = PagedRunner(model, backend_for(model.device), packed=False)
+    runner = PagedRunner(model, backend_for(model.device), joined)
     probe.check(runner, tokens, expected)
     pages = max(STREAMS) * pages_for(PROMPT_TOKENS + new_tokens)
     runner.allocate(pages, max(STREAMS))

@@ -11,6 +11,7 @@ from engine_adapter.local.runners.backend import Rotary
 from engine_adapter.local.runners.batch import Batch, Layer, lay_out
 from engine_adapter.local.runners.cpu import CpuBackend
 from engine_adapter.local.runners.graphs import TILE_TOKENS
+from engine_adapter.local.runners.linear import joined
 from engine_adapter.local.runners.paged import PagedRunner
 from engine_adapter.local.runners.runner import Chunk
 from tests.engine_adapter.local import tiny
@@ -115,7 +116,7 @@ def test_experts(kind, tokens):
 def test_a_whole_model(kind):
     model, tokens = tiny.model(kind), array("q", tiny.prompt(5))
     expected = model(torch.tensor([tokens.tolist()])).logits[0]
-    runner, table = PagedRunner(model.to(DEVICE), TRITON, packed=False), Table(pages=array("q", [1]))
+    runner, table = PagedRunner(model.to(DEVICE), TRITON, joined), Table(pages=array("q", [1]))
     runner.allocate(2, 1)
     assert_close(runner.run([Chunk(table, 0, tokens[:4], 2)]).logits, expected[2:4])
     assert_close(runner.run([Chunk(table, 4, tokens[4:], 1)]).logits, expected[4:])

@@ -12,7 +12,7 @@ from torch import nn
 
 from engine_adapter.local.runners.backend import Activation, Backend
 from engine_adapter.local.runners.batch import Layer
-from engine_adapter.local.runners.linear import Join, Packed, joined
+from engine_adapter.local.runners.linear import Join, Widening
 from engine_adapter.local.runners.modules import Attention, GatedMlp, Norm
 
 FAMILIES = (
@@ -31,11 +31,11 @@ FAMILIES = (
 _SOURCES = {f"transformers.models.{family}.modeling_{family}" for family in FAMILIES}
 
 
-def fuse(network: nn.Module, layers: dict[nn.Module, Layer], backend: Backend, *, packed: bool) -> None:
-    _swap_children(network, layers, backend, Packed if packed else joined)
-    if packed:
+def fuse(network: nn.Module, layers: dict[nn.Module, Layer], backend: Backend, join: Join) -> None:
+    _swap_children(network, layers, backend, join)
+    if join is Widening:
         with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-            list(pool.map(Packed.pack, [module for module in network.modules() if isinstance(module, Packed)]))
+            list(pool.map(Widening.pack, [module for module in network.modules() if isinstance(module, Widening)]))
         _widen(network)
 
 
@@ -70,7 +70,7 @@ def _faster(module: Any, layers: dict[nn.Module, Layer], backend: Backend, join:
 
 
 def _widen(network: nn.Module) -> None:
-    """Compute in float32 around the packed products. An embedding is large, so only the rows looked up are widened."""
+    """Compute in float32 around the products. An embedding is large, so only the rows looked up are widened."""
     for module in network.modules():
         if isinstance(module, nn.Embedding):
             module.register_forward_hook(lambda _module, _ids, rows: rows.float())

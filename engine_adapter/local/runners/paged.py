@@ -11,6 +11,7 @@ from engine_adapter.local.runners.backend import Backend
 from engine_adapter.local.runners.batch import Batch, Shape, lay_out, upload
 from engine_adapter.local.runners.fusion import fuse
 from engine_adapter.local.runners.graphs import Graphs
+from engine_adapter.local.runners.linear import Join, Widening
 from engine_adapter.local.runners.runner import Chunk, Output, Runner
 
 
@@ -34,15 +35,15 @@ class PagedRunner(Runner):
     rewinds = True
 
     @torch.inference_mode()
-    def __init__(self, model: Any, backend: Backend, *, packed: bool, head: nn.Module | None = None) -> None:
+    def __init__(self, model: Any, backend: Backend, join: Join, head: nn.Module | None = None) -> None:
         """Changes `model` for good. With `head`, runs that instead: a network that also takes hidden states."""
         super().__init__(model)
         self.network = head or CausalLm(model)
-        self.backend, self.pace, self.packed = backend, backend.pace, packed
-        self.dtype: torch.dtype = torch.float32 if packed else model.dtype
+        self.backend, self.pace = backend, backend.pace
+        self.dtype: torch.dtype = torch.float32 if join is Widening else model.dtype
         self._hidden_size: int = head.config.hidden_size if head else 0  # type: ignore[union-attr, assignment]
         self.layers = survey(self.network, self.network.config, backend, self.device)
-        fuse(self.network, self.layers, backend, packed=packed)
+        fuse(self.network, self.layers, backend, join)
         self.token_bytes = (
             sum(2 * each.kv_heads * each.head_size for each in self.layers.values()) * self.dtype.itemsize
         )

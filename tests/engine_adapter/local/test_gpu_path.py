@@ -10,6 +10,7 @@ import torch
 
 from engine_adapter.local.pages import Table
 from engine_adapter.local.runners.graphs import Graphs
+from engine_adapter.local.runners.linear import joined
 from engine_adapter.local.runners.paged import PagedRunner
 from engine_adapter.local.runners.runner import Chunk
 from engine_adapter.local.sampler import Row, Sampler
@@ -67,7 +68,7 @@ def with_graphs(runner, pages, hidden_size=0):
 @torch.inference_mode()
 def run_on_meta(kind, **changes):
     """A prefill, and then a decode step with a draft. Reading a value on the meta device raises."""
-    runner = PagedRunner(tiny.model(kind, **changes).bfloat16(), TritonBackend(), packed=False)
+    runner = PagedRunner(tiny.model(kind, **changes).bfloat16(), TritonBackend(), joined)
     runner.network.to("meta")
     runner.device = torch.device("meta")
     runner.allocate(32, 2)

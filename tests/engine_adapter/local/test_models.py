@@ -10,7 +10,6 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, Gemma3Config
 from engine_adapter.contract import EngineError
 from engine_adapter.local.checkpoint import locate
 from engine_adapter.local.runners.cpu import CpuBackend
-from engine_adapter.local.runners.linear import FEW_ROWS, can_pack
 from engine_adapter.local.startup import start
 from tests.engine_adapter.local import tiny
 from tests.outside import SMALL_MODEL
@@ -59,22 +58,33 @@ def test_a_real_model_equals_generate_in_float32():
     assert tiny.counted(engine, "accepted_draft_tokens", drafter="lookup") > 0
 
 
-@pytest.mark.parametrize("kind", ["llama", "qwen2", "gemma3_text", "phi3"])
-def test_packed_weights_decode_as_float32_does(kind, tmp_path):
-    tiny.save(kind, tmp_path, tiny.model(kind).bfloat16())
-    if not can_pack(tiny.model(kind).bfloat16()):
+@pytest.fixture
+def without_bfloat16_instructions(monkeypatch):
+    abilities = torch.cpu.get_capabilities()
+    if not abilities.get("avx2"):
         pytest.skip("this CPU has no packed float16 kernel")
-    engine = tiny.engine(tmp_path, dtype="auto")
-    assert engine.runner.packed
-    prompt = tiny.prompt(FEW_ROWS)  # A longer one may be computed in bfloat16.
-    assert tiny.complete(engine, [prompt], 20) == [tiny.generate(tiny.reference(tmp_path), prompt, 20)]
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {**abilities, "avx512_bf16": False})
 
 
-@pytest.mark.parametrize("kind", ["gpt_oss", "glm4_moe"])
-def test_experts_stay_in_16_bits(kind, tmp_path):
+@pytest.mark.usefixtures("without_bfloat16_instructions")
+@pytest.mark.parametrize("kind", ["llama", "qwen2", "gemma3_text", "phi3"])
+def test_16_bit_weights_under_float32_arithmetic_decode_as_float32_does(kind, tmp_path):
     engine = tiny.engine(tiny.save(kind, tmp_path, tiny.model(kind).bfloat16()), dtype="auto")
+    assert engine.runner.paged and engine.runner.dtype == torch.float32
+    assert tiny.complete(engine, PROMPTS[2:3], 20) == [tiny.generate(tiny.reference(tmp_path), PROMPTS[2], 20)]
+
+
+@pytest.mark.usefixtures("without_bfloat16_instructions")
+def test_experts_stay_in_16_bits(tmp_path):
+    engine = tiny.engine(tiny.save("gpt_oss", tmp_path, tiny.model("gpt_oss").bfloat16()), dtype="auto")
     assert engine.runner.paged and engine.runner.dtype == torch.bfloat16
-    assert len(tiny.complete(engine, PROMPTS[2:3], 6)[0]) == 6
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("kind", ["llama", "qwen3", "gemma2", "gpt_oss", "glm4_moe"])
+def test_16_bit_arithmetic_passes_the_check_at_start_up(kind, dtype, tmp_path):
+    runner = tiny.engine(tiny.save(kind, tmp_path), dtype=dtype).runner
+    assert runner.paged and runner.dtype == getattr(torch, dtype)
 
 
 @pytest.mark.parametrize("fault", [lambda _, queries, *rest: queries, lambda *_: 1 / 0], ids=["wrong", "raising"])
