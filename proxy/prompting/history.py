@@ -6,6 +6,8 @@ Models imitate their history, so nothing is dropped that can be shown, and no ol
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import reduce
+from itertools import groupby
 
 from engine_adapter.contract import Json
 from parsers import Format
@@ -14,7 +16,7 @@ from proxy.json_text import loads_utf8
 from proxy.prompting.habits import Habits
 from proxy.prompting.pairing import paired
 from proxy.prompting.shield import Shield, shield_json
-from proxy.prompting.tools_prompt import tool_result, tools_prompt
+from proxy.prompting.tools_prompt import AFTER_RESULTS, tool_result, tools_prompt
 from proxy.request import Message, ToolCall
 
 _DEEPEST_ARGUMENTS = 200
@@ -130,17 +132,11 @@ def _calls_as_text(message: Json, format: Format) -> Json:
 
 
 def _results_as_text(chat: list[Json]) -> Iterator[Json]:
-    results: str | list[Json] = ""
-    for message in chat:
-        if message["role"] == "tool":
-            results = _joined(results, _framed(message))
-            continue
-        if results:
-            yield {"role": "user", "content": results}
-        results = ""
-        yield message
-    if results:
-        yield {"role": "user", "content": results}
+    for are_results, messages in groupby(chat, key=lambda message: message["role"] == "tool"):
+        if are_results:
+            yield {"role": "user", "content": reduce(_joined, [*map(_framed, messages), AFTER_RESULTS])}
+        else:
+            yield from messages
 
 
 def _with_system(chat: list[Json], tools_prompt: str | None, habits: Habits) -> Iterator[Json]:

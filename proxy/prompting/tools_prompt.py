@@ -7,14 +7,17 @@ from engine_adapter.contract import Json
 from parsers import Format
 from parsers.layout import write_calls
 
+AFTER_RESULTS = "Tell me the answer if you now have it."
+"""Without this, small models take a result in a user's message as a cue to make the same call again."""
+
 
 def tools_prompt(format: Format, tools: Sequence[Json]) -> str:
     listing = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
     example = write_calls(format, [("tool_name", {"argument_name": "value"})]).strip()
     return (
         f"You can call these tools. Each has a JSON Schema for its arguments.\n<tools>\n{listing}\n</tools>\n\n"
-        f"To call a tool, write exactly this, with its name and arguments filled in:\n{example}\n\n"
-        "Use a tool whenever one can do what the user asks. When its result comes back, answer the user in plain words."
+        f"If one of these tools does what the user asks, call it instead of guessing, in this format:\n{example}\n\n"
+        "If none of them is about the question, or once you have a result, answer directly in plain words."
     )
 
 

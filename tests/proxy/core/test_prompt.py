@@ -126,7 +126,8 @@ async def test_a_template_that_knows_no_tools_is_given_them(tmp_path):
         '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>\n'
         '<tool_call>\n{"name": "weather", "arguments": {"unreadable_arguments": "{\\"city\\": \\"Rom"}}\n</tool_call>'
         "<|im_end|>\n<|im_start|>user\nThe tool weather returned:\nResult one.\n\n"
-        "The tool weather returned:\nResult two.<|im_end|>\n<|im_start|>assistant\n"
+        "The tool weather returned:\nResult two.\n\n"
+        "Tell me the answer if you now have it.<|im_end|>\n<|im_start|>assistant\n"
     )
 
 
