@@ -6,6 +6,8 @@ from time import monotonic
 
 import aiohttp
 
+from engine_adapter.shortcut import Shortcut
+
 
 @dataclass(frozen=True, slots=True)
 class Timeouts:
@@ -23,7 +25,7 @@ class Watchdog:
 
     __slots__ = ("_content", "_first_deadline", "_timeouts", "_timer", "deadline")
 
-    def __init__(self, content: aiohttp.StreamReader, deadline: float, timeouts: Timeouts) -> None:
+    def __init__(self, content: aiohttp.StreamReader | Shortcut, deadline: float, timeouts: Timeouts) -> None:
         self._content, self._timeouts = content, timeouts
         self.deadline = self._first_deadline = deadline
         self._sleep()

@@ -21,6 +21,7 @@ from engine_adapter.codec import dumps, loads
 from engine_adapter.contract import End, EngineError, Headers, Json, Step, Stream
 from engine_adapter.framing import Framer
 from engine_adapter.readers import Reader
+from engine_adapter.shortcut import Shortcut
 from engine_adapter.timeouts import Timeouts, Watchdog
 
 MAX_EVENT_BYTES = 16 * 2**20
@@ -109,13 +110,13 @@ class Transport:
             async with asyncio.timeout(self.timeouts.first_token):
                 response = await self._request_amended(path, headers, body, amend)
         framer, read, stall = Framer(self._max_event_bytes), reader.read, self.timeouts.stall
-        watchdog = Watchdog(response.content, deadline, self.timeouts)
-        receive = response.content.readany
+        content = Shortcut(response)
+        watchdog = Watchdog(content, deadline, self.timeouts)
         steps: list[Step | End] = []
         try:
             while not reader.done:
                 try:
-                    chunk = await receive()
+                    chunk = (content.is_open and await content.next_chunk()) or await content.read()
                 except _NETWORK_ERRORS as error:
                     if reader.reason:
                         break  # Only the usage is lost.
@@ -141,6 +142,7 @@ class Transport:
             raise
         finally:
             watchdog.cancel()
+            content.close()
             response.release()  # This closes a connection whose reply is unfinished, which cancels the generation.
         yield steps
 

@@ -52,6 +52,7 @@ async def serving(settings: Settings, on_discovery: Callable[[], None] = lambda:
         stack.push_async_callback(upstream.close)
         stack.push_async_callback(store.close)
         service = Service(settings, upstream, store)
+        stack.push_async_callback(service.gateway.close)
 
         # Cancelling the handler of a client that has left is what cancels its generation.
         runner = web.AppRunner(
