@@ -15,7 +15,7 @@ class SmallModel(Drafter):
     name = "model"
 
     def __init__(self, runner: Runner, pages: int, target: Runner) -> None:
-        self.cost = runner.weights / target.weights
+        self.cost = min(runner.weights / target.weights, 0.5)  # However large, it was asked for, so it is tried.
         self.pages = Pages(pages, share=runner.paged)
         self._runner, self._width = runner, target.width
         self._tables: dict[Sequence, Table] = {}

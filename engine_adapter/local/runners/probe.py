@@ -44,18 +44,19 @@ def check(runner: PagedRunner, tokens: Ids, expected: Tensor) -> None:
     runner.allocate((copies + 1) * span, copies + 1)
     whole = [Table(pages=array("q", range(copy * span, (copy + 1) * span))[::-1]) for copy in range(copies)]
     stepped = Table(pages=whole[0].pages[:1] + array("q", range(copies * span, (copies + 1) * span - 1)))
-    decoding = Chunk(whole[0], LENGTH - 1, tokens[-1:], 1)
-    steps = [
-        ([Chunk(table, 0, tokens, ROWS) for table in whole], expected.repeat(copies, 1)),
-        ([Chunk(stepped, PAGE, tokens[PAGE:-1], ROWS - 1), decoding], expected),
-        ([decoding._replace(table=stepped)], expected[-1:]),
-    ]
-    errors = [_errors(runner.run(chunks).logits, wanted) for chunks, wanted in steps]
-    # Rounding can send one token to another expert, so a step is judged by its median row, or else by twice the margin.
-    error = torch.stack([errors[0].median(), errors[1].median(), errors[1][-1].minimum(errors[2][0]) / 2]).max().item()
+
+    def logits(*chunks: Chunk) -> Tensor:
+        return runner.run(list(chunks)).logits.clone()
+
+    prefill = logits(*(Chunk(table, 0, tokens, ROWS) for table in whole))
+    mixed = logits(Chunk(stepped, PAGE, tokens[PAGE:-1], ROWS - 1), Chunk(whole[0], LENGTH - 1, tokens[-1:], 1))
+    decoded = torch.cat([logits(Chunk(stepped, at, tokens[at : at + 1], 1)) for at in range(LENGTH - 3, LENGTH)])
+    errors = [_error(prefill, expected.repeat(copies, 1)), _error(mixed, expected), _error(decoded, expected[-3:])]
+    error = torch.stack(errors).max().item()
     if not error <= TOLERANCE[expected.dtype.itemsize]:
         raise DisagreementError(f"its logits differ from the general runner's by {error:.1%}")
 
 
-def _errors(logits: Tensor, expected: Tensor) -> Tensor:
-    return (logits.float() - expected.float()).std(-1) / expected.float().std(-1).clamp(min=1e-6)
+def _error(logits: Tensor, expected: Tensor) -> Tensor:
+    """That of the median row, because rounding alone can send a token to another expert."""
+    return ((logits.float() - expected.float()).std(-1) / expected.float().std(-1).clamp(min=1e-6)).median()

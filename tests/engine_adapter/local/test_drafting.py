@@ -46,8 +46,7 @@ def engines(request, llama, near_copy, with_mtp):
 @pytest.mark.parametrize("settings", [{}, {"temperature": 0.3, "seed": 5, "repetition_penalty": 1.02}], ids=str)
 def test_output_equals_plain_decoding(engines, settings):
     name, _, drafting, plain = engines
-    if name == "model":
-        drafting.pacer.drafters[0].cost = 0.1  # Here it is as large as the model, and would never be worth asking.
+    drafting.pacer.drafters[0].cost = 0.1  # Low, so that drafts are long.
     prompts = [tiny.prompt(length) for length in (3, 30, 47)]
     settings = settings | ({"logit_bias": FEW} if name == "lookup" else {})
     assert tiny.complete(drafting, prompts, 60, **settings) == tiny.complete(plain, prompts, 60, **settings)
