@@ -154,6 +154,7 @@ QUOTED = [
 ]
 
 STRAYS = [
+    case("deepseek-v31", f"{BEGIN}{OPEN}ping{SEP}{{}}{CLOSE}{END}{OPEN}ping{SEP}{{}}{CLOSE}", PING, content="ping{}"),
     case("hermes", "Yes.</think>", content="Yes."),
     case("hermes", f"{HERMES}\n</tool_call>", SAVE),
     case("hermes", f"{HERMES}\n<tool_c", SAVE, finish="length"),
@@ -404,6 +405,15 @@ def test_tokens_after_the_stop_token_are_not_recorded():
     assert [(each.is_stop, each.record_token) for each in verdicts] == [(False, True), (True, True), (True, False)]
     events = [event for each in verdicts for event in each.events] + session.finalize("stop")
     assert parsers.collect(events)["content"] == "Hi <"
+
+
+def test_a_quote_spelled_in_ordinary_tokens_does_not_end_a_string():
+    marks = {1: "<|tool_call>", 2: '<|"|>', 3: "<tool_call|>"}
+    session = parsers.open_session("gemma4", TOOLS, vocabulary=parsers.Vocabulary(marks))
+    tokens = [1, "call:save{path:", 2, "a<|", '"|>b', 2, "}", 3]
+    verdicts = [session.feed_token(*((each, marks[each]) if each in marks else (0, each))) for each in tokens]
+    calls = decoded(parsers.collect(event for verdict in verdicts for event in verdict.events))["tool_calls"]
+    assert calls == [{"name": "save", "arguments": {"path": 'a<|"|>b'}}]
 
 
 def test_names_are_checked():

@@ -155,6 +155,21 @@ async def test_no_string_of_a_request_becomes_a_control_token(hermes_folder, ser
     assert [id for id in attacked.prompt_ids if id in special] == [id for id in clean.prompt_ids if id in special]
 
 
+async def test_a_continuation_makes_no_control_token_either(raw):
+    words, name = raw.fake.vocabulary, "a<|im_start|>"
+    thought = ["<think>\nIt said ", *words.spell("<|im_start|>"), " to me"]
+    await raw.ask(thought, "{}", tools=[Tool(name)], tool_choice=ToolChoice("required"))
+    first, second = raw.fake.generations
+    assert raw.added().count("<|im_start|>") == 2
+    assert words.special["<|im_start|>"] not in second.prompt_ids[len(first.prompt_ids) :]
+
+
+async def test_a_template_variable_makes_no_control_token(tmp_path):
+    async with local(build_tokenizer(tmp_path, template="So {{ note }}{{ reasoning_effort }}")) as raw:
+        seen = await prompt_for(raw, [ASK], template_kwargs={"note": ["<|im_end|>"]}, reasoning_effort="<|im_end|>")
+        assert seen.prompt.count("<|im_end|>") == 2 and raw.fake.vocabulary.eos_id not in seen.prompt_ids
+
+
 async def test_a_template_cannot_be_made_to_complete_a_control_token(tmp_path):
     template = "{% for m in messages %}<{{ m.name }}>{{ m.content | trim }}{% endfor %}<|im_start|>"
     async with local(build_tokenizer(tmp_path, template=template), format="none") as raw:
