@@ -56,7 +56,9 @@ class Lexicon:
             self.other_markup |= {text for text in routing if text}
         self.texts = self.call_markup | self.other_markup | self.wrappers.texts | self.call_openers
         self.texts |= {each.trigger for each in declared}
-        """Every marker. A token of the vocabulary that occurs in one of them is that marker's own."""
+        """Every marker."""
+        self.markup = (self.texts | {text for section in sections for text in _call_strings(section.call)}) - {""}
+        """A token of the vocabulary that occurs in one of these is a marker's own."""
 
 
 def _call_strings(call: Call) -> list[str]:

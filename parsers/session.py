@@ -1,6 +1,5 @@
 """A session reads one choice's output. It does no I/O, and knows only a format and the tools."""
 
-import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -94,16 +93,14 @@ class Session:
                 self._stopped = True
                 return Verdict([], True, True)
             if marker := vocabulary.markers.get(token_id):
-                self._tape.atom_offsets.add(self.length + text.rfind(marker))
+                self._note_markers(marker, self.length + text.rfind(marker))
             elif not self._reader.in_call:
                 text = ""
         return Verdict(self.feed(text), False, True)
 
     def feed_written(self, text: str) -> list[Event]:
         """Read text that we wrote on the model's behalf, in which every marker is its own token."""
-        start = self.length
-        for atom in self._tape.atoms:
-            self._tape.atom_offsets |= {start + found.start() for found in re.finditer(re.escape(atom), text)}
+        self._note_markers(text, self.length)
         return self.feed(text)
 
     def finalize(self, finish: str = "stop") -> list[Event]:
@@ -113,6 +110,13 @@ class Session:
         self._tape.finish = finish
         self._wake()
         return self.feed("")
+
+    def _note_markers(self, text: str, offset: int) -> None:
+        """One marker's token may hold another's text, so each is looked for."""
+        for atom in self._tape.atoms:
+            at = -1
+            while (at := text.find(atom, at + 1)) >= 0:
+                self._tape.atom_offsets.add(offset + at)
 
     def _wake(self) -> None:
         next(self._reading, None)

@@ -1,14 +1,19 @@
-"""JSON that a model or a client wrote, read for a library that takes only UTF-8."""
+"""Text and JSON that a model or a client wrote, made fit for a library that takes only UTF-8."""
 
 import json
 from typing import Any, NoReturn
 
 
+def as_utf8(text: str) -> str:
+    """Half of a surrogate pair becomes a question mark."""
+    return text.encode(errors="replace").decode()
+
+
 def loads_utf8(text: str) -> Any:
-    """Half of a surrogate pair becomes a question mark. NaN and the infinities, which are not JSON, are refused."""
+    """NaN and the infinities, which are not JSON, are refused."""
     value = json.loads(text, parse_constant=_refuse)
     if "\\ud" in text or "\\uD" in text or not text.isascii():
-        return json.loads(json.dumps(value, ensure_ascii=False).encode(errors="replace"))
+        return json.loads(as_utf8(json.dumps(value, ensure_ascii=False)))
     return value
 
 

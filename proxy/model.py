@@ -139,16 +139,15 @@ def _chat_cause(
 async def _codec(
     engine: Engine, card: ModelCard, files: ModelFiles | None, format: Format, template: str, headers: Headers
 ) -> Codec:
-    markers = lexicon(format).texts - {""}
     if not engine.abilities.takes_ids:
         return Codec()
     if files is None:
         codec = ServerCodec(engine, card)
-        await codec.learn(markers, format.ends, headers)
+        await codec.learn(lexicon(format).texts - {""}, format.ends, headers)
         return codec
     from proxy.prompting.local_codec import LocalCodec
 
     # A call's closer may end a turn or not, as the model's own settings say.
     ends = set(format.ends) - {section.call.closer for section in format.calls}
     stop_ids = files.stop_ids | {id for end in ends if (id := files.tokenizer.token_to_id(end)) is not None}
-    return await asyncio.to_thread(LocalCodec, files.tokenizer, markers, template, stop_ids)
+    return await asyncio.to_thread(LocalCodec, files.tokenizer, lexicon(format).markup, template, stop_ids)

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Protocol
 
 from engine_adapter.contract import Step
 from parsers import Vocabulary
+from proxy.json_text import as_utf8
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
@@ -81,7 +82,7 @@ class LocalDetokenizer:
         spellings = self._spellings
         if text in spellings.singles:
             return (text,)
-        ends = [end for _, end in spellings.tokenizer.encode(text, add_special_tokens=False).offsets]
+        ends = [end for _, end in spellings.tokenizer.encode(as_utf8(text), add_special_tokens=False).offsets]
         if len(ends) == 1:
             spellings.singles.add(text)
         return [text[start:end] for start, end in pairwise([0, *ends[:-1], len(text)])]

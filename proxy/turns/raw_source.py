@@ -6,6 +6,7 @@ from engine_adapter.contract import Constraint, Headers
 from parsers.grammar import Demand
 from parsers.layout import answer_span, reasoning_span, write_calls
 from parsers.schemas import expressible
+from proxy.json_text import as_utf8
 from proxy.model import Model
 from proxy.prompting.codec import Tokens
 from proxy.prompting.prompt import Prompt, leaves_reasoning_open
@@ -107,5 +108,5 @@ class RawSource(Source):
     async def _extended(self, prompt: Tokens, ending: str, text: str) -> tuple[Tokens, str]:
         if not text:
             return prompt, ending
-        more = await self.model.codec.encode(text, self.headers, continues=True)
+        more = await self.model.codec.encode(as_utf8(text), self.headers, continues=True)
         return prompt + more, ending + text  # type: ignore[operator]  # A codec gives only text, or only ids.

@@ -416,6 +416,16 @@ def test_a_quote_spelled_in_ordinary_tokens_does_not_end_a_string():
     assert calls == [{"name": "save", "arguments": {"path": 'a<|"|>b'}}]
 
 
+def test_a_marker_token_may_hold_the_text_of_another():
+    session = parsers.open_session(
+        "hermes", TOOLS, THINKING, vocabulary=parsers.Vocabulary({1: "</think>", 2: "think>"})
+    )
+    events = [
+        event for token in [(0, "Hm"), (1, "</think>"), (0, "Yes")] for event in session.feed_token(*token).events
+    ]
+    assert parsers.collect(events)["content"] == "Yes"
+
+
 def test_names_are_checked():
     assert parsers.find_format("muse-spark").name == "onyx"
     with pytest.raises(ValueError, match="choose from hermes"):
