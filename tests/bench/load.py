@@ -14,7 +14,7 @@ from proxy.settings import Settings
 from tests.bench import relay_rig as rig
 from tests.bench.relay_source import PROSE
 from tests.bench.table import print_table
-from tests.serving import child, without_torch
+from tests.serving import without_torch
 
 MB = 10**6
 LIMIT = Settings().max_body_bytes
@@ -130,12 +130,12 @@ def main():
         rig.helper("relay_source", "tokensieve") as bundled,
     ):
         command, start = without_torch(folder), time.perf_counter()
-        with child("serve", "--upstream", bundled.url, command=command) as local:
+        with rig.proxy(bundled, rig.LOCAL, command=command) as local:
             print_thousand(bundled, local, time.perf_counter() - start)
             print_saturation(bundled, local)
             for source in (vllm, bundled):
                 rig.plan(source, 64, 10_000)
-            with child("serve", "--upstream", vllm.url, command=command) as remote:
+            with rig.proxy(vllm, rig.REMOTE, command=command) as remote:
                 print_stalls({"proxy": local, "server": remote})
 
 

@@ -15,7 +15,7 @@ from tests.bench import relay_rig as rig
 from tests.bench.relay_source import MODEL
 from tests.bench.table import print_table
 from tests.outside import ROOT
-from tests.serving import CLIENT, child, free_port
+from tests.serving import CLIENT, free_port
 
 STREAMS, RATE, TOKENS, ROUNDS = 64, 50, 300, 3
 PEERS = ROOT / ".tools/peers/bin"
@@ -84,11 +84,25 @@ async def first_token_medians(urls):
     return {name: median(seconds) * 1000 for name, seconds in times.items()}
 
 
+def tokenize_milliseconds(source):
+    async def measure():
+        async with rig.session() as client:
+            for _ in range(200):
+                start = time.perf_counter()
+                async with client.post(f"{source.url}/tokenize", data=rig.body()) as response:
+                    await response.read()
+                times.append(time.perf_counter() - start)
+
+    times = []
+    uvloop.run(measure())
+    return median(times) * 1000
+
+
 def main():
     with ExitStack() as stack:
         vllm, bundled = (stack.enter_context(rig.helper("relay_source", owner)) for owner in ("vllm", "tokensieve"))
         bare = stack.enter_context(rig.helper("relay_bare", vllm.url))
-        ours, local = (stack.enter_context(child("serve", "--upstream", source.url)) for source in (vllm, bundled))
+        ours, local = map(stack.enter_context, (rig.proxy(vllm, rig.REMOTE), rig.proxy(bundled, rig.LOCAL)))
         for source, process in ((vllm, bare), (vllm, ours), (bundled, local)):
             warm(source, process)
         urls = {
@@ -103,6 +117,7 @@ def main():
             ["proxy", "ms", "ms added"],
             [[name, ms, ms - medians["none"]] for name, ms in medians.items()],
         )
+        print(f"\nOf the last, {tokenize_milliseconds(vllm):.2f} ms is the server answering /tokenize.")
         print_cpu(vllm, bare, ours)
 
 

@@ -11,11 +11,12 @@ import aiohttp
 import orjson
 
 from tests.bench.relay_source import ARGUMENTS, CALL, MODEL, output
-from tests.serving import CLIENT, Child, environment, free_port
+from tests.serving import CLIENT, Child, child, environment, free_port
 
 CHAT = "/v1/chat/completions"
 KEY = f"sk-{secrets.token_hex(32)}"  # LiteLLM needs one, and the others ignore it
 HEADERS = {"Content-Type": "application/json", "Authorization": f"Bearer {KEY}"}
+LOCAL, REMOTE = "the local template", "the server's own template"
 SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}, "days": {"type": "integer"}}}
 TOOL = {"type": "function", "function": {"name": "get_weather", "description": "The forecast.", "parameters": SCHEMA}}
 
@@ -32,6 +33,14 @@ def server(command, ready="/health", **variables):
 
 def helper(name, argument):
     return server(lambda port: [sys.executable, "-m", f"tests.bench.{name}", port, argument])
+
+
+@contextmanager
+def proxy(source, renderer, **options):
+    """It is checked that prompts are rendered where the table will say."""
+    with child("serve", "--upstream", source.url, **options) as process:
+        assert f"raw mode, with {renderer}" in process.output(), process.output()
+        yield process
 
 
 def plan(source, tokens, rate):

@@ -90,6 +90,9 @@ class Source:
         ids = words.encode(text)
         return web.Response(body=orjson.dumps({"tokens": ids, "count": len(ids)}), content_type="application/json")
 
+    async def detokenize(self, request):
+        return web.json_response({"prompt": vocabulary().decode((await request.json())["tokens"])})
+
     async def models(self, _):
         model = {"id": MODEL, "object": "model", "owned_by": self.owner, "root": str(vocabulary().folder)}
         return web.json_response({"object": "list", "data": [model | {"max_model_len": CONTEXT_LENGTH}]})
@@ -100,7 +103,7 @@ class Source:
     def app(self):
         app = web.Application(client_max_size=2**28)
         app.add_routes([web.post(path, self.generate) for path in ("/v1/completions", "/v1/chat/completions")])
-        app.add_routes([web.post("/plan", self.plan), web.post("/tokenize", self.tokenize)])
+        app.add_routes([web.post(f"/{route.__name__}", route) for route in (self.plan, self.tokenize, self.detokenize)])
         app.add_routes([web.get("/v1/models", self.models), web.get("/health", self.health)])
         return app
 
