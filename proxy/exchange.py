@@ -105,8 +105,7 @@ async def _collect(http_request: web.Request, job: Job, writer: Writer, n: int) 
         choices[choice] += events
 
     try:
-        async with cutoff(http_request):
-            await job.run(emit)
+        await job.run(emit)
     except TurnFailure as failure:
         http_request[keys.ERROR] = failure
         return _json_response(await writer.failed([joined(events) for events in choices], failure))

@@ -10,7 +10,7 @@ from proxy.body import without_stalling
 from proxy.errors import ApiError, engine_errors
 from proxy.job import Job
 from proxy.model import Model, discover
-from proxy.prompting.files import ModelFiles, load_files
+from proxy.prompting.files import ModelFiles, files_in, load_files
 from proxy.prompting.prompt import build_conversation, build_prompt, has_media
 from proxy.prompting.renderers import LocalRenderer
 from proxy.request import Request
@@ -102,7 +102,7 @@ class Gateway:
             card = replace(card, folder=files.folder)
         elif card.folder:
             try:
-                files = await asyncio.to_thread(load_files, card.folder, self._settings.trust_remote_code)
+                files = await asyncio.to_thread(files_in, card.folder, self._settings.trust_remote_code)
             except ApiError as error:
                 if not (engine.abilities.renders or card.raw_obstacle):
                     raise

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -24,6 +25,17 @@ class ModelFiles:
     @property
     def template(self) -> str | None:
         return self.templates.get("tool_use") or self.templates.get("default")
+
+
+def files_in(folder: str, trust_remote_code: bool) -> ModelFiles:
+    """One copy serves an engine's restarts and a model's adapters, until a file changes."""
+    version = frozenset((path.name, path.stat().st_mtime_ns) for path in Path(folder).glob("*") if path.is_file())
+    return _files_at(folder, version, trust_remote_code)
+
+
+@lru_cache(maxsize=2)
+def _files_at(folder: str, version: object, trust_remote_code: bool) -> ModelFiles:
+    return load_files(folder, trust_remote_code)
 
 
 def load_files(source: str, trust_remote_code: bool) -> ModelFiles:
