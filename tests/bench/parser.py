@@ -128,7 +128,7 @@ def main():
             ratios = [held[f"{kind} 20000"] / held[f"{kind} 2000"] for kind in kinds]
             growth.append([name, *ratios, held["lookalike value 20000"], held["lookalike text 20000"]])
     header = ["format", "plain text", "reasoning, call", "argument 2,000", "20,000", "live 2,000", "live 20,000"]
-    print_table("Parser: µs a token", header, rows)
+    print_table("Parser: µs a token", header, rows, keep_as="parser")
     header = ["format", "code", "lookalikes in a value", "lookalikes in text", "µs in a value", "µs in text"]
     print_table("Parser: cost of a token at 20,000 over its cost at 2,000", header, growth)
 
