@@ -112,3 +112,16 @@ def test_a_hang_up_between_chunks_is_an_error(run):
                 await read_all(client)
 
     run(check())
+
+
+def test_a_connection_that_returns_to_the_pool_is_left_to_aiohttp(run):
+    async def check():
+        reply = [HEAD, *[chunk(b"token")] * 20, END]
+        async with client_of(reply, reply) as client, client.get("/") as response:
+            transport, theirs = response.connection.transport, response.connection.protocol
+            Shortcut(response)
+            assert transport.get_protocol() is not theirs
+            await response.read()
+            assert transport.get_protocol() is theirs
+
+    run(check())
