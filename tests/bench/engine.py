@@ -126,7 +126,7 @@ async def drafts(default, plain):
     copy = chat(f"Call save_note with this text, word for word:\n\n{PASSAGE}")
     copy += TOKENIZER.encode('<tool_call>\n{"name": "save_note", "arguments": {"text": "The harbour')
     count, rows = len(TOKENIZER.encode(PASSAGE)), []
-    cases = [(f"a call that copies {count} tokens", [copy], count, 1), ("prose", PROSE[:1], NEW_TOKENS, 3)]
+    cases = [(f"a call that copies {count} tokens", [copy], count, 1), ("prose", PROSE[:1], NEW_TOKENS, 5)]
     for name, prompts, tokens, rounds in [*cases, ("prose", PROSE, NEW_TOKENS, 2)]:
         speeds = [[await our_speed(s, prompts, max_tokens=tokens) for s in (default, plain)] for _ in range(rounds)]
         on, off = map(max, zip(*speeds, strict=True))
@@ -161,7 +161,7 @@ async def constraint_cost(plain):
     async def admission(fields):
         return (await generate(plain, [1], max_tokens=1, **fields))[1][0] * 1e3
 
-    free, guided = map(max, zip(*[[await decode_speed(side) for side in sides] for _ in range(3)], strict=True))
+    free, guided = map(max, zip(*[[await decode_speed(side) for side in sides] for _ in range(5)], strict=True))
     waits = [[await admission(side) for side in sides] for _ in range(20)]
     free_wait, guided_wait = map(statistics.median, zip(*waits, strict=True))
     rows = [
