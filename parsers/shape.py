@@ -13,6 +13,7 @@ Schema = Any
 
 KINDS = ("string", "integer", "number", "boolean", "null", "array", "object")
 _PYTHON_KINDS = {str: "string", int: "integer", float: "number", bool: "boolean", list: "array", dict: "object"}
+_COMBINATORS = frozenset({"$ref", "allOf", "anyOf", "oneOf"})
 _DEEPEST_REFERENCE = 64
 
 
@@ -92,6 +93,8 @@ class Shape:
 
     def _fold(self, own: Callable[[Schema], T], both: Callable[[list[T]], T], either: Callable[[list[T]], T]) -> T:
         """Combine what each node says through `$ref`, `allOf`, `anyOf` and `oneOf`, visiting each node once."""
+        if isinstance(self.schema, dict) and _COMBINATORS.isdisjoint(self.schema):
+            return own(self.schema)
         results: dict[int, T] = {}
 
         def visit(node: Schema, depth: int) -> T:

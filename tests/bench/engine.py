@@ -119,7 +119,7 @@ async def against_transformers(default):
                 [len(prompts), "float32", ours_exact, "float32", theirs["float32"], ours_exact / theirs["float32"]]
             )
     header = ["streams", "our dtype", "our tokens/s", "their dtype", "transformers tokens/s", "ratio"]
-    print_table(f"{DEFAULT_MODEL}, {NEW_TOKENS} new tokens of prose, prompt included", header, rows)
+    print_table(f"{DEFAULT_MODEL}, {NEW_TOKENS} new tokens of prose, prompt included", header, rows, "engine")
 
 
 async def drafts(default, plain):

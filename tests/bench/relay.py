@@ -71,6 +71,7 @@ def print_cpu(source, bare, ours):
         f"CPU a token: {STREAMS} streams of {TOKENS} tokens at {RATE} tokens/s, prose and then a call",
         ["proxy", "µs a token", "× bare relay", "× tokensieve"],
         [[name, cost, cost / costs[BARE], cost / costs[OURS]] for name, cost in costs.items()],
+        keep_as="relay",
     )
 
 
