@@ -19,6 +19,7 @@ TOKEN_SHAPE = re.compile(r"<[^<>\s]{1,64}>|\[/?[A-Z_]{2,32}\]|｜\w{1,32}｜|[\[
 _MOST_QUESTIONS = 256
 _MOST_REMEMBERED = 65_536
 _AT_ONCE = 16
+_WINDOW = 64 * 1024
 
 _shield = lru_cache(maxsize=64)(shield_against)
 
@@ -27,6 +28,11 @@ def token_shapes(text: str) -> set[str]:
     """Also those inside another, as the bars are inside DeepSeek's tags."""
     outer = set(TOKEN_SHAPE.findall(text))
     return outer | {inner for shape in outer for inner in TOKEN_SHAPE.findall(shape[1:])}
+
+
+def _shapes_in(text: str) -> set[str]:
+    """In overlapping windows, since a regex holds the interpreter's lock for as long as it runs."""
+    return {shape for at in range(0, len(text), _WINDOW) for shape in token_shapes(text[at : at + _WINDOW + 80])}
 
 
 class ServerCodec(Codec):
@@ -50,7 +56,7 @@ class ServerCodec(Codec):
             return text
 
         await visit(note)
-        shapes = await without_stalling(sum(map(len, texts)), lambda: token_shapes("\n".join(texts)))
+        shapes = await without_stalling(sum(map(len, texts)), lambda: _shapes_in("\n".join(texts)))
         unknown = shapes - self._control - self._ordinary
         asked = set(sorted(unknown, key=lambda shape: ("|" not in shape, shape))[:_MOST_QUESTIONS])
         if asked:

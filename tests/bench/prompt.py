@@ -41,7 +41,7 @@ async def measure():
         await timed(raw.gateway, Request(None, conversation("warm", 1), tools("warm", 1), ToolChoice("required")))
         cold, warm = [], []
         for name in "abcde":
-            history = conversation(name, 203)
+            history = conversation(name, 211)
             cold.append((await timed(raw.gateway, Request(None, history[:-2])))[0])
             took, job = await timed(raw.gateway, Request(None, history))
             warm.append(took)
