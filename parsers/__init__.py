@@ -1,7 +1,7 @@
 """Parser sessions: a model's raw output in, reasoning, content and calls out."""
 
 from parsers.declaration import Format
-from parsers.detection import detect_format
+from parsers.detection.choice import detect_format
 from parsers.events import collect
 from parsers.formats import FORMATS, find_format
 from parsers.session import Session, Vocabulary, open_session

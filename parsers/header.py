@@ -7,7 +7,8 @@ import re
 from dataclasses import dataclass
 from functools import cache
 
-from parsers.tape import Broken, Markers, Reading, Tape, markers
+from parsers.markers import Markers, markers
+from parsers.reading.tape import Broken, Reading, Tape
 
 HOLE = re.compile(r"\{(name|key|type|id|index)\}")
 TAG = re.compile(r"(<[^<>\n{}]+>|\[/?[A-Z_]+\])")

@@ -4,7 +4,7 @@ from functools import lru_cache
 
 from parsers.declaration import Call, EnvelopeBody, Format, LiteralBody, PythonBody, TagsBody
 from parsers.header import header
-from parsers.tape import markers
+from parsers.markers import markers
 
 USUAL_KEYS = {"arguments": None, "parameters": None, "args": None, "id": "label", "type": "label", "index": "label"}
 """What models put in any envelope, whatever its declaration says."""

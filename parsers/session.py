@@ -6,12 +6,13 @@ from functools import cached_property
 from typing import NamedTuple
 
 from parsers.declaration import Format
-from parsers.draft import IsLive, never_live
 from parsers.events import Content, Event
 from parsers.formats import find_format
-from parsers.messages import MessageReader
-from parsers.reader import TurnReader
-from parsers.tape import Reading, Tape, markers
+from parsers.markers import markers
+from parsers.reading.draft import IsLive, never_live
+from parsers.reading.messages import MessageReader
+from parsers.reading.tape import Reading, Tape
+from parsers.reading.turn import TurnReader
 from parsers.toolbox import Toolbox, Tools
 
 

@@ -6,10 +6,10 @@ from functools import cached_property
 
 from engine_adapter.contract import Engine, Headers, ModelCard
 from parsers import FORMATS, Format, find_format
-from parsers.detection import fitted, format_of
-from parsers.layout import reasoning_span
+from parsers.detection.choice import fitted, format_of
+from parsers.detection.probes import THOUGHT
 from parsers.lexicon import lexicon
-from parsers.probes import THOUGHT
+from parsers.writing.layout import reasoning_span
 from proxy.errors import ApiError
 from proxy.prompting.codec import Codec
 from proxy.prompting.files import ModelFiles

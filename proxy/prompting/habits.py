@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from parsers import probes
-from parsers.probes import Rendered
+from parsers.detection import probes
+from parsers.detection.probes import Rendered
 
 
 @dataclass(frozen=True)

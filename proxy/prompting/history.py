@@ -11,7 +11,7 @@ from itertools import groupby
 
 from engine_adapter.contract import Json
 from parsers import Format
-from parsers.layout import fill, write_calls
+from parsers.writing.layout import fill, write_calls
 from proxy.json_text import loads_utf8
 from proxy.prompting.habits import Habits
 from proxy.prompting.pairing import paired

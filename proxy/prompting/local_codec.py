@@ -16,7 +16,7 @@ from tokenizers import Tokenizer
 
 from engine_adapter.contract import Headers
 from parsers import Vocabulary
-from parsers.tape import Markers
+from parsers.markers import Markers
 from proxy.body import without_stalling
 from proxy.errors import too_long
 from proxy.prompting.codec import Codec, Tokens, Visit

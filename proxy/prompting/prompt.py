@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from engine_adapter.contract import Conversation, EngineError, Headers, Json
-from parsers.layout import answer_span, reasoning_span
 from parsers.lexicon import lexicon
+from parsers.writing.layout import answer_span, reasoning_span
 from proxy.body import without_stalling
 from proxy.errors import CONTEXT_LENGTH_EXCEEDED, ApiError, too_long
 from proxy.model import Model

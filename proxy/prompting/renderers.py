@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from engine_adapter.contract import Conversation, Engine, EngineError, Headers, ModelCard
-from parsers.probes import PROBES, TOOLS, Rendered, Style, probe_template
-from parsers.template import TemplateRefusal, render_template
+from parsers.detection.probes import PROBES, TOOLS, Rendered, Style, probe_template
+from parsers.detection.template import TemplateRefusal, render_template
 from proxy.body import without_stalling
 from proxy.errors import ApiError
 from proxy.prompting.codec import Tokens

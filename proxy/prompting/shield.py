@@ -8,7 +8,7 @@ import secrets
 from collections.abc import Callable, Collection
 from typing import Any
 
-from parsers.tape import Markers
+from parsers.markers import Markers
 
 SEAL = "Z" + secrets.token_hex(8)
 """Letters and digits, which no template escapes."""

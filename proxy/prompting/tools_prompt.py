@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from engine_adapter.contract import Json
 from parsers import Format
-from parsers.layout import write_calls
+from parsers.writing.layout import write_calls
 
 AFTER_RESULTS = "Tell me the answer if you now have it."
 """Without this, small models take a result in a user's message as a cue to make the same call again."""

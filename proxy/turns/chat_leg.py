@@ -6,9 +6,9 @@ Reasoning that the server split off, and content, each go through a session. Cal
 from engine_adapter.contract import Conversation, Generation, Step
 from parsers import FORMATS, Session, open_session
 from parsers.events import Event
-from parsers.forcing import Forcing, is_whole_json
-from parsers.layout import reasoning_span
 from parsers.lexicon import lexicon
+from parsers.writing.forcing import Forcing, is_whole_json
+from parsers.writing.layout import reasoning_span
 from proxy.turns.leg import Allowance, Leg
 from proxy.turns.parsed_calls import ParsedCalls
 from proxy.turns.source import Source

@@ -5,8 +5,8 @@ from contextlib import aclosing, suppress
 from dataclasses import replace
 
 from engine_adapter.contract import Conversation, End, EngineError, Generation, Headers, Json, Sampling
-from parsers.probes import PROBES
-from parsers.schemas import expressible
+from parsers.detection.probes import PROBES
+from parsers.writing.schemas import expressible
 from proxy.errors import ApiError
 from proxy.model import Model
 from proxy.prompting.prompt import build_conversation, leaves_reasoning_open

@@ -8,9 +8,9 @@ from dataclasses import replace
 
 from engine_adapter.contract import Constraint
 from parsers import Format
-from parsers.grammar import Demand, announces_calls, build_grammar
-from parsers.layout import answer_span, reasoning_span
 from parsers.lexicon import lexicon
+from parsers.writing.grammar import Demand, announces_calls, build_grammar
+from parsers.writing.layout import answer_span, reasoning_span
 from proxy.model import Model
 from proxy.prompting.prompt import leaves_reasoning_open
 from proxy.turns.policy import Policy

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from parsers.events import Call
-from parsers.layout import WrittenCall
+from parsers.writing.layout import WrittenCall
 from proxy.json_text import loads_utf8
 from proxy.prompting.shield import Shield, shield_json
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from engine_adapter.contract import CallPiece
 from parsers import Format
 from parsers.events import Event
-from parsers.forcing import is_whole_json
-from parsers.recheck import recheck_call
+from parsers.reading.recheck import recheck_call
 from parsers.toolbox import Tools
+from parsers.writing.forcing import is_whole_json
 
 
 @dataclass

@@ -5,7 +5,7 @@ from dataclasses import replace
 from engine_adapter.contract import Generation, Step
 from parsers import Vocabulary, open_session
 from parsers.events import Event
-from parsers.forcing import Forcing, is_whole_json
+from parsers.writing.forcing import Forcing, is_whole_json
 from proxy.prompting.codec import Tokens
 from proxy.prompting.shield import SEAL
 from proxy.turns.leg import Allowance, Leg

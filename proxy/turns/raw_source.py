@@ -3,9 +3,9 @@
 import asyncio
 
 from engine_adapter.contract import Constraint, Headers
-from parsers.grammar import Demand
-from parsers.layout import answer_span, reasoning_span, write_calls
-from parsers.schemas import expressible
+from parsers.writing.grammar import Demand
+from parsers.writing.layout import answer_span, reasoning_span, write_calls
+from parsers.writing.schemas import expressible
 from proxy.json_text import as_utf8
 from proxy.model import Model
 from proxy.prompting.codec import Tokens

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from dataclasses import replace
 
 from engine_adapter.contract import Constraint, Generation, Headers, Json
-from parsers.forcing import Forcing, force_call
+from parsers.writing.forcing import Forcing, force_call
 from proxy.model import Model
 from proxy.prompting.shield import Shield
 from proxy.request import Request

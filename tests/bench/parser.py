@@ -15,8 +15,8 @@ from tokenizers.decoders import DecodeStream
 from transformers.utils.chat_parsing import ResponseParser
 
 import parsers
-from parsers.layout import answer_span, reasoning_span, write_calls
 from parsers.lexicon import lexicon
+from parsers.writing.layout import answer_span, reasoning_span, write_calls
 from proxy.prompting.server_codec import token_shapes
 from tests.bench.table import print_table
 from tests.outside import SMALL_MODEL

@@ -13,11 +13,11 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import parsers
 from engine_adapter.local.vocabulary import Vocabulary
-from parsers.detection import spellings
-from parsers.grammar import Demand, announces_calls, build_grammar
-from parsers.layout import answer_span, write_calls
+from parsers.detection.choice import spellings
 from parsers.lexicon import lexicon
-from parsers.schemas import expressible
+from parsers.writing.grammar import Demand, announces_calls, build_grammar
+from parsers.writing.layout import answer_span, write_calls
+from parsers.writing.schemas import expressible
 from proxy.prompting.server_codec import token_shapes
 from tests.parsers.support import decoded
 

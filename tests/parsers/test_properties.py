@@ -6,8 +6,8 @@ import pytest
 
 import parsers
 from parsers.events import Arguments, Call, CallOpened, Content, Damaged, Reasoning
-from parsers.layout import answer_span, reasoning_span, write_calls
 from parsers.lexicon import lexicon
+from parsers.writing.layout import answer_span, reasoning_span, write_calls
 from tests.parsers.support import decoded, events_of, parse, tool
 
 FORMATS = [format for format in parsers.FORMATS.values() if format.calls]

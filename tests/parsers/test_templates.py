@@ -5,10 +5,10 @@ import json
 import pytest
 
 import parsers
-from parsers import probes, turns
-from parsers.detection import format_of
-from parsers.grammar import Demand
-from parsers.template import render_template
+from parsers.detection import excerpts, probes
+from parsers.detection.choice import format_of
+from parsers.detection.template import render_template
+from parsers.writing.grammar import Demand
 from tests.outside import SHARED, shared_text
 from tests.parsers.support import cuts, decoded, parse, tool
 from tests.parsers.test_grammar import check_walks, speller
@@ -60,7 +60,7 @@ CALLS = [{"name": "write_file", "arguments": ARGUMENTS}, {"name": "ping", "argum
 def assistant_turn(source, calls, format):
     """What the template writes for these calls, up to the end of the last one."""
     style, rendered = probes.probe_template(source, {})
-    calls = calls if probes.NAMES[1] in turns.turn(rendered, "two calls", probes.RESULT) else calls[:1]
+    calls = calls if probes.NAMES[1] in excerpts.turn(rendered, "two calls", probes.RESULT) else calls[:1]
     made = [
         {
             "id": id,
@@ -75,7 +75,7 @@ def assistant_turn(source, calls, format):
         {"role": "tool", "tool_call_id": probes.IDS[0], "name": "write_file", "content": probes.RESULT},
     ]
     text = render_template(source, [style.apply(message) for message in messages], TOOLS, {})
-    text = turns.turn({**rendered, "ours": text}, "ours", probes.RESULT)
+    text = excerpts.turn({**rendered, "ours": text}, "ours", probes.RESULT)
     text = text[: min((text.index(end) for end in format.ends if end in text), default=len(text))]
     return text.removesuffix("["), calls
 

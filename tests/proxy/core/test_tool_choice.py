@@ -5,7 +5,7 @@ import json
 import pytest
 
 import parsers
-from parsers.layout import answer_span, reasoning_span, write_calls
+from parsers.writing.layout import answer_span, reasoning_span, write_calls
 from proxy.errors import ApiError, TurnFailure
 from proxy.request import Tool, ToolChoice
 from tests.fakes import ALL, CHATML, FakeBundled, FakeLlamaCpp, FakeMinimal, Refusal, Script

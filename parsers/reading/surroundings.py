@@ -2,7 +2,8 @@
 
 import re
 
-from parsers.tape import Reading, Tape, markers
+from parsers.markers import markers
+from parsers.reading.tape import Reading, Tape
 
 _SIGNS = re.compile(r'```+|\\.|[`"\n\[\]{}]')
 _BEFORE_A_MENTION = frozenset(" \t`'\"“‘(*")

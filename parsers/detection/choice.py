@@ -6,16 +6,16 @@ from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import replace
 
-from parsers import probes
 from parsers.declaration import Between, Format, Section
-from parsers.derivation import derive_answer, derive_reasoning, derive_section, end_of_turn
+from parsers.detection import probes
+from parsers.detection.derivation import derive_answer, derive_reasoning, derive_section, end_of_turn
+from parsers.detection.excerpts import MARKER, turn
+from parsers.detection.probes import RESULT, Rendered, probe_template
 from parsers.events import Call, Content, Damaged, Note
 from parsers.formats import FORMATS
 from parsers.header import HOLE, header
-from parsers.layout import layouts, write_arguments
-from parsers.probes import RESULT, Rendered, probe_template
 from parsers.session import open_session
-from parsers.turns import MARKER, turn
+from parsers.writing.layout import layouts, write_arguments
 
 _FALLBACK = FORMATS["hermes"]
 _BY_MODEL_TYPE = {"gpt_oss": "harmony", "deepseek_v32": "deepseek-dsml", "deepseek_v4": "deepseek-dsml"}

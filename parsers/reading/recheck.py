@@ -1,13 +1,14 @@
 """Holding a call that a server parsed to the same rules as one that we read ourselves."""
 
 from parsers.declaration import Format
-from parsers.draft import Draft, never_live
 from parsers.events import Damaged, Event, Note
 from parsers.lexicon import lexicon
-from parsers.lists import read_arguments
-from parsers.tape import Broken, Tape, at_once, discard, markers
+from parsers.markers import markers
+from parsers.reading.bodies.envelopes import read_arguments
+from parsers.reading.bodies.values import JSON, ValueReader
+from parsers.reading.draft import Draft, never_live
+from parsers.reading.tape import Broken, Tape, at_once, discard
 from parsers.toolbox import Toolbox, Tools
-from parsers.values import JSON, ValueReader
 
 
 def recheck_call(name: str, arguments: str, format: Format, tools: Tools, cut_off: bool) -> list[Event]:

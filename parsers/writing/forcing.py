@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from parsers.declaration import EnvelopeBody, Format, JsonBody
-from parsers.layout import WrittenCall, layouts, write_lead, write_part
-from parsers.schemas import Json, expressible
+from parsers.writing.layout import WrittenCall, layouts, write_lead, write_part
+from parsers.writing.schemas import Json, expressible
 
 
 @dataclass(frozen=True)

@@ -6,12 +6,12 @@ from dataclasses import dataclass, field, replace
 
 from llguidance import LLMatcher, regex_to_lark
 
-from parsers.argument_rules import arguments_rule
 from parsers.declaration import Format
 from parsers.header import HOLE, header
-from parsers.lark import ANY_TEXT, Lark, either, quoted
-from parsers.layout import Layout, answer_span, layouts, reasoning_span
-from parsers.schemas import Json, expressible
+from parsers.writing.argument_rules import arguments_rule
+from parsers.writing.lark import ANY_TEXT, Lark, either, quoted
+from parsers.writing.layout import Layout, answer_span, layouts, reasoning_span
+from parsers.writing.schemas import Json, expressible
 
 _SPACE = r"/[ \n]{1,4}/?"
 # A model that would go on in prose must be able to begin to. Else its newline commits it to one more call, for ever.

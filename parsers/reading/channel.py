@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
-from parsers.draft import Emit
 from parsers.events import Event
+from parsers.reading.draft import Emit
 
 
 class Channel:

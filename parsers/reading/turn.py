@@ -3,14 +3,15 @@
 import re
 from functools import cached_property
 
-from parsers.channel import Channel
 from parsers.declaration import Format
-from parsers.draft import Emit, IsLive, never_live
 from parsers.events import Call, Content, Damaged, Event, Note, Reasoning
 from parsers.lexicon import lexicon
-from parsers.run import CallRun, Doubt
-from parsers.surroundings import Surroundings
-from parsers.tape import Broken, Markers, Reading, Tape, markers
+from parsers.markers import Markers, markers
+from parsers.reading.channel import Channel
+from parsers.reading.draft import Emit, IsLive, never_live
+from parsers.reading.run import CallRun, Doubt
+from parsers.reading.surroundings import Surroundings
+from parsers.reading.tape import Broken, Reading, Tape
 from parsers.toolbox import Toolbox
 
 _BEFORE_THE_FIRST_WORD = re.compile(r"""[\[{\s"']*""")

@@ -9,10 +9,11 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from parsers import strings
-from parsers.draft import Draft, never_live
+from parsers.markers import markers
+from parsers.reading.bodies import strings
+from parsers.reading.draft import Draft, never_live
+from parsers.reading.tape import Broken, Reading, Sink, Tape, at_once, discard
 from parsers.shape import Shape
-from parsers.tape import Broken, Reading, Sink, Tape, at_once, discard, markers
 from parsers.toolbox import Toolbox
 
 DEEPEST = 128

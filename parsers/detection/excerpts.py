@@ -2,7 +2,7 @@
 
 import re
 
-from parsers.probes import QUESTION, Rendered
+from parsers.detection.probes import QUESTION, Rendered
 
 MARKER = re.compile(r"<[^<>\n]+>|\[/?[A-Z_]+\]")
 _UNIT = re.compile(rf"{MARKER.pattern}|\{{[a-z]+\}}|\w+|.", re.DOTALL)

@@ -3,10 +3,10 @@
 import re
 from dataclasses import replace
 
-from parsers import probes
 from parsers.declaration import Between, Body, Call, EnvelopeBody, JsonBody, LiteralBody, PythonBody, Section, TagsBody
-from parsers.probes import ANSWER, FOLLOW_UP, NUMBER_KEY, RESULT, TEXT, TEXT_KEY, THOUGHT, Rendered
-from parsers.turns import MARKER, after_question, common_prefix, common_suffix, role_header, turn
+from parsers.detection import probes
+from parsers.detection.excerpts import MARKER, after_question, common_prefix, common_suffix, role_header, turn
+from parsers.detection.probes import ANSWER, FOLLOW_UP, NUMBER_KEY, RESULT, TEXT, TEXT_KEY, THOUGHT, Rendered
 
 _NUMBER = str(probes.NUMBER)
 _JSON_ARGUMENTS = re.compile(rf"""\{{\s*["']{TEXT_KEY}["'].*?{_NUMBER}\s*\}}""", re.DOTALL)

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-from parsers.template import TemplateRefusal, render_template
+from parsers.detection.template import TemplateRefusal, render_template
 
 Json = dict[str, Any]
 Rendered = Mapping[str, str]

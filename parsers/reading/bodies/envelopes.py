@@ -3,13 +3,14 @@
 import re
 from collections.abc import Callable
 
-from parsers import strings
 from parsers.declaration import EnvelopeBody
-from parsers.draft import Draft
 from parsers.lexicon import USUAL_KEYS
+from parsers.markers import markers
+from parsers.reading.bodies import strings
+from parsers.reading.bodies.values import JSON, PYTHON, ValueReader, convert
+from parsers.reading.draft import Draft
+from parsers.reading.tape import Broken, Reading, Tape, discard
 from parsers.shape import ANYTHING, Shape
-from parsers.tape import Broken, Reading, Tape, discard, markers
-from parsers.values import JSON, PYTHON, ValueReader, convert
 
 _PYTHON_NAME = re.compile(r"[\w.:-]*")
 

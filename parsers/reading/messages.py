@@ -4,12 +4,13 @@ import re
 from dataclasses import dataclass
 
 from parsers.declaration import Format
-from parsers.draft import Emit, IsLive
 from parsers.events import Event, Note
 from parsers.header import header
-from parsers.reader import TurnReader
-from parsers.run import Doubt
-from parsers.tape import Reading, Tape, markers
+from parsers.markers import markers
+from parsers.reading.draft import Emit, IsLive
+from parsers.reading.run import Doubt
+from parsers.reading.tape import Reading, Tape
+from parsers.reading.turn import TurnReader
 from parsers.toolbox import Toolbox
 
 _RECIPIENT = "to="

@@ -5,7 +5,8 @@ import re
 from collections.abc import Callable
 from json.encoder import encode_basestring
 
-from parsers.tape import Broken, Reading, Sink, Tape, markers
+from parsers.markers import markers
+from parsers.reading.tape import Broken, Reading, Sink, Tape
 
 _PLAIN = {
     '"': re.compile(r'(?:[^"\\\x00-\x1f]++|\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})*+'),

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 
 from parsers.events import Arguments, Call, CallOpened, Event, Note
+from parsers.reading.tape import Broken, Sink
 from parsers.shape import ANYTHING
-from parsers.tape import Broken, Sink
 from parsers.toolbox import Toolbox
 
 Emit = Callable[[Event], object]

@@ -4,13 +4,14 @@ import re
 from collections.abc import Callable
 
 from parsers.declaration import EnvelopeBody, JsonBody, LiteralBody, PythonBody, Section, TagsBody
-from parsers.draft import Draft
 from parsers.header import header, read_any
 from parsers.lexicon import Lexicon
-from parsers.lists import read_arguments, read_envelope, read_python_list
-from parsers.tags import TagsReader
-from parsers.tape import Broken, Reading, Tape, markers
-from parsers.values import JSON, ValueReader, raw_quoted
+from parsers.markers import markers
+from parsers.reading.bodies.envelopes import read_arguments, read_envelope, read_python_list
+from parsers.reading.bodies.tags import TagsReader
+from parsers.reading.bodies.values import JSON, ValueReader, raw_quoted
+from parsers.reading.draft import Draft
+from parsers.reading.tape import Broken, Reading, Tape
 
 BETWEEN_CALLS = re.compile(r"[\s,;]*")
 _MORE_OF_THE_BODY = markers("}", ',"', ', "')

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Iterable, Mapping
 
-from parsers.schemas import Json, for_guidance
+from parsers.writing.schemas import Json, for_guidance
 
 ANY_TEXT = "/(?s:.*)/"
 

@@ -7,10 +7,10 @@ from llguidance import regex_to_lark
 
 from parsers.declaration import Body, LiteralBody, PythonBody, TagsBody
 from parsers.header import HOLE
-from parsers.lark import ANY_TEXT, Lark, either, quoted
-from parsers.layout import fill, stated_type, write_arguments
-from parsers.schemas import Json, alternatives
 from parsers.shape import Schema
+from parsers.writing.lark import ANY_TEXT, Lark, either, quoted
+from parsers.writing.layout import fill, stated_type, write_arguments
+from parsers.writing.schemas import Json, alternatives
 
 _FORMATS = {
     "date": r"\d{4}-(0[1-9]|1[0-2])-(0[1-9]|[12]\d|3[01])",

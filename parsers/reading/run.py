@@ -5,12 +5,13 @@ A call is reported only when it is complete. A damaged one is skipped without ha
 
 from enum import IntEnum
 
-from parsers.call import BETWEEN_CALLS, CallReader
 from parsers.declaration import Call, EnvelopeBody, Format, PythonBody
-from parsers.draft import Draft, Emit, IsLive
 from parsers.events import Damaged, Note
 from parsers.lexicon import lexicon, triggers
-from parsers.tape import Broken, Markers, Reading, Tape, markers
+from parsers.markers import Markers, markers
+from parsers.reading.call import BETWEEN_CALLS, CallReader
+from parsers.reading.draft import Draft, Emit, IsLive
+from parsers.reading.tape import Broken, Reading, Tape
 from parsers.toolbox import Toolbox
 
 

@@ -8,12 +8,13 @@ import html
 from json.encoder import encode_basestring
 
 from parsers.declaration import TagsBody
-from parsers.draft import Draft
 from parsers.header import header, read_any
+from parsers.markers import Markers, markers
+from parsers.reading.bodies.strings import escape
+from parsers.reading.bodies.values import JSON, PYTHON, ValueReader, convert
+from parsers.reading.draft import Draft
+from parsers.reading.tape import Broken, Reading, Sink, Tape, discard
 from parsers.shape import KINDS, Shape
-from parsers.strings import escape
-from parsers.tape import Broken, Markers, Reading, Sink, Tape, discard, markers
-from parsers.values import JSON, PYTHON, ValueReader, convert
 
 _CONSTANT_LENGTH = 16
 

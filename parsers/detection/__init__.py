@@ -1,0 +1,1 @@
+"""Finding a format from what a chat template renders."""

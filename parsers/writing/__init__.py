@@ -1,0 +1,1 @@
+"""Writing in a format: calls for the history, forced openings, and grammars."""
