@@ -4,10 +4,10 @@ import asyncio
 from dataclasses import asdict
 from typing import ClassVar
 
-from engine_adapter import faults
 from engine_adapter.contract import Abilities, Conversation, EngineError, Generation, Headers, Json, ModelCard, Stream
 from engine_adapter.folders import readable_folder
 from engine_adapter.generic import Generic
+from engine_adapter.wire import faults
 
 
 class Bundled(Generic):

@@ -11,9 +11,11 @@ from typing import Any, Literal
 Json = dict[str, Any]
 Headers = Mapping[str, str]
 
+CONTEXT_LENGTH_EXCEEDED = "context_length_exceeded"
 
-class EngineError(Exception):
-    """The engine refused, failed or could not be reached. `message` is fit to show to the client."""
+
+class ApiError(Exception):
+    """A failure that reaches the client, with this status and these words."""
 
     def __init__(
         self,
@@ -26,6 +28,10 @@ class EngineError(Exception):
     ) -> None:
         super().__init__(message)
         self.status, self.message, self.code, self.param, self.retry_after = status, message, code, param, retry_after
+
+
+class EngineError(ApiError):
+    """The engine refused, failed or could not be reached."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,7 +73,7 @@ class ModelCard:
     """Why `complete` cannot stand in for the chat route, if it cannot."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Sampling:
     """None leaves a setting at the default of the server's chat route. Adapters refuse, by name, what they lack."""
 

@@ -5,14 +5,12 @@ which only the operator can vouch for.
 """
 
 import asyncio
-import re
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from contextlib import aclosing
-from dataclasses import asdict
 from typing import Any, ClassVar
 
-from engine_adapter import faults
 from engine_adapter.contract import (
+    CONTEXT_LENGTH_EXCEEDED,
     Abilities,
     Conversation,
     Engine,
@@ -25,16 +23,14 @@ from engine_adapter.contract import (
     Stream,
 )
 from engine_adapter.folders import readable_folder
-from engine_adapter.readers import ChatReader, CompletionReader
 from engine_adapter.salvage import salvaging
-from engine_adapter.transport import Transport, parse_object
+from engine_adapter.token_limit import TokenLimit
+from engine_adapter.wire import faults
+from engine_adapter.wire.readers import ChatReader, CompletionReader
+from engine_adapter.wire.transport import Transport, parse_object
 
-_GUESSED_ROOM = 32768
-"""The limit sent when neither the client nor the server names one: left out, it would be 16."""
-_LEAST_GUESS = 128
 _LARGEST_LIMIT = 2**31 - 1
 """Past this, a limit wraps around in llama.cpp."""
-_STATED_CONTEXT = re.compile(r"(?:context length (?:is |of |\()|max_model_len\D{0,20})(\d+)")
 
 
 class Generic(Engine):
@@ -98,19 +94,11 @@ class Generic(Engine):
         return after(start)
 
     def complete_ids(self, prompt: Sequence[int], generation: Generation) -> Stream:
-        def within_context(body: Json, error: EngineError) -> Json | None:
-            """For a server whose context is not what we thought."""
-            if error.code != faults.OVERFLOW:
-                return None
-            if stated := _STATED_CONTEXT.search(error.message):
-                return body | {"max_tokens": self._limit(prompt, generation, int(stated[1]))}
-            smaller = min(body["max_tokens"], _GUESSED_ROOM) // 2
-            return body | {"max_tokens": smaller} if smaller >= _LEAST_GUESS else None
-
-        limit = self._limit(prompt, generation, generation.model.context_length)
-        body = self.completion_body(generation) | {"prompt": prompt, "max_tokens": limit}
+        limit = TokenLimit(len(prompt), generation.sampling.max_tokens, self.usable)
+        body = self.completion_body(generation)
+        body |= {"prompt": prompt, "max_tokens": limit.within(generation.model.context_length)}
         reader = CompletionReader(generation.sampling.logprobs)
-        return self.transport.stream("/v1/completions", body, generation.headers, reader, within_context)
+        return self.transport.stream("/v1/completions", body, generation.headers, reader, limit.amend)
 
     def chat(self, conversation: Conversation, generation: Generation) -> Stream:
         return salvaging(self.chat_stream(conversation, generation))
@@ -123,7 +111,7 @@ class Generic(Engine):
 
     def amend_chat(self, body: Json, error: EngineError) -> Json | None:
         """Gives up, when the server objects to it, only what the caller can do without."""
-        if error.code == faults.OVERFLOW:
+        if error.code == CONTEXT_LENGTH_EXCEEDED:
             return without(body, "max_tokens")  # The context, which is smaller, then ends the turn.
         if error.status not in (400, 422):
             return None
@@ -171,7 +159,7 @@ class Generic(Engine):
 
     def sampling_fields(self, sampling: Sampling) -> Json:
         """All but `logprobs`, which each route spells in its own way."""
-        fields = present(**asdict(sampling))
+        fields = present(**vars(sampling))
         if sampling.max_tokens is not None:
             fields["max_tokens"] = min(sampling.max_tokens, _LARGEST_LIMIT)
         if bias := fields.pop("logit_bias", None):
@@ -180,17 +168,6 @@ class Generic(Engine):
             if self.sampling_names.get(field, field) is None:
                 raise faults.unsupported(field, self.name)
         return {self.sampling_names.get(field) or field: value for field, value in without(fields, "logprobs").items()}
-
-    def _limit(self, prompt: Sequence[int], generation: Generation, context_length: int | None) -> int:
-        wanted = generation.sampling.max_tokens
-        if context_length is None:
-            return wanted or _GUESSED_ROOM
-        if (room := context_length - len(prompt)) < 1:
-            message = (
-                f"The prompt has {len(prompt)} tokens, and the model's maximum context length is {context_length}."
-            )
-            raise EngineError(400, message, code=faults.OVERFLOW, param="messages")
-        return min(wanted or room, self.usable(room))
 
     def usable(self, room: int) -> int:
         """How much of the context's free room a request may ask for."""

@@ -5,12 +5,12 @@ from dataclasses import replace
 from typing import ClassVar
 from urllib.parse import quote
 
-from engine_adapter import faults
-from engine_adapter.codec import loads
 from engine_adapter.contract import Abilities, Conversation, Generation, Headers, Json, ModelCard, Step, Stream
 from engine_adapter.generic import Generic, after, present
-from engine_adapter.readers import Reader, text_of
 from engine_adapter.salvage import salvaging
+from engine_adapter.wire import faults
+from engine_adapter.wire.json_bytes import loads
+from engine_adapter.wire.readers import Reader, text_of
 
 _LAST_EVENT = ("content", "stop", "stop_type", "tokens_evaluated", "tokens_predicted", "timings")
 """Left to itself, the last event repeats the whole prompt."""

@@ -5,12 +5,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
-from engine_adapter import faults
 from engine_adapter.contract import Abilities, Conversation, EngineError, Generation, Headers, Json, ModelCard, Stream
 from engine_adapter.generic import Generic, after, present
 from engine_adapter.ollama_wire import OllamaReader, native_messages, think_field
 from engine_adapter.salvage import salvaging
-from engine_adapter.transport import Transport
+from engine_adapter.wire import faults
+from engine_adapter.wire.transport import Transport
 
 _CONTROL_TOKEN = 3
 """A token type of GGUF."""

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from engine_adapter import faults
-from engine_adapter.codec import loads, loads_exactly
 from engine_adapter.contract import CallPiece, Conversation, End, EngineError, Json, Step
 from engine_adapter.generic import present
-from engine_adapter.readers import Reader, call_pieces, text_of
+from engine_adapter.wire import faults
+from engine_adapter.wire.json_bytes import loads, loads_exactly
+from engine_adapter.wire.readers import Reader, call_pieces, text_of
 
 _THINKING_SWITCHES = ("enable_thinking", "thinking")
 _LEVELS: dict[str, bool | str] = {"none": False, "minimal": "low", "low": "low", "medium": "medium"}

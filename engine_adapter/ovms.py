@@ -4,10 +4,10 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
-from engine_adapter import faults
 from engine_adapter.contract import Abilities, Generation, Headers, Json, ModelCard, Stream
 from engine_adapter.generic import Generic, after
-from engine_adapter.readers import CompletionReader
+from engine_adapter.wire import faults
+from engine_adapter.wire.readers import CompletionReader
 
 _LEADING_TAG = re.compile(r"<[^<>\s]{1,40}>|\[[^\[\]\s]{1,40}\]")
 

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import ClassVar
 
-from engine_adapter.codec import loads
 from engine_adapter.contract import Abilities, Conversation, Generation, Headers, Json, ModelCard
 from engine_adapter.folders import readable_folder
 from engine_adapter.generic import Generic, present
-from engine_adapter.transport import Transport
+from engine_adapter.wire.json_bytes import loads
+from engine_adapter.wire.transport import Transport
 
 _FROM_GENERATION_CONFIG = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 _DRAFT_MARGIN = 64

@@ -11,7 +11,6 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from time import monotonic
 
-from engine_adapter import faults
 from engine_adapter.bundled import Bundled
 from engine_adapter.contract import Engine, EngineError, Headers, Json, ModelCard
 from engine_adapter.generic import Generic, list_models
@@ -19,9 +18,11 @@ from engine_adapter.llamacpp import LlamaCpp
 from engine_adapter.ollama import Ollama
 from engine_adapter.ovms import Ovms
 from engine_adapter.sglang import Sglang
-from engine_adapter.timeouts import Timeouts
-from engine_adapter.transport import MAX_EVENT_BYTES, Transport, parse_object
-from engine_adapter.vllm import TensorRt, Vllm
+from engine_adapter.tensorrt import TensorRt
+from engine_adapter.vllm import Vllm
+from engine_adapter.wire import faults
+from engine_adapter.wire.timeouts import Timeouts
+from engine_adapter.wire.transport import MAX_EVENT_BYTES, Transport, parse_object
 
 __all__ = ["MAX_EVENT_BYTES", "Timeouts", "Upstream"]
 

@@ -6,7 +6,7 @@ from typing import ClassVar
 
 from engine_adapter.contract import Abilities, Conversation, EngineError, Generation, Headers, Json, ModelCard
 from engine_adapter.folders import readable_folder
-from engine_adapter.generic import Generic, without
+from engine_adapter.generic import Generic
 
 
 class Vllm(Generic):
@@ -64,12 +64,3 @@ class Vllm(Generic):
         # With no parser, only `none` is accepted. It still renders the tools, and leaves the output as it is.
         self._has_parser = False
         return body | {"tool_choice": "none"}
-
-
-class TensorRt(Generic):
-    """vLLM's names, but an unknown field is an error, and ids come only in place of text."""
-
-    name = "TensorRT-LLM"
-    abilities = Abilities(takes_ids=True, json_schema=True)
-    raw_fields = without(Generic.raw_fields, "return_token_ids")
-    raw_chat_fields = Vllm.raw_chat_fields

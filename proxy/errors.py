@@ -1,28 +1,12 @@
-"""The one error that reaches a client. Each dialect gives it its own shape."""
+"""The errors that the proxy itself raises. Each dialect gives them its own shape."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from engine_adapter.contract import CONTEXT_LENGTH_EXCEEDED, ApiError
 
-from engine_adapter.contract import EngineError
+__all__ = ["CONTEXT_LENGTH_EXCEEDED", "ApiError"]
 
 REQUIRED_CALL_MISSING = "required_tool_call_missing"
 INVALID_CALL = "invalid_tool_call"
 INVALID_OUTPUT = "invalid_structured_output"
-CONTEXT_LENGTH_EXCEEDED = "context_length_exceeded"
-
-
-class ApiError(Exception):
-    def __init__(
-        self,
-        status: int,
-        message: str,
-        *,
-        code: str | None = None,
-        param: str | None = None,
-        retry_after: str | None = None,
-    ) -> None:
-        super().__init__(message)
-        self.status, self.message, self.code, self.param, self.retry_after = status, message, code, param, retry_after
 
 
 class TurnFailure(ApiError):
@@ -36,14 +20,3 @@ def too_long(tokens: int | str, most: int) -> ApiError:
     # Agents recognise this wording, and shorten their history.
     message = f"prompt is too long: {tokens} tokens > {most} maximum"
     return ApiError(400, message, code=CONTEXT_LENGTH_EXCEEDED, param="messages")
-
-
-@contextmanager
-def engine_errors() -> Iterator[None]:
-    """Pass an engine's error on with its status, message and `Retry-After`."""
-    try:
-        yield
-    except EngineError as error:
-        raise ApiError(
-            error.status, error.message, code=error.code, param=error.param, retry_after=error.retry_after
-        ) from error

@@ -6,10 +6,11 @@ from dataclasses import replace
 
 from engine_adapter.contract import Engine, Headers, ModelCard
 from engine_adapter.upstream import Upstream
-from proxy.body import without_stalling
-from proxy.errors import ApiError, engine_errors
+from proxy.discovery import Discovery
+from proxy.errors import ApiError
 from proxy.job import Job
-from proxy.model import Model, discover
+from proxy.model import Model
+from proxy.offload import offloaded
 from proxy.prompting.files import ModelFiles, files_in, load_files
 from proxy.prompting.prompt import build_conversation, build_prompt, has_media
 from proxy.prompting.renderers import LocalRenderer
@@ -23,9 +24,6 @@ from proxy.turns.source import Source
 __all__ = ["Gateway", "Job"]
 
 log = logging.getLogger(__name__)
-
-_COST_OF_A_TOOL = 4096
-"""Checking a schema takes as long as parsing this many bytes of JSON."""
 
 
 class Gateway:
@@ -46,38 +44,33 @@ class Gateway:
 
     async def warm_up(self) -> None:
         """Discover the model now if there is only one. With more, that could load one that nobody wants."""
-        with engine_errors():
-            if len(await self._upstream.models(self._upstream.transport.own_headers)) == 1:
-                await self._model(None, {})
+        if len(await self._upstream.models(self._upstream.transport.own_headers)) == 1:
+            await self._model(None, {})
 
     async def describe(self, name: str | None, headers: Headers) -> str:
-        with engine_errors():
-            return (await self._model(name, headers)).summary()
+        return (await self._model(name, headers)).summary()
 
     async def prepare(self, request: Request, headers: Headers) -> Job:
-        size = len(request.tools) * _COST_OF_A_TOOL
-        policy = await without_stalling(size, lambda: Policy(request, self._settings))
-        with engine_errors():
-            model = await self._model(request.model, headers)
-            policy.check_against(model.format)
-            source: Source
-            if model.chat_cause or has_media(request, model):
-                source = ChatSource(model, request, policy, self._settings, headers)
-            else:
-                most = model.card.context_length and model.card.context_length - 1
-                prompt = await build_prompt(model, request, policy.shown_tools, self._settings, headers, most)
-                source = RawSource(model, request, policy, self._settings, headers, prompt)
-            await source.prepare()
+        policy = await offloaded(lambda: Policy(request, self._settings), tools=len(request.tools))
+        model = await self._model(request.model, headers)
+        policy.check_against(model.format)
+        source: Source
+        if model.chat_cause or has_media(request, model):
+            source = ChatSource(model, request, policy, self._settings, headers)
+        else:
+            most = model.card.context_length and model.card.context_length - 1
+            prompt = await build_prompt(model, request, policy.shown_tools, self._settings, headers, most)
+            source = RawSource(model, request, policy, self._settings, headers, prompt)
+        await source.prepare()
         return Job(source)
 
     async def count_tokens(self, request: Request, headers: Headers) -> int:
         policy = Policy(request, self._settings)
-        with engine_errors():
-            model = await self._model(request.model, headers)
-            if not model.chat_cause and not has_media(request, model) and model.engine.abilities.takes_ids:
-                return len((await build_prompt(model, request, policy.shown_tools, self._settings, headers)).tokens)
-            conversation, _ = await build_conversation(model, request, policy.shown_tools, self._settings, headers)
-            return await ChatSource.count(model, conversation, headers)
+        model = await self._model(request.model, headers)
+        if not model.chat_cause and not has_media(request, model) and model.engine.abilities.takes_ids:
+            return len((await build_prompt(model, request, policy.shown_tools, self._settings, headers)).tokens)
+        conversation, _ = await build_conversation(model, request, policy.shown_tools, self._settings, headers)
+        return await ChatSource.count(model, conversation, headers)
 
     async def close(self) -> None:
         """Stop any discovery that is under way."""
@@ -107,6 +100,6 @@ class Gateway:
                 if not (engine.abilities.renders or card.raw_obstacle):
                     raise
                 log.info("%s. Going on without it.", error.message.rstrip("."))
-        model = await discover(engine, card, files, self._template, self._settings, headers)
+        model = await Discovery(engine, card, files, self._template, self._settings, headers).run()
         log.log(logging.INFO if model.format_is_known else logging.WARNING, "%s", model.summary())
         return model

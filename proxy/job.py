@@ -2,7 +2,6 @@
 
 import asyncio
 
-from proxy.errors import engine_errors
 from proxy.reply import Emit, ReplyEvent, Report
 from proxy.turns.source import Source
 from proxy.turns.turn import Turn
@@ -24,11 +23,10 @@ class Job:
             await emit(index, events)
 
         # In a task of its own, a turn is resumed for each token without passing through the handler's frames.
-        with engine_errors():
-            try:
-                async with asyncio.TaskGroup() as group:
-                    for index, report in enumerate(self.reports):
-                        sink = emit_and_record if self._source.settings.capture else emit
-                        group.create_task(Turn(self._source, index, report, sink).run())
-            except ExceptionGroup as failures:
-                raise failures.exceptions[0] from None
+        try:
+            async with asyncio.TaskGroup() as group:
+                for index, report in enumerate(self.reports):
+                    sink = emit_and_record if self._source.settings.capture else emit
+                    group.create_task(Turn(self._source, index, report, sink).run())
+        except ExceptionGroup as failures:
+            raise failures.exceptions[0] from None

@@ -1,6 +1,7 @@
 """The whole proxy, for end-to-end tests: on the test's own event loop, or as a child process."""
 
 import asyncio
+import ctypes
 import json
 import os
 import signal
@@ -101,8 +102,10 @@ class Child(subprocess.Popen):
         return [int(pid) for task in tasks for pid in (task / "children").read_text().split()]
 
     def cpu_seconds(self):
-        user, system = Path(f"/proc/{self.pid}/stat").read_text().rpartition(")")[2].split()[11:13]
-        return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
+        """Of all its threads, to the nanosecond."""
+        clock = ctypes.c_int()
+        ctypes.CDLL(None).clock_getcpuclockid(self.pid, ctypes.byref(clock))
+        return time.clock_gettime(clock.value)
 
     def megabytes(self, field="VmRSS"):
         """VmHWM is the peak."""

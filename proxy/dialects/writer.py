@@ -1,13 +1,10 @@
 """What every dialect's writer does: turn reply events into bytes for a stream, or into one JSON object."""
 
-import json
 import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from itertools import groupby
 from typing import Any, NamedTuple, Protocol
-
-import orjson
 
 from engine_adapter.contract import Json
 from proxy.errors import ApiError, TurnFailure
@@ -70,24 +67,3 @@ def joined(events: list[ReplyEvent]) -> list[ReplyEvent]:
 
 def new_id(prefix: str) -> str:
     return prefix + secrets.token_hex(16)
-
-
-def dumps(value: object) -> bytes:
-    try:
-        return orjson.dumps(value)
-    except orjson.JSONEncodeError:
-        return orjson.dumps(_spelled_out(value))
-
-
-def verbatim(json_text: str) -> orjson.Fragment:
-    """JSON text to embed as it is, so that no number changes on the way."""
-    return orjson.Fragment(json_text.encode(errors="backslashreplace"))
-
-
-def _spelled_out(value: object) -> object:
-    """orjson refuses integers past 64 bits and lone surrogates. The standard encoder writes both."""
-    if isinstance(value, dict):
-        return {key: _spelled_out(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_spelled_out(item) for item in value]
-    return orjson.Fragment(json.dumps(value)) if isinstance(value, str | int) else value

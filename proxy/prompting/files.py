@@ -26,6 +26,10 @@ class ModelFiles:
     def template(self) -> str | None:
         return self.templates.get("tool_use") or self.templates.get("default")
 
+    @property
+    def added_tokens(self) -> list[str]:
+        return [token.content for token in self.tokenizer.get_added_tokens_decoder().values()]
+
 
 def files_in(folder: str, trust_remote_code: bool) -> ModelFiles:
     """One copy serves an engine's restarts and a model's adapters, until a file changes."""

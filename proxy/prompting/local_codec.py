@@ -17,8 +17,8 @@ from tokenizers import Tokenizer
 from engine_adapter.contract import Headers
 from parsers import Vocabulary
 from parsers.markers import Markers
-from proxy.body import without_stalling
 from proxy.errors import too_long
+from proxy.offload import offloaded
 from proxy.prompting.codec import Codec, Tokens, Visit
 from proxy.prompting.detokenizers import Detokenizer, LocalDetokenizer, Spellings
 from proxy.prompting.shield import SEAL, Shield, shield_against
@@ -29,8 +29,6 @@ _SEAM = re.compile(r"\n[^\W\d]|[a-z] [a-z]|[a-z][,\"]")
 _LEAD = "0"
 _GOES_ON = SEAL + _LEAD
 """Starts each later slice of a long piece, so that the tokenizer does not take it for the start of a text."""
-_COST_OF_A_CHARACTER = 16
-"""Tokenising a character takes as long as parsing this many bytes of JSON."""
 
 
 class LocalCodec(Codec):
@@ -61,13 +59,12 @@ class LocalCodec(Codec):
         return self._shield
 
     async def encode(self, text: str, headers: Headers, continues: bool = False, most: int | None = None) -> list[int]:
-        return await without_stalling(len(text) * _COST_OF_A_CHARACTER, lambda: self._encode(text, continues, most))
+        return await offloaded(lambda: self._encode(text, continues, most), tokenised=len(text))
 
     async def decode(self, tokens: Tokens, headers: Headers) -> str:
         assert not isinstance(tokens, str)
-        size = len(tokens) * _COST_OF_A_CHARACTER
         # The batch call releases the interpreter's lock.
-        return str((await without_stalling(size, lambda: self._tokenizer.decode_batch([tokens], False)))[0])
+        return str((await offloaded(lambda: self._tokenizer.decode_batch([tokens], False), tokenised=len(tokens)))[0])
 
     def detokenizer(self) -> Detokenizer:
         return LocalDetokenizer(self._spellings)

@@ -4,12 +4,12 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from engine_adapter.contract import Conversation, EngineError, Headers, Json
+from engine_adapter.contract import Conversation, Headers, Json
 from parsers.lexicon import lexicon
 from parsers.writing.layout import answer_span, reasoning_span
-from proxy.body import without_stalling
 from proxy.errors import CONTEXT_LENGTH_EXCEEDED, ApiError, too_long
 from proxy.model import Model
+from proxy.offload import offloaded
 from proxy.prompting.codec import Codec, Tokens
 from proxy.prompting.history import chat_messages
 from proxy.prompting.shield import SEAL, Shield, shield_json
@@ -26,7 +26,6 @@ _RESERVED = {
     "documents",
 }
 _ENDING_TOKENS = 48
-_COST_OF_A_MESSAGE = 1024
 
 
 @dataclass(frozen=True)
@@ -71,9 +70,12 @@ async def build_conversation(
             continue_final=request.prefill,
         )
 
-    size = sum(len(message.content) + _COST_OF_A_MESSAGE for message in request.messages) + len(tools) * 4096
-    shield = await (codec or Codec()).shield_for(lambda shield: without_stalling(size, lambda: shaped(shield)), headers)
-    return await without_stalling(size, lambda: shaped(shield)), shield
+    async def shape(shield: Shield) -> Conversation:
+        size = sum(len(message.content) for message in request.messages)
+        return await offloaded(lambda: shaped(shield), size=size, messages=len(request.messages), tools=len(tools))
+
+    shield = await (codec or Codec()).shield_for(shape, headers)
+    return await shape(shield), shield
 
 
 async def build_prompt(
@@ -82,7 +84,7 @@ async def build_prompt(
     """A prompt of more than `most` tokens is refused."""
     try:
         prompt = await _build(model, request, tools, settings, headers, most)
-    except (ApiError, EngineError) as error:
+    except ApiError as error:
         refused = error.status in (400, 500) and error.code != CONTEXT_LENGTH_EXCEEDED
         if not (refused and tools and model.habits.shows_tools and model.format.calls):
             raise
@@ -90,7 +92,7 @@ async def build_prompt(
         try:
             plainer = replace(model, habits=replace(model.habits, shows_tools=False))
             prompt = await _build(plainer, request, tools, settings, headers, most)
-        except (ApiError, EngineError):
+        except ApiError:
             raise error from None
     if most is not None and not isinstance(prompt.tokens, str) and len(prompt.tokens) > most:
         raise too_long(len(prompt.tokens), most)

@@ -9,13 +9,11 @@ from typing import Any
 from engine_adapter.contract import Conversation, Engine, EngineError, Headers, ModelCard
 from parsers.detection.probes import PROBES, TOOLS, Rendered, Style, probe_template
 from parsers.detection.template import TemplateRefusal, render_template
-from proxy.body import without_stalling
 from proxy.errors import ApiError
+from proxy.offload import offloaded
 from proxy.prompting.codec import Tokens
 
 _NOT_THE_TEMPLATES_DOING = (401, 403, 408, 429, 502, 503, 504)
-_COST_OF_A_MESSAGE = 2048
-"""Rendering a message takes as long as parsing this many bytes of JSON."""
 
 
 @dataclass(frozen=True)
@@ -52,8 +50,7 @@ class LocalRenderer:
             return render_template(template, messages, conversation.tools, variables)
 
         try:
-            size = (len(conversation.messages) + len(conversation.tools)) * _COST_OF_A_MESSAGE
-            return await without_stalling(size, render)
+            return await offloaded(render, messages=len(conversation.messages), tools=len(conversation.tools))
         except TemplateRefusal as refusal:
             raise ApiError(
                 400, f"The model's chat template refused this request: {refusal}", param="messages"

@@ -10,7 +10,7 @@ from functools import lru_cache
 
 from engine_adapter.contract import Engine, Headers, ModelCard
 from parsers import Vocabulary
-from proxy.body import without_stalling
+from proxy.offload import offloaded
 from proxy.prompting.codec import Codec, Tokens, Visit
 from proxy.prompting.shield import SEAL, Shield, shield_against, unshielded
 
@@ -56,7 +56,7 @@ class ServerCodec(Codec):
             return text
 
         await visit(note)
-        shapes = await without_stalling(sum(map(len, texts)), lambda: _shapes_in("\n".join(texts)))
+        shapes = await offloaded(lambda: _shapes_in("\n".join(texts)), size=sum(map(len, texts)))
         unknown = shapes - self._control - self._ordinary
         asked = set(sorted(unknown, key=lambda shape: ("|" not in shape, shape))[:_MOST_QUESTIONS])
         if asked:
@@ -66,7 +66,7 @@ class ServerCodec(Codec):
             ) | asked - self._control
         # What there was no time to ask about is shielded as well.
         tokens = frozenset(self._control | unknown - asked)
-        return await without_stalling(len(tokens) * 1024, lambda: _shield(tokens)) if tokens else unshielded
+        return await offloaded(lambda: _shield(tokens), messages=len(tokens)) if tokens else unshielded
 
     async def encode(self, text: str, headers: Headers, continues: bool = False, most: int | None = None) -> list[int]:
         pieces, ids = text.split(SEAL), []

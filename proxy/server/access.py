@@ -5,8 +5,8 @@ from hashlib import sha256
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from proxy import keys
 from proxy.errors import ApiError
+from proxy.server import slots
 from proxy.settings import Settings
 
 _CREDENTIALS = ("authorization", "x-api-key")
@@ -53,7 +53,7 @@ class Keys:
         if key := headers.get("x-api-key"):
             # Anthropic's clients send only this header, and the routes that we call read only the other.
             headers.setdefault("authorization", f"Bearer {key}")
-        request[keys.UPSTREAM_HEADERS] = headers
+        request[slots.UPSTREAM_HEADERS] = headers
         return await handler(request)
 
 

@@ -8,9 +8,9 @@ from uuid import uuid4
 from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
 
-from proxy import keys
-from proxy.errors import ApiError, engine_errors
-from proxy.exchange import error_response
+from proxy.errors import ApiError
+from proxy.server import slots
+from proxy.server.exchange import error_response
 from proxy.server.metrics import Metrics
 from proxy.server.outcome import Outcome
 
@@ -25,17 +25,17 @@ _HEADERS_SENT = web.RequestKey("headers_sent", bool)
 def accounting(metrics: Metrics) -> Middleware:
     def settle(request: web.Request, outcome: Outcome) -> None:
         metrics.record(outcome)
-        fields = {"id": request[keys.REQUEST_ID], "method": request.method, **outcome.log_fields()}
+        fields = {"id": request[slots.REQUEST_ID], "method": request.method, **outcome.log_fields()}
         log.info("request", extra={"fields": fields})
         # Both hold the prompt, and the request may live on: on an idle connection, or in a cycle with a traceback.
-        request.pop(keys.JOB, None)
-        request.pop(keys.ERROR, None)
+        request.pop(slots.JOB, None)
+        request.pop(slots.ERROR, None)
 
     @web.middleware
     async def account(request: web.Request, handler: Handler) -> web.StreamResponse:
         arrival, status = time.monotonic(), CLIENT_LEFT
         given = request.headers.get("X-Request-Id", "")
-        request[keys.REQUEST_ID] = given if _CALLERS_ID.fullmatch(given) else f"req_{uuid4().hex}"
+        request[slots.REQUEST_ID] = given if _CALLERS_ID.fullmatch(given) else f"req_{uuid4().hex}"
         try:
             response = await handler(request)
             status = response.status
@@ -48,7 +48,7 @@ def accounting(metrics: Metrics) -> Middleware:
 
 async def label(request: web.Request, response: web.StreamResponse) -> None:
     request[_HEADERS_SENT] = True
-    if request_id := request.get(keys.REQUEST_ID):
+    if request_id := request.get(slots.REQUEST_ID):
         response.headers["X-Request-Id"] = response.headers["Request-Id"] = request_id  # OpenAI's name, and Anthropic's
     if response.status == 401:
         response.headers.setdefault("WWW-Authenticate", "Bearer")
@@ -57,15 +57,14 @@ async def label(request: web.Request, response: web.StreamResponse) -> None:
 @web.middleware
 async def shape_errors(request: web.Request, handler: Handler) -> web.StreamResponse:
     try:
-        with engine_errors():
-            return await handler(request)
+        return await handler(request)
     except Exception as caught:
         if isinstance(caught, ConnectionError) and (request.transport is None or request.transport.is_closing()):
             return web.Response(status=CLIENT_LEFT)
-        request[keys.ERROR] = _as_api_error(request, caught)
+        request[slots.ERROR] = _as_api_error(request, caught)
         if request.get(_HEADERS_SENT) and request.transport:
             request.transport.abort()  # a broken reply must not look whole
-        return error_response(request, request[keys.ERROR])
+        return error_response(request, request[slots.ERROR])
 
 
 def _as_api_error(request: web.Request, error: Exception) -> ApiError:
@@ -79,6 +78,6 @@ def _as_api_error(request: web.Request, error: Exception) -> ApiError:
             return ApiError(error.status, f"{error.reason}: {request.method} {request.rel_url.raw_path}")
         case web.RequestPayloadError():
             return ApiError(400, "The request body is cut off, or does not match its Content-Encoding.")
-    request_id = request.get(keys.REQUEST_ID)
+    request_id = request.get(slots.REQUEST_ID)
     log.error("unexpected error", exc_info=error, extra={"fields": {"id": request_id}})
     return ApiError(500, f"Internal error. The server's log has more, under {request_id}.", code="internal_error")

@@ -6,9 +6,8 @@ from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
 
 from engine_adapter.upstream import Upstream
-from proxy import exchange, keys, passthrough
 from proxy.gateway import Gateway
-from proxy.server import accounting
+from proxy.server import accounting, exchange, passthrough, slots
 from proxy.server.access import Keys, Origins
 from proxy.server.capture_folder import CaptureFolder
 from proxy.server.metrics import Metrics
@@ -56,17 +55,17 @@ class Service:
         """A protected server stays protected on a route that we answer without it."""
 
         async def authorized(request: web.Request) -> web.StreamResponse:
-            await self._upstream.authorize(request[keys.UPSTREAM_HEADERS])
+            await self._upstream.authorize(request[slots.UPSTREAM_HEADERS])
             return await handler(request)
 
         return authorized
 
     async def _models(self, request: web.Request) -> web.Response:
-        models = await self._upstream.models(request[keys.UPSTREAM_HEADERS])
+        models = await self._upstream.models(request[slots.UPSTREAM_HEADERS])
         return web.json_response({"object": "list", "data": models})
 
     async def _model(self, request: web.Request) -> web.Response:
-        for model in await self._upstream.models(request[keys.UPSTREAM_HEADERS]):
+        for model in await self._upstream.models(request[slots.UPSTREAM_HEADERS]):
             if model["id"] == request.match_info["id"]:
                 return web.json_response(model)
         raise web.HTTPNotFound

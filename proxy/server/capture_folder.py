@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from proxy import keys
 from proxy.capture import Capture
 from proxy.errors import ApiError
+from proxy.server import slots
 
 if TYPE_CHECKING:
     from proxy.gateway import Job
@@ -44,12 +44,12 @@ class CaptureFolder:
         try:
             return await handler(request)
         except ApiError as error:
-            request[keys.ERROR] = error
+            request[slots.ERROR] = error
             raise
         finally:
-            if job := request.get(keys.JOB):
+            if job := request.get(slots.JOB):
                 # The request keeps its place until this is done, which is what bounds the backlog.
-                details = request[keys.REQUEST_ID], request.path, job, request.get(keys.ERROR)
+                details = request[slots.REQUEST_ID], request.path, job, request.get(slots.ERROR)
                 await asyncio.shield(asyncio.wrap_future(self._writer.submit(self._save, *details)))
 
     def _save(self, request_id: str, route: str, job: "Job", error: ApiError | None) -> None:

@@ -56,7 +56,7 @@ class Metrics:
                 counter.labels(label).inc(count)
         if isinstance(outcome.error, TurnFailure):
             self._failures.labels(outcome.error.code).inc()
-        elif outcome.error and isinstance(outcome.error.__cause__, EngineError):
+        elif isinstance(outcome.error, EngineError):
             self._upstream_errors.labels(outcome.error.status).inc()
 
     def render(self) -> bytes:

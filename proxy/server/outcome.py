@@ -7,8 +7,8 @@ from typing import Any, Self
 
 from aiohttp import web
 
-from proxy import keys
 from proxy.errors import ApiError
+from proxy.server import slots
 
 
 @dataclass(slots=True)
@@ -30,10 +30,10 @@ class Outcome:
 
     @classmethod
     def of(cls, request: web.Request, status: int, arrival: float) -> Self:
-        resource, error = request.match_info.route.resource, request.get(keys.ERROR)
+        resource, error = request.match_info.route.resource, request.get(slots.ERROR)
         route = resource.canonical if resource else "other"
         outcome = cls(route, error.status if error else status, time.monotonic() - arrival, error)
-        if (job := request.get(keys.JOB)) is None:
+        if (job := request.get(slots.JOB)) is None:
             return outcome
         outcome.model, outcome.format = job.model, job.format.name
         if not error and all(report.finish for report in job.reports):

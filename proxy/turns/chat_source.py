@@ -4,7 +4,7 @@ import asyncio
 from contextlib import aclosing, suppress
 from dataclasses import replace
 
-from engine_adapter.contract import Conversation, End, EngineError, Generation, Headers, Json, Sampling
+from engine_adapter.contract import Conversation, End, Generation, Headers, Json, Sampling
 from parsers.detection.probes import PROBES
 from parsers.writing.schemas import expressible
 from proxy.errors import ApiError
@@ -27,7 +27,7 @@ class ChatSource(Source):
             raise ApiError(400, f"{model.engine.name} cannot continue an assistant's message.", param="messages")
 
     async def late_count(self) -> int:
-        with suppress(EngineError, ApiError):
+        with suppress(ApiError):
             return await self.count(self.model, self._conversation, self.headers)
         return 0
 

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from engine_adapter.faults import from_response
+from engine_adapter.wire.faults import from_response
 
 
 @pytest.mark.parametrize(

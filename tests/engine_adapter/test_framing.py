@@ -6,7 +6,7 @@ import random
 import pytest
 
 from engine_adapter.contract import EngineError
-from engine_adapter.framing import Framer
+from engine_adapter.wire.framing import Framer
 
 LIMIT = 4096
 

@@ -8,7 +8,7 @@ import aiohttp
 import pytest
 import uvloop
 
-from engine_adapter.shortcut import Shortcut
+from engine_adapter.wire.shortcut import Shortcut
 
 HEAD = b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n"
 END = b"0\r\n\r\n"

@@ -5,7 +5,7 @@ from typing import Literal
 from pydantic import Field
 
 from engine_adapter.contract import Json
-from proxy.dialects.history import JsonText, Parts, Piece, content_of
+from proxy.dialects.parts import JsonText, Parts, Piece, content_of
 from proxy.dialects.toolbox import custom_arguments
 from proxy.dialects.wire import Name, Wire, each, kind_of, missing, read_kind, unsupported
 from proxy.request import Message, ToolCall

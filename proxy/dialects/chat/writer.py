@@ -9,8 +9,9 @@ import time
 from engine_adapter.contract import Json, Logprob
 from proxy.dialects.errors import openai_error
 from proxy.dialects.toolbox import Toolbox, custom_input
-from proxy.dialects.writer import Served, Writer, dumps, new_id
+from proxy.dialects.writer import Served, Writer, new_id
 from proxy.errors import ApiError
+from proxy.json_text import dumps
 from proxy.reply import Arguments, CallBegan, CallEnded, Content, Finished, Logprobs, Reasoning, ReplyEvent, Usage
 from proxy.request import Request, ToolCall
 

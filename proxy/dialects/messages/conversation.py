@@ -6,7 +6,7 @@ from typing import Literal
 from pydantic import Field
 
 from engine_adapter.contract import Json
-from proxy.dialects.history import AssistantTurn, JsonText, Parts, Piece, content_of, file_part, image_part
+from proxy.dialects.parts import AssistantTurn, JsonText, Parts, Piece, content_of, file_part, image_part
 from proxy.dialects.wire import Name, Wire, each, kind_of, read_kind
 from proxy.request import Message, ToolCall
 

@@ -16,9 +16,9 @@ from proxy.dialects.fields import (
     TokenCount,
     refuse,
 )
-from proxy.dialects.history import Parts
 from proxy.dialects.messages.conversation import read_message, read_system
 from proxy.dialects.messages.writer import MessagesWriter
+from proxy.dialects.parts import Parts
 from proxy.dialects.wire import Name, Wire, each, invalid, kind_of, missing, quoted, unsupported
 from proxy.dialects.writer import Translation
 from proxy.errors import ApiError

@@ -12,10 +12,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from engine_adapter.contract import Json
-from proxy.body import loads, without_stalling
 from proxy.dialects.wire import quoted
-from proxy.dialects.writer import dumps
 from proxy.errors import ApiError
+from proxy.json_text import dumps, loads
+from proxy.offload import offloaded
 from proxy.store import Store
 
 log = logging.getLogger(__name__)
@@ -77,7 +77,7 @@ class Archive:
         if self.bytes_read > self._max_bytes:
             message = f"The stored history is larger than {self._max_bytes} bytes (--max-body-bytes)."
             raise ApiError(413, message, code="request_too_large")
-        return await without_stalling(size, lambda: [_data(record) if record else None for record in records])
+        return await offloaded(lambda: [_data(record) if record else None for record in records], size=size)
 
     def _key(self, kind: str, name: str) -> str:
         return f"tokensieve:{self._owner}:{kind}:{name}"

@@ -6,7 +6,7 @@ from typing import Literal
 from pydantic import Field
 
 from engine_adapter.contract import Json
-from proxy.dialects.history import AssistantTurn, JsonText, Parts, Piece, content_of, file_part, image_part
+from proxy.dialects.parts import AssistantTurn, JsonText, Parts, Piece, content_of, file_part, image_part
 from proxy.dialects.responses import envelope
 from proxy.dialects.responses.tools import TOOL_ITEMS
 from proxy.dialects.toolbox import Toolbox, custom_arguments

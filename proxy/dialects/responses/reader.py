@@ -6,7 +6,6 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field
 
 from engine_adapter.contract import Json
-from proxy.body import without_stalling
 from proxy.dialects.fields import (
     CHAT_FIELDS,
     CommonFields,
@@ -23,6 +22,7 @@ from proxy.dialects.responses.tools import OFFERED, read_tool_choice, read_tools
 from proxy.dialects.responses.writer import ResponsesWriter
 from proxy.dialects.wire import Name, Wire, each, missing, unsupported
 from proxy.dialects.writer import Translation
+from proxy.offload import offloaded
 from proxy.request import Message, Request
 
 _HOSTED = "it needs a service that only OpenAI runs"
@@ -77,7 +77,7 @@ async def read(data: Json, size: int, archive: Archive) -> Translation:
     earlier = await archive.conversation(body.previous_response_id) if body.previous_response_id else []
     stored = await archive.items(_references(body.input))
     items = [stored.get(position, item) for position, item in enumerate(body.input)]
-    return await without_stalling(size + archive.bytes_read, partial(_translate, data, body, earlier, items, archive))
+    return await offloaded(partial(_translate, data, body, earlier, items, archive), size=size + archive.bytes_read)
 
 
 def _references(items: list[Json]) -> dict[int, str]:

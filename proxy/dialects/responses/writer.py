@@ -18,8 +18,9 @@ from proxy.dialects.responses.output import (
     ReasoningItem,
 )
 from proxy.dialects.toolbox import Toolbox
-from proxy.dialects.writer import Served, Writer, dumps, new_id
+from proxy.dialects.writer import Served, Writer, new_id
 from proxy.errors import CONTEXT_LENGTH_EXCEEDED, ApiError, TurnFailure
+from proxy.json_text import dumps
 from proxy.reply import Arguments, CallBegan, CallEnded, Content, Finished, Reasoning, ReplyEvent, Usage
 
 Save = Callable[[Json], Awaitable[bool]]

@@ -7,8 +7,8 @@ import pytest
 
 from engine_adapter.local.metrics import Metrics as EngineMetrics
 from proxy.cli.flags import Setting, flag_name
-from proxy.event_stream import EventStream
 from proxy.gateway import Gateway
+from proxy.server.event_stream import EventStream
 from proxy.server.logs import JsonFormatter, PlainFormatter
 from proxy.server.metrics import Metrics
 from proxy.settings import Limits, Settings

@@ -4,10 +4,9 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from engine_adapter.codec import dumps, loads
-from engine_adapter.contract import EngineError
+from engine_adapter.contract import CONTEXT_LENGTH_EXCEEDED, EngineError
+from engine_adapter.wire.json_bytes import dumps, loads
 
-OVERFLOW = "context_length_exceeded"
 BROKEN = "upstream_error"
 TIMED_OUT = "upstream_timeout"
 UNREACHABLE = "upstream_unreachable"
@@ -53,8 +52,8 @@ def from_json(value: Any, status: int = 200) -> EngineError:
     code, param = fields.get("code"), fields.get("param")
     if status < 400:
         status = code if isinstance(code, int) and 400 <= code < 600 else 502
-    if status not in (401, 403, 429) and (code == OVERFLOW or _OVERFLOW_WORDS.search(message[:500])):
-        return EngineError(400, message, code=OVERFLOW, param="messages")
+    if status not in (401, 403, 429) and (code == CONTEXT_LENGTH_EXCEEDED or _OVERFLOW_WORDS.search(message[:500])):
+        return EngineError(400, message, code=CONTEXT_LENGTH_EXCEEDED, param="messages")
     return EngineError(
         status, message, code=code if isinstance(code, str) else None, param=param if isinstance(param, str) else None
     )

@@ -1,9 +1,7 @@
-import threading
-
 import pytest
 
-from proxy.body import parse, without_stalling
 from proxy.errors import ApiError
+from proxy.server.body import parse
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -41,8 +39,3 @@ def test_a_bad_body_is_refused_with_its_cause(raw, cause):
 
 def test_nesting_up_to_the_limit_is_read():
     assert parse(b'{"a": [[1]]}', 3) == {"a": [[1]]}
-
-
-async def test_only_large_bodies_leave_the_event_loop():
-    assert await without_stalling(1000, threading.get_ident) == threading.get_ident()
-    assert await without_stalling(1_000_000, threading.get_ident) != threading.get_ident()

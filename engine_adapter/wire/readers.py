@@ -9,9 +9,9 @@ from typing import Any, Literal
 
 import orjson
 
-from engine_adapter import faults
-from engine_adapter.codec import dumps, loads, loads_exactly
 from engine_adapter.contract import CallPiece, End, Json, Logprob, Step
+from engine_adapter.wire import faults
+from engine_adapter.wire.json_bytes import dumps, loads, loads_exactly
 
 Reason = Literal["stop", "length"]
 

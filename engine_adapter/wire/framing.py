@@ -3,8 +3,8 @@
 The events never depend on where the bytes were cut, and no byte is scanned again when more arrive.
 """
 
-from engine_adapter.codec import dumps
-from engine_adapter.faults import broken
+from engine_adapter.wire.faults import broken
+from engine_adapter.wire.json_bytes import dumps
 
 _BYTE_ORDER_MARK = b"\xef\xbb\xbf"
 

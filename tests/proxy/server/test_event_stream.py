@@ -7,8 +7,8 @@ from aiohttp import web
 from aiohttp.test_utils import TestClient, TestServer
 
 from proxy.dialects.messages.writer import MessagesWriter
-from proxy.event_stream import EventStream
 from proxy.reply import Content, Finished, Usage
+from proxy.server.event_stream import EventStream
 from tests.replies import MESSAGES, read_stream
 
 SERVED = SimpleNamespace(model="model", prompt_tokens=1)

@@ -10,14 +10,16 @@ from collections.abc import Callable
 from aiohttp import web
 
 from engine_adapter.contract import Json
-from proxy import body, keys
 from proxy.dialects import chat, messages, responses
 from proxy.dialects.errors import anthropic_error, openai_error
-from proxy.dialects.writer import Translation, Writer, dumps, joined
+from proxy.dialects.writer import Translation, Writer, joined
 from proxy.errors import ApiError, TurnFailure
-from proxy.event_stream import EventStream
 from proxy.gateway import Gateway, Job
+from proxy.json_text import dumps
+from proxy.offload import offloaded
 from proxy.reply import ReplyEvent
+from proxy.server import body, slots
+from proxy.server.event_stream import EventStream
 from proxy.server.traffic import cutoff
 from proxy.settings import Settings
 from proxy.store import Store
@@ -60,12 +62,12 @@ class _Api:
 
     async def count_tokens(self, http_request: web.Request) -> web.Response:
         request, _ = await self._translate(http_request, messages.read_for_counting)
-        count = await self._gateway.count_tokens(request, http_request[keys.UPSTREAM_HEADERS])
+        count = await self._gateway.count_tokens(request, http_request[slots.UPSTREAM_HEADERS])
         return _json_response({"input_tokens": count})
 
     async def create_response(self, http_request: web.Request) -> web.StreamResponse:
         raw = await http_request.read()
-        data = await body.without_stalling(len(raw), lambda: body.parse(raw, self._settings.max_depth))
+        data = await offloaded(lambda: body.parse(raw, self._settings.max_depth), size=len(raw))
         translation = await responses.read(data, len(raw), self._archive(http_request))
         try:
             return await self._answer(http_request, translation)
@@ -88,11 +90,11 @@ class _Api:
 
     async def _translate(self, http_request: web.Request, read: Callable[[Json], Translation]) -> Translation:
         raw = await http_request.read()
-        return await body.without_stalling(len(raw), lambda: read(body.parse(raw, self._settings.max_depth)))
+        return await offloaded(lambda: read(body.parse(raw, self._settings.max_depth)), size=len(raw))
 
     async def _answer(self, http_request: web.Request, translation: Translation) -> web.StreamResponse:
         request, make_writer = translation
-        job = http_request[keys.JOB] = await self._gateway.prepare(request, http_request[keys.UPSTREAM_HEADERS])
+        job = http_request[slots.JOB] = await self._gateway.prepare(request, http_request[slots.UPSTREAM_HEADERS])
         if request.stream:
             return await _stream(http_request, job, make_writer(job), self._settings.keep_alive)
         return await _collect(http_request, job, make_writer(job), request.n)
@@ -107,7 +109,7 @@ async def _collect(http_request: web.Request, job: Job, writer: Writer, n: int) 
     try:
         await job.run(emit)
     except TurnFailure as failure:
-        http_request[keys.ERROR] = failure
+        http_request[slots.ERROR] = failure
         return _json_response(await writer.failed([joined(events) for events in choices], failure))
     return _json_response(await writer.whole([joined(events) for events in choices]))
 
@@ -122,7 +124,7 @@ async def _stream(http_request: web.Request, job: Job, writer: Writer, keep_aliv
     except Exception as raised:
         if not stream.is_open or isinstance(raised, ConnectionError):
             raise
-        error = http_request[keys.ERROR] = raised if isinstance(raised, ApiError) else _internal(raised)
+        error = http_request[slots.ERROR] = raised if isinstance(raised, ApiError) else _internal(raised)
     finally:
         timer.cancel()
     await stream.close(await writer.end(error))

@@ -4,28 +4,15 @@ It is not too deep, its numbers are finite and exact, and its strings encode as 
 at: people leave it out, and `curl -d` calls JSON a form.
 """
 
-import asyncio
-import json
 import math
 import re
-from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 from engine_adapter.contract import Json
 from proxy.errors import ApiError
+from proxy.json_text import loads
 
-T = TypeVar("T")
-
-_LARGE_BYTES = 128 * 1024
 _SURROGATE = re.compile("[\ud800-\udfff]")
-
-
-def loads(raw: bytes) -> Any:
-    """The standard parser, unlike orjson, takes a byte-order mark and lone surrogates, and keeps long integers exact.
-
-    The hook changes nothing, but it is Python: after each object, a thread can hand the interpreter back.
-    """
-    return json.loads(raw, object_hook=lambda fields: fields)
 
 
 def parse(raw: bytes, max_depth: int) -> Json:
@@ -39,11 +26,6 @@ def parse(raw: bytes, max_depth: int) -> Json:
         raise ApiError(400, "The request body must be a JSON object.", code="invalid_json")
     body: Json = _sound(data, 1, max_depth)
     return body
-
-
-async def without_stalling(size: int, work: Callable[[], T]) -> T:
-    """Work on a large body goes to a thread, so that other streams keep moving."""
-    return await asyncio.to_thread(work) if size > _LARGE_BYTES else work()
 
 
 def _sound(value: Any, depth: int, max_depth: int) -> Any:

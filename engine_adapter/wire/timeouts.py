@@ -6,7 +6,7 @@ from time import monotonic
 
 import aiohttp
 
-from engine_adapter.shortcut import Shortcut
+from engine_adapter.wire.shortcut import Shortcut
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,9 +8,9 @@ from time import monotonic
 from aiohttp import ClientResponse, web
 from multidict import CIMultiDict
 
-from engine_adapter.timeouts import Timeouts, Watchdog
 from engine_adapter.upstream import Upstream
-from proxy import keys
+from engine_adapter.wire.timeouts import Timeouts, Watchdog
+from proxy.server import slots
 
 _OPEN_ROUTES = (
     "/v1/completions",
@@ -30,7 +30,7 @@ _NOT_RELAYED = ("connection", "keep-alive", "proxy-", "trailer", "transfer-encod
 
 def routes(upstream: Upstream, extra_paths: Iterable[str]) -> list[web.RouteDef]:
     async def relay(request: web.Request) -> web.StreamResponse:
-        headers = {**request[keys.UPSTREAM_HEADERS]}
+        headers = {**request[slots.UPSTREAM_HEADERS]}
         path = request.rel_url.raw_path_qs
         if request.path in _OPEN_ROUTES and path.startswith("/v1/"):
             path = (await upstream.engine(headers)).prefix + path.removeprefix("/v1")

@@ -16,13 +16,13 @@ import aiohttp
 from multidict import CIMultiDict
 from yarl import URL
 
-from engine_adapter import faults
-from engine_adapter.codec import dumps, loads
 from engine_adapter.contract import End, EngineError, Headers, Json, Step, Stream
-from engine_adapter.framing import Framer
-from engine_adapter.readers import Reader
-from engine_adapter.shortcut import Shortcut
-from engine_adapter.timeouts import Timeouts, Watchdog
+from engine_adapter.wire import faults
+from engine_adapter.wire.framing import Framer
+from engine_adapter.wire.json_bytes import dumps, loads
+from engine_adapter.wire.readers import Reader
+from engine_adapter.wire.shortcut import Shortcut
+from engine_adapter.wire.timeouts import Timeouts, Watchdog
 
 MAX_EVENT_BYTES = 16 * 2**20
 """vLLM's first event repeats the prompt's ids: 7 MB for a million tokens."""

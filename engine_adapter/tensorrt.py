@@ -1,0 +1,12 @@
+"""TensorRT-LLM: vLLM's names, but an unknown field is an error, and ids come only in place of text."""
+
+from engine_adapter.contract import Abilities
+from engine_adapter.generic import Generic, without
+from engine_adapter.vllm import Vllm
+
+
+class TensorRt(Generic):
+    name = "TensorRT-LLM"
+    abilities = Abilities(takes_ids=True, json_schema=True)
+    raw_fields = without(Generic.raw_fields, "return_token_ids")
+    raw_chat_fields = Vllm.raw_chat_fields

@@ -1,0 +1,40 @@
+"""The token limit to send with a prompt of ids. Left out, it would be 16; past the context, it is refused."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from engine_adapter.contract import CONTEXT_LENGTH_EXCEEDED, EngineError, Json
+
+_GUESSED_ROOM = 32768
+"""For when neither the client nor the server names a limit."""
+_LEAST_GUESS = 128
+_STATED_CONTEXT = re.compile(r"(?:context length (?:is |of |\()|max_model_len\D{0,20})(\d+)")
+
+
+@dataclass(frozen=True, slots=True)
+class TokenLimit:
+    prompt_tokens: int
+    wanted: int | None
+    usable: Callable[[int], int]
+    """How much of the context's free room the server lets a request ask for."""
+
+    def within(self, context_length: int | None) -> int:
+        if context_length is None:
+            return self.wanted or _GUESSED_ROOM
+        if (room := context_length - self.prompt_tokens) < 1:
+            message = (
+                f"The prompt has {self.prompt_tokens} tokens, "
+                f"and the model's maximum context length is {context_length}."
+            )
+            raise EngineError(400, message, code=CONTEXT_LENGTH_EXCEEDED, param="messages")
+        return min(self.wanted or room, self.usable(room))
+
+    def amend(self, body: Json, error: EngineError) -> Json | None:
+        """For a server whose context is not what we thought."""
+        if error.code != CONTEXT_LENGTH_EXCEEDED:
+            return None
+        if stated := _STATED_CONTEXT.search(error.message):
+            return body | {"max_tokens": self.within(int(stated[1]))}
+        smaller = min(body["max_tokens"], _GUESSED_ROOM) // 2
+        return body | {"max_tokens": smaller} if smaller >= _LEAST_GUESS else None

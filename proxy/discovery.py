@@ -1,0 +1,113 @@
+"""Finding out what a served model is: its renderer, its format, its tokenizer, and the mode that reaches it."""
+
+import asyncio
+from dataclasses import dataclass, replace
+
+from engine_adapter.contract import Engine, Headers, ModelCard
+from parsers import FORMATS, Format, find_format
+from parsers.detection.choice import fitted, format_of
+from parsers.detection.probes import THOUGHT, Rendered
+from parsers.lexicon import lexicon
+from parsers.writing.layout import reasoning_span
+from proxy.errors import ApiError
+from proxy.model import Model
+from proxy.prompting.codec import Codec
+from proxy.prompting.files import ModelFiles
+from proxy.prompting.habits import TOOLLESS, Habits, habits_of
+from proxy.prompting.renderers import LocalRenderer, Renderer, ServerRenderer
+from proxy.prompting.server_codec import ServerCodec
+from proxy.settings import Settings
+
+
+@dataclass(frozen=True)
+class Discovery:
+    engine: Engine
+    card: ModelCard
+    files: ModelFiles | None
+    own_template: str | None
+    """The operator's, which comes before the server's."""
+    settings: Settings
+    headers: Headers
+
+    async def run(self) -> Model:
+        has_chat_route = self.engine.abilities.chat
+        renderer = await self._renderer()
+        probes = renderer.probes if renderer else {}
+        template_texts = [self._template or "", *probes.values()]
+        clues = [*template_texts, *(self.files.added_tokens if self.files else ())]
+
+        found = await self._format(probes, clues)
+        habits = habits_of(probes) if renderer else TOOLLESS if self.card.renders_tools is False else Habits()
+        # Where nobody else would show the model its tools or read its calls, we teach it Hermes' syntax.
+        teaches = found is None and not (habits.shows_tools and has_chat_route)
+        if teaches:
+            habits = replace(habits, shows_tools=False, shows_calls=False)
+        format = found or fitted(FORMATS["hermes"], probes)
+
+        chat_cause = self._chat_cause(renderer, found)
+        codec = Codec() if chat_cause else await self._codec(format, "".join(template_texts))
+        format_is_known = found is not None or (teaches and has_chat_route)
+        reasons = _reasons(format, clues, codec)
+        return Model(self.engine, self.card, format, format_is_known, habits, renderer, codec, chat_cause, reasons)
+
+    @property
+    def _template(self) -> str | None:
+        return self.own_template or (self.files and self.files.template) or self.card.template
+
+    async def _renderer(self) -> Renderer | None:
+        files, defaults = self.files, self.settings.chat_template_kwargs
+        asks_server = self.engine.abilities.renders and self.own_template is None
+        if asks_server and (renderer := await ServerRenderer.study(self.engine, self.card, defaults, self.headers)):
+            return renderer
+        if not self._template:
+            return None
+        variables = {**self.card.special_tokens, **(files.special_tokens if files else {}), **defaults}
+        without_tools = files.templates.get("default") if files and not self.own_template else None
+        return await asyncio.to_thread(LocalRenderer.study, self._template, without_tools, variables)
+
+    async def _format(self, probes: Rendered, clues: list[str]) -> Format | None:
+        if self.settings.format:
+            return fitted(find_format(self.settings.format), probes)
+        model_type = self.card.model_type or (self.files and self.files.model_type) or None
+        return await asyncio.to_thread(format_of, probes, clues, model_type)
+
+    def _chat_cause(self, renderer: Renderer | None, format: Format | None) -> str | None:
+        settings, abilities = self.settings, self.engine.abilities
+        if settings.mode == "raw" or not abilities.chat:
+            if renderer is None:
+                message = f"{self.card.id} has no chat template that we can use. Name one with --chat-template."
+                raise ApiError(500, message)
+            return None
+        if settings.mode == "chat":
+            return "--mode says so"
+        # Naming a tokenizer or a template is the operator's word that the server takes a finished prompt.
+        vouched = (settings.tokenizer or settings.chat_template) and abilities.takes_ids
+        if self.card.raw_obstacle and not vouched:
+            return self.card.raw_obstacle.rstrip(".")
+        if renderer is None:
+            return "no chat template can be reached (name one with --tokenizer or --chat-template)"
+        return None if format else "the server's own parsing is all there is"
+
+    async def _codec(self, format: Format, template_text: str) -> Codec:
+        files = self.files
+        if not self.engine.abilities.takes_ids:
+            return Codec()
+        if files is None:
+            codec = ServerCodec(self.engine, self.card)
+            await codec.learn(lexicon(format).texts - {""}, format.ends, self.headers)
+            return codec
+        from proxy.prompting.local_codec import LocalCodec  # Importing `tokenizers` is wasted on the other codecs.
+
+        # A call's closer may end a turn or not, as the model's own settings say.
+        ends = set(format.ends) - {section.call.closer for section in format.calls}
+        stop_ids = files.stop_ids | {id for end in ends if (id := files.tokenizer.token_to_id(end)) is not None}
+        return await asyncio.to_thread(LocalCodec, files.tokenizer, lexicon(format).markup, template_text, stop_ids)
+
+
+def _reasons(format: Format, clues: list[str], codec: Codec) -> bool:
+    """Formats are shared by models that reason and ones that do not. Only the first kind has the marker anywhere."""
+    span = reasoning_span(format)
+    if span is None:
+        return False
+    opener, texts = span.opener.strip(), [*clues, *codec.vocabulary.markers.values()]
+    return bool(format.messages) or any(opener in text or THOUGHT in text for text in texts)
