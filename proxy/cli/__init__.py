@@ -2,16 +2,15 @@
 
 import os
 from collections.abc import Coroutine
-from importlib.util import find_spec
 from pathlib import Path
 from typing import IO, Any, Literal, TypeVar
 
 import click
 from pydantic import Field
 
-from engine_adapter.contract import EngineError
 from engine_adapter.local.options import EngineOptions
-from proxy.cli.flags import Flag, flags_of
+from proxy.cli.flags import Flag, flags_of, refuse_misspelt_variables
+from proxy.cli.install import require_engine_extra
 from proxy.errors import ApiError
 from proxy.settings import Listening, Settings
 from proxy.terminal import visible
@@ -25,7 +24,7 @@ class Commands(click.Group):
             return super().invoke(ctx)
         except BrokenPipeError:
             raise  # click ends quietly on this one
-        except (ApiError, EngineError, OSError) as error:
+        except (ApiError, OSError) as error:
             raise click.ClickException(visible(" ".join(str(error).split()))) from None
         except click.UsageError as error:
             error.ctx = None  # which leaves out the usage text
@@ -36,17 +35,17 @@ class Commands(click.Group):
 @click.version_option(package_name="tokensieve")
 def main() -> None:
     """Turn an open model's raw tokens into clean reasoning, text and tool calls."""
-    os.environ.setdefault(
-        "TRANSFORMERS_NO_ADVISORY_WARNINGS", "1"
-    )  # such as that torch is absent, as it is meant to be
+    refuse_misspelt_variables(main.commands.values())
+    # Such as that torch is absent, as it is meant to be.
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
 
 
 @main.add_command
 @flags_of(Settings)
 def serve(settings: Settings) -> None:
-    """Serve the Chat, Responses and Messages APIs, from the bundled engine or in front of --upstream."""
+    """Serve the Chat, Responses and Messages APIs. The model is on the bundled engine, or at --upstream."""
     if not settings.upstream:
-        _need_engine_extra()
+        require_engine_extra()
     from proxy.server import lifecycle, logs
 
     logs.configure(settings.log_level)
@@ -54,14 +53,14 @@ def serve(settings: Settings) -> None:
 
 
 class EngineSettings(EngineOptions, Listening):
-    port: int = Field(8000, ge=1, le=65535, description="The port to listen on.")
+    port: int = Field(8000, ge=0, le=65535, description="The port to listen on; 0 takes a free one.")
 
 
 @main.add_command
 @flags_of(EngineSettings)
 def engine(settings: EngineSettings) -> None:
     """Run the bundled engine alone, as a server of raw completions."""
-    _need_engine_extra()
+    require_engine_extra()
     from engine_adapter.local import server
     from proxy.server import logs
 
@@ -88,13 +87,13 @@ def doctor(settings: Settings) -> None:
     "--tools",
     cls=Flag,
     type=click.File("rb"),
-    help="A JSON list of tools, or a request body. Without it, every marked call is read.",
+    help="JSON: tools in any dialect's or MCP's shape, or a request body. Without it, every marked call is read.",
 )
 @click.option("--prompt", cls=Flag, default="", help="The end of the prompt, if it leaves reasoning or a message open.")
 @click.option("--finish", cls=Flag, type=click.Choice(["stop", "length"]), default="stop", help="How the output ended.")
 @click.argument("file", type=click.File("rb"), default="-")
 def parse(name: str, tools: IO[bytes] | None, prompt: str, finish: Literal["stop", "length"], file: IO[bytes]) -> None:
-    """Parse a model's raw output, from FILE or standard input, and print the result as JSON."""
+    """Parse a model's raw output, and print the result as JSON. Without FILE, standard input is read."""
     from proxy.cli.parse import parse_file
 
     click.echo(parse_file(name, tools, prompt, finish, file))
@@ -124,12 +123,3 @@ def _run(work: Coroutine[Any, Any, Result]) -> Result:
     import uvloop
 
     return uvloop.run(work)
-
-
-def _need_engine_extra() -> None:
-    if find_spec("torch") is None:
-        from proxy.cli.install import engine_command
-
-        raise click.ClickException(
-            f"The bundled engine is not installed. Use --upstream URL, or install it with: {engine_command()}"
-        )

@@ -1,7 +1,9 @@
 """A settings model becomes flags and environment variables. Click gathers the text, and pydantic judges it."""
 
-from collections.abc import Callable, Iterator
+import os
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from difflib import get_close_matches
 from functools import wraps
 from pathlib import Path
 from typing import Any, Literal, TypeVar, get_args, get_origin
@@ -14,6 +16,9 @@ from proxy.terminal import visible
 
 Model = TypeVar("Model", bound=BaseModel)
 
+_PREFIX = "TOKENSIEVE_"
+_NEAR_MISS = 0.85
+"""Above the likeness of any variable that Kubernetes makes for a Service, such as TOKENSIEVE_STORE_PORT."""
 _METAVARS = {ByteSize: "SIZE", int: "N", float: "SECONDS", Path: "PATH", dict: "JSON"}
 
 
@@ -32,11 +37,22 @@ class Flag(click.Option):
 
 
 def variable_name(flag: str) -> str:
-    return "TOKENSIEVE_" + flag.removeprefix("--").replace("-", "_").upper()
+    return _PREFIX + flag.removeprefix("--").replace("-", "_").upper()
 
 
 def flag_name(field_name: str) -> str:
     return "--" + field_name.replace("_", "-")
+
+
+def refuse_misspelt_variables(commands: Iterable[click.Command]) -> None:
+    """Were TOKENSIEVE_APIKEY ignored, the port would be open to all."""
+    flags = [param for command in commands for param in command.params if isinstance(param, Flag)]
+    known = {str(flag.envvar).removeprefix(_PREFIX) for flag in flags}
+    for variable, value in os.environ.items():
+        name = variable.removeprefix(_PREFIX)
+        unknown = value and variable.startswith(_PREFIX) and name not in known
+        if unknown and (meant := get_close_matches(name.upper(), known, 1, _NEAR_MISS)):
+            raise click.UsageError(f"{visible(variable)} is not a setting. Did you mean {_PREFIX}{meant[0]}?")
 
 
 @dataclass(frozen=True)
@@ -90,6 +106,8 @@ def flags_of(model: type[Model]) -> Callable[[Callable[[Model], None]], click.Co
     def decorate(function: Callable[[Model], None]) -> click.Command:
         @wraps(function)
         def run(**values: Any) -> None:
+            if stray := click.get_current_context().args:
+                raise click.UsageError(f"{stray[0]!r} belongs to no flag. A model, for one, goes after --model.")
             try:
                 settings = model(**{name: value for name, value in values.items() if value not in (None, ())})
             except ValidationError as error:
@@ -98,7 +116,7 @@ def flags_of(model: type[Model]) -> Callable[[Callable[[Model], None]], click.Co
 
         options: list[click.Parameter] = [Setting(*item).option() for item in model.model_fields.items()]
         epilog = "Every flag is also an environment variable: --api-key is TOKENSIEVE_API_KEY."
-        return click.command(params=options, epilog=epilog)(run)
+        return click.command(params=options, epilog=epilog, context_settings={"allow_extra_args": True})(run)
 
     return decorate
 

@@ -1,12 +1,13 @@
-"""`tokensieve parse`. White space in the output is data, and the tools may be in any dialect's shape."""
+"""`tokensieve parse`. White space in the output is data, unless an editor has plainly changed it."""
 
 import json
-from typing import IO, Any, Literal
+from typing import IO, Literal
 
 import click
 
 import parsers
 from engine_adapter.contract import Json
+from proxy.cli.tools import chat_tools
 from proxy.terminal import visible, visible_json
 
 
@@ -39,30 +40,8 @@ def _read_output(file: IO[bytes]) -> str:
 
 def _read_tools(file: IO[bytes]) -> list[Json]:
     try:
-        match json.load(file):
-            case {"tools": list(tools)} | list(tools):
-                return chat_tools(tools)
-            case {"messages": _} | {"input": _}:
-                return []
-        raise ValueError("expected a list of tools, or a request body")
+        return chat_tools(json.load(file))
     except json.JSONDecodeError as error:
-        raise click.ClickException(f"{file.name} is not JSON: {error}") from None
+        raise click.ClickException(visible(f"{file.name} is not JSON: {error}")) from None
     except (ValueError, RecursionError) as error:
-        raise click.ClickException(f"{file.name}: {error}") from None
-
-
-def chat_tools(entries: list[Any]) -> list[Json]:
-    """The functions among them, as a session takes them. Raises `ValueError`."""
-    return [tool for number, entry in enumerate(entries) if (tool := _chat_tool(number, entry))]
-
-
-def _chat_tool(number: int, tool: Any) -> Json | None:
-    match tool:
-        case {"function": {"name": str(name)} as function} | ({"name": str(name)} as function):
-            schema = function.get("parameters") or function.get("input_schema") or {}
-            if not isinstance(schema, dict):
-                raise ValueError(f"the parameters of tool {number + 1} are not a JSON schema")
-            return {"type": "function", "function": {"name": name, "parameters": schema}}
-        case {"type": str(kind)} if kind != "function":
-            return None
-    raise ValueError(f"tool {number + 1} has no name")
+        raise click.ClickException(visible(f"{file.name}: {error}")) from None

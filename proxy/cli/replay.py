@@ -15,7 +15,8 @@ from rich.text import Text
 import parsers
 from parsers.events import Call, Content, Damaged, Event, Note, Reasoning
 from proxy.capture import Attempt, Capture
-from proxy.cli.parse import chat_tools, named_format
+from proxy.cli.parse import named_format
+from proxy.cli.tools import chat_tools
 from proxy.terminal import visible, visible_json, visible_lines
 
 _TOKEN_STYLES = ("black on #c9ddf5", "black on #f5e6c0")
@@ -46,7 +47,7 @@ def show(file: Path, format_name: str | None) -> None:
             click.echo(f"The prompt ends: {visible(attempt.prompt[-60:])}")
             vocabulary = parsers.Vocabulary(markers=dict(enumerate(attempt.markers)))
             session = parsers.open_session(format, tools, attempt.prompt, vocabulary=vocabulary)
-            console.print(_table(_rows(session, attempt)))
+            console.print(_table(_rows(session, attempt), coloured=console.color_system is not None))
         click.secho(visible(f"Sent to the client at the time (finish reason: {choice.finish})"), bold=True)
         click.echo(visible_json(choice.result))
     if failure := capture.error:
@@ -81,12 +82,14 @@ def _rows(session: parsers.Session, attempt: Attempt) -> Iterator[Row]:
         yield Row(silent)
 
 
-def _table(rows: Iterator[Row]) -> Table:
+def _table(rows: Iterator[Row], coloured: bool) -> Table:
     columns = (Column(title, ratio=1, overflow="fold") for title in ("Raw tokens", "Parsed now"))
     table, styles = Table(*columns, box=box.MINIMAL, expand=True), cycle(_TOKEN_STYLES)
     for row in rows:
-        tokens = [(visible(piece) + "\n" * piece.endswith("\n"), next(styles)) for piece in row.pieces if piece]
-        table.add_row(Text.assemble(*tokens), Text("\n").join(_describe(row.events)))
+        tokens = [visible(piece) + "\n" * piece.endswith("\n") for piece in row.pieces if piece]
+        # A style for each token is most of the cost of a long table.
+        raw = Text.assemble(*zip(tokens, styles, strict=False)) if coloured else Text("".join(tokens))
+        table.add_row(raw, Text("\n").join(_describe(row.events)))
     return table
 
 

@@ -3,12 +3,14 @@
 import re
 
 import pytest
+from click.testing import CliRunner
 
 from proxy import doctor
-from proxy.doctor_probes import PROBES
+from proxy.cli import main
+from proxy.doctor.probes import PROBES
 from proxy.settings import Settings
 from tests.engine_adapter.connected import CALL, MARKERS
-from tests.fakes import HERMES, FakeLlamaCpp, FakeVllm, Refusal, build_tokenizer
+from tests.fakes import HERMES, FakeLlamaCpp, FakeVllm, Refusal, Script, build_tokenizer
 from tests.serving import free_port
 
 FORECAST = '<tool_call>\n{"name": "get_forecast", "arguments": {"city": "Paris", "days": 3}}\n</tool_call>'
@@ -44,7 +46,7 @@ async def test_a_sound_server_passes_in_both_columns(examine):
 async def test_what_the_proxy_corrects_shows_in_one_column_with_its_remedy(examine):
     status, output, rows = await examine(FakeLlamaCpp, able_model, {"parser": False})
     assert (status, rows["a call"]) == (0, ["FAIL <tool_call> leaked", "ok"])
-    assert "a call, directly: <tool_call> leaked\n    Point clients at" in output
+    assert "a call, directly: <tool_call> leaked\n" in output and output.count("\n    Point clients at") == 1
 
 
 async def test_a_failure_through_the_proxy_fails_the_command_and_is_shown_as_text(examine):
@@ -58,7 +60,27 @@ async def test_one_of_several_models_is_chosen_by_the_flag(examine):
     assert output.startswith("sql on vLLM") and "--model" in output
 
 
-async def test_an_unreachable_server_is_one_line(capsys):
-    assert await doctor.run(Settings(upstream=f"http://127.0.0.1:{free_port()}")) == 1
-    [line] = capsys.readouterr().err.splitlines()
-    assert "Connection refused" in line
+async def test_a_model_that_rambles_is_not_waited_for(examine):
+    def rambler(seen):
+        if seen.body.get("max_tokens") == 4 or "Say hello" in seen.prompt or "3 days" in seen.prompt:
+            return able_model(seen)
+        return Script("23 " + "weather " * 80, per_chunk=20, fault="stall")
+
+    status, output, rows = await examine(FakeVllm, rambler, {"parser": True}, first_token_timeout=5)
+    assert (status, rows["a call"], rows["no call allowed"]) == (1, ["FAIL no call"] * 2, ["ok", "ok"])
+    assert "none in the first 500 characters" in output
+
+
+async def test_a_model_that_calls_without_end_is_judged_by_its_first_calls(examine):
+    def caller(seen):
+        endless = able_model(seen) == CALL and seen.body.get("max_tokens") != 4
+        return Script(CALL * 6, fault="stall") if endless else able_model(seen)
+
+    _, _, rows = await examine(FakeVllm, caller, {"parser": True}, first_token_timeout=5)
+    assert rows["a call"] == ["ok", "ok"]
+
+
+def test_an_unreachable_server_is_one_line():
+    result = CliRunner().invoke(main, ["doctor", "--upstream", f"http://127.0.0.1:{free_port()}"])
+    [line] = result.stderr.splitlines()
+    assert result.exit_code == 1 and "Connection refused" in line

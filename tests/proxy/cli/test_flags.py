@@ -64,7 +64,7 @@ def test_switches():
 
 
 def test_a_misspelled_switch_is_an_error():
-    result = CliRunner().invoke(main, ["serve"], env={"TOKENSIEVE_STREAM_ARGUMENTS": "ture"})
+    result = CliRunner().invoke(main, ["doctor"], env={"TOKENSIEVE_STREAM_ARGUMENTS": "ture"})
     assert result.exit_code == 2
     assert "ture" in result.output
 
@@ -78,6 +78,9 @@ def test_the_variables_that_kubernetes_sets_for_a_service_are_harmless():
     link = "tcp://10.0.0.7:8080"
     variables = {"TOKENSIEVE_PORT": link, "TOKENSIEVE_PORT_8080_TCP": link, "TOKENSIEVE_SERVICE_HOST": "10.0.0.7"}
     assert settings_from(**variables) == Settings()
+    services = [f"TOKENSIEVE_{name}" for name in ("", "STORE_", "UPSTREAM_", "ENGINE_", "MODEL_", "API_", "A_")]
+    links = {service + end: link for service in services for end in ("PORT", "SERVICE_HOST", "SERVICE_PORT")}
+    assert CliRunner().invoke(main, ["formats"], env=links).exit_code == 0
 
 
 def test_secrets_stay_out_of_the_repr():
@@ -90,6 +93,10 @@ def test_secrets_stay_out_of_the_repr():
         ("serve --port 70000", {}, "--port"),
         ("serve", {"TOKENSIEVE_PORT": "eighty"}, "TOKENSIEVE_PORT"),
         ("serve", {"TOKENSIEVE_API_KEY": " \n"}, "TOKENSIEVE_API_KEY"),
+        ("doctor", {"TOKENSIEVE_APIKEY": "hush"}, "Did you mean TOKENSIEVE_API_KEY?"),
+        ("doctor", {"TOKENSIEVE_API_KEYS": "hush"}, "Did you mean TOKENSIEVE_API_KEY?"),
+        ("doctor", {"TOKENSIEVE_UPSTREAM_API_KEY": "hush"}, "Did you mean TOKENSIEVE_UPSTREAM_KEY?"),
+        ("serve Qwen/Qwen3-0.6B", {}, "--model"),
         ("serve --api-key=", {}, "--api-key"),
         ("serve --upstream localhost:8000", {}, "http://"),
         ("serve --upstream http://engine:port", {}, "--upstream"),

@@ -44,11 +44,24 @@ def test_it_prints_the_collected_message(parse, tmp_path):
         {"model": "m", "messages": [], "tools": [{"type": "function", "function": FUNCTION}]},
         {"input": "", "tools": [{"type": "web_search"}, {"type": "function", **FUNCTION}]},
         [{"name": "get_weather", "input_schema": SCHEMA}],
+        [{"type": "custom", "name": "get_weather", "input_schema": SCHEMA}],
+        {"tools": [{"name": "get_weather", "inputSchema": SCHEMA}]},
+        {"jsonrpc": "2.0", "id": 1, "result": {"tools": [{"name": "get_weather", "inputSchema": SCHEMA}]}},
+        {"type": "function", "function": FUNCTION},
+        {"messages": [], "functions": [FUNCTION]},
+        {"input": [{"role": "user", "content": ""}, {"type": "additional_tools", "tools": [FUNCTION]}]},
+        [{"type": "namespace", "name": "sky", "tools": [{"type": "function", **FUNCTION}]}],
         json.dumps([FUNCTION]).encode("utf-16"),
     ],
 )
 def test_tools_of_any_dialect_give_values_their_types(parse, tools):
     assert arguments(parse(OUTPUT, tools=tools)) == [{"city": "8001", "days": 3}]
+
+
+@pytest.mark.parametrize("tool", [{"name": "say"}, {"custom": {"name": "say"}}], ids=["responses", "chat"])
+def test_a_custom_tool_takes_one_string(parse, tool):
+    output = "<tool_call>\n<function=say>\n<parameter=input>\n42\n</parameter>\n</function>\n</tool_call>"
+    assert arguments(parse(output, tools=[{"type": "custom", **tool}])) == [{"input": "42"}]
 
 
 def test_with_a_request_that_has_no_tools_nothing_is_a_call(parse):
@@ -88,6 +101,8 @@ def test_control_characters_survive_as_json_and_never_reach_the_terminal(parse):
         ("", {"tools": {"weather": 1}}, "a list of tools"),
         ("", {"tools": [{"type": "function", "function": {}}]}, "tool 1 has no name"),
         ("", {"tools": [{"name": "a", "parameters": "none"}]}, "not a JSON schema"),
+        ("", {"tools": [{"name": "a", "args_schema": SCHEMA}]}, "under 'args_schema'"),
+        ("", {"tools": {"messages": [], "tools": {"a": SCHEMA}}}, "a list of tools"),
     ],
 )
 def test_bad_input_is_one_line(parse, output, options, said):

@@ -7,6 +7,7 @@ import subprocess
 import pytest
 
 from tests.fakes import FakeVllm, Script
+from tests.outside import ROOT
 from tests.proxy.server.bodies import CHAT, body, content, events
 from tests.serving import CLIENT, TOKENSIEVE, child, environment, free_port, without_torch
 
@@ -74,7 +75,7 @@ def test_a_wrong_model_is_named(tmp_path):
 
 @pytest.mark.parametrize("command", ["serve", "engine"])
 def test_without_the_extra_the_command_that_installs_it_is_named(sidecar, command):
-    assert "pip install 'tokensieve[engine] @ file://" in failure(*sidecar, command)
+    assert f"{sidecar[0]} -m pip install --editable '{ROOT}[engine]'" in failure(*sidecar, command)
 
 
 def test_a_wrong_tokenizer_template_or_folder_fails_at_start_with_the_upstream_down(sidecar, tmp_path):

@@ -1,10 +1,11 @@
 """What `doctor` asks, and how it judges a reply: as a client would, with no help from our own parsers."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
-from engine_adapter.codec import loads
 from engine_adapter.contract import Json
+from engine_adapter.wire.json_bytes import loads
+from proxy.doctor.answer import MOST_CHARACTERS, Answer
 
 _MARKUP = re.compile(
     r"</?[|｜][^<>\s]+>|</?(?:think|tool_call|function|invoke|parameter)[^<>]*>|\[/?(?:TOOL_CALLS|THINK)]"
@@ -33,14 +34,6 @@ _PAST_CALL = {
 }
 
 
-@dataclass
-class Answer:
-    text: str = ""
-    calls: dict[int, list[str]] = field(default_factory=dict)
-    """Each one's name and arguments, by index."""
-    finish: str | None = None
-
-
 @dataclass(frozen=True)
 class Probe:
     name: str
@@ -59,16 +52,16 @@ class Probe:
         if leaked := _MARKUP.search(answer.text):
             return f"{leaked[0]} leaked"
         if self.calls and not answer.calls:
-            return "no call"
-        for name, arguments in answer.calls.values():
-            if name not in self.calls:
-                return f"a call to {name}"
-            if not _well_typed(arguments):
+            return f"no call: none in the first {MOST_CHARACTERS} characters" if answer.rambled else "no call"
+        for call in answer.calls.values():
+            if call.name not in self.calls:
+                return f"a call to {call.name}"
+            if not _well_typed(call.arguments):
                 return "broken arguments"
         if self.mentions not in answer.text:
             return "the result is not used"
         # A small model may ramble up to the limit. That is no fault of the plumbing, if it is reported.
-        if answer.finish not in ("length", "tool_calls" if self.calls else self.finish):
+        if not answer.rambled and answer.finish not in ("length", "tool_calls" if self.calls else self.finish):
             return f"finish reason {answer.finish}"
         return None
 

@@ -1,14 +1,13 @@
 """`tokensieve doctor`: what was detected, then the same probes sent to the server directly and through the proxy."""
 
+from collections import defaultdict
+
 import click
 import httpx
 
-from engine_adapter import faults
-from engine_adapter.codec import loads
-from engine_adapter.contract import EngineError, Headers, Json
-from engine_adapter.framing import Framer
-from proxy.doctor_probes import PROBES, Answer, Probe
-from proxy.errors import ApiError, engine_errors
+from engine_adapter.contract import EngineError, Headers
+from proxy.doctor.answer import read_answer
+from proxy.doctor.probes import PROBES, Probe
 from proxy.gateway import Gateway
 from proxy.server.lifecycle import connect, serving
 from proxy.settings import Settings
@@ -21,14 +20,10 @@ _ONLY_DIRECTLY = "Point clients at `tokensieve serve`, which corrects this."
 
 async def run(settings: Settings) -> int:
     """The exit status: 0 if every probe passes through the proxy."""
-    try:
-        model, direct_url, headers = await _detect(settings)
-    except ApiError as error:
-        click.echo(visible(error.message), err=True)
-        return 1
+    model, direct_url, headers = await _detect(settings)
     own = {"host": "127.0.0.1", "port": 0, "api_key": [], "store": "off", "drain_delay": 0, "grace_period": 0}
     timeout = httpx.Timeout(settings.first_token_timeout, connect=settings.connect_timeout)
-    notes, healthy = [], True
+    faults_by_remedy: dict[str, list[str]] = defaultdict(list)
     async with (
         serving(settings.model_copy(update=own)) as proxy_url,
         httpx.AsyncClient(headers=dict(headers), timeout=timeout, trust_env=False) as client,
@@ -40,12 +35,12 @@ async def run(settings: Settings) -> int:
             click.echo(f"{probe.name:{_COLUMN}}{_cell(direct, _COLUMN)}{_cell(proxied)}")
             if proxied:
                 remedy = _SERVER_FAULT if proxied.startswith(("error 5", "no reply")) else probe.remedy
-                notes.append(f"{probe.name}, through tokensieve: {proxied}\n    {remedy}")
+                faults_by_remedy[remedy].append(f"{probe.name}, through tokensieve: {proxied}")
             elif direct:
-                notes.append(f"{probe.name}, directly: {direct}\n    {_ONLY_DIRECTLY}")
-            healthy &= not proxied
+                faults_by_remedy[_ONLY_DIRECTLY].append(f"{probe.name}, directly: {direct}")
+    notes = ["\n".join([*faults, f"    {remedy}"]) for remedy, faults in faults_by_remedy.items()]
     click.echo("\n" + ("\n".join(notes) or "Tool calling works, both directly and through tokensieve."))
-    return 0 if healthy else 1
+    return 0 if faults_by_remedy.keys() <= {_ONLY_DIRECTLY} else 1
 
 
 async def _detect(settings: Settings) -> tuple[str, str, Headers]:
@@ -53,11 +48,10 @@ async def _detect(settings: Settings) -> tuple[str, str, Headers]:
     upstream = connect(settings)
     headers = upstream.transport.own_headers
     try:
-        with engine_errors():
-            server = await upstream.engine(headers)
-            names = [entry["id"] for entry in await upstream.models(headers)]
-            wanted = settings.model if "model" in settings.model_fields_set else next(iter(names), None)
-            _, card = await upstream.find(wanted, headers)
+        server = await upstream.engine(headers)
+        names = [entry["id"] for entry in await upstream.models(headers)]
+        wanted = settings.model if "model" in settings.model_fields_set else next(iter(names), None)
+        _, card = await upstream.find(wanted, headers)
         gateway = Gateway(upstream, settings)
         await gateway.load_local()
         click.echo(visible(await gateway.describe(card.id, headers)))
@@ -71,8 +65,8 @@ async def _detect(settings: Settings) -> tuple[str, str, Headers]:
 async def _try(client: httpx.AsyncClient, url: str, probe: Probe, model: str) -> str | None:
     """What is wrong with the reply, fit to print."""
     try:
-        response = await client.post(f"{url}/chat/completions", json=probe.body(model))
-        fault = probe.fault(_read(response))
+        async with client.stream("POST", f"{url}/chat/completions", json=probe.body(model)) as response:
+            fault = probe.fault(await read_answer(response))
     except EngineError as error:
         fault = f"error {error.status}: {error.message}"
     except httpx.HTTPError as error:
@@ -80,29 +74,6 @@ async def _try(client: httpx.AsyncClient, url: str, probe: Probe, model: str) ->
     except (ValueError, TypeError, LookupError, AttributeError):
         fault = "a malformed stream"
     return fault and visible(fault)[:400]
-
-
-def _read(response: httpx.Response) -> Answer:
-    if not response.is_success:
-        raise faults.from_response(response.status_code, response.headers, response.content)
-    answer, framer = Answer(), Framer(len(response.content))
-    for payload in framer.feed(response.content) + framer.close():
-        event = {} if payload == b"[DONE]" else loads(payload)
-        if event.get("error"):
-            raise faults.from_json(event)
-        for choice in event.get("choices") or ():
-            _add(answer, choice)
-    return answer
-
-
-def _add(answer: Answer, choice: Json) -> None:
-    delta = choice.get("delta") or {}
-    answer.text += delta.get("content") or ""
-    answer.finish = choice.get("finish_reason") or answer.finish
-    for piece in delta.get("tool_calls") or ():
-        call, function = answer.calls.setdefault(piece["index"], ["", ""]), piece.get("function") or {}
-        call[0] += function.get("name") or ""
-        call[1] += function.get("arguments") or ""
 
 
 def _cell(fault: str | None, width: int = 0) -> str:
