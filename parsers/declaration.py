@@ -41,7 +41,10 @@ class EnvelopeBody:
 
 @dataclass(frozen=True)
 class TagsBody:
-    """One tagged parameter after another. Strings are written raw, so their type comes from the schema."""
+    """One tagged parameter after another. Strings are written raw, so their type comes from the schema.
+
+    With no closer, a value ends at the next parameter or with the call. With the key in the closer, values may nest.
+    """
 
     opener: str
     closer: str
@@ -54,6 +57,8 @@ class TagsBody:
     """Encloses a string that holds markup."""
     json_values: bool = False
     """Every value is JSON, strings too."""
+    separator: str = ""
+    """What stands between two parameters."""
     kind: Literal["tags"] = "tags"
 
 

@@ -1,6 +1,6 @@
 """What a session reports, in the order that the model wrote it."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -56,6 +56,13 @@ class Note:
 
 
 Event = Content | Reasoning | CallOpened | Arguments | Call | Damaged | Note
+Emit = Callable[[Event], object]
+IsLive = Callable[[str], bool]
+"""Whether the arguments of a call to this tool may stream."""
+
+
+def never_live(name: str) -> bool:
+    return False
 
 
 def collect(events: Iterable[Event]) -> dict[str, Any]:

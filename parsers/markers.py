@@ -1,9 +1,13 @@
-"""Sets of literal markers, found in text by one regex scan."""
+"""What a marker looks like, and sets of literal markers that one regex scan finds, whole or begun."""
 
 import re
 from collections import defaultdict
 from collections.abc import Collection
 from functools import lru_cache
+from os.path import commonprefix
+
+TAG = re.compile(r"(<[^<>\s][^<>\n]*>|\[/?[A-Z_]+\])")
+"""The usual shapes of a marker: `<tag>` and `[TAG]`."""
 
 
 class Markers:
@@ -12,21 +16,29 @@ class Markers:
     def __init__(self, texts: Collection[str]) -> None:
         self.texts = frozenset(texts)
         self.beginnings = frozenset(text[:end] for text in texts for end in range(1, len(text)))
-        self.whole = re.compile("|".join(_branches(self.texts, [])) or "(?!)")
-        self.whole_or_begun = re.compile("|".join(_branches(self.texts, [r"\Z"])) or "(?!)")
-
-
-def _branches(texts: Collection[str], midway: list[str]) -> list[str]:
-    """A trie as a regex. `midway` is what else may match where a marker is still unfinished."""
-    rests: defaultdict[str, set[str]] = defaultdict(set)
-    for text in filter(None, texts):
-        rests[text[0]].add(text[1:])
-    return [
-        f"{re.escape(first)}(?:{'|'.join(_branches(rest, midway) + ([''] if '' in rest else midway))})"
-        for first, rest in rests.items()
-    ]
+        self.whole = re.compile("|".join(_branches(self.texts, may_break_off=False)) or "(?!)")
+        self.whole_or_begun = re.compile("|".join(_branches(self.texts, may_break_off=True)) or "(?!)")
 
 
 @lru_cache(maxsize=2048)
 def markers(*texts: str) -> Markers:
     return Markers({text for text in texts if text})
+
+
+def _branches(texts: Collection[str], may_break_off: bool) -> list[str]:
+    """A trie as a regex. With `may_break_off`, the end of the text also matches anywhere past a first character."""
+    groups: defaultdict[str, list[str]] = defaultdict(list)
+    for text in filter(None, texts):
+        groups[text[0]].append(text)
+    branches = []
+    for group in groups.values():
+        stem = commonprefix(group)  # noqa: RUF071 (these are not paths)
+        first, *later = map(re.escape, stem)
+        forks = _branches([text[len(stem) :] for text in group], may_break_off)
+        if may_break_off:
+            later = [rf"(?:{character}|\Z)" for character in later]
+            forks.append(r"\Z")
+        if stem in group:
+            forks.append("")
+        branches.append(f"{first}{''.join(later)}(?:{'|'.join(forks)})")
+    return branches

@@ -6,10 +6,11 @@ from functools import cached_property
 from typing import NamedTuple
 
 from parsers.declaration import Format
-from parsers.events import Content, Event
+from parsers.events import Content, Event, IsLive, never_live
 from parsers.formats import find_format
+from parsers.lexicon import lexicon
 from parsers.markers import markers
-from parsers.reading.draft import IsLive, never_live
+from parsers.reading.context import Context
 from parsers.reading.messages import MessageReader
 from parsers.reading.tape import Reading, Tape
 from parsers.reading.turn import TurnReader
@@ -54,7 +55,7 @@ class Session:
         self._vocabulary = vocabulary
         self._stopped = False
         reader = MessageReader if format.messages else TurnReader
-        self._reader = reader(tape, format, Toolbox(tools), self._events.append, is_live)
+        self._reader = reader(Context(tape, format, lexicon(format), Toolbox(tools), self._events.append, is_live))
         self._reading = self._reader.read(prompt) if self._reader.watched else self._read_plainly()
         self._wake()
 

@@ -1,7 +1,9 @@
 """The tools of a request, and which of them a name as written refers to."""
 
 import re
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 from parsers.shape import ANYTHING, Shape
@@ -10,8 +12,9 @@ Tools = Sequence[Mapping[str, Any]]
 
 _NAME = re.compile(r"\w[^\s<>{}()\[\]\"'`]*")
 _NAMESPACE = re.compile(r"^(?:functions?|tools?|default_api|call)[._:/-]+", re.IGNORECASE)
-_STUCK_HEADER = re.compile(r"(?:<\|.*|commentary|analysis|json|:\d+|[\s?:]+)$")
+_STUCK_HEADER = re.compile(r"(?:<\|.*|commentary|analysis|json|:\d+|(?<![\s?:])[\s?:]+)$")
 _CALL_NUMBER = re.compile(r"[._:-]\d+$")
+_PUNCTUATION = re.compile(r"[\W_]+")
 
 
 class Toolbox:
@@ -30,21 +33,42 @@ class Toolbox:
         if written in self.shapes:
             return written
         plain = _NAMESPACE.sub("", written.strip())
-        readings = [written, plain, _STUCK_HEADER.sub("", plain)]
-        readings.append(_CALL_NUMBER.sub("", plain))
+        readings = [written, plain, _STUCK_HEADER.sub("", plain), _CALL_NUMBER.sub("", plain)]
         namespace, _, rest = plain.partition(".")
         if namespace == rest:
             readings.append(rest)
-        for reading in readings:
-            alike = [name for name in self.shapes if _letters(name) == _letters(reading)]
-            if reading in alike or len(alike) == 1:
-                return reading if reading in alike else alike[0]
-        # Dialects flatten a tool in a namespace to `namespace__name`, and models drop the first part.
-        namespaced = [name for name in self.shapes if name.endswith(f"__{plain}")]
-        if len(namespaced) == 1:
+        for reading in dict.fromkeys(readings):
+            if reading in self.shapes:
+                return reading
+            if len(alike := self._by_letters.get(_letters(reading), [])) == 1:
+                return alike[0]
+        if len(namespaced := self._by_last_parts.get(plain, [])) == 1:
             return namespaced[0]
         return written if _NAME.fullmatch(written) else None
 
+    def split_from_key(self, written: str) -> tuple[str, str] | None:
+        """A tool's name and one of its keys, if `written` is those two run together in only one way."""
+        cuts = [(written[:at].rstrip(), written[at:]) for at in range(1, len(written))]
+        splits = [(name, key) for name, key in cuts if name in self.shapes and key in self.shapes[name].keys]
+        return splits[0] if len(splits) == 1 else None
+
+    @cached_property
+    def _by_letters(self) -> dict[str, list[str]]:
+        names = defaultdict(list)
+        for name in self.shapes:
+            names[_letters(name)].append(name)
+        return names
+
+    @cached_property
+    def _by_last_parts(self) -> dict[str, list[str]]:
+        """Dialects flatten a tool in a namespace to `namespace__name`, and models drop the first part."""
+        names = defaultdict(list)
+        for name in self.shapes:
+            rest = name
+            while rest := rest.partition("__")[2]:
+                names[rest].append(name)
+        return names
+
 
 def _letters(name: str) -> str:
-    return re.sub(r"[\W_]+", "", name).casefold()
+    return _PUNCTUATION.sub("", name).casefold()

@@ -2,23 +2,19 @@
 
 import re
 
-from parsers.detection.probes import QUESTION, Rendered
+from parsers.declaration import Between
+from parsers.detection.probes import NAMES, QUESTION, Rendered
+from parsers.markers import TAG
 
-MARKER = re.compile(r"<[^<>\n]+>|\[/?[A-Z_]+\]")
-_UNIT = re.compile(rf"{MARKER.pattern}|\{{[a-z]+\}}|\w+|.", re.DOTALL)
+_UNIT = re.compile(rf"{TAG.pattern}|\{{[a-z]+\}}|\w+|.", re.DOTALL)
 
 
 def common_prefix(one: str, other: str) -> str:
-    return "".join(_shared(_UNIT.findall(one), _UNIT.findall(other)))
+    return "".join(_shared(_units(one), _units(other)))
 
 
 def common_suffix(one: str, other: str) -> str:
-    return "".join(reversed(_shared(_UNIT.findall(one)[::-1], _UNIT.findall(other)[::-1])))
-
-
-def _shared(ones: list[str], others: list[str]) -> list[str]:
-    pairs = enumerate(zip(ones, others, strict=False))
-    return ones[: next((at for at, (one, other) in pairs if one != other), min(len(ones), len(others)))]
+    return "".join(reversed(_shared(_units(one)[::-1], _units(other)[::-1])))
 
 
 def after_question(rendered: Rendered, probe: str) -> str:
@@ -27,13 +23,46 @@ def after_question(rendered: Rendered, probe: str) -> str:
 
 def role_header(rendered: Rendered) -> str:
     """What stands between the question and every reply. A generation prompt may hold more."""
-    header = after_question(rendered, "question")
-    for probe in ("answer", "call", "thought"):
-        if probe in rendered:
-            header = common_prefix(header, after_question(rendered, probe))
-    return header
+    return _shared_lead(rendered).removesuffix(begun_opener(rendered))
+
+
+def begun_opener(rendered: Rendered) -> str:
+    """Where every reply starts with a recipient, the sign for one looks like part of the role's header."""
+    lead = _shared_lead(rendered)
+    calls = after_question(rendered, "two calls").removeprefix(lead)
+    if not calls.startswith(NAMES[0]) or NAMES[1] not in calls:
+        return ""
+    return common_suffix(lead, calls.partition(NAMES[1])[0]).lstrip()
 
 
 def turn(rendered: Rendered, probe: str, until: str) -> str:
     """From the start of the assistant's turn up to the word `until`, or else to the end."""
     return after_question(rendered, probe).removeprefix(role_header(rendered)).partition(until)[0]
+
+
+def without_spans(text: str, spans: tuple[Between, ...]) -> str:
+    """Drop the empty reasoning or answer that some templates start every turn with."""
+    for marker in (marker.strip() for span in spans for marker in (span.opener, span.closer)):
+        if marker and text.lstrip().startswith(marker):
+            text = text.lstrip().removeprefix(marker)
+    return text
+
+
+def _shared_lead(rendered: Rendered) -> str:
+    question = after_question(rendered, "question")
+    replies = [after_question(rendered, probe) for probe in ("answer", "call", "thought") if probe in rendered]
+    lead = replies[0] if replies else question
+    for reply in replies:
+        lead = common_prefix(lead, reply)
+    agreed = common_prefix(lead, question)
+    # A generation prompt may put one more message of its own before the header.
+    return lead if question.endswith(lead.removeprefix(agreed).strip() or "\0") else agreed
+
+
+def _units(text: str) -> list[str]:
+    return [match[0] for match in _UNIT.finditer(text)]
+
+
+def _shared(ones: list[str], others: list[str]) -> list[str]:
+    pairs = enumerate(zip(ones, others, strict=False))
+    return ones[: next((at for at, (one, other) in pairs if one != other), min(len(ones), len(others)))]

@@ -19,8 +19,11 @@ NAMES = ("probe_alpha", "probe_beta")
 IDS = ("probeid0a", "probeid0b")
 TEXT_KEY, NUMBER_KEY, TEXT, NUMBER, MARKUP = "key_one", "key_two", "ProbeText", 7042, "Probe<Markup>"
 ARGUMENTS = {TEXT_KEY: TEXT, NUMBER_KEY: NUMBER}
+MARKUP_ARGUMENTS = {**ARGUMENTS, TEXT_KEY: MARKUP}
+LIST_KEY = "key_zed"
+NESTED_ARGUMENTS = {**ARGUMENTS, LIST_KEY: [{"inner": ["ProbeItem", 3]}, True]}
 
-_PARAMETERS = {
+PARAMETERS: Json = {
     "type": "object",
     "properties": {
         TEXT_KEY: {"type": "string", "description": "Some text."},
@@ -29,7 +32,7 @@ _PARAMETERS = {
     "required": [TEXT_KEY],
 }
 TOOLS = [
-    {"type": "function", "function": {"name": name, "description": DESCRIPTION, "parameters": _PARAMETERS}}
+    {"type": "function", "function": {"name": name, "description": DESCRIPTION, "parameters": PARAMETERS}}
     for name in NAMES
 ]
 
@@ -55,8 +58,9 @@ PROBES: dict[str, list[Json]] = {
     "answer": _CHAT,
     "call": _tool_turn(),
     "two calls": _tool_turn(2),
-    "markup": _tool_turn(arguments={**ARGUMENTS, TEXT_KEY: MARKUP}),
+    "markup": _tool_turn(arguments=MARKUP_ARGUMENTS),
     "null": _tool_turn(arguments={**ARGUMENTS, TEXT_KEY: None}),
+    "nested": _tool_turn(arguments=NESTED_ARGUMENTS),
     "last thought": [_CHAT[0], {**_CHAT[1], "reasoning_content": THOUGHT}],
     "thought": _tool_turn(reasoning_content=THOUGHT),
     "thought and answer": _tool_turn(reasoning_content=THOUGHT, content=ANSWER),

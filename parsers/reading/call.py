@@ -1,128 +1,155 @@
 """Reading one spelling of a call: its opener, its body and its closer. Anything amiss raises `Broken`."""
 
 import re
-from collections.abc import Callable
+from typing import Protocol
 
-from parsers.declaration import EnvelopeBody, JsonBody, LiteralBody, PythonBody, Section, TagsBody
-from parsers.header import header, read_any
-from parsers.lexicon import Lexicon
+from parsers.declaration import Call, EnvelopeBody, JsonBody, LiteralBody, PythonBody, TagsBody
+from parsers.header import header
 from parsers.markers import markers
-from parsers.reading.bodies.envelopes import read_arguments, read_envelope, read_python_list
+from parsers.reading.bodies.arguments import read_arguments
+from parsers.reading.bodies.envelope import EnvelopeReader
+from parsers.reading.bodies.notations import JSON, raw_quoted
+from parsers.reading.bodies.python_calls import read_python_calls
 from parsers.reading.bodies.tags import TagsReader
-from parsers.reading.bodies.values import JSON, ValueReader, raw_quoted
-from parsers.reading.draft import Draft
-from parsers.reading.tape import Broken, Reading, Tape
+from parsers.reading.context import Context
+from parsers.reading.headers import Found, read_header, skip_repetition
+from parsers.reading.pending import PendingCall
+from parsers.reading.tape import Broken, Reading
 
 BETWEEN_CALLS = re.compile(r"[\s,;]*")
 _MORE_OF_THE_BODY = markers("}", ',"', ', "')
 """After a call with no closer, these show that a bracket closed too early."""
 
 
+class Run(Protocol):
+    """The run of calls that this one is part of."""
+
+    def new_call(self) -> PendingCall: ...
+
+    def deliver(self, calls: list[PendingCall]) -> None: ...
+
+    def resume(self, broken: PendingCall, body: EnvelopeBody) -> Reading[bool]: ...
+
+
 class CallReader:
-    def __init__(
-        self,
-        tape: Tape,
-        section: Section,
-        words: Lexicon,
-        new_draft: Callable[[], Draft],
-        deliver: Callable[[list[Draft]], None],
-        resume: Callable[[Draft, EnvelopeBody], Reading[bool]],
-    ) -> None:
-        self._tape, self._call, self._words = tape, section.call, words
-        self._new_draft, self._deliver, self._resume = new_draft, deliver, resume
-        self.draft = new_draft()
+    def __init__(self, context: Context, call: Call, run: Run) -> None:
+        self._tape, self._words, self._call, self._run = context.tape, context.words, call, run
+        self.pending = run.new_call()
         """The call being read. One opener can be followed by several."""
 
     def read(self, recipient: str | None, in_prose: bool) -> Reading[None]:
-        tape, call, draft, body = self._tape, self._call, self.draft, self._call.body
-        found = yield from read_any(tape, (call.opener, *call.variants), draft.repairs)
-        if not found:
+        tape, body = self._tape, self._call.body
+        opener = yield from self._read_opener(recipient)
+        if in_prose and (yield from self._reads_as_prose(opener)):
             raise Broken
-        opener, holes = found
-        if "name" in holes and (yield from self._is_repeated(found)):
-            draft.repairs.add("doubled_tag")
-        if name := holes.get("name", recipient):
-            draft.take_name(name)
-        yield from tape.run()
         if opener.endswith("/>"):
-            draft.begin_arguments()("{}")
-            self._deliver([draft])
+            self.pending.take_arguments("{}")
+            self._run.deliver([self.pending])
             return
-        drafts = None
+        listed = None
         if isinstance(body, EnvelopeBody):
             yield from self._read_envelopes(body)
         elif isinstance(body, PythonBody):
-            drafts = yield from read_python_list(tape, draft, self._new_draft)
+            listed = yield from read_python_calls(tape, self.pending, self._run.new_call)
         elif isinstance(body, TagsBody) and (yield from tape.peek()) != "{":
-            yield from self._read_tags(body, in_prose and opener.rstrip().endswith("{name}"))
+            yield from TagsReader(tape, self._words, body, self._call.closer, self.pending).read()
         else:
             yield from self._read_object(body)
         yield from self._read_closer()
-        self._deliver(drafts or [self.draft])
+        self._run.deliver(listed or [self.pending])
 
-    def _is_repeated(self, found: tuple[str, dict[str, str]]) -> Reading[bool]:
-        start = self._tape.offset
-        repeated = bool(self._call.closer) and (yield from read_any(self._tape, found[:1], set())) == found
-        if not repeated or found[0].endswith("/>"):
-            self._tape.rewind(start)
-        return self._tape.offset > start
-
-    def _read_tags(self, body: TagsBody, in_prose: bool) -> Reading[None]:
-        # "Calls go between <tool_call> and </tool_call>" is a sentence, not a call to `and`.
-        if (
-            in_prose
-            and not self.draft.listed
-            and not (yield from self._tape.next(markers(header(body.opener).trigger)))
-        ):
+    def _read_opener(self, recipient: str | None) -> Reading[str]:
+        """Name the call, if its opener does. Returns the spelling that was read."""
+        found = yield from read_header(self._tape, (self._call.opener, *self._call.variants))
+        if not found:
             raise Broken
-        yield from TagsReader(self._tape, body, self.draft, self._call.closer, self._words.sequels).read()
+        name = recipient
+        if "name" in found.holes:
+            name = yield from self._without_first_key(found)
+            if not found.spelling.endswith("/>") and (yield from self._skip_doubling(found)):
+                self.pending.repairs.add("doubled_tag")
+        if name:
+            self.pending.take_name(name)
+        yield from self._tape.run()
+        return found.spelling
+
+    def _without_first_key(self, found: Found) -> Reading[str]:
+        """Where only a key's opening tag ends the name, its loss runs the two together."""
+        tape, body, written = self._tape, self._call.body, found.holes["name"]
+        if not (isinstance(body, TagsBody) and found.spelling.rstrip().endswith("{name}")):
+            return written
+        after_a_key = markers(*header(body.opener).tags[1:2])
+        if (yield from tape.next(after_a_key)) and (split := self.pending.toolbox.split_from_key(written)):
+            name, key = split
+            if tape.behind(len(key)) == key:
+                tape.rewind(tape.offset - len(key))
+                return name
+        return written
+
+    def _skip_doubling(self, found: Found) -> Reading[bool]:
+        """Of the opener's last tag, or of all of it. With no closer, the same opener again is the next call."""
+        last_tag = [tag for tag in header(found.spelling).tags[1:][-1:] if found.spelling.rstrip().endswith(tag)]
+        if last_tag and (yield from self._tape.accept(markers(*last_tag))):
+            return True
+        return bool(self._call.closer) and (yield from skip_repetition(self._tape, found))
+
+    def _reads_as_prose(self, opener: str) -> Reading[bool]:
+        """In "calls go between <tool_call> and </tool_call>", nothing calls `and`. Nor does `>>> x` call `x`."""
+        body = self._call.body
+        if self.pending.listed or not opener.rstrip().endswith("{name}"):
+            return False
+        if isinstance(body, TagsBody):
+            return not (yield from self._tape.next(markers(header(body.opener).trigger, "{")))
+        return header(opener).trigger in self._words.plain_starts and self.pending.toolbox.known
 
     def _read_object(self, body: JsonBody | LiteralBody | TagsBody) -> Reading[None]:
-        tape, draft = self._tape, self.draft
+        tape, pending = self._tape, self.pending
         if isinstance(body, TagsBody):
-            draft.repairs.add("quoting")
-        needs_no_closer = self._call.closer in self._words.turn_ends.texts or not draft.shape.keys
-        stopped = needs_no_closer and not (yield from tape.peek()) and tape.finish == "stop"
-        if (
-            draft.declared
-            and not draft.shape.required
-            and (stopped or (yield from tape.next(self._words.closer_pieces)))
-        ):
-            draft.begin_arguments()("{}")
-        elif (yield from tape.peek()) in ("{", '"'):
+            pending.repairs.add("quoting")
+        if (yield from tape.peek()) in ("{", '"'):
             notation = raw_quoted(body.quote) if isinstance(body, LiteralBody) else JSON
-            yield from read_arguments(tape, ValueReader(tape, notation, draft), draft)
+            yield from read_arguments(tape, notation, pending)
+        elif pending.declared and not pending.shape.required and (yield from self._ends_with_no_body()):
+            pending.take_arguments("{}")
         else:
             raise Broken
 
+    def _ends_with_no_body(self) -> Reading[bool]:
+        if (yield from self._tape.next(self._words.closer_pieces)):
+            return True
+        needs_no_closer = self._call.closer in self._words.turn_ends.texts or not self.pending.shape.keys
+        return needs_no_closer and (yield from self._tape.at_clean_stop())
+
     def _read_envelopes(self, body: EnvelopeBody) -> Reading[None]:
-        """Deliver each envelope that another follows. The last is left as the draft, for the closer to complete."""
+        """Deliver each envelope that another follows. The last is left pending, for the closer to complete."""
         tape = self._tape
-        in_array = yield from tape.accept(markers("["))
+        in_array = bool((yield from tape.accept(markers("["))))
         yield from tape.run()
         while True:
             try:
-                yield from read_envelope(tape, body, self.draft)
+                yield from EnvelopeReader(tape, body, self.pending).read()
             except Broken:
-                if not (self.draft.committed and (yield from self._resume(self.draft, body))):
+                if not (self.pending.committed and (yield from self._run.resume(self.pending, body))):
                     raise
-                self._begin_another()
-                continue
-            end = tape.offset
-            gap = yield from tape.run(BETWEEN_CALLS)
-            if in_array and (yield from tape.accept(markers("]"))):
-                return
-            if not (in_array and "," in gap) and (self.draft.bare or (yield from tape.peek()) != "{"):
-                if in_array:
-                    raise Broken
-                tape.rewind(end)
-                return
-            self._deliver([self.draft])
-            self._begin_another()
+            else:
+                if not (yield from self._another_envelope_follows(in_array)):
+                    return
+                self._run.deliver([self.pending])
+            self.pending = self._run.new_call()
+            # What has been reported cannot be read again as text, so nor can what goes on from it.
+            self.pending.committed = self.pending.irrevocable = True
 
-    def _begin_another(self) -> None:
-        self.draft = self._new_draft()
-        self.draft.committed = True
+    def _another_envelope_follows(self, in_array: bool) -> Reading[bool]:
+        tape, end = self._tape, self._tape.offset
+        gap = yield from tape.run(BETWEEN_CALLS)
+        if in_array and (yield from tape.accept(markers("]"))):
+            return False
+        if (in_array and "," in gap) or (not self.pending.bare and (yield from tape.peek()) == "{"):
+            return True
+        if in_array:
+            raise Broken
+        tape.rewind(end)
+        return False
 
     def _read_closer(self) -> Reading[None]:
         """A complete body needs no closer where the turn stops cleanly, or where other structure follows."""
@@ -130,19 +157,21 @@ class CallReader:
         tape.starved = False
         if not closer and (yield from tape.next(_MORE_OF_THE_BODY)):
             raise Broken
-        if not closer or (yield from read_any(tape, (closer,), self.draft.repairs)):
+        if not closer or (yield from read_header(tape, (closer,))):
             return
-        last_piece, piece = header(closer).pieces[-1], "none yet"
-        while piece and piece != last_piece:
-            yield from tape.run()
-            piece = (
-                ""
-                if (yield from tape.next(self._words.sequels))
-                else (yield from tape.accept(self._words.closer_pieces))
-            )
-        closed = piece or (yield from tape.next(self._words.sequels)) or not (yield from tape.peek())
-        if not closed or (tape.starved and tape.finish == "length"):
+        if not (yield from self._skip_part_of_closer()) or tape.cut_off:
             raise Broken
         # Engines leave the stop token out of the text, so its absence is no fault.
         if closer not in self._words.turn_ends.texts:
-            self.draft.repairs.add("missing_closer")
+            self.pending.repairs.add("missing_closer")
+
+    def _skip_part_of_closer(self) -> Reading[bool]:
+        """Whether the call is over all the same."""
+        tape, last_piece = self._tape, header(self._call.closer).pieces[-1:]
+        while True:
+            yield from tape.run()
+            if (yield from tape.at_end_or(self._words.sequels)):
+                return True
+            piece = yield from tape.accept(self._words.closer_pieces)
+            if not piece or piece in last_piece:
+                return bool(piece)

@@ -2,8 +2,7 @@
 
 from collections.abc import Callable
 
-from parsers.events import Event
-from parsers.reading.draft import Emit
+from parsers.events import Emit, Event
 
 
 class Channel:

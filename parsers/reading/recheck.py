@@ -4,10 +4,10 @@ from parsers.declaration import Format
 from parsers.events import Damaged, Event, Note
 from parsers.lexicon import lexicon
 from parsers.markers import markers
-from parsers.reading.bodies.envelopes import read_arguments
-from parsers.reading.bodies.values import JSON, ValueReader
-from parsers.reading.draft import Draft, never_live
-from parsers.reading.tape import Broken, Tape, at_once, discard
+from parsers.reading.bodies.arguments import read_arguments
+from parsers.reading.bodies.notations import JSON
+from parsers.reading.pending import PendingCall
+from parsers.reading.tape import Broken, Tape, at_once
 from parsers.toolbox import Toolbox, Tools
 
 
@@ -15,14 +15,14 @@ def recheck_call(name: str, arguments: str, format: Format, tools: Tools, cut_of
     if cut_off:
         return [Note("cut_off_call", dropped=True)]
     tape, markup = Tape(arguments.strip() or '""', finish="stop"), markers(*lexicon(format).texts)
-    draft = Draft(Toolbox(tools), discard, never_live, bare=False, by_id=False)
+    pending = PendingCall(Toolbox(tools))
     try:
-        draft.take_name(name if name.isidentifier() else markup.whole.sub("", name.partition("<|")[0] or name))
-        at_once(read_arguments(tape, ValueReader(tape, JSON, draft), draft))
+        pending.take_name(name if name.isidentifier() else markup.whole.sub("", name.partition("<|")[0] or name))
+        at_once(read_arguments(tape, JSON, pending))
         if markup.whole.sub("", tape.text[tape.pos :]).strip("` \n"):
             raise Broken
         if not arguments.strip():
-            draft.repairs.discard("quoting")
-        return draft.events(0)
+            pending.repairs.discard("quoting")
+        return pending.events(0)
     except Broken:
-        return [Damaged(f"{name} {arguments}", name=draft.name)]
+        return [Damaged(f"{name} {arguments}", name=pending.name)]

@@ -2,14 +2,17 @@
 
 import re
 
-from parsers.markers import markers
+from parsers.markers import Markers
 from parsers.reading.tape import Reading, Tape
 
 _SIGNS = re.compile(r'```+|\\.|[`"\n\[\]{}]')
 _BEFORE_A_MENTION = frozenset(" \t`'\"“‘(*")
 _AFTER_A_MENTION = frozenset(" \t`'\"”’).,;:!?*")
 _QUOTE_PAIRS = {"`": "`", '"': '"', "'": "'", "“": "”", "‘": "’"}
-_REST_OF_A_CODE_SPAN = re.compile(r"[^`\n]*")
+_REST_OF_A_CODE_SPAN = re.compile(r"([^`\n]*)(`?)")
+_TICKS, _NO_TICKS = re.compile("`*"), re.compile("[^`]*")
+_LONGEST_CODE_SPAN = 24
+_LONGEST_QUOTED_BLOCK = 2000
 
 
 class Surroundings:
@@ -17,8 +20,9 @@ class Surroundings:
 
     def __init__(self, tape: Tape) -> None:
         self._tape = tape
-        self._start = self._scanned = tape.offset
-        self._in_fence = self._in_span = self._in_string = False
+        self._start = self._scanned = self._quoted_until = tape.offset
+        self._fence = ""
+        self._in_span = self._in_string = False
         self._is_json: bool | None = None
         self._depth = 0
         self.mentions_markup = False
@@ -33,16 +37,8 @@ class Surroundings:
         if self._is_json is None and text.strip():
             self._is_json = text.lstrip()[0] in "{["
         for sign in _SIGNS.findall(text):
-            if sign == "\n":
-                self._in_span = self._in_string = False
-            elif sign == '"' or self._in_string:
-                self._in_string ^= sign == '"' and bool(self._is_json and self._depth)
-            elif sign[0] == "`":
-                self._in_fence ^= len(sign) > 1
-                self._in_span = sign == "`" and not (self._in_span or self._in_fence)
-            elif sign in "[]{}":
-                self._depth = max(self._depth + (1 if sign in "[{" else -1), 0)
-        return self._in_fence or self._in_span or self._in_string
+            self._pass(sign)
+        return bool(self._fence) or self._in_span or self._in_string
 
     def in_data(self) -> bool:
         """A member of some list or object that is itself only text."""
@@ -53,33 +49,72 @@ class Surroundings:
         return line.rstrip()[-1:] not in ("", ".", "!", "?") and line[-1] in _BEFORE_A_MENTION
 
     def words_follow(self, marker: str) -> Reading[bool]:
-        return (yield from self._after(marker)) in _AFTER_A_MENTION
+        return (yield from self._tape.peek(len(marker))) in _AFTER_A_MENTION
 
-    def is_mention(self, marker: str) -> Reading[bool]:
-        """Set off on both sides, as a word is; or in code that goes on."""
-        line, after = self._line(), (yield from self._after(marker))
-        set_off = bool(line.strip()) and line[-1] in _BEFORE_A_MENTION and after in _AFTER_A_MENTION
-        return set_off or (self.in_code() and bool(after))
+    def is_mention(self, marker: str, expected: bool = False) -> Reading[bool]:
+        """Set off on both sides, as a word is; or in code that goes on.
 
-    def is_quoted(self, marker: str) -> Reading[bool]:
-        """The stricter test, for a marker that ends reasoning: between quotes, or in a code span that then closes."""
+        Code may be left unclosed, so a marker that is `expected` here must also end its line or its code span.
+        """
+        line, after = self._line(), (yield from self._tape.peek(len(marker)))
+        if line.strip() and line[-1] in _BEFORE_A_MENTION and after in _AFTER_A_MENTION:
+            return True
+        return self.in_code() and (after in ("\n", "`") if expected else bool(after))
+
+    def is_quoted(self, marker: str, closers: Markers) -> Reading[bool]:
+        """The stricter test, for one of the `closers` of reasoning: to take it for text wrongly loses the answer."""
         tape, before = self._tape, self._tape.behind(2).rjust(2)
         if before[1] in _QUOTE_PAIRS and before[0] in " \n(":
-            return (yield from self._after(marker)) == _QUOTE_PAIRS[before[1]]
-        if not (self.in_code() and self._in_span):
-            return False
-        start = tape.offset
-        rest = yield from tape.run(_REST_OF_A_CODE_SPAN, len(marker) + 24)
-        closes = yield from tape.next(markers("`"))
+            return (yield from tape.peek(len(marker))) == _QUOTE_PAIRS[before[1]]
+        self.in_code()
+        if self._fence:
+            return tape.offset < self._quoted_until or (yield from self._closes_after_the_fence(closers))
+        if self._in_span:
+            rest, tick = (yield from tape.look(_REST_OF_A_CODE_SPAN, len(marker) + _LONGEST_CODE_SPAN)).groups()
+            return bool(tick) and not rest[-1].isspace()
+        return self.in_sentence() and (yield from self._closes_after_the_sentence(marker, closers))
+
+    def _closes_after_the_fence(self, closers: Markers) -> Reading[bool]:
+        """Whether the open fence closes soon, and reasoning after it."""
+        tape, start = self._tape, self._tape.offset
+        sign, limit = "`", start + _LONGEST_QUOTED_BLOCK
+        while sign and len(sign) < len(self._fence) and tape.offset < limit:
+            yield from tape.run(_NO_TICKS, limit - tape.offset)
+            sign = yield from tape.run(_TICKS)
+        end_of_block = tape.offset
+        # A fence that names a language opens a block: it is the answer's own.
+        closes = len(sign) >= len(self._fence) and not (yield from tape.peek()).isalnum()
+        if closes and (yield from tape.until(closers)):
+            self._quoted_until = end_of_block
         tape.rewind(start)
-        return bool(closes) and not rest[-1].isspace()
+        return start < self._quoted_until
+
+    def _closes_after_the_sentence(self, marker: str, closers: Markers) -> Reading[bool]:
+        """Whether the sentence goes on past the marker, and reasoning closes later."""
+        tape, start = self._tape, self._tape.offset
+        tape.take(marker)
+        after = yield from tape.peek()
+        goes_on = after in (",", ".", ";", ")") or (after == " " and (yield from tape.peek(1)).islower())
+        closes = goes_on and (yield from tape.until(closers))
+        tape.rewind(start)
+        return bool(closes)
+
+    def _pass(self, sign: str) -> None:
+        if sign == "\n":
+            self._in_span = self._in_string = False
+        elif sign == '"':
+            self._in_string ^= bool(self._is_json and self._depth)
+        elif self._in_string:
+            return
+        elif sign == "`":
+            self._in_span = not (self._in_span or self._fence)
+        elif sign[0] == "`":
+            # A fence is closed only by one at least as long.
+            self._in_span = False
+            if len(sign) >= len(self._fence):
+                self._fence = "" if self._fence else sign
+        elif sign in "[]{}":
+            self._depth = max(self._depth + (1 if sign in "[{" else -1), 0)
 
     def _line(self) -> str:
         return self._tape.since(max(self._tape.offset - 80, self._start)).rpartition("\n")[2]
-
-    def _after(self, marker: str) -> Reading[str]:
-        start = self._tape.offset
-        self._tape.take(marker)
-        character = yield from self._tape.peek()
-        self._tape.rewind(start)
-        return character

@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Collection, Generator
 from typing import TypeVar
 
-from parsers.markers import Markers
+from parsers.markers import Markers, markers
 
 T = TypeVar("T")
 Reading = Generator[None, None, T]
@@ -16,6 +16,7 @@ Sink = Callable[[str], object]
 
 SPACE = re.compile(r"\s*")
 REREAD_ALLOWANCE = 4096
+_NO_LIMIT = 1 << 40
 
 
 class Broken(Exception):
@@ -47,6 +48,16 @@ class Tape:
     def offset(self) -> int:
         return self.base + self.pos
 
+    @property
+    def cut_off(self) -> bool:
+        """A reader wanted more, and the token limit is why there is none."""
+        return self.starved and self.finish == "length"
+
+    def prepend(self, text: str) -> None:
+        """Read the end of the prompt first. Its offsets are negative."""
+        assert self.offset == 0
+        self.text, self.base = text + self.text, -len(text)
+
     def since(self, offset: int) -> str:
         pieces, start = [self.text[max(offset - self.base, 0) : self.pos]], self.base
         for piece in reversed(self.past):
@@ -66,6 +77,10 @@ class Tape:
             while offset < self.base:
                 pieces.append(self.past.pop())
                 self.base -= len(pieces[-1])
+            if offset > self.base:
+                # Taking back no more than is needed keeps many short rewinds from building one long piece.
+                self.past.append(pieces[-1][: offset - self.base])
+                pieces[-1], self.base = pieces[-1][offset - self.base :], offset
             self.text = "".join(reversed(pieces))
         self.pos = offset - self.base
 
@@ -95,13 +110,28 @@ class Tape:
         self.wakes, self.sink = len if self.text else wakes, sink
         return True
 
-    def peek(self) -> Reading[str]:
-        """The next character, or nothing at the end of the turn."""
-        while self.pos == len(self.text) and self.wait():
+    def peek(self, ahead: int = 0) -> Reading[str]:
+        """The next character or the one `ahead` of it, or nothing past the end of the turn."""
+        while self.pos + ahead >= len(self.text) and self.wait():
             yield
-        return self.text[self.pos : self.pos + 1]
+        return self.text[self.pos + ahead : self.pos + ahead + 1]
 
-    def run(self, characters: re.Pattern[str] = SPACE, limit: int = 1 << 40) -> Reading[str]:
+    def look(self, pattern: re.Pattern[str], limit: int) -> Reading[re.Match[str]]:
+        """Match runs of characters, each of which may be empty, without consuming them."""
+        while True:
+            match = pattern.match(self.text, self.pos, self.pos + limit)
+            assert match, "a run may be empty"
+            if match.end() < len(self.text) or match.end() == self.pos + limit or not self.wait():
+                return match
+            yield
+
+    def at_clean_stop(self) -> Reading[bool]:
+        return not (yield from self.peek()) and self.finish == "stop"
+
+    def at_end_or(self, wanted: Markers) -> Reading[bool]:
+        return bool((yield from self.next(wanted))) or not (yield from self.peek())
+
+    def run(self, characters: re.Pattern[str] = SPACE, limit: int = _NO_LIMIT) -> Reading[str]:
         """Consume a run of one class of characters."""
         start = self.base + self.pos
         while True:
@@ -144,6 +174,9 @@ class Tape:
             if not self.wait(wanted.whole_or_begun.search, sink):
                 return ""
             yield
+
+    def skip_rest(self) -> Reading[str]:
+        return self.until(markers())
 
     def take(self, marker: str) -> str:
         """Consume the marker that `next` or `until` just returned."""

@@ -69,7 +69,7 @@ def write_part(format: Format, part: str, name: str, index: int) -> str:
 
 def write_arguments(body: Body, arguments: Mapping[str, Any]) -> str:
     if isinstance(body, TagsBody):
-        return "".join(_write_parameter(body, key, value) for key, value in arguments.items())
+        return body.separator.join(_write_parameter(body, key, value) for key, value in arguments.items())
     if isinstance(body, LiteralBody):
         return _write_literal(arguments, body.quote)
     if isinstance(body, PythonBody):
@@ -114,9 +114,8 @@ def _write_literal(value: Any, quote: str) -> str:
     if isinstance(value, str):
         return quote + value + quote
     if isinstance(value, Mapping):
-        return (
-            "{" + ",".join(f"{key}:{_write_literal(value[key], quote)}" for key in sorted(value, key=str.lower)) + "}"
-        )
+        members = (f"{key}:{_write_literal(value[key], quote)}" for key in sorted(value, key=str.lower))
+        return "{" + ",".join(members) + "}"
     if isinstance(value, list):
         return "[" + ",".join(_write_literal(item, quote) for item in value) + "]"
     return json.dumps(value)

@@ -6,17 +6,20 @@ from collections.abc import Callable
 from json.encoder import encode_basestring
 
 from parsers.markers import markers
+from parsers.reading.pending import PendingCall
 from parsers.reading.tape import Broken, Reading, Sink, Tape
 
 _PLAIN = {
     '"': re.compile(r'(?:[^"\\\x00-\x1f]++|\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})*+'),
     "'": re.compile(r"""(?:[^'"\\\x00-\x1f]++|\\["\\bfnrt]|\\u[0-9a-fA-F]{4})*+"""),
 }
+"""Text that is the same inside a JSON string."""
 _NOT_PLAIN = {quote: re.compile(rf"(?!{plain.pattern}\Z)").match for quote, plain in _PLAIN.items()}
 _HEX = re.compile(r"[0-9a-fA-F]*")
 _OCTAL = re.compile(r"[0-7]*")
 _HEX_DIGITS = {"u": 4, "x": 2, "U": 8}
 _PYTHON_ESCAPES = {"a": "\a", "v": "\v", "\n": ""}
+_AFTER_AN_APOSTROPHE = re.compile(r"'(\s*)(\w*)")
 _AFTER_A_STRING = frozenset(",:)]}") | {""}
 
 decode: Callable[[str], str] = json.loads
@@ -29,6 +32,7 @@ def escape(text: str) -> str:
 def read_escaped(tape: Tape, quote: str, write: Sink, python: bool, repairs: set[str]) -> Reading[None]:
     """Read up to and including the closing quote."""
     plain, wakes = _PLAIN[quote[0]], _NOT_PLAIN[quote[0]]
+    has_apostrophes = False
     while True:
         match = plain.match(tape.text, tape.pos)
         if match and match[0]:
@@ -40,7 +44,10 @@ def read_escaped(tape: Tape, quote: str, write: Sink, python: bool, repairs: set
             yield
         elif character == "\\":
             write((yield from _read_escape(tape, python, repairs)))
-        elif character == quote[0] and (yield from _closes(tape, quote, python)):
+        elif character == quote == "'" and (yield from _is_apostrophe(tape, has_apostrophes)):
+            has_apostrophes = True
+            write(tape.take(character))
+        elif character == quote[0] and (yield from tape.accept(markers(quote))):
             return
         else:
             if not python:
@@ -48,17 +55,55 @@ def read_escaped(tape: Tape, quote: str, write: Sink, python: bool, repairs: set
             write(escape(tape.take(character)))
 
 
-def _closes(tape: Tape, quote: str, python: bool) -> Reading[bool]:
-    start = tape.offset
-    if not (yield from tape.accept(markers(quote))):
+def read_python_raw(tape: Tape, quote: str, write: Sink) -> Reading[None]:
+    """Read the inside of `r"…"`, where a backslash stays, and still keeps a quote after it from closing."""
+    wanted = markers(quote, "\\\\", "\\" + quote[0])
+    while marker := (yield from tape.until(wanted, lambda text: write(escape(text)))):
+        if tape.take(marker) == quote:
+            return
+        write(escape(marker))
+    raise Broken
+
+
+def read_marked(tape: Tape, quote: str, write: Sink, pending: PendingCall) -> Reading[None]:
+    """Read a string that has no escapes, up to and including the marker that closes it."""
+    wanted = markers(quote)
+    if (yield from _is_marker(tape, quote, pending)) and (yield from _is_doubled_opener(tape, quote)):
+        tape.take(quote)
+        pending.repairs.add("doubled_tag")
+    while (yield from tape.until(wanted, lambda text: write(encode_basestring(text)[1:-1]))):
+        is_closer = not (pending.by_id and tape.spelled(quote))
+        tape.take(quote)
+        if not is_closer:
+            write(escape(quote))
+            continue
+        if (yield from _is_marker(tape, quote, pending)):
+            tape.take(quote)
+            pending.repairs.add("doubled_tag")
+        return
+    raise Broken
+
+
+def _is_marker(tape: Tape, quote: str, pending: PendingCall) -> Reading[bool]:
+    return bool((yield from tape.next(markers(quote)))) and not (pending.by_id and tape.spelled(quote))
+
+
+def _is_doubled_opener(tape: Tape, quote: str) -> Reading[bool]:
+    """Two quotes in a row are an empty string only where a value can end."""
+    after = yield from tape.peek(len(quote))
+    return after not in _AFTER_A_STRING and not after.isspace()
+
+
+def _is_apostrophe(tape: Tape, has_apostrophes: bool) -> Reading[bool]:
+    """Some models leave apostrophes unescaped, so one closes its string only before what can follow a string."""
+    ahead = yield from tape.look(_AFTER_AN_APOSTROPHE, 256)
+    space, word = ahead.groups()
+    after = yield from tape.peek(len(ahead[0]))
+    if not word and after in _AFTER_A_STRING:
         return False
-    if not python or quote != "'":
-        return True
-    # Some models leave apostrophes unescaped, so one closes the string only where a value can end.
-    yield from tape.run()
-    closes = (yield from tape.peek()) in _AFTER_A_STRING
-    tape.rewind(start + closes)
-    return closes
+    is_adjacent_string = after in ("'", '"') and not has_apostrophes and (not word or (space and word in "rRuU"))
+    is_next_keyword = space and word and after == "="
+    return not (is_adjacent_string or is_next_keyword)
 
 
 def _read_escape(tape: Tape, python: bool, repairs: set[str]) -> Reading[str]:
@@ -77,13 +122,3 @@ def _read_escape(tape: Tape, python: bool, repairs: set[str]) -> Reading[str]:
     if not python:
         raise Broken
     return escape(_PYTHON_ESCAPES.get(letter, f"\\{letter}{digits}"))
-
-
-def read_raw(tape: Tape, quote: str, write: Sink, by_id: bool) -> Reading[None]:
-    """Read a string that has no escapes, up to and including the closing quote."""
-    while (yield from tape.until(markers(quote), lambda text: write(encode_basestring(text)[1:-1]))):
-        if not (by_id and tape.spelled(quote)):
-            tape.take(quote)
-            return
-        write(escape(tape.take(quote)))
-    raise Broken

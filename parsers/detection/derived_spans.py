@@ -1,0 +1,66 @@
+"""Reading off rendered probes what a template puts around reasoning and an answer, and how it ends a turn."""
+
+import re
+
+from parsers.declaration import Between
+from parsers.detection.excerpts import after_question, begun_opener, role_header, turn, without_spans
+from parsers.detection.probes import ANSWER, FOLLOW_UP, NAMES, RESULT, THOUGHT, Rendered
+from parsers.markers import TAG
+
+_SHOUTED = re.compile(r"\s*\[[A-Z_ ]+\]\s*")
+_LEFT_OPEN = re.compile(r"\s*<([\w:-]+)>\s*(</\1>\s*)?")
+
+
+def derive_reasoning(rendered: Rendered) -> tuple[Between, ...]:
+    for probe, sequel in (("last thought", ANSWER), ("thought and answer", ANSWER), ("thought", RESULT)):
+        if spans := _around_thought(rendered, probe, sequel):
+            return spans
+    opened = _LEFT_OPEN.fullmatch(turn(rendered, "question", RESULT))
+    return (Between(f"<{opened[1]}>", f"</{opened[1]}>"),) if opened else ()
+
+
+def derive_answer(rendered: Rendered, reasoning: tuple[Between, ...]) -> Between | None:
+    opener, found, rest = turn(rendered, "answer", FOLLOW_UP).partition(ANSWER)
+    opener, closer = without_spans(opener, reasoning).lstrip(), TAG.search(rest)
+    if not (found and opener):
+        return None
+    if closer and _alike(opener, closer[0]):
+        return Between(opener.strip(), closer[0])
+    begun = begun_opener(rendered)
+    is_markup = TAG.fullmatch(opener.strip()) or (begun and opener.startswith(begun))
+    if not is_markup or any(opener.strip() in span.opener + span.closer for span in reasoning):
+        return None
+    # A header that says "this is the answer" is closed by the next message, if a turn has several.
+    header = role_header(rendered).strip()
+    return Between(opener, header if any(span.closer == header for span in reasoning) else "")
+
+
+def end_of_turn(rendered: Rendered, answer: Between | None) -> str | None:
+    rest = after_question(rendered, "answer").partition(ANSWER)[2].partition(FOLLOW_UP)[0]
+    rest = rest.removeprefix(answer.closer if answer else "").strip()
+    match = TAG.match(rest)
+    return match[0] if match else rest.partition("\n")[0] or None
+
+
+def _around_thought(rendered: Rendered, probe: str, sequel: str) -> tuple[Between, ...]:
+    opener, found, rest = turn(rendered, probe, sequel).partition(THOUGHT)
+    if not found:
+        return ()
+    header, is_stated = role_header(rendered), bool(opener.strip())
+    prompted = turn(rendered, "question", RESULT).lstrip()
+    if not is_stated and prompted and _SHOUTED.fullmatch(rest):
+        return (Between(prompted, rest),)
+    # Where every turn opens reasoning, the opener looks like part of the role's header.
+    opener = opener.lstrip() or "".join(TAG.findall(header)[-1:])
+    closer = rest[: match.end()] if (match := TAG.search(rest)) else rest
+    is_paired = _alike(opener, closer) or (is_stated and sequel == ANSWER and ANSWER in rendered[probe])
+    if not (opener and closer.strip() and is_paired) or NAMES[0] in closer:
+        return ()
+    # Where reasoning is a message of its own, the next message's header is part of what closes it.
+    is_a_message = header.strip() not in ("", closer.strip()) and rest.lstrip().startswith(header.strip())
+    return (Between(opener, header.strip()), Between(opener, closer)) if is_a_message else (Between(opener, closer),)
+
+
+def _alike(opener: str, closer: str) -> bool:
+    one, other = (re.sub(r"start|begin|end|of|[\W_]", "", marker.lower()) for marker in (opener, closer))
+    return bool(one and other) and (one in other or other in one)

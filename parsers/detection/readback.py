@@ -1,0 +1,72 @@
+"""Checking a format against what a template renders: whether it reads the calls back, and whether it writes them."""
+
+import json
+import re
+from collections.abc import Collection
+
+from parsers.declaration import Format
+from parsers.detection import probes
+from parsers.detection.derived_spans import end_of_turn
+from parsers.detection.excerpts import turn
+from parsers.detection.probes import RESULT, Json, Rendered
+from parsers.events import Call, Content, Damaged, Event, Note
+from parsers.header import HOLE
+from parsers.session import open_session
+from parsers.writing.layout import layouts, write_arguments
+
+_NESTED_TOOLS = [
+    {
+        "name": name,
+        "parameters": {"properties": {**probes.PARAMETERS["properties"], probes.LIST_KEY: {"type": "array"}}},
+    }
+    for name in probes.NAMES
+]
+
+
+def writes(format: Format, rendered: Rendered) -> bool:
+    """Whether the template's call is, to the character, the format's first spelling."""
+    written = turn(rendered, "call", RESULT)
+    # A marker that the format reads in front of this spelling shows that another spelling is in use.
+    others = {section.opener.strip() for section in format.calls} - {"", format.calls[0].opener.strip()}
+    arguments = write_arguments(format.calls[0].call.body, probes.ARGUMENTS)
+    for layout in layouts(format):
+        text = (layout.opening + layout.before + arguments + layout.after).strip()
+        pattern = r"\w+".join(map(re.escape, HOLE.split(text)[::2]))
+        if re.search(pattern, written) and not any(opener in written for opener in others):
+            return True
+    return False
+
+
+def reads(format: Format, rendered: Rendered, repairs: Collection[str] = ()) -> bool:
+    """Whether one call and two calls come back whole, with no text around them and with no other repairs."""
+    return all(_reads(format, rendered, probe, probes.ARGUMENTS, repairs) for probe in ("call", "two calls"))
+
+
+def reads_any_value(format: Format, rendered: Rendered) -> bool:
+    """Whether nested values and text with markup in it come back too."""
+    values = {"nested": probes.NESTED_ARGUMENTS, "markup": probes.MARKUP_ARGUMENTS}
+    return all(_reads(format, rendered, *probe, repairs=("quoting", "value_type")) for probe in values.items())
+
+
+def _reads(format: Format, rendered: Rendered, probe: str, arguments: Json, repairs: Collection[str]) -> bool:
+    text, end = turn(rendered, probe, RESULT), end_of_turn(rendered, format.answer)
+    expected = [(name, arguments) for name in probes.NAMES[: text.count(str(probes.NUMBER))]]
+    # A turn of calls may end in a way of its own, and then we cannot tell where.
+    end_at = text.find(end, text.rfind(str(probes.NUMBER))) if end and not format.messages else -1
+    if is_whole_turn := end_at >= 0:
+        text = text[:end_at]
+    session, calls = open_session(format, _NESTED_TOOLS), list[object]()
+    for event in session.feed(text) + session.finalize("stop"):
+        if len(calls) == len(expected) and not is_whole_turn:
+            break
+        if isinstance(event, Call):
+            calls.append((event.name, json.loads(event.arguments)))
+        elif _is_amiss(event, repairs):
+            return False
+    return calls == expected and (bool(calls) or probe != "call")
+
+
+def _is_amiss(event: Event, repairs: Collection[str]) -> bool:
+    if isinstance(event, Note):
+        return event.kind not in ("stray_marker", *repairs)
+    return isinstance(event, Damaged) or (isinstance(event, Content) and not event.text.isspace())

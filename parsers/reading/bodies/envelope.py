@@ -1,0 +1,69 @@
+"""Reading a JSON object that holds a call's name and its arguments, in either order."""
+
+from parsers.declaration import EnvelopeBody
+from parsers.lexicon import USUAL_KEYS
+from parsers.markers import markers
+from parsers.reading.bodies.arguments import read_arguments, take_whole_arguments
+from parsers.reading.bodies.notations import JSON
+from parsers.reading.bodies.values import ValueReader
+from parsers.reading.pending import PendingCall
+from parsers.reading.tape import Broken, Reading, Tape, discard
+from parsers.shape import ANYTHING
+
+_BRACE = markers("{")
+_NAME, _ARGUMENTS, _STRANGER = "{name}", None, "stranger"
+"""What a key holds, as `EnvelopeBody.keys` puts it. Anything else is a label, which is skipped."""
+
+
+class EnvelopeReader:
+    def __init__(self, tape: Tape, body: EnvelopeBody, pending: PendingCall) -> None:
+        self._tape, self._keys, self._pending = tape, body.keys, pending
+        self._values = ValueReader(tape, JSON, pending)
+        self._name_is_the_key = _NAME in body.keys
+        self._has_arguments = self._has_strangers = False
+        self._before_the_name: list[str] = []
+
+    def read(self) -> Reading[None]:
+        pending = self._pending
+        if not (yield from self._tape.accept(_BRACE)):
+            raise Broken
+        yield from self._values.sequence("}", self._member)
+        may_lack_arguments = not (self._has_strangers or (pending.bare and pending.shape.required))
+        if pending.name is None or not (self._has_arguments or may_lack_arguments):
+            raise self._no_call()
+        if self._before_the_name:
+            take_whole_arguments(pending, "".join(self._before_the_name))
+        elif not self._has_arguments:
+            pending.take_arguments("{}")
+
+    def _member(self, index: int) -> Reading[None]:
+        pending, values = self._pending, self._values
+        key, _ = yield from values.key()
+        pending.committed |= not pending.bare
+        if self._name_is_the_key and pending.name is None and key not in self._keys:
+            pending.take_name(key)
+            key = _NAME
+        role = self._keys.get(key, USUAL_KEYS.get(key, _STRANGER))
+        if role == _NAME and pending.name is None:
+            pending.take_name((yield from values.text()))
+        elif role is _ARGUMENTS and not self._has_arguments:
+            self._has_arguments = True
+            if pending.name:
+                yield from read_arguments(self._tape, JSON, pending)
+            else:
+                yield from values.value(ANYTHING, self._before_the_name.append)
+        elif key == "function" and not pending.name and (yield from self._tape.accept(_BRACE)):
+            yield from values.sequence("}", self._member)
+        elif role in (_NAME, _ARGUMENTS) or (role == _STRANGER and (pending.bare or self._name_is_the_key)):
+            raise self._no_call()
+        elif role == _STRANGER and key in pending.shape.keys:
+            # An argument outside the arguments: to skip it would lose it.
+            raise Broken
+        else:
+            self._has_strangers |= role == _STRANGER
+            yield from values.value(ANYTHING, discard)
+
+    def _no_call(self) -> Broken:
+        """Bare JSON with other keys, such as a tool's own definition, is an answer and no damaged call."""
+        self._pending.committed &= self._pending.irrevocable or not self._pending.bare
+        return Broken()

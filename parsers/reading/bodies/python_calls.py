@@ -1,0 +1,45 @@
+"""Reading Python calls with keyword arguments. A list of them is one unit, so none of its calls streams."""
+
+import re
+from collections.abc import Callable
+
+from parsers.markers import markers
+from parsers.reading.bodies.notations import PYTHON
+from parsers.reading.bodies.values import ValueReader
+from parsers.reading.headers import LONGEST_HOLE
+from parsers.reading.pending import PendingCall
+from parsers.reading.tape import Broken, Reading, Tape
+
+_NAME = re.compile(r"[\w.:-]*")
+
+
+def read_python_calls(tape: Tape, first: PendingCall, another: Callable[[], PendingCall]) -> Reading[list[PendingCall]]:
+    calls: list[PendingCall] = []
+
+    def call(index: int) -> Reading[None]:
+        calls.append(another() if index else first)
+        return _read_call(tape, calls[-1])
+
+    if (yield from tape.accept(markers("["))):
+        start = tape.offset
+        try:
+            yield from ValueReader(tape, PYTHON, first).sequence("]", call)
+        except Broken:
+            # "[save(path) to store]" is prose: it gives no argument a value.
+            gives_values = not set("='\"").isdisjoint(tape.since(start)) or tape.starved or len(calls) > 1
+            first.committed &= gives_values or not first.bare
+            raise
+    elif not first.bare:
+        yield from call(0)
+    if not calls:
+        raise Broken
+    return calls
+
+
+def _read_call(tape: Tape, pending: PendingCall) -> Reading[None]:
+    name = yield from tape.run(_NAME, LONGEST_HOLE)
+    if not (yield from tape.accept(markers("("))):
+        raise Broken
+    pending.take_name(name)
+    write = pending.begin_arguments(may_stream=False)
+    yield from ValueReader(tape, PYTHON, pending).members(pending.shape, write, separator="=", closer=")")

@@ -1,0 +1,74 @@
+"""Reading a declared string with holes. Whitespace may come before any piece, and a hole may be quoted in any style."""
+
+import re
+from typing import NamedTuple
+
+from parsers.header import Header, Hole, header
+from parsers.markers import markers
+from parsers.reading.tape import Broken, Reading, Tape
+
+LONGEST_HOLE = 256
+_INSIDE_QUOTES = {'"': re.compile(r'[^"\n]*'), "'": re.compile(r"[^'\n]*")}
+_QUOTES = markers(*_INSIDE_QUOTES)
+
+
+class Found(NamedTuple):
+    spelling: str
+    holes: dict[str, str]
+
+
+def read_header(tape: Tape, spellings: tuple[str, ...], repairs: set[str] | None = None) -> Reading[Found | None]:
+    """The first of `spellings` that comes next. If none does, nothing is consumed.
+
+    Given `repairs`, a tag may also be doubled or missing, and that is noted there.
+    """
+    start = tape.offset
+    for spelling in spellings:
+        needed = None if repairs is None else set[str]()
+        try:
+            holes = yield from _read_steps(tape, header(spelling), needed)
+        except Broken:
+            tape.rewind(start)
+            continue
+        if repairs is not None and needed:
+            repairs |= needed
+        return Found(spelling, holes)
+    return None
+
+
+def skip_repetition(tape: Tape, found: Found) -> Reading[bool]:
+    """Consume the header that was just read, if it comes once more."""
+    start = tape.offset
+    if (yield from read_header(tape, (found.spelling,))) == found:
+        return True
+    tape.rewind(start)
+    return False
+
+
+def _read_steps(tape: Tape, declared: Header, repairs: set[str] | None) -> Reading[dict[str, str]]:
+    # With fewer tags, what is left would not tell a header from text, nor a doubled last tag from a value.
+    has_tags_to_spare = len(declared.tags) > 2
+    holes = {}
+    for step in declared.steps:
+        before = tape.offset
+        yield from tape.run()
+        if isinstance(step, Hole):
+            holes[step.name] = yield from _read_hole(tape, step)
+        elif piece := (yield from tape.accept(step)):
+            may_repeat = piece in declared.tags and (has_tags_to_spare or step is not declared.steps[-1])
+            if repairs is not None and may_repeat and (yield from tape.accept(step)):
+                repairs.add("doubled_tag")
+        elif repairs is not None and has_tags_to_spare and "missing_tag" not in repairs and not tape.starved:
+            tape.rewind(before)
+            repairs.add("missing_tag")
+        else:
+            raise Broken
+    return holes
+
+
+def _read_hole(tape: Tape, hole: Hole) -> Reading[str]:
+    quote = yield from tape.accept(_QUOTES)
+    text = yield from tape.run(_INSIDE_QUOTES.get(quote, hole.characters), LONGEST_HOLE)
+    if not text.strip() or (quote and not (yield from tape.accept(markers(quote)))):
+        raise Broken
+    return text if quote else text.strip()

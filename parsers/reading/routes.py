@@ -1,0 +1,82 @@
+"""Reading the header of a message, which says where the message goes. No word of it is ever text."""
+
+import re
+from dataclasses import dataclass
+
+from parsers.declaration import Messages
+from parsers.header import header
+from parsers.markers import markers
+from parsers.reading.tape import Reading, Tape
+
+RECIPIENT = "to="
+_WORD = re.compile(r"[^\s<{]*")
+_LONGEST_WORD = 256
+_MOST_FIELDS = 12
+
+
+@dataclass
+class Route:
+    start: int
+    channel: str | None = None
+    recipient: str | None = None
+    complete: bool = False
+    """The header reached the marker that starts the body."""
+
+
+class RouteReader:
+    def __init__(self, tape: Tape, layout: Messages) -> None:
+        self._tape, self._layout = tape, layout
+        tags = {layout.start, header(layout.start).tags[0], layout.channel or ""} - {""}
+        self.starts = tags | {f" {RECIPIENT}", f"\n{RECIPIENT}"}
+        """What announces a header in running text."""
+        self.fields = markers(*sorted(tags), layout.content_type or "", RECIPIENT, layout.body)
+        self._reasoning_word, answer_word = (re.split(r"[>=]", each)[-1] for each in (layout.reasoning, layout.answer))
+        self._channels = (self._reasoning_word, answer_word)
+
+    def read(self) -> Reading[Route]:
+        """Fields come in any order, and may repeat. With no marker for it, the body begins at the first stranger."""
+        tape, layout = self._tape, self._layout
+        route = Route(tape.offset)
+        for _ in range(_MOST_FIELDS):
+            before = tape.offset
+            yield from tape.run()
+            field = yield from tape.accept(self.fields)
+            if field == layout.body:
+                yield from tape.accept(markers(layout.body))
+                route.complete = True
+                break
+            if field == layout.start:
+                route.start = tape.offset
+            elif field:
+                yield from self._read_field(field, route)
+            elif before == route.start or not (yield from self._skip_stranger(route)):
+                tape.rewind(before)
+                break
+        return route
+
+    def is_reasoning(self, route: Route) -> bool:
+        return self._reasoning_word in (route.channel, route.recipient)
+
+    def _read_field(self, field: str, route: Route) -> Reading[None]:
+        tape, layout = self._tape, self._layout
+        if field in (layout.content_type, RECIPIENT):
+            yield from tape.run()
+        start = tape.offset
+        word = yield from tape.run(_WORD, _LONGEST_WORD)
+        if field == layout.channel:
+            route.channel = next((known for known in self._channels if word.startswith(known)), word)
+            if route.channel != word and not (yield from tape.next(self.fields)):
+                # With no marker after it, the name of the channel has run into the text.
+                tape.rewind(start + len(route.channel))
+        elif field == RECIPIENT:
+            route.recipient = word or None
+        elif layout.namespace and word.startswith(layout.namespace):
+            route.recipient = route.recipient or word
+
+    def _skip_stranger(self, route: Route) -> Reading[bool]:
+        """A word with no marker, such as `json`, is the header's if a field or a tool's arguments follow it."""
+        tape = self._tape
+        if not (yield from tape.run(_WORD, _LONGEST_WORD)):
+            return False
+        yield from tape.run()
+        return bool((yield from tape.next(self.fields)) or (route.recipient and (yield from tape.peek()) == "{"))
