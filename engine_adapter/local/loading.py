@@ -11,13 +11,13 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from engine_adapter.local.checkpoint import first_line
+from engine_adapter.local.cpu.backend import CpuBackend
 from engine_adapter.local.drafters.mtp import MtpHead
 from engine_adapter.local.options import EngineOptions
 from engine_adapter.local.pages import Ids
 from engine_adapter.local.runners import probe
 from engine_adapter.local.runners.attention import UnfitError, check_config
 from engine_adapter.local.runners.backend import Backend
-from engine_adapter.local.runners.cpu import CpuBackend
 from engine_adapter.local.runners.general import GeneralRunner
 from engine_adapter.local.runners.linear import choose_join
 from engine_adapter.local.runners.paged import PagedRunner

@@ -6,10 +6,10 @@ from array import array
 import pytest
 import torch
 
+from engine_adapter.local.cpu.backend import CpuBackend
 from engine_adapter.local.pages import PAGE, Table, pages_for
 from engine_adapter.local.runners.backend import Rotary
 from engine_adapter.local.runners.batch import Batch, Layer, lay_out
-from engine_adapter.local.runners.cpu import CpuBackend
 from engine_adapter.local.runners.graphs import TILE_TOKENS
 from engine_adapter.local.runners.linear import joined
 from engine_adapter.local.runners.paged import PagedRunner
@@ -64,9 +64,9 @@ def test_attention(dtype, graphed, heads, kv_heads, size, window, softcap, sinks
     chunks = scattered([(0, 1), (140, 1), (61, 6)] if graphed else [(0, 40), (140, 1), (45, 33)])
     queries = torch.randn(sum(len(chunk.tokens) for chunk in chunks), heads, size).to(dtype)
     # Slots that no one wrote hold NaN, as an uncleared cache may.
-    cache = torch.full((sum(len(chunk.table.pages) for chunk in chunks) * PAGE, 2 * kv_heads, size), torch.nan)
+    cache = torch.full((2 * kv_heads, sum(len(chunk.table.pages) for chunk in chunks) * PAGE, size), torch.nan)
     written = batch_of([c._replace(start=0, tokens=array("q", [0] * c.end)) for c in chunks], TORCH, "cpu", 1).slots
-    cache[written] = torch.randn(len(written), 2 * kv_heads, size).to(dtype).float()
+    cache[:, written] = torch.randn(2 * kv_heads, len(written), size).to(dtype).float()
     sink = torch.randn(heads) * 3 if sinks else None
 
     layer = Layer(heads, kv_heads, size, 0.2, window, softcap, sink, cache)
@@ -83,7 +83,7 @@ def test_rotate_and_store(dtype, half, angles, normed):
     inputs = [tensor.to(dtype) for tensor in (torch.randn(5, 6 + 2 * 2, 24), angle.cos(), angle.sin())]
     norm, results = torch.randn(8, 24), []
     for backend, device, precision in ((TRITON, DEVICE, dtype), (TORCH, "cpu", torch.float32)):
-        layer = Layer(6, 2, 24, 1.0, cache=torch.zeros(3 * PAGE, 4, 24, dtype=precision, device=device))
+        layer = Layer(6, 2, 24, 1.0, cache=torch.zeros(4, 3 * PAGE, 24, dtype=precision, device=device))
         rotary, batch = Rotary(half, norm.to(device) if normed else None, 1e-6), batch_of(chunks, backend, device, 4)
         copies = [tensor.to(device, precision, copy=True) for tensor in inputs]
         results.append((backend.rotate_and_store(*copies, rotary, layer, batch), layer.cache))

@@ -43,6 +43,7 @@ def attend(queries: Tensor, layer: Layer, batch: Batch) -> Tensor:
         parts,
         log_sums,
         layer.scale,
+        layer.cache.shape[1],
         HEADS=heads,
         KV_HEADS=layer.kv_heads,
         SIZE=size,
@@ -71,6 +72,7 @@ def _attend(
     parts,
     log_sums,
     scale,
+    capacity,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
@@ -102,6 +104,10 @@ def _attend(
     element = tl.arange(0, BLOCK_D)[None, :]
     q = tl.load(queries + place[:, None] * SIZE + element, real[:, None] & (element < SIZE), 0.0)
 
+    # In 64 bits: one layer's cache can have more than 2^31 elements.
+    keys = cache + kv_head.to(tl.int64) * capacity * SIZE + element
+    values = cache + (KV_HEADS + kv_head).to(tl.int64) * capacity * SIZE + element
+
     oldest = tl.maximum(first_position - WINDOW + 1, 0) if WINDOW > 0 else 0
     share = tl.cdiv(tl.cdiv(first_position + count - oldest, splits), BLOCK_N) * BLOCK_N
     start = oldest + split * share
@@ -119,9 +125,9 @@ def _attend(
     for block in range(start, end, BLOCK_N):
         key = block + tl.arange(0, BLOCK_N)
         slot = tl.load(page_list + key // PAGE, key < end, 0) * PAGE + key % PAGE
-        stored = cache + (slot[:, None] * 2 * KV_HEADS + kv_head) * SIZE + element
         written = (key < end)[:, None] & (element < SIZE)
-        scores = tl.dot(q, tl.trans(tl.load(stored, written, 0.0)), input_precision="ieee") * scale
+        k = tl.load(keys + slot[:, None] * SIZE, written, 0.0)
+        scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
         if SOFTCAP > 0:
             scores = SOFTCAP * (2 * tl.sigmoid(2 * scores / SOFTCAP) - 1)
         distance = position[:, None] - key[None, :]
@@ -132,8 +138,8 @@ def _attend(
 
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         weights, fade = tl.exp(scores - new_peak[:, None]), tl.exp(peak - new_peak)
-        values = tl.load(stored + KV_HEADS * SIZE, written, 0.0)
-        mixed = mixed * fade[:, None] + tl.dot(weights.to(values.dtype), values, input_precision="ieee")
+        v = tl.load(values + slot[:, None] * SIZE, written, 0.0)
+        mixed = mixed * fade[:, None] + tl.dot(weights.to(v.dtype), v, input_precision="ieee")
         total = total * fade + tl.sum(weights, 1)
         peak = new_peak
 

@@ -22,6 +22,7 @@ def rotate_and_store(qkv: Tensor, cos: Tensor, sin: Tensor, rotary: Rotary, laye
         batch.slots,
         queries,
         layer.cache,
+        layer.cache.shape[1],
         rotary.eps,
         HEADS=layer.heads,
         KV_HEADS=layer.kv_heads,
@@ -43,6 +44,7 @@ def _rotate_and_store(
     slots,
     queries,
     cache,
+    capacity,
     eps,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -74,5 +76,5 @@ def _rotate_and_store(
 
     result = x.to(cache.dtype.element_ty)
     tl.store(queries + (token * HEADS + head) * SIZE + element, result, inside & (head < HEADS))
-    stored = tl.load(slots + token) * 2 * KV_HEADS + head - HEADS
+    stored = (head - HEADS).to(tl.int64) * capacity + tl.load(slots + token)
     tl.store(cache + stored * SIZE + element, result, inside & (head >= HEADS))

@@ -62,7 +62,7 @@ def _attention(
         return queries[None], None
     if not layer.cache.numel():
         raise UnfitError("it attends more than once in a layer")
-    layer.cache.index_copy_(0, batch.slots, torch.cat([key[0], value[0]]).transpose(0, 1))
+    layer.cache.index_copy_(1, batch.slots, torch.cat([key[0], value[0]]))
     return batch.backend.attend(queries, layer, batch)[None], None
 
 

@@ -18,8 +18,18 @@ from engine_adapter.local.runners.runner import Chunk
 if TYPE_CHECKING:
     from engine_adapter.local.runners.backend import Backend
 
-TILE_FIELDS = 4
-"""A tile is a few tokens of one chunk: its first row, its count, its first position, and where its pages are listed."""
+
+class Tile(NamedTuple):
+    """A few tokens of one chunk, which attend together."""
+
+    row: int
+    tokens: int
+    position: int
+    page_list: int
+    """Where its chunk's pages start in `Batch.pages`."""
+
+
+TILE_FIELDS = len(Tile._fields)
 
 
 @dataclass(slots=True)
@@ -34,7 +44,7 @@ class Layer:
     softcap: float | None = None
     sinks: Tensor | None = None
     cache: Tensor = field(default_factory=lambda: torch.empty(0))
-    """[slot, the key heads and then the value heads, head size]"""
+    """[the key heads and then the value heads, slot, head size], so that a head's context is read in long runs."""
 
 
 class Shape(NamedTuple):
@@ -54,7 +64,7 @@ def lay_out(chunks: list[Chunk], tile_tokens: int, *, fixed: bool = False) -> tu
         slots.extend([table.pages[position // PAGE] * PAGE + position % PAGE for position in range(start, end)])
         keep.extend(range(len(tokens) - rows, len(tokens)))
         for offset in range(0, len(ids), tile_tokens):
-            tiles.extend((first + offset, min(tile_tokens, len(ids) - offset), start + offset, len(pages)))
+            tiles.extend(Tile(first + offset, min(tile_tokens, len(ids) - offset), start + offset, len(pages)))
         pages += table.pages[: pages_for(end)]
     if fixed:
         keep.extend([0] * (len(tokens) - len(keep)))
@@ -70,9 +80,10 @@ class Batch:
         self, layout: Tensor, shape: Shape, layers: dict[nn.Module, Layer], backend: "Backend", hidden: Tensor | None
     ) -> None:
         sizes = [shape.tokens] * 3 + [shape.rows, shape.tiles * TILE_FIELDS]
-        self.tokens, self.positions, self.slots, self.keep, self.tiles, self.pages = layout.split(
+        self.tokens, self.positions, self.slots, self.keep, tiles, self.pages = layout.split(
             [*sizes, len(layout) - sum(sizes)]
         )
+        self.tiles = tiles.view(-1, TILE_FIELDS)
         self.shape, self.layers, self.backend = shape, layers, backend
         self.hidden = hidden
         """A second input, for a network that takes one."""

@@ -13,22 +13,11 @@ from torch import nn
 from engine_adapter.local.runners.backend import Activation, Backend
 from engine_adapter.local.runners.batch import Layer
 from engine_adapter.local.runners.linear import Join, Widening
-from engine_adapter.local.runners.modules import Attention, GatedMlp, Norm
+from engine_adapter.local.runners.modules import Attention, Block, GatedMlp, Norm
 
-FAMILIES = (
-    "llama",
-    "mistral",
-    "mixtral",
-    "qwen2",
-    "qwen3",
-    "qwen3_moe",
-    "gemma",
-    "gemma2",
-    "gemma3",
-    "gpt_oss",
-    "glm4_moe",
-)
-_SOURCES = {f"transformers.models.{family}.modeling_{family}" for family in FAMILIES}
+PLAIN_LAYERS = ("llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe", "gemma", "glm4_moe")
+"""Families whose decoder layer is a `Block`."""
+FAMILIES = (*PLAIN_LAYERS, "gemma2", "gemma3", "gpt_oss")
 
 
 def fuse(network: nn.Module, layers: dict[nn.Module, Layer], backend: Backend, join: Join) -> None:
@@ -53,8 +42,12 @@ def _faster(module: Any, layers: dict[nn.Module, Layer], backend: Backend, join:
     if kind is nn.Linear:
         return join([module])
     quantised = any(name.endswith("_proj") and type(child) is not nn.Linear for name, child in module.named_children())
-    if kind.__module__ not in _SOURCES or quantised:
+    family = kind.__module__.removeprefix("transformers.models.").partition(".")[0]
+    if family not in FAMILIES or quantised:
         return None
+    if kind.__name__.endswith("DecoderLayer") and family in PLAIN_LAYERS:
+        _swap_children(module, layers, backend, join)
+        return Block(module) if isinstance(module.self_attn, Attention) else module
     if module in layers:
         attention = Attention(module, join)
         layers[attention] = layers.pop(module)

@@ -1,4 +1,7 @@
-"""Stand-ins for a model's own modules. Each computes the same thing in fewer operations."""
+"""Stand-ins for a model's own modules. Each computes the same thing in fewer operations.
+
+They define `__call__` and not `forward`: on a CPU, the machinery for hooks between the two takes 2% of a step.
+"""
 
 from typing import Any
 
@@ -10,6 +13,19 @@ from engine_adapter.local.runners.batch import Batch
 from engine_adapter.local.runners.linear import Join
 
 
+class Block(nn.Module):
+    """A decoder layer with a norm before each of its two parts."""
+
+    def __init__(self, stock: Any) -> None:
+        super().__init__()
+        self.parts = nn.Sequential(stock.input_layernorm, stock.self_attn, stock.post_attention_layernorm, stock.mlp)
+
+    def __call__(self, x: Tensor, position_embeddings: tuple[Tensor, Tensor], batch: Batch, **_: Any) -> Tensor:
+        first_norm, attention, second_norm, mlp = self.parts
+        x = x.add(attention(first_norm(x), position_embeddings, batch)[0])
+        return x.add_(mlp(second_norm(x)))
+
+
 class Norm(nn.Module):
     weight: Tensor
 
@@ -19,7 +35,7 @@ class Norm(nn.Module):
         self.register_buffer("weight", weight)
         self._backend = backend
 
-    def forward(self, x: Tensor) -> Tensor:
+    def __call__(self, x: Tensor) -> Tensor:
         return self._backend.norm(x, self.weight, self._eps)
 
 
@@ -29,7 +45,7 @@ class GatedMlp(nn.Module):
         self.gate_up, self.down = join([stock.gate_proj, stock.up_proj]), join([stock.down_proj])
         self._activation, self._backend = activation, backend
 
-    def forward(self, x: Tensor) -> Tensor:
+    def __call__(self, x: Tensor) -> Tensor:
         output: Tensor = self.down(self._backend.gate(self.gate_up(x), self._activation))
         return output
 
@@ -48,7 +64,7 @@ class Attention(nn.Module):
             norm = torch.cat([for_queries.expand(heads, -1), for_keys.expand(kv_heads, -1)])
         self.register_buffer("norm", norm)
 
-    def forward(
+    def __call__(
         self, hidden_states: Tensor, position_embeddings: tuple[Tensor, Tensor], batch: Batch, **_: Any
     ) -> tuple[Tensor, None]:
         layer, tokens = batch.layers[self], batch.shape.tokens

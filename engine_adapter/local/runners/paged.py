@@ -54,7 +54,7 @@ class PagedRunner(Runner):
         self.graphs = None
         for layer in self.layers.values():
             # One page more, for the tokens that pad a batch to the size of a graph.
-            shape = (pages + 1) * PAGE, 2 * layer.kv_heads, layer.head_size
+            shape = 2 * layer.kv_heads, (pages + 1) * PAGE, layer.head_size
             layer.cache = torch.empty(shape, dtype=self.dtype, device=self.device)
             if layer.sinks is not None:
                 layer.sinks = layer.sinks.detach().to(self.device, torch.float32)

@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, Gemma3Config
 
 from engine_adapter.contract import EngineError
 from engine_adapter.local.checkpoint import locate
-from engine_adapter.local.runners.cpu import CpuBackend
+from engine_adapter.local.cpu.backend import CpuBackend
 from engine_adapter.local.startup import start
 from tests.engine_adapter.local import tiny
 from tests.outside import SMALL_MODEL

@@ -1,0 +1,93 @@
+"""Attention over the paged cache. Whatever the cache's precision, no score that matters is rounded to 16 bits.
+
+Each class prepares one group once, and then takes each layer's queries as [token, head, head size].
+"""
+
+from functools import cache
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from engine_adapter.local.cpu.contexts import Group
+from engine_adapter.local.runners.batch import Layer
+
+MANY_SCORES = 1 << 15
+"""From this many scores for each head, the speed of a matrix product outweighs the cost of calling it."""
+MOST_SCORES = 1 << 21
+"""About as many as stay in the processor's cache."""
+
+
+class SingleTokens:
+    """Decoding. Keys are copied out of their pages, and values are summed where they lie, as embeddings would be."""
+
+    def __init__(self, group: Group) -> None:
+        keys, values = group.places
+        _, kv_heads, self._length = keys.shape
+        self._keys = keys.flatten()
+        self._values = values.repeat_interleave(group.bias.shape[2], 1).flatten()
+        self._starts = torch.arange(0, len(self._values), self._length, dtype=torch.int32)
+        self._bias = group.bias.float().repeat_interleave(kv_heads, 0)[:, 0]
+
+    def __call__(self, queries: Tensor, layer: Layer) -> Tensor:
+        size, stored = layer.head_size, layer.cache.view(-1, layer.head_size)
+        keys = stored.index_select(0, self._keys).float().view(-1, self._length, size)
+        weights = _weights(queries.float().reshape(keys.shape[0], -1, size), keys, self._bias, layer).view(-1)
+        return torch.embedding_bag(stored, self._values, self._starts, per_sample_weights=weights)[0].view_as(queries)
+
+
+class Runs:
+    """Prompts and drafts. The heads that share a key head are taken as more tokens, so each key is read once."""
+
+    def __init__(self, group: Group) -> None:
+        self._places, self._bias = group.places, group.bias
+
+    def __call__(self, queries: Tensor, layer: Layer) -> Tensor:
+        size, (_, tiles, kv_heads, _) = layer.head_size, self._places.shape
+        keys, values = F.embedding(self._places, layer.cache.view(-1, size)).unbind()
+        folded = queries.view(tiles, -1, kv_heads, layer.heads // kv_heads, size).transpose(1, 2)
+        mixed = self._mix(folded.flatten(2, 3), keys, values, layer)
+        return mixed.view(folded.shape).transpose(1, 2).reshape(queries.shape)
+
+    def _mix(self, queries: Tensor, keys: Tensor, values: Tensor, layer: Layer) -> Tensor:
+        tiles = zip(queries, keys, values, self._bias, strict=True)
+        if layer.sinks is not None or layer.softcap is not None:
+            return torch.cat([_weights(q.float(), k.float(), bias.float(), layer) @ v for q, k, v, bias in tiles])
+        if queries.dtype == torch.bfloat16 and self._bias[0].numel() >= MANY_SCORES and _flash_is_slow_in_bfloat16():
+            return torch.cat([heads for tile in tiles for heads in _mix_in_bfloat16(*tile, layer.scale)])
+        return F.scaled_dot_product_attention(queries, keys, values, self._bias, scale=layer.scale)
+
+
+def _weights(queries: Tensor, keys: Tensor, bias: Tensor, layer: Layer) -> Tensor:
+    """Takes float32 tensors of [tile and key head, query or context, …], and answers in the cache's precision."""
+    if layer.softcap is None:
+        scores = torch.baddbmm(bias, queries, keys.mT, alpha=layer.scale)
+    else:
+        scores = (queries @ keys.mT).mul_(layer.scale / layer.softcap).tanh_().mul_(layer.softcap).add_(bias)
+    weights = scores.softmax(-1)
+    if layer.sinks is not None:
+        sinks = layer.sinks.view(layer.kv_heads, -1, 1)
+        sinks = sinks.repeat(len(scores) // sinks.shape[0], scores.shape[1] // sinks.shape[1], 1)
+        weights *= (scores.logsumexp(-1, keepdim=True) - sinks).sigmoid()
+    return weights.type_as(layer.cache)
+
+
+@cache
+def _flash_is_slow_in_bfloat16() -> bool:
+    """torch's flash attention gains from AMX, but not from the bfloat16 instructions that plain products use."""
+    abilities = torch.cpu.get_capabilities()
+    return bool(abilities.get("avx512_bf16") and not abilities.get("amx_bf16"))
+
+
+def _mix_in_bfloat16(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor, scale: float) -> list[Tensor]:
+    """One tile, a few heads at a time.
+
+    A product adds up in float32 and rounds only its result. So the scores are computed twice, the second time less each
+    query's highest: that leaves those with any weight near zero, where bfloat16 is precise.
+    """
+    heads, parts = max(MOST_SCORES // bias.numel(), 1), []
+    for query, key, value in zip(queries.split(heads), keys.mT.split(heads), values.split(heads), strict=True):
+        scores = torch.baddbmm(bias, query, key, alpha=scale)
+        torch.sub(bias, scores.amax(-1, keepdim=True), out=scores).baddbmm_(query, key, alpha=scale)
+        parts.append(torch.softmax(scores, -1, out=scores) @ value)
+    return parts
