@@ -1,14 +1,15 @@
 """Between text and token ids. This base is for an engine that takes only text, where no string can be shielded."""
 
 from collections.abc import Awaitable, Callable
+from typing import TypeVar
 
 from engine_adapter.contract import Headers
 from parsers import Vocabulary
 from proxy.prompting.detokenizers import Detokenizer, MarkerDetokenizer
 from proxy.prompting.shield import Shield, unshielded
 
+T = TypeVar("T")
 Tokens = list[int] | str
-Visit = Callable[[Shield], Awaitable[object]]
 
 
 class Codec:
@@ -16,9 +17,12 @@ class Codec:
     exact = False
     """Each id's own text is known, so the output can be cut between any two ids."""
 
-    async def shield_for(self, visit: Visit, headers: Headers) -> Shield:
-        """`visit` passes every string of the request through the shield that it is given."""
-        return unshielded
+    def __init__(self, shield: Shield = unshielded) -> None:
+        self.shield = shield
+
+    async def shielded(self, build: Callable[[Shield], Awaitable[T]], headers: Headers) -> tuple[T, Shield]:
+        """`build` passes every string of a request through the shield that it is given. It may be run twice."""
+        return await build(self.shield), self.shield
 
     async def encode(self, text: str, headers: Headers, continues: bool = False, most: int | None = None) -> Tokens:
         """`continues` says that the text follows other tokens, so that it gets no space put before it.

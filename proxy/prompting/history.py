@@ -4,9 +4,8 @@ Models imitate their history, so nothing is dropped that can be shown, and no ol
 """
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from functools import reduce
 from itertools import groupby
 
 from engine_adapter.contract import Json
@@ -18,6 +17,8 @@ from proxy.prompting.pairing import paired
 from proxy.prompting.shield import Shield, shield_json
 from proxy.prompting.tools_prompt import AFTER_RESULTS, tool_result, tools_prompt
 from proxy.request import Message, ToolCall
+
+Content = str | list[Json]
 
 _DEEPEST_ARGUMENTS = 200
 _FILLER = {"role": "user", "content": "..."}
@@ -43,7 +44,8 @@ def chat_messages(
     if not habits.shows_results:
         chat = list(_results_as_text(chat))
     prompt = tools_prompt(format, tools) if tools and not habits.shows_tools else None
-    return list(_in_turns(_with_system(chat, prompt, habits), habits))
+    chat = list(_with_system(chat, prompt, habits))
+    return list(_gaps_filled(chat if habits.user_after_user else _runs_merged(chat), habits))
 
 
 def _in_chat_shape(messages: Iterator[Message], format: Format, shield: Shield) -> Iterator[Json]:
@@ -105,7 +107,7 @@ def _deeper_than(value: object, depth: int) -> bool:
 def _text_into_thought(message: Json) -> Json:
     if not (message.get("tool_calls") and message.get("reasoning_content") and message["content"]):
         return message
-    return message | {"reasoning_content": _joined(message["reasoning_content"], message["content"]), "content": ""}
+    return message | {"reasoning_content": _joined([message["reasoning_content"], message["content"]]), "content": ""}
 
 
 def _one_call_a_message(chat: list[Json]) -> Iterator[Json]:
@@ -128,13 +130,13 @@ def _hides_calls(message: Json, habits: Habits) -> bool:
 def _calls_as_text(message: Json, format: Format) -> Json:
     calls = [(call["function"]["name"], json.loads(call["function"]["arguments"])) for call in message["tool_calls"]]
     rest = {key: value for key, value in message.items() if key != "tool_calls"}
-    return rest | {"content": _joined(message["content"], write_calls(format, calls), "\n")}
+    return rest | {"content": _joined([message["content"], write_calls(format, calls)], "\n")}
 
 
 def _results_as_text(chat: list[Json]) -> Iterator[Json]:
     for are_results, messages in groupby(chat, key=lambda message: message["role"] == "tool"):
         if are_results:
-            yield {"role": "user", "content": reduce(_joined, [*map(_framed, messages), AFTER_RESULTS])}
+            yield {"role": "user", "content": _joined([*map(_framed, messages), AFTER_RESULTS])}
         else:
             yield from messages
 
@@ -142,45 +144,45 @@ def _results_as_text(chat: list[Json]) -> Iterator[Json]:
 def _with_system(chat: list[Json], tools_prompt: str | None, habits: Habits) -> Iterator[Json]:
     """One system message, first. A later one stays where it is, so that the prefix before it stays cached."""
     leading = next((at for at, message in enumerate(chat) if message["role"] != "system"), len(chat))
-    system: str | list[Json] = ""
-    for content in [*(message["content"] for message in chat[:leading]), tools_prompt or ""]:
-        system = _joined(system, content)
+    system = _joined([*(message["content"] for message in chat[:leading]), tools_prompt or ""])
     if system or (leading and habits.system):
         yield {"role": "system" if habits.system else "user", "content": system}
     for message in chat[leading:]:
         yield message | {"role": "user"} if message["role"] == "system" and not habits.late_system else message
 
 
-def _in_turns(chat: Iterator[Json], habits: Habits) -> Iterator[Json]:
+def _runs_merged(chat: Iterable[Json]) -> Iterator[Json]:
     """For templates that insist on user and assistant taking turns."""
-    last: Json = {"role": "system"}
-    for at, message in enumerate(chat):
-        roles = last["role"], message["role"]
-        plain = "tool_calls" not in last and "tool_calls" not in message
-        if not habits.user_after_user and roles in (("user", "user"), ("assistant", "assistant")) and plain:
-            last = last | {"content": _joined(last["content"], message["content"])}
-            continue
-        if at:
-            yield last
-        if roles == ("tool", "user") and not habits.user_after_result:
-            yield {"role": "assistant", "content": "..."}
-        if roles == ("system", "assistant") and not habits.user_after_user:
+
+    def speaker(message: Json) -> str | None:
+        return message["role"] if message["role"] in ("user", "assistant") and "tool_calls" not in message else None
+
+    for role, run in groupby(chat, speaker):
+        messages = list(run)
+        yield from [messages[0] | {"content": _joined([each["content"] for each in messages])}] if role else messages
+
+
+def _gaps_filled(chat: Iterable[Json], habits: Habits) -> Iterator[Json]:
+    """A message that says nothing goes between two that the template will not have side by side."""
+    previous = "system"
+    for message in chat:
+        if (previous, message["role"]) == ("tool", "user") and not habits.user_after_result:
+            yield _FILLER | {"role": "assistant"}
+        if (previous, message["role"]) == ("system", "assistant") and not habits.user_after_user:
             yield _FILLER
-        last = message
-    if "content" in last:
-        yield last
+        yield message
+        previous = message["role"]
 
 
-def _framed(result: Json) -> str | list[Json]:
-    content: str | list[Json] = result["content"]
+def _framed(result: Json) -> Content:
+    content: Content = result["content"]
     return tool_result(result.get("name"), content) if isinstance(content, str) else content
 
 
-def _joined(one: str | list[Json], other: str | list[Json], gap: str = "\n\n") -> str | list[Json]:
-    if not one or not other:
-        return one or other
-    if isinstance(one, str) and isinstance(other, str):
-        return one + gap + other
-    return [
-        part for side in (one, other) for part in ([{"type": "text", "text": side}] if isinstance(side, str) else side)
-    ]
+def _joined(contents: Sequence[Content], gap: str = "\n\n") -> Content:
+    contents = [content for content in contents if content]
+    texts = [content for content in contents if isinstance(content, str)]
+    if len(texts) == len(contents):
+        return gap.join(texts)
+    as_parts = ([{"type": "text", "text": content}] if isinstance(content, str) else content for content in contents)
+    return [part for parts in as_parts for part in parts]

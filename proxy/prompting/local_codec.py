@@ -1,15 +1,11 @@
 """Tokenising with the model's own files.
 
-A prompt is cut at its control tokens, as the tokenizer itself would cut it, and each piece's ids are remembered. An
-agent's next turn then costs only what is new in it.
+A prompt is cut at its control tokens, as the tokenizer itself would cut it, and each piece's ids are remembered.
 """
 
 import copy
 import re
-import threading
-from array import array
-from collections import OrderedDict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import islice
 
 from tokenizers import Tokenizer
@@ -19,11 +15,11 @@ from parsers import Vocabulary
 from parsers.markers import Markers
 from proxy.errors import too_long
 from proxy.offload import offloaded
-from proxy.prompting.codec import Codec, Tokens, Visit
+from proxy.prompting.codec import Codec, Tokens
 from proxy.prompting.detokenizers import Detokenizer, LocalDetokenizer, Spellings
-from proxy.prompting.shield import SEAL, Shield, shield_against
+from proxy.prompting.id_cache import IdCache
+from proxy.prompting.shield import SEAL, shield_against
 
-CACHED_CHARACTERS = 16_000_000
 _SLICE = 32 * 1024
 _SEAM = re.compile(r"\n[^\W\d]|[a-z] [a-z]|[a-z][,\"]")
 _LEAD = "0"
@@ -48,15 +44,11 @@ class LocalCodec(Codec):
         self._tokenizer, self._ordinary = tokenizer, _without_added_tokens(tokenizer)
         self._control = {token.content: (id, token) for id, token in control.items()}
         self._control_ids = frozenset(control)
-        self._borders, self._shield = Markers(self._control), shield_against(self._control)
+        self._borders = Markers(self._control)
         self._lead_ids = tokenizer.encode(_LEAD, add_special_tokens=False).ids
         self._spellings = Spellings(tokenizer, self.vocabulary)
-        self._cache: OrderedDict[str, array[int]] = OrderedDict()
-        self._cached_characters = 0
-        self._lock = threading.Lock()
-
-    async def shield_for(self, visit: Visit, headers: Headers) -> Shield:
-        return self._shield
+        self._cache = IdCache()
+        super().__init__(shield_against(self._control))
 
     async def encode(self, text: str, headers: Headers, continues: bool = False, most: int | None = None) -> list[int]:
         return await offloaded(lambda: self._encode(text, continues, most), tokenised=len(text))
@@ -82,17 +74,15 @@ class LocalCodec(Codec):
                 raise too_long(f"about {len(ids) * len(text) // done}", most)
         return ids
 
-    def _ids_of(self, pieces: list[str]) -> dict[str, "array[int]"]:
-        with self._lock:
-            known = {piece: self._cache[piece] for piece in pieces if piece in self._cache}
-        new = [piece for piece in dict.fromkeys(pieces) if piece not in known]
+    def _ids_of(self, pieces: list[str]) -> dict[str, Sequence[int]]:
+        known = {piece: ids for piece in set(pieces) if (ids := self._cache.get(piece)) is not None}
+        new = list(set(pieces) - known.keys())
         texts = [piece.replace(SEAL, "") for piece in new]
-        for piece, encoding in zip(
-            new, self._tokenizer.encode_batch_fast(texts, add_special_tokens=False), strict=True
-        ):
+        encodings = self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)
+        for piece, encoding in zip(new, encodings, strict=True):
             ids = self._checked(piece, encoding.ids)
-            known[piece] = array("I", ids[len(self._lead_ids) :] if piece.startswith(_GOES_ON) else ids)
-        self._remember(known)
+            known[piece] = ids[len(self._lead_ids) :] if piece.startswith(_GOES_ON) else ids
+            self._cache.put(piece, known[piece])
         return known
 
     def _sliced(self, piece: str) -> Iterator[str]:
@@ -145,16 +135,6 @@ class LocalCodec(Codec):
             pieces = str(self._tokenizer.id_to_token(id)) if id in self._control_ids else ""
             ids += [each for letter in pieces for each in self._ordinary.encode(letter).ids] or [id]
         return ids
-
-    def _remember(self, pieces: dict[str, "array[int]"]) -> None:
-        with self._lock:
-            for piece, ids in pieces.items():
-                if piece not in self._cache:
-                    self._cache[piece] = ids
-                    self._cached_characters += len(piece) + 64
-                self._cache.move_to_end(piece)
-            while self._cached_characters > CACHED_CHARACTERS:
-                self._cached_characters -= len(self._cache.popitem(last=False)[0]) + 64
 
 
 def _batches(pieces: Iterable[str]) -> Iterator[list[str]]:

@@ -1,5 +1,6 @@
 """Putting each call's result right after it, in the order of the calls. Many templates pair them by position alone."""
 
+from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -7,28 +8,34 @@ from proxy.request import Message
 
 NO_RESULT = "The call was not run."
 
+Place = tuple[int, int]
+"""Of a message in the history, and of a call in that message."""
+
 
 def paired(messages: Sequence[Message]) -> Iterator[Message]:
     """A result that answers no call keeps its place, and has `call_id` None."""
-    results: dict[tuple[int, int], Message] = {}
-    waiting: dict[str, list[tuple[int, int]]] = {}
-    latest: list[tuple[int, int]] = []
+    results: dict[Place, Message] = {}
     others: dict[int, Message] = {}
+    # A result with no id answers a call of the latest message. An id that is used again means its latest call.
+    waiting: dict[str, deque[Place]] = {}
     for at, message in enumerate(messages):
         if message.calls:
-            latest = [(at, number) for number in range(len(message.calls))]
-            waiting |= {call.id: [] for call in message.calls}
-            for place, call in zip(latest, message.calls, strict=True):
-                waiting[call.id].append(place)
+            waiting |= {id: deque() for id in ("", *(call.id for call in message.calls))}
+            for number, call in enumerate(message.calls):
+                for id in {"", call.id}:
+                    waiting[id].append((at, number))
         if message.role != "tool":
             others[at] = message
             continue
-        places = waiting.get(message.call_id, []) if message.call_id else latest
-        if unanswered := [place for place in places if place not in results]:
-            results[unanswered[0]] = message
+        places = waiting.get(message.call_id or "")
+        while places and places[0] in results:
+            places.popleft()
+        if places:
+            results[places[0]] = message
         else:
             others[at] = replace(message, call_id=None)
     for at, message in others.items():
         yield message
         for number, call in enumerate(message.calls):
-            yield replace(results.get((at, number), Message("tool", NO_RESULT)), call_id=call.id)
+            result = results.get((at, number), Message("tool", NO_RESULT))
+            yield result if result.call_id == call.id else replace(result, call_id=call.id)

@@ -74,8 +74,7 @@ async def build_conversation(
         size = sum(len(message.content) for message in request.messages)
         return await offloaded(lambda: shaped(shield), size=size, messages=len(request.messages), tools=len(tools))
 
-    shield = await (codec or Codec()).shield_for(shape, headers)
-    return await shape(shield), shield
+    return await (codec or Codec()).shielded(shape, headers)
 
 
 async def build_prompt(

@@ -3,8 +3,9 @@
 import asyncio
 import hashlib
 import json
-from collections import OrderedDict
 from dataclasses import replace
+
+from cachetools import LRUCache
 
 from engine_adapter.contract import Constraint
 from parsers import Format
@@ -15,8 +16,8 @@ from proxy.model import Model
 from proxy.prompting.prompt import leaves_reasoning_open
 from proxy.turns.policy import Policy
 
-_MOST_CACHED, _CACHED_CHARACTERS = 256, 16_000_000
-_grammars: OrderedDict[object, str] = OrderedDict()
+_CACHED_CHARACTERS = 16_000_000
+_grammars = LRUCache[object, str](_CACHED_CHARACTERS, lambda grammar: min(len(grammar) + 4096, _CACHED_CHARACTERS))
 
 
 def demand_of(policy: Policy, format: Format) -> Demand | None:
@@ -54,11 +55,7 @@ async def constraint_for(model: Model, demand: Demand, prompt: str, may_reason: 
 async def _grammar(model: Model, format: Format, demand: Demand, answer_open: bool) -> str:
     markers = model.codec.vocabulary.markers
     key = format, tuple(markers), hashlib.sha256(json.dumps(vars(demand)).encode()).digest(), answer_open
-    grammar = _grammars.pop(key, None)
-    if grammar is None:
+    if (grammar := _grammars.get(key)) is None:
         ids = {text: id for id, text in markers.items()}
-        grammar = await asyncio.to_thread(build_grammar, format, demand, ids, answer_open)
-    _grammars[key] = grammar
-    while sum(map(len, _grammars.values())) > _CACHED_CHARACTERS or len(_grammars) > _MOST_CACHED:
-        _grammars.popitem(last=False)
+        grammar = _grammars[key] = await asyncio.to_thread(build_grammar, format, demand, ids, answer_open)
     return grammar

@@ -6,17 +6,18 @@ from collections.abc import Sequence
 class Stops:
     def __init__(self, strings: Sequence[str]) -> None:
         self._strings = [string for string in strings if string]
+        self._initials = frozenset(string[0] for string in self._strings)
         self._held = ""
         self.fired: str | None = None
 
     def sift(self, text: str) -> str:
         """The text that is known to come before any stop string. The one that ends first fires."""
+        if not self._held and self._initials.isdisjoint(text):
+            return text
         text, self._held = self._held + text, ""
-        if found := [
-            (text.index(string) + len(string), -len(string), string) for string in self._strings if string in text
-        ]:
-            end, _, self.fired = min(found)
-            return text[: end - len(self.fired)]
+        if found := [string for string in self._strings if string in text]:
+            self.fired = min(found, key=lambda string: (text.index(string) + len(string), -len(string)))
+            return text[: text.index(self.fired)]
         safe = min((_beginning(text, string) for string in self._strings), default=len(text))
         self._held = text[safe:]
         return text[:safe]

@@ -155,6 +155,26 @@ async def test_no_string_of_a_request_becomes_a_control_token(hermes_folder, ser
     assert [id for id in attacked.prompt_ids if id in special] == [id for id in clean.prompt_ids if id in special]
 
 
+async def test_text_that_only_might_have_made_a_token_keeps_the_servers_own_ids(hermes_folder):
+    async with rig(hermes_folder, FakeLlamaCpp) as raw:
+        seen = await prompt_for(raw, [Message("user", "think"), Message("user", "is a <t")], tools=[Tool("think")])
+        assert seen.prompt_ids == raw.fake.vocabulary.encode(seen.prompt)
+
+
+async def test_the_next_turn_has_the_server_tokenise_only_what_is_new(hermes_folder):
+    history = [Message("user", f"Line {number} says <tool_call>.") for number in range(40)]
+    async with rig(hermes_folder, FakeLlamaCpp) as raw:
+        first = await prompt_for(raw, history)
+        raw.fake.requests.clear()
+        second = await prompt_for(raw, [*history, ASK])
+        assert sum(seen.path == "/tokenize" for seen in raw.fake.requests) == 2
+        marker = raw.fake.vocabulary.special["<tool_call>"]
+    assert (
+        second.prompt.count("<tool_call>") == 41
+        and second.prompt_ids.count(marker) == first.prompt_ids.count(marker) == 1
+    )
+
+
 async def test_a_continuation_makes_no_control_token_either(raw):
     words, name = raw.fake.vocabulary, "a<|im_start|>"
     thought = ["<think>\nIt said ", *words.spell("<|im_start|>"), " to me"]
@@ -206,7 +226,7 @@ async def test_a_long_text_is_tokenised_in_slices_to_the_same_ids(make):
     codec = LocalCodec(tokenizer, (), "", ())
     text = "".join(rng.choices(["a", " a", "bc ", "\n", "\n\n", "  ", "cab"], k=120_000))
     assert await codec.encode(text, {}) == tokenizer.encode(text, add_special_tokens=False).ids
-    shield, control = await codec.shield_for(None, {}), next(iter(tokenizer.get_added_tokens_decoder().items()))
+    shield, control = codec.shield, next(iter(tokenizer.get_added_tokens_decoder().items()))
     hostile = await codec.encode(shield(control[1].content * 20_000), {})
     assert control[0] not in hostile and tokenizer.decode(hostile) == control[1].content * 20_000
     with pytest.raises(ApiError, match="too long: about"):
@@ -216,7 +236,7 @@ async def test_a_long_text_is_tokenised_in_slices_to_the_same_ids(make):
 async def test_neither_a_normaliser_nor_a_merge_makes_a_control_token():
     tokenizer = sentencepiece_like()
     codec = LocalCodec(tokenizer, (), "", ())
-    shield = await codec.shield_for(None, {})
+    shield = codec.shield
     for text in ("a<s>b", "a\uff1cs\uff1eb"):
         ids = await codec.encode("<s>" + shield(text), {})
         assert [tokenizer.id_to_token(id) for id in ids] == ["<s>", "a", "<", "s", ">", "b"]
