@@ -8,10 +8,19 @@ from typing import Annotated
 from pydantic import BeforeValidator
 
 from engine_adapter.contract import Json
+from proxy.dialects.wire import Wire
 from proxy.request import Message, ToolCall
 
 Piece = str | Json
 """Text, or a Chat content part that is not text."""
+
+
+class TextPart(Wire):
+    text: str
+
+
+class RefusalPart(Wire):
+    refusal: str
 
 
 def _as_parts(content: object) -> object:

@@ -5,7 +5,10 @@ A custom tool becomes a function of one string, `input`. A tool in a namespace i
 
 import json
 from dataclasses import dataclass
-from typing import Literal
+from typing import Annotated, Literal
+
+from pydantic import PlainValidator
+from pydantic_core import PydanticCustomError
 
 from engine_adapter.contract import Json
 from proxy.dialects.wire import Name, Wire, invalid
@@ -22,6 +25,21 @@ class FunctionTool(Wire):
 class Grammar(Wire):
     syntax: Literal["lark", "regex"]
     definition: str
+
+
+class AllowedTools(Wire):
+    mode: Literal["auto", "required"] = "auto"
+    tools: list[Json]
+
+
+def _mode_or_object(choice: object) -> object:
+    if choice in ("none", "auto", "required") or isinstance(choice, dict):
+        return choice
+    raise PydanticCustomError("tool_choice", "Input should be 'none', 'auto', 'required' or an object")
+
+
+OpenAiChoice = Annotated[Literal["none", "auto", "required"] | Json, PlainValidator(_mode_or_object)]
+"""`tool_choice`. Chat and Responses differ only in the shape of the object."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,18 +5,10 @@ from typing import Literal
 from pydantic import Field
 
 from engine_adapter.contract import Json
-from proxy.dialects.parts import JsonText, Parts, Piece, content_of
+from proxy.dialects.parts import JsonText, Parts, Piece, RefusalPart, TextPart, content_of
 from proxy.dialects.toolbox import custom_arguments
 from proxy.dialects.wire import Name, Wire, each, kind_of, missing, read_kind, unsupported
 from proxy.request import Message, ToolCall
-
-
-class _Text(Wire):
-    text: str
-
-
-class _Refusal(Wire):
-    refusal: str
 
 
 class _Media(Wire):
@@ -24,8 +16,8 @@ class _Media(Wire):
 
 
 _PARTS: dict[str, type[Wire]] = {
-    **dict.fromkeys(["text", "input_text", "output_text"], _Text),
-    "refusal": _Refusal,
+    **dict.fromkeys(["text", "input_text", "output_text"], TextPart),
+    "refusal": RefusalPart,
     **dict.fromkeys(["image_url", "input_audio", "audio_url", "video_url", "file"], _Media),
 }
 
@@ -72,7 +64,7 @@ def read_message(data: Json, where: str) -> Message:
 
 def _piece(data: Json, where: str) -> Piece:
     match read_kind(_PARTS, data, where, default="text"):
-        case _Text(text=text) | _Refusal(refusal=text):
+        case TextPart(text=text) | RefusalPart(refusal=text):
             return text
     if not data.get(kind := kind_of(data, where)):
         raise missing(f"{where}.{kind}")

@@ -1,7 +1,7 @@
 """A Chat Completions body becomes a `Request`."""
 
 from functools import partial
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Literal, TypeVar
 
 from pydantic import Field
 
@@ -18,7 +18,7 @@ from proxy.dialects.fields import (
     Thinking,
     TokenCount,
 )
-from proxy.dialects.toolbox import FunctionTool, Grammar, Toolbox, check_hosted
+from proxy.dialects.toolbox import AllowedTools, FunctionTool, Grammar, OpenAiChoice, Toolbox, check_hosted
 from proxy.dialects.wire import Integer, Name, Wire, each, invalid, kind_of, quoted, unsupported
 from proxy.dialects.writer import Translation
 from proxy.request import Request, ToolChoice
@@ -48,7 +48,7 @@ class _ResponseFormat(Wire):
 class _Body(CommonFields):
     messages: Annotated[list[Json], Field(min_length=1)]
     tools: list[Json] = Field(default_factory=list)
-    tool_choice: Any = "auto"
+    tool_choice: OpenAiChoice = "auto"
     parallel_tool_calls: bool = True
     response_format: _ResponseFormat = _ResponseFormat()
     max_completion_tokens: TokenCount | None = None
@@ -77,11 +77,6 @@ class _CustomTool(Wire):
 
 class _Named(Wire):
     name: Name
-
-
-class _AllowedTools(Wire):
-    mode: Literal["auto", "required"] = "auto"
-    tools: list[Json]
 
 
 def read(data: Json) -> Translation:
@@ -133,14 +128,12 @@ def _toolbox(tools: list[Json]) -> Toolbox:
     return toolbox
 
 
-def _tool_choice(choice: Any, parallel: bool) -> ToolChoice:
-    if choice in ("none", "auto", "required"):
+def _tool_choice(choice: OpenAiChoice, parallel: bool) -> ToolChoice:
+    if isinstance(choice, str):
         return ToolChoice(choice, parallel=parallel)
-    if not isinstance(choice, dict):
-        raise invalid("tool_choice", "Input should be 'none', 'auto', 'required' or an object")
     if choice.get("type") != "allowed_tools":
         return ToolChoice("required", frozenset([_tool_name(choice, "tool_choice")]), parallel)
-    allowed = _AllowedTools.read(choice.get("allowed_tools"), "tool_choice.allowed_tools")
+    allowed = AllowedTools.read(choice.get("allowed_tools"), "tool_choice.allowed_tools")
     names = frozenset(_tool_name(*tool) for tool in each(allowed.tools, "tool_choice.allowed_tools.tools"))
     return ToolChoice(allowed.mode, names, parallel)
 

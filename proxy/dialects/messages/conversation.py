@@ -6,7 +6,16 @@ from typing import Literal
 from pydantic import Field
 
 from engine_adapter.contract import Json
-from proxy.dialects.parts import AssistantTurn, JsonText, Parts, Piece, content_of, file_part, image_part
+from proxy.dialects.parts import (
+    AssistantTurn,
+    JsonText,
+    Parts,
+    Piece,
+    TextPart,
+    content_of,
+    file_part,
+    image_part,
+)
 from proxy.dialects.wire import Name, Wire, each, kind_of, read_kind
 from proxy.request import Message, ToolCall
 
@@ -17,10 +26,6 @@ _ATTRIBUTION = "x-anthropic-billing-header:"
 class _Message(Wire):
     role: Literal["user", "assistant", "system"]
     content: Parts = Field(default_factory=list)
-
-
-class _Text(Wire):
-    text: str
 
 
 class _Sourced(Wire):
@@ -81,7 +86,7 @@ class _Sealed(Wire):
 
 
 _CONTENT: dict[str, type[Wire]] = {
-    "text": _Text,
+    "text": TextPart,
     "image": _Sourced,
     "document": _Sourced,
     "search_result": _SearchResult,
@@ -90,7 +95,7 @@ _CONTENT: dict[str, type[Wire]] = {
 _IMAGE_SOURCES: dict[str, type[_Encoded | _Linked]] = {"base64": _Encoded, "url": _Linked}
 _DOCUMENT_SOURCES: dict[str, type[Wire]] = {"base64": _Encoded, "text": _PlainText, "content": _Nested}
 _ASSISTANT_BLOCKS: dict[str, type[Wire]] = {
-    "text": _Text,
+    "text": TextPart,
     "thinking": _Thinking,
     "tool_use": _ToolUse,
     **dict.fromkeys(["redacted_thinking", "server_tool_use", "web_search_tool_result"], _Sealed),
@@ -98,7 +103,7 @@ _ASSISTANT_BLOCKS: dict[str, type[Wire]] = {
 
 
 def read_system(blocks: list[Json], where: str) -> list[Message]:
-    texts = [read_kind({"text": _Text}, *block).text for block in each(blocks, where)]
+    texts = [read_kind({"text": TextPart}, *block).text for block in each(blocks, where)]
     if texts and texts[0].startswith(_ATTRIBUTION):
         texts[0] = texts[0].partition("\n")[2]
     text = content_of(filter(None, texts))
@@ -115,7 +120,7 @@ def _read_assistant(blocks: list[Json], where: str) -> list[Message]:
     turn = AssistantTurn()
     for block in each(blocks, where):
         match read_kind(_ASSISTANT_BLOCKS, *block):
-            case _Text(text=text):
+            case TextPart(text=text):
                 turn.text.append(text)
             case _Thinking(thinking=text):
                 turn.reasoning.append(text)
@@ -150,7 +155,7 @@ def _all_pieces(blocks: list[Json], where: str) -> Iterator[Piece]:
 
 def _pieces(data: Json, where: str) -> Iterator[Piece]:
     match read_kind(_CONTENT, data, where):
-        case _Text(text=text) | _ToolReference(tool_name=text):
+        case TextPart(text=text) | _ToolReference(tool_name=text):
             yield text
         case _SearchResult(source=source, title=title, content=content):
             yield f"{title} ({source})"

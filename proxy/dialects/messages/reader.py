@@ -38,7 +38,15 @@ class _Tool(Wire):
     name: Name
     description: str | None = None
     input_schema: Json | None = None
+    input_examples: list[Json] = Field(default_factory=list)
     strict: bool = False
+
+    @property
+    def parameters(self) -> Json | None:
+        """Templates know nothing of examples, but most show the whole schema, which has a keyword for them."""
+        if self.input_schema is None or not self.input_examples:
+            return self.input_schema
+        return self.input_schema | {"examples": self.input_examples}
 
 
 class _ToolChoice(Wire):
@@ -105,7 +113,7 @@ def _is_anthropics(tool: Json, where: str) -> bool:
 
 def _tools(tools: list[Json]) -> list[Tool]:
     offered = (_Tool.read(*tool) for tool in each(tools, "tools") if not _is_anthropics(*tool))
-    return [Tool(tool.name, tool.description, tool.input_schema, tool.strict) for tool in offered]
+    return [Tool(tool.name, tool.description, tool.parameters, tool.strict) for tool in offered]
 
 
 def _tool_choice(choice: _ToolChoice, tools: list[Json]) -> ToolChoice:

@@ -6,20 +6,22 @@ from typing import Literal
 from pydantic import Field
 
 from engine_adapter.contract import Json
-from proxy.dialects.parts import AssistantTurn, JsonText, Parts, Piece, content_of, file_part, image_part
+from proxy.dialects.parts import (
+    AssistantTurn,
+    JsonText,
+    Parts,
+    Piece,
+    RefusalPart,
+    TextPart,
+    content_of,
+    file_part,
+    image_part,
+)
 from proxy.dialects.responses import envelope
 from proxy.dialects.responses.tools import TOOL_ITEMS
 from proxy.dialects.toolbox import Toolbox, custom_arguments
 from proxy.dialects.wire import Name, Wire, each, invalid, read_kind, unsupported
 from proxy.request import Message, ToolCall
-
-
-class _Text(Wire):
-    text: str
-
-
-class _Refusal(Wire):
-    refusal: str
 
 
 class _Image(Wire):
@@ -42,8 +44,8 @@ class _Message(Wire):
 
 
 class _Reasoning(Wire):
-    content: list[_Text] = Field(default_factory=list)
-    summary: list[_Text] = Field(default_factory=list)
+    content: list[TextPart] = Field(default_factory=list)
+    summary: list[TextPart] = Field(default_factory=list)
     encrypted_content: str = ""
 
 
@@ -71,8 +73,8 @@ class _Unspoken(Wire):
 
 
 _PARTS: dict[str, type[Wire]] = {
-    **dict.fromkeys(["input_text", "output_text", "text"], _Text),
-    "refusal": _Refusal,
+    **dict.fromkeys(["input_text", "output_text", "text"], TextPart),
+    "refusal": RefusalPart,
     "input_image": _Image,
     "input_file": _File,
     "input_audio": _Audio,
@@ -143,7 +145,7 @@ def _content(parts: list[Json], where: str) -> str | list[Json]:
 
 def _piece(data: Json, where: str) -> Piece:
     match read_kind(_PARTS, data, where, default="input_text"):
-        case _Text(text=text) | _Refusal(refusal=text):
+        case TextPart(text=text) | RefusalPart(refusal=text):
             return text
         case _Image(image_url=str(url), detail=detail):
             return image_part(url, detail if detail in ("low", "high") else None)

@@ -1,7 +1,7 @@
 """A Responses body, with the stored items that it refers to, becomes a `Request`."""
 
 from functools import partial
-from typing import Annotated, Any
+from typing import Annotated
 
 from pydantic import BeforeValidator, Field
 
@@ -20,6 +20,7 @@ from proxy.dialects.responses.archive import Archive
 from proxy.dialects.responses.conversation import read_items
 from proxy.dialects.responses.tools import OFFERED, read_tool_choice, read_tools
 from proxy.dialects.responses.writer import ResponsesWriter
+from proxy.dialects.toolbox import OpenAiChoice
 from proxy.dialects.wire import Name, Wire, each, missing, unsupported
 from proxy.dialects.writer import Translation
 from proxy.offload import offloaded
@@ -59,7 +60,7 @@ class _Body(CommonFields):
     previous_response_id: str | None = None
     store: bool = True
     tools: list[Json] = Field(default_factory=list)
-    tool_choice: Any = "auto"
+    tool_choice: OpenAiChoice = "auto"
     parallel_tool_calls: bool = True
     max_output_tokens: TokenCount | None = None
     stop: StopStrings = Field(default_factory=list)

@@ -1,13 +1,12 @@
 """Responses tools and `tool_choice`. Hosted tools are left out of the prompt: nothing here could run them."""
 
 from dataclasses import replace
-from typing import Any, Literal
 
 from pydantic import Field
 
 from engine_adapter.contract import Json
-from proxy.dialects.toolbox import FunctionTool, Grammar, Toolbox, check_hosted
-from proxy.dialects.wire import Name, Wire, each, invalid, kind_of, quoted, unsupported
+from proxy.dialects.toolbox import AllowedTools, FunctionTool, Grammar, OpenAiChoice, Toolbox, check_hosted
+from proxy.dialects.wire import Name, Wire, each, kind_of, quoted, unsupported
 from proxy.request import Tool, ToolChoice
 
 TOOL_ITEMS = ("additional_tools", "tool_search_output")
@@ -31,10 +30,6 @@ class _Namespace(_Tools):
     description: str = ""
 
 
-class _AllowedTools(_Tools):
-    mode: Literal["auto", "required"] = "auto"
-
-
 class _Named(Wire):
     name: Name
     namespace: str | None = None
@@ -49,17 +44,15 @@ def read_tools(tools: list[Json], items: list[tuple[Json, str]]) -> Toolbox:
     return toolbox
 
 
-def read_tool_choice(choice: Any, parallel: bool, toolbox: Toolbox) -> ToolChoice:
-    if choice in ("none", "auto", "required"):
+def read_tool_choice(choice: OpenAiChoice, parallel: bool, toolbox: Toolbox) -> ToolChoice:
+    if isinstance(choice, str):
         return ToolChoice(choice, parallel=parallel)
-    if not isinstance(choice, dict):
-        raise invalid("tool_choice", "Input should be 'none', 'auto', 'required' or an object")
     kind = kind_of(choice, "tool_choice")
     if kind in OFFERED:
         return ToolChoice("required", frozenset(_names(toolbox, choice, "tool_choice")), parallel)
     if kind != "allowed_tools":
         raise unsupported("tool_choice", f"{quoted(kind)} is a hosted tool, which cannot be run here")
-    allowed = _AllowedTools.read(choice, "tool_choice")
+    allowed = AllowedTools.read(choice, "tool_choice")
     names = frozenset(name for tool in each(allowed.tools, "tool_choice.tools") for name in _names(toolbox, *tool))
     return ToolChoice(allowed.mode, names, parallel)
 

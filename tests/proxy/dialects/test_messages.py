@@ -65,6 +65,11 @@ def test_tools_and_their_choice():
     assert read(tool_choice={"type": "tool", "name": "ping"}).tool_choice == ToolChoice("required", frozenset(["ping"]))
 
 
+def test_a_tools_examples_join_its_schema():
+    tool = {"name": "ping", "input_schema": {"type": "object"}, "input_examples": [{"host": "a"}]}
+    assert read(tools=[tool]).tools == [Tool("ping", None, {"type": "object", "examples": [{"host": "a"}]})]
+
+
 @pytest.mark.parametrize(("kind", "thinking"), [("enabled", True), ("disabled", False), ("adaptive", None)])
 def test_thinking(kind, thinking):
     request = read(thinking={"type": kind, "budget_tokens": 5}, output_config={"effort": "max"})
