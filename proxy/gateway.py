@@ -51,7 +51,7 @@ class Gateway:
         return (await self._model(name, headers)).summary()
 
     async def prepare(self, request: Request, headers: Headers) -> Job:
-        policy = await offloaded(lambda: Policy(request, self._settings), tools=len(request.tools))
+        policy = await self._policy(request)
         model = await self._model(request.model, headers)
         policy.check_against(model.format)
         source: Source
@@ -65,7 +65,7 @@ class Gateway:
         return Job(source)
 
     async def count_tokens(self, request: Request, headers: Headers) -> int:
-        policy = Policy(request, self._settings)
+        policy = await self._policy(request)
         model = await self._model(request.model, headers)
         if not model.chat_cause and not has_media(request, model) and model.engine.abilities.takes_ids:
             return len((await build_prompt(model, request, policy.shown_tools, self._settings, headers)).tokens)
@@ -78,6 +78,9 @@ class Gateway:
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def _policy(self, request: Request) -> Policy:
+        return await offloaded(lambda: Policy(request, self._settings), tools=len(request.tools))
 
     async def _model(self, name: str | None, headers: Headers) -> Model:
         engine, card = await self._upstream.find(name, headers)

@@ -1,7 +1,9 @@
 """All that is known of one served model."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
+
+from cachetools import LRUCache
 
 from engine_adapter.contract import Engine, ModelCard
 from parsers import Format
@@ -26,6 +28,8 @@ class Model:
     """Why requests go through the server's chat route, if they do."""
     reasons: bool
     """The model may open reasoning of its own accord."""
+    opens_reasoning: LRUCache[bytes, bool] = field(default_factory=lambda: LRUCache(64))
+    """In chat mode: whether the server's prompt ends inside reasoning, for each set of switches seen lately."""
 
     @cached_property
     def kept_markers(self) -> list[str]:

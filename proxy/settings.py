@@ -168,6 +168,9 @@ class Limits(BaseModel):
     max_schema_bytes: Size = Field(ByteSize(MIB), description="The largest JSON schema in a request.")
     max_choices: PositiveInt = Field(128, description="The largest n.")
     max_held_chars: PositiveInt = Field(8_000_000, description="The most output held back while a call is written.")
+    client_timeout: PositiveFloat = Field(
+        600, description="Seconds that a client may take to send its body, or go without reading any of its reply."
+    )
     max_event_bytes: Size = Field(ByteSize(16 * MIB), description="The largest event in the engine's stream.")
 
 

@@ -3,7 +3,6 @@
 import asyncio
 import gc
 import logging
-import os
 import resource
 import signal
 import socket
@@ -14,6 +13,7 @@ from ipaddress import ip_address
 
 from aiohttp import web
 
+from engine_adapter.listener import BACKLOG, listen
 from engine_adapter.local.options import EngineOptions
 from engine_adapter.local.supervisor import Supervisor
 from engine_adapter.upstream import Timeouts, Upstream
@@ -24,7 +24,6 @@ from proxy.store import open_store
 log = logging.getLogger(__name__)
 
 _ONLY_FOR_THE_BUNDLED_ENGINE = EngineOptions.model_fields.keys() - {"context_length", "trust_remote_code"}
-_BACKLOG = 4096
 _LAST_WRITE_SECONDS = 1.0
 """For a stream that was cut off to send its error event."""
 
@@ -44,7 +43,8 @@ def connect(settings: Settings, engine_socket: str | None = None) -> Upstream:
 async def serving(settings: Settings, on_discovery: Callable[[], None] = lambda: None) -> AsyncIterator[str]:
     """Run the whole proxy, and give its URL. Leaving normally drains it; leaving by an exception cuts it off."""
     async with AsyncExitStack() as stack:
-        listener = stack.enter_context(_listen(settings.host, settings.port))
+        listener = stack.enter_context(listen(settings.host, settings.port))
+        _drop_stalled_readers(listener, settings.client_timeout)
         supervisor = None if settings.upstream else Supervisor(settings)
         if supervisor:
             stack.push_async_callback(supervisor.stop)
@@ -61,7 +61,7 @@ async def serving(settings: Settings, on_discovery: Callable[[], None] = lambda:
         await runner.setup()
         stack.push_async_callback(runner.cleanup)
         stack.callback(service.traffic.cut_off)
-        site = web.SockSite(runner, listener, backlog=_BACKLOG)
+        site = web.SockSite(runner, listener, backlog=BACKLOG)
         await site.start()
 
         await service.gateway.load_local()
@@ -104,14 +104,10 @@ async def serve(settings: Settings) -> None:
             await stop.wait()
 
 
-def _listen(host: str, port: int) -> socket.socket:
-    try:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        address = socket.getaddrinfo(host, port, family, socket.SOCK_STREAM)[0][4]
-        return socket.create_server(address, family=family, backlog=_BACKLOG, dualstack_ipv6=host == "::")
-    except OSError as error:
-        cause = error.strerror if isinstance(error, socket.gaierror) else os.strerror(error.errno or 0)
-        raise OSError(f"Cannot listen on {host}:{port}: {cause}. Choose another --host or --port.") from error
+def _drop_stalled_readers(listener: socket.socket, seconds: float) -> None:
+    """Connections inherit this. The kernel then resets one whose client takes nothing, whichever route wrote to it."""
+    if sys.platform == "linux":
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, min(int(seconds * 1000), 2**31 - 1))
 
 
 def _warn_of_surprises(settings: Settings, listener: socket.socket) -> None:

@@ -1,4 +1,4 @@
-"""Requests in progress are bounded in number and size, and at shutdown each ends whole or in an explicit error."""
+"""Requests in progress are bounded in number, size and time. At shutdown each ends whole or in an explicit error."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -62,12 +62,22 @@ class Traffic:
         self._idle.clear()
         try:
             async with cutoff(request):
+                await self._receive(request)
                 await self.opened.wait()
                 return await handler(request)
         finally:
             del self._requests[id(request)]
             if not self._requests:
                 self._idle.set()
+
+    async def _receive(self, request: web.Request) -> None:
+        """aiohttp keeps the body for the handler."""
+        try:
+            async with asyncio.timeout(seconds := self._limits.client_timeout):
+                await request.read()
+        except TimeoutError:
+            message = f"The request body did not arrive within {seconds:g} seconds (--client-timeout)."
+            raise ApiError(408, message, code="request_timeout") from None
 
     async def drain(self, seconds: float) -> None:
         """Refuse new requests, and wait that long at most for the others."""

@@ -3,11 +3,13 @@
 import asyncio
 from contextlib import aclosing, suppress
 from dataclasses import replace
+from hashlib import sha256
 
 from engine_adapter.contract import Conversation, End, Generation, Headers, Json, Sampling
-from parsers.detection.probes import PROBES
+from parsers.detection.probes import PROBES, TOOLS
 from parsers.writing.schemas import expressible
 from proxy.errors import ApiError
+from proxy.json_text import dumps
 from proxy.model import Model
 from proxy.prompting.prompt import build_conversation, leaves_reasoning_open
 from proxy.prompting.shield import unshielded
@@ -81,15 +83,26 @@ class ChatSource(Source):
         )
 
     async def _leg(self, conversation: Conversation, generation: Generation, allowance: Allowance) -> Leg:
-        model, opens_reasoning = self.model, False
         # Under a schema the first token is the answer's, whatever the prompt left open.
-        if model.renderer and model.reasons and not conversation.continue_final and generation.json_schema is None:
-            question = replace(conversation, messages=PROBES["question"], tools=(), tool_choice="auto")
-            prompt = await model.renderer.render(question, self.headers)
+        may_reason = self.model.reasons and not conversation.continue_final and generation.json_schema is None
+        opens_reasoning = may_reason and await self._opens_reasoning(conversation)
+        return ChatLeg(self, conversation, generation, allowance, opens_reasoning)
+
+    async def _opens_reasoning(self, conversation: Conversation) -> bool:
+        """We never see the prompt, so a short one stands in for it, with the same switches and the same last role."""
+        model, renderer = self.model, self.model.renderer
+        if renderer is None:
+            return False
+        probe = "call" if conversation.messages[-1]["role"] == "tool" and "call" in renderer.probes else "question"
+        key = sha256(dumps([probe, conversation.template_kwargs, conversation.reasoning_effort])).digest()
+        if (opens := model.opens_reasoning.get(key)) is None:
+            tools = TOOLS if probe == "call" and conversation.tools else ()
+            stand_in = replace(conversation, messages=PROBES[probe], tools=tools, tool_choice="auto")
+            prompt = await renderer.render(stand_in, self.headers)
             if not isinstance(prompt, str):
                 prompt = await model.engine.detokenize(model.card, prompt, self.headers)
-            opens_reasoning = leaves_reasoning_open(model, prompt)
-        return ChatLeg(self, conversation, generation, allowance, opens_reasoning)
+            opens = model.opens_reasoning[key] = leaves_reasoning_open(model, prompt)
+        return opens
 
     async def _answering(self, allowance: Allowance, with_schema: bool) -> Generation:
         schema = self.policy.answer_schema if with_schema else None

@@ -48,9 +48,13 @@ class Delivery:
         """Nothing more of this generation is wanted."""
         if not (goal and goal.forces_a_call):
             self.holds_answer = policy.check_answer is not None and not constrained
-        plain = not (self._stops or policy.required or policy.check_answer or (policy.tools and not policy.permitted))
-        # The client has had the reasoning of the model's own generation, and gets no other.
-        self._unjudged = {Arguments} | ({Reasoning, Content} if plain else {Reasoning}) if goal is None else {Arguments}
+        self._unjudged: set[type] = {Arguments}
+        """The kinds of event that go straight out."""
+        # The client gets the reasoning of the model's own generation, and no other.
+        if goal is None:
+            self._unjudged.add(Reasoning)
+            if not self._stops and policy.takes_any_text:
+                self._unjudged.add(Content)
 
     @property
     def stop_string(self) -> str | None:
@@ -148,16 +152,17 @@ class Delivery:
         repairing = self._goal is not None and self._goal.kind == "repair"
         if objection := self._policy.objection(call):
             self._refuse("forbidden_call", call.start, call.name, f"{objection}: {call.name} {call.arguments}")
-        # A model that is asked again may repeat a call that stands already, and no tool may run twice for that.
-        elif not (
-            repairing and any(call.name == c.name and same_json(call.arguments, c.arguments) for c in self.sound)
-        ):
+        elif not (repairing and self._stands_already(call)):
             self.sound.append(call)
             if self.faults:
                 self.faults[-1].sequel.append(call)
             else:
                 self._send(call)
             self.halted |= repairing
+
+    def _stands_already(self, call: Call) -> bool:
+        """A model that is asked again may repeat an earlier call, and no tool may run twice for that."""
+        return any(call.name == other.name and same_json(call.arguments, other.arguments) for other in self.sound)
 
     def _send(self, call: Call) -> None:
         if self.calls and not self._policy.parallel:

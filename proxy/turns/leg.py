@@ -6,8 +6,7 @@ from dataclasses import dataclass
 
 from engine_adapter.contract import Generation, Step, Stream
 from parsers import Session
-from parsers.events import Event
-from parsers.reading.draft import IsLive
+from parsers.events import Event, IsLive
 from proxy.reply import Attempt
 from proxy.turns.delivery import Delivery
 

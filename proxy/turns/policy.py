@@ -47,6 +47,12 @@ class Policy:
         """All of them, so that the prompt stays cached. But a model that may not call is not tempted to."""
         return self.tools if self.permitted else []
 
+    @property
+    def takes_any_text(self) -> bool:
+        """No rule depends on what the model says, or on whether it says anything."""
+        forbids_calls = self.tools and not self.permitted
+        return not (self.required or self.check_answer or forbids_calls)
+
     def check_against(self, format: Format) -> None:
         if self.required and not format.calls:
             raise ApiError(400, f"The format {format.name} has no calls, so none can be required.", param="tool_choice")

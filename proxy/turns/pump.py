@@ -4,7 +4,7 @@ import asyncio
 from contextlib import aclosing, suppress
 from time import monotonic
 
-from engine_adapter.contract import End, EngineError
+from engine_adapter.contract import End, EngineError, Step
 from parsers.events import Reasoning
 from proxy.errors import ApiError
 from proxy.reply import Emit, Logprobs, Report
@@ -53,18 +53,18 @@ class Pump:
                 if isinstance(step, End):
                     end = step
                 elif not (leg.stopped or delivery.halted):
-                    before = leg.tokens
+                    tokens_before, events_before = leg.tokens, len(delivery.out)
                     leg.read(step)
-                    held += len(step.text) or sum(len(piece.arguments) for piece in step.calls)
+                    held = 0 if len(delivery.out) > events_before else held + _characters(step)
                     if step.logprobs:
                         # The token at which we halted was not passed on.
-                        count = leg.tokens - before if step.ids else len(step.logprobs)
+                        count = leg.tokens - tokens_before if step.ids else len(step.logprobs)
                         delivery.out.append(Logprobs(step.logprobs[: count - delivery.halted]))
             if delivery.out or report.first_token_at is None:
                 report.first_token_at = report.first_token_at or monotonic()
-                out, delivery.out, held = delivery.out, [], 0
+                out, delivery.out = delivery.out, []
                 await self._emit(self._index, out)
-            elif held > most_held:
+            if held > most_held:
                 message = f"The model wrote more than {most_held} characters that we could not pass on yet."
                 raise ApiError(502, message, code="output_too_large")
             if leg.stopped or delivery.halted:
@@ -76,11 +76,18 @@ class Pump:
         if end and not usage.completion_tokens:
             usage.prompt_tokens = usage.prompt_tokens or end.prompt_tokens or 0
             usage.cached_tokens = end.cached_tokens or 0
-        read_it_all = end and not (leg.counts_ids or self._delivery.halted)
-        usage.completion_tokens += (end and read_it_all and end.completion_tokens) or leg.tokens
+        # Without ids our count is an estimate. The server's is better, unless it includes tokens that we dropped.
+        if end and end.completion_tokens and not (leg.counts_ids or self._delivery.halted):
+            usage.completion_tokens += end.completion_tokens
+        else:
+            usage.completion_tokens += leg.tokens
         usage.reasoning_tokens = min(usage.reasoning_tokens + leg.reasoning_tokens, usage.completion_tokens)
         if self._settings.capture:
             self._report.attempts.append(leg.record)
+
+
+def _characters(step: Step) -> int:
+    return len(step.text) or len(step.reasoning) + sum(len(piece.arguments) for piece in step.calls)
 
 
 async def _end_after_stop(leg: Leg) -> End | None:

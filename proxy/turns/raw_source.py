@@ -8,7 +8,6 @@ from parsers.writing.layout import answer_span, reasoning_span, write_calls
 from parsers.writing.schemas import expressible
 from proxy.json_text import as_utf8
 from proxy.model import Model
-from proxy.prompting.codec import Tokens
 from proxy.prompting.prompt import Prompt, leaves_reasoning_open
 from proxy.request import Request
 from proxy.settings import Settings
@@ -16,7 +15,7 @@ from proxy.turns.constraint import constraint_for, demand_of
 from proxy.turns.goal import Goal
 from proxy.turns.leg import Allowance, Leg
 from proxy.turns.policy import Policy
-from proxy.turns.raw_leg import RawLeg
+from proxy.turns.raw_leg import Context, RawLeg
 from proxy.turns.source import Source
 
 
@@ -39,74 +38,74 @@ class RawSource(Source):
             self.enforces_budget = True
 
     async def first(self, allowance: Allowance) -> Leg:
-        ending = self._prompt.text
-        reasons = leaves_reasoning_open(self.model, ending) or self._may_reason
-        if not self._constraint and not reasons and self._takes_answer_schema and not self.policy.permitted:
-            return await self._answer(self._prompt.tokens, ending, allowance)
-        return RawLeg(self, self._prompt.tokens, ending, self.generation(allowance, self._constraint), allowance)
+        context = Context(self._prompt.tokens, self._prompt.text)
+        # With tools or reasoning, a schema from the first token on would shut those out.
+        only_answers = not (
+            self.policy.permitted or self._may_reason or leaves_reasoning_open(self.model, context.ending)
+        )
+        if self._takes_answer_schema and not self._constraint and only_answers:
+            return await self._answer(context, allowance)
+        return RawLeg(self, context, self.generation(allowance, self._constraint), allowance)
 
     async def again(self, after: Leg, goal: Goal, allowance: Allowance) -> Leg:
         assert isinstance(after, RawLeg)
-        prompt, ending = await self._kept(after, goal)
+        context = await self._kept(after, goal)
         if goal.kind == "answer":
-            return await self._answer(prompt, ending, allowance)
+            return await self._answer(context, allowance)
         if goal.kind == "words":
-            constraint = await constraint_for(self.model, Demand(prose=True), ending, may_reason=False, budget=None)
-            return RawLeg(self, prompt, ending, self.generation(allowance, constraint), allowance)
-        format, shield = self.model.format, self._prompt.shield
-        answer, tries = answer_span(format), 1 + goal.second_try
-        if format.always_answers and not ending.endswith(answer.closer):
-            prompt, ending = await self._extended(
-                prompt, ending, answer.opener * (not ending.endswith(answer.opener)) + answer.closer
-            )
-        if self.model.engine.abilities.constraint:
-            earlier = write_calls(format, goal.written(shield)) + "\n" if goal.earlier else ""
-            prompt, ending = await self._extended(prompt, ending, earlier)
-            demand = Demand(self.candidates(goal), parallel=self.policy.parallel and goal.kind == "call")
-            constraint = await constraint_for(self.model, demand, ending, may_reason=False, budget=None)
-            return RawLeg(self, prompt, ending, self.generation(allowance, constraint, tries=tries), allowance)
-        forcing = await asyncio.to_thread(self.forcing, goal, shield)
-        prompt, _ = await self._extended(prompt, ending, forcing.lead)
-        generation = self.generation(allowance, json_schema=forcing.schema, tries=tries)
-        return RawLeg(self, prompt, ending, generation, allowance, forcing)
+            return await self._constrained(context, Demand(prose=True), allowance)
+        return await self._call(context, goal, allowance)
 
     @property
     def _takes_answer_schema(self) -> bool:
         return self.policy.answer_schema is not None and self.model.engine.abilities.json_schema
 
-    async def _answer(self, prompt: Tokens, ending: str, allowance: Allowance) -> Leg:
-        constraint = schema = None
-        if self._constraint and (demand := demand_of(self.policy, self.model.format)):
-            constraint = await constraint_for(self.model, demand, ending, may_reason=False, budget=None)
-        elif self.policy.answer_schema is not None:
-            opener = answer_span(self.model.format).opener
-            prompt, ending = await self._extended(prompt, ending, "" if ending.endswith(opener) else opener)
-            schema = (
-                await asyncio.to_thread(expressible, self.policy.answer_schema) if self._takes_answer_schema else None
-            )
-        return RawLeg(self, prompt, ending, self.generation(allowance, constraint, schema), allowance)
+    async def _call(self, context: Context, goal: Goal, allowance: Allowance) -> Leg:
+        format, shield, tries = self.model.format, self._prompt.shield, 1 + goal.second_try
+        if format.always_answers and not context.ending.endswith((answer := answer_span(format)).closer):
+            context = await self._extended(await self._with_answer_open(context), answer.closer)
+        if self.model.engine.abilities.constraint:
+            if goal.earlier:
+                context = await self._extended(context, write_calls(format, goal.written(shield)) + "\n")
+            demand = Demand(self.candidates(goal), parallel=self.policy.parallel and goal.kind == "call")
+            return await self._constrained(context, demand, allowance, tries)
+        forcing = await asyncio.to_thread(self.forcing, goal, shield)
+        # The session reads the forced opening as output, so it is not part of the ending.
+        context = Context((await self._extended(context, forcing.lead)).tokens, context.ending)
+        return RawLeg(self, context, self.generation(allowance, None, forcing.schema, tries), allowance, forcing)
 
-    async def _kept(self, leg: RawLeg, goal: Goal) -> tuple[Tokens, str]:
+    async def _answer(self, context: Context, allowance: Allowance) -> Leg:
+        if self._constraint and (demand := demand_of(self.policy, self.model.format)):
+            return await self._constrained(context, demand, allowance)
+        schema = None
+        if self.policy.answer_schema is not None:
+            context = await self._with_answer_open(context)
+            if self._takes_answer_schema:
+                schema = await asyncio.to_thread(expressible, self.policy.answer_schema)
+        return RawLeg(self, context, self.generation(allowance, json_schema=schema), allowance)
+
+    async def _constrained(self, context: Context, demand: Demand, allowance: Allowance, tries: int = 0) -> Leg:
+        constraint = await constraint_for(self.model, demand, context.ending, may_reason=False, budget=None)
+        return RawLeg(self, context, self.generation(allowance, constraint, tries=tries), allowance)
+
+    async def _kept(self, leg: RawLeg, goal: Goal) -> Context:
         """The leg's prompt and as much of its output as stands, with reasoning closed."""
         output, session = "".join(leg.pieces), leg.session
         reasoning_end = len(output) if session.in_reasoning else session.reasoning_end
-        closes = reasoning_end is not None and (goal.kind != "repair" or goal.start <= reasoning_end)
-        kept = output[: max(reasoning_end or 0, 0)].rstrip() if closes else output[: max(goal.start, 0)]
-        prompt, length = leg.prompt, 0
-        if not isinstance(prompt, str) and leg.ids and self.model.codec.exact:
-            # The model's own ids keep the server's cache, and keep a spelled marker spelled.
-            count = 0
-            for at, piece in enumerate(leg.pieces):
-                if length + len(piece) > len(kept):
-                    break
-                length, count = length + len(piece), at + 1 if piece else count
-            prompt = prompt + leg.ids[:count]
-        span = reasoning_span(self.model.format)
-        rest = kept[length:] + (span.closer if span and closes else "")
-        return await self._extended(prompt, leg.ending + kept[:length], rest)
+        if reasoning_end is None or (goal.kind == "repair" and goal.start > reasoning_end):
+            kept, closer = output[: max(goal.start, 0)], ""
+        else:
+            span = reasoning_span(self.model.format)
+            kept, closer = output[: max(reasoning_end, 0)].rstrip(), span.closer if span else ""
+        context, length = leg.context_within(len(kept))
+        return await self._extended(context, kept[length:] + closer)
 
-    async def _extended(self, prompt: Tokens, ending: str, text: str) -> tuple[Tokens, str]:
+    async def _with_answer_open(self, context: Context) -> Context:
+        opener = answer_span(self.model.format).opener
+        return context if context.ending.endswith(opener) else await self._extended(context, opener)
+
+    async def _extended(self, context: Context, text: str) -> Context:
         if not text:
-            return prompt, ending
+            return context
         more = await self.model.codec.encode(as_utf8(text), self.headers, continues=True)
-        return prompt + more, ending + text  # type: ignore[operator]  # A codec gives only text, or only ids.
+        return Context(context.tokens + more, context.ending + text)  # type: ignore[operator]  # Both are text, or ids.

@@ -53,9 +53,8 @@ class Source(ABC):
     ) -> Generation:
         sampling, seed, extra = self.request.sampling, self.request.sampling.seed, self.request.extra
         # Each choice, and each further try, needs a seed of its own to say something else.
-        seed = (
-            seed if seed is None or not (allowance.index or tries) else (seed + allowance.index + 1000 * tries) % 2**31
-        )
+        if seed is not None and (allowance.index or tries):
+            seed = (seed + allowance.index + 1000 * tries) % 2**31
         return Generation(
             self.model.card,
             replace(sampling, max_tokens=allowance.max_tokens, seed=seed),

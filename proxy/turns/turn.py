@@ -1,7 +1,7 @@
 """A turn drives one choice: it generates, generates again where the policy is unmet, and says how it ended."""
 
 from engine_adapter.contract import EngineError
-from parsers.reading.draft import never_live
+from parsers.events import never_live
 from proxy.errors import CONTEXT_LENGTH_EXCEEDED, INVALID_CALL, INVALID_OUTPUT, REQUIRED_CALL_MISSING, TurnFailure
 from proxy.reply import Emit, Finished, FinishReason, Report
 from proxy.turns.delivery import Delivery, Fault

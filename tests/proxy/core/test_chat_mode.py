@@ -3,7 +3,7 @@
 import pytest
 
 from proxy.errors import TurnFailure
-from proxy.request import Message
+from proxy.request import Message, ToolCall
 from tests.fakes import HERMES, FakeOpenAi, FakeVllm, Script
 from tests.proxy.core.support import REQUIRED, STRICT_WEATHER, call, rig, tokenizer_for
 
@@ -94,6 +94,19 @@ async def test_reasoning_that_the_prompt_opened_is_found_whether_or_not_the_serv
         async with rig(folder, mode="chat") as chat:
             outcome = await chat.ask(script)
             assert (outcome.reasoning, outcome.content) == (reasoning, "Yes")
+
+
+async def test_a_prompt_may_open_reasoning_after_a_question_and_not_after_a_result(tmp_path):
+    opening = "<|im_start|>assistant\n{% if messages[-1].role == 'user' %}<think>\n{% endif %}"
+    folder = tokenizer_for(tmp_path, template=HERMES.replace("<|im_start|>assistant\n", opening))
+    called = Message("assistant", "", calls=[ToolCall("a", "clock", "{}")])
+    history = [Message("user", "Time?"), called, Message("tool", "Noon", call_id="a")]
+    async with rig(folder, mode="chat") as chat:
+        for _ in range(2):
+            cut_short = await chat.ask("It is noon here", max_tokens=2)
+            assert cut_short.reasoning and not cut_short.content
+            cut_short = await chat.ask("It is noon here", max_tokens=2, messages=history)
+            assert cut_short.content and not cut_short.reasoning
 
 
 async def test_only_a_request_with_an_image_goes_through_the_chat_route(hermes_folder):

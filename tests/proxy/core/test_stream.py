@@ -116,9 +116,11 @@ async def test_live_arguments_stream_unless_the_call_may_be_withheld(hermes_fold
                 await raw.ask(broken, stream=True)
 
 
-async def test_held_text_has_a_limit(hermes_folder):
+@pytest.mark.parametrize("logprobs", [None, 1])
+async def test_held_text_has_a_limit(hermes_folder, logprobs):
+    endless = Script(call(arguments='{"city": "' + "x" * 300 + '"}'), pause=0.001)
     async with rig(hermes_folder, max_held_chars=200) as raw:
         assert len((await raw.ask("word " * 100)).content) == 500
         with pytest.raises(ApiError, match="200 characters"):
-            await raw.ask(Script(call(arguments='{"city": "' + "x" * 300 + '"}'), pause=0.001))
+            await raw.ask(endless, sampling=Sampling(logprobs=logprobs))
         assert not any(isinstance(event, Content) for event in raw.sent)

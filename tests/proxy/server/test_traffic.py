@@ -1,6 +1,8 @@
 import asyncio
 import gzip
 import json
+import socket
+import sys
 
 import httpx
 import pytest
@@ -86,3 +88,29 @@ async def test_a_passed_stream_that_outlasts_it_does_not_look_whole(fake):
     fake.script(STALL)
     with pytest.raises(httpx.TransportError):
         await shut_down_during(fake, "/v1/completions", {"prompt": "Hi", "stream": True}, grace_period=0.05)
+
+
+async def send_head(client, data):
+    reader, writer = await asyncio.open_connection(client.base_url.host, client.base_url.port, limit=1024)
+    writer.write(f"POST {CHAT} HTTP/1.1\r\nHost: proxy\r\nContent-Length: {len(data)}\r\n\r\n".encode())
+    return reader, writer
+
+
+async def test_a_body_that_never_comes_gives_up_its_place(proxy, fake):
+    client = await proxy(max_requests=1, client_timeout=0.1)
+    reader, writer = await send_head(client, b"{}")
+    assert b" 408 " in await reader.readline()
+    fake.script("Hello")
+    assert (await client.post(CHAT, json=body())).status_code == 200
+    writer.close()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux can time out a peer that reads nothing")
+async def test_a_client_that_stops_reading_gives_up_its_generation(proxy, fake):
+    client, data = await proxy(client_timeout=0.5), json.dumps(body(stream=True)).encode()
+    fake.script(Script("word " * 20_000, fault="stall"))
+    _, writer = await send_head(client, data)
+    writer.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
+    writer.write(data)
+    await until(lambda: fake.generations and fake.generations[0].disconnected)
+    writer.close()
