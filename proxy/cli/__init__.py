@@ -19,6 +19,13 @@ Result = TypeVar("Result")
 
 
 class Commands(click.Group):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        try:
+            return super().parse_args(ctx, args)
+        except click.NoSuchOption as error:
+            advice = f"Flags go after a command: {', '.join(self.list_commands(ctx))}."
+            raise click.UsageError(f"{error.format_message()} {advice}") from None
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
@@ -45,7 +52,7 @@ def main() -> None:
 def serve(settings: Settings) -> None:
     """Serve the Chat, Responses and Messages APIs. The model is on the bundled engine, or at --upstream."""
     if not settings.upstream:
-        require_engine_extra()
+        _check_bundled_engine(settings)
     from proxy.server import lifecycle, logs
 
     logs.configure(settings.log_level)
@@ -60,7 +67,7 @@ class EngineSettings(EngineOptions, Listening):
 @flags_of(EngineSettings)
 def engine(settings: EngineSettings) -> None:
     """Run the bundled engine alone, as a server of raw completions."""
-    require_engine_extra()
+    _check_bundled_engine(settings)
     from engine_adapter.local import server
     from proxy.server import logs
 
@@ -117,6 +124,20 @@ def replay(name: str | None, file: Path) -> None:
     from proxy.cli.replay import show
 
     show(file, name)
+
+
+def _check_bundled_engine(options: EngineOptions) -> None:
+    """The model comes first, since installing torch would not cure it."""
+    if options.model.lower().endswith(".gguf"):
+        raise click.UsageError(
+            "--model: the bundled engine does not read GGUF. Serve the file with llama.cpp or Ollama, "
+            "and give that server's URL as --upstream."
+        )
+    if "://" in options.model:
+        raise click.UsageError("--model: expected an id such as Qwen/Qwen3-0.6B. A server's URL goes after --upstream.")
+    if os.path.isfile(options.model):
+        raise click.UsageError("--model: this is a file. Give the model's folder, which holds config.json.")
+    require_engine_extra()
 
 
 def _run(work: Coroutine[Any, Any, Result]) -> Result:

@@ -107,7 +107,7 @@ def flags_of(model: type[Model]) -> Callable[[Callable[[Model], None]], click.Co
         @wraps(function)
         def run(**values: Any) -> None:
             if stray := click.get_current_context().args:
-                raise click.UsageError(f"{stray[0]!r} belongs to no flag. A model, for one, goes after --model.")
+                raise click.UsageError(f"An argument belongs to no flag. {_place_for(stray[0])}")
             try:
                 settings = model(**{name: value for name, value in values.items() if value not in (None, ())})
             except ValidationError as error:
@@ -119,6 +119,15 @@ def flags_of(model: type[Model]) -> Callable[[Callable[[Model], None]], click.Co
         return click.command(params=options, epilog=epilog, context_settings={"allow_extra_args": True})(run)
 
     return decorate
+
+
+def _place_for(argument: str) -> str:
+    """Does not quote it, since it may be a key."""
+    if "://" in argument:
+        return "A server's URL goes after --upstream."
+    if argument.lower() in ("true", "false"):
+        return "A switch takes no value: give it, or leave it out."
+    return "A model goes after --model. Repeat a flag for each of its values, and put quotes around JSON."
 
 
 class BadSetting(click.ClickException):
