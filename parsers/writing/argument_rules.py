@@ -17,10 +17,14 @@ _FORMATS = {
     "uuid": r"[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}",
 }
 _ALL_VALUES: dict[str, list[object]] = {"null": [None], "boolean": [True, False]}
-_ANY_KEY = "/[A-Za-z_][A-Za-z0-9_]{0,63}/"
+_IDENTIFIER = "/[A-Za-z_][A-Za-z0-9_]{0,63}/"
+_BARE_KEY = r"/[A-Za-z0-9_.\-]{1,64}/"
 _SINGLE_QUOTED = r"""/'([^'\\\x00-\x1f]|\\['"\\nrt])*'/"""
 _STRING_KEYWORDS = {"pattern", "format", "minLength", "maxLength"}
 _MOST_COUNTED_ITEMS = 64
+
+Key = str | tuple[str, ...]
+"""A declared key, or else any key but these."""
 
 
 def arguments_rule(lark: Lark, body: Body, schema: Json) -> str:
@@ -33,17 +37,17 @@ def arguments_rule(lark: Lark, body: Body, schema: Json) -> str:
     return either(map(_Literals(lark, body, schema).arguments, objects))
 
 
-def _members(
-    lark: Lark, node: Json, member: Callable[[str | None, Schema], str], comma: str, sort: bool = False
-) -> str:
-    """The declared members in order, each optional one skippable; with none declared, any. None is any key."""
-    required, others = node.get("required", ()), node.get("additionalProperties", True)
-    properties = {key: value for key, value in node.get("properties", {}).items() if value is not False}
+def _members(lark: Lark, node: Json, member: Callable[[Key, Schema], str], comma: str, sort: bool = False) -> str:
+    """The declared members in order, each optional one skippable. Then others, if invited or if none is declared."""
+    required, declared = node.get("required", ()), node.get("properties", {})
+    others = node.get("additionalProperties", True)
+    properties = {key: value for key, value in declared.items() if value is not False}
     properties |= {key: others for key in required if key not in properties}
-    if not properties and others is not False and ("properties" not in node or others is not True):
-        free = lark.rule(member(None, others))
-        return f"({free} ({comma} {free})*)?"
     first = later = '""'
+    if others is not False and ("additionalProperties" in node or not declared):
+        free = lark.rule(member((*declared, *required), others))
+        later = lark.rule(f"({comma} {free})*")
+        first = lark.rule(f"({free} {later})?")
     for key in reversed(sorted(properties, key=str.lower) if sort else properties):
         rule = f"{lark.rule(member(key, properties[key]))} {later}"
         first, later = (
@@ -51,6 +55,12 @@ def _members(
             lark.rule(f"{comma} {rule}" if key in required else either([f"{comma} {rule}", later])),
         )
     return first
+
+
+def _key(lark: Lark, key: Key, any_key: str = _BARE_KEY) -> str:
+    if isinstance(key, str):
+        return quoted(key)
+    return lark.terminal(f"{any_key} & ~{either(map(quoted, key))}") if key else any_key
 
 
 def _raw_text(node: Json) -> str:
@@ -79,15 +89,15 @@ class _Tags:
             node = node | {"additionalProperties": False}
         return _members(self._lark, node, self._parameter, comma="")
 
-    def _parameter(self, key: str | None, schema: Schema) -> str:
+    def _parameter(self, key: Key, schema: Schema) -> str:
         return either(self._spelled(key, node) for node in alternatives(schema, self._root) or [{"type": "string"}])
 
-    def _spelled(self, key: str | None, node: Json) -> str:
+    def _spelled(self, key: Key, node: Json) -> str:
         lark, body = self._lark, self._body
-        holes = {"key": _ANY_KEY if key is None else quoted(key), "type": quoted(stated_type(body, node["type"]))}
+        holes = {"key": _key(lark, key), "type": quoted(stated_type(body, node["type"]))}
         parts = enumerate(HOLE.split(body.opener))
         opener = " ".join(holes[part] if at % 2 else lark.markup(part) for at, part in parts)
-        closer = fill(body.closer, key=key or "")
+        closer = fill(body.closer, key=key) if isinstance(key, str) else body.closer
         if node["type"] == "string" and not body.json_values:
             return f"{opener} {lark.up_to(closer, _raw_text(node))}"
         value = lark.json({**node, "$defs": self._root.get("$defs", {})} if "$ref" in str(node) else node)
@@ -107,8 +117,8 @@ class _Literals:
         if self._quote:
             return self._object(node)
 
-        def keyword(key: str | None, schema: Schema) -> str:
-            return f'{_ANY_KEY if key is None else quoted(key)} "=" {self._value(schema)}'
+        def keyword(key: Key, schema: Schema) -> str:
+            return f'{_key(self._lark, key, _IDENTIFIER)} "=" {self._value(schema)}'
 
         return _members(self._lark, node, keyword, self._comma)
 
@@ -144,13 +154,20 @@ class _Literals:
         )
 
     def _object(self, node: Json) -> str:
-        def member(key: str | None, schema: Schema) -> str:
+        def member(key: Key, schema: Schema) -> str:
             if self._quote:
-                return f'{_ANY_KEY if key is None else quoted(key)} ":" {self._value(schema)}'
-            name = self._string({"type": "string"} if key is None else {"type": "string", "enum": [key]})
-            return f"{name} /: ?/ {self._value(schema)}"
+                return f'{_key(self._lark, key)} ":" {self._value(schema)}'
+            return f"{self._quoted_key(key)} /: ?/ {self._value(schema)}"
 
         return f'"{{" {_members(self._lark, node, member, self._comma, sort=bool(self._quote))} "}}"'
+
+    def _quoted_key(self, key: Key) -> str:
+        if isinstance(key, str):
+            return self._string({"type": "string", "enum": [key]})
+        if not key:
+            return self._string({"type": "string"})
+        name = _key(self._lark, key)
+        return either(self._lark.terminal(f"{mark} {name} {mark}") for mark in map(quoted, "'\""))
 
     def _array(self, node: Json) -> str:
         positions, rest = node.get("prefixItems", []), node.get("items", True)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from parsers.declaration import EnvelopeBody, Format, JsonBody
 from parsers.writing.layout import WrittenCall, layouts, write_lead, write_part
-from parsers.writing.schemas import Json, expressible
+from parsers.writing.schemas import Json, expressible_arguments
 
 
 @dataclass(frozen=True)
@@ -23,15 +23,16 @@ class Forcing:
 
 def force_call(format: Format, tools: Mapping[str, Json], earlier: Sequence[WrittenCall], with_schema: bool) -> Forcing:
     """Through the name, if there is only one tool."""
-    layout, body, index = next(layouts(format)), format.calls[0].call.body, len(earlier)
+    layout, call, index = next(layouts(format)), format.calls[0].call, len(earlier)
+    body, opener_has_name = call.body, "{name}" in call.opener
     schema, closing = None, ""
     if len(tools) == 1:
-        ((name, parameters),) = tools.items()
+        (name,) = tools
         opener = write_part(format, layout.before, name, index)
         if with_schema and isinstance(body, JsonBody | EnvelopeBody):
-            schema = expressible({**parameters, "type": "object"})
+            schema = expressible_arguments(tools)[name]
             closing = write_part(format, layout.after, name, index) + layout.closing
-    elif isinstance(body, EnvelopeBody) and (with_schema or layout.opening or layout.before != body.before):
+    elif isinstance(body, EnvelopeBody) and (with_schema or layout.opening or call.opener) and not opener_has_name:
         opener = write_part(format, layout.before.removesuffix(body.before), "", index)
         if with_schema:
             schema, closing = _any_envelope(body, tools), layout.after.removeprefix(body.after) + layout.closing
@@ -52,8 +53,7 @@ def is_whole_json(text: str) -> bool:
 
 def _any_envelope(body: EnvelopeBody, tools: Mapping[str, Json]) -> Json:
     envelopes, definitions = [], dict[str, Json]()
-    for at, (name, parameters) in enumerate(tools.items()):
-        arguments = expressible({**parameters, "type": "object"}, prefix=f"t{at}_")
+    for name, arguments in expressible_arguments(tools).items():
         definitions |= arguments.pop("$defs", {})
         members = {
             key.replace("{name}", name): arguments if role is None else {"const": name}

@@ -6,12 +6,12 @@ from dataclasses import dataclass, field, replace
 
 from llguidance import LLMatcher, regex_to_lark
 
-from parsers.declaration import Format
+from parsers.declaration import EnvelopeBody, Format, JsonBody
 from parsers.header import HOLE, header
 from parsers.writing.argument_rules import arguments_rule
 from parsers.writing.lark import ANY_TEXT, Lark, either, quoted
 from parsers.writing.layout import Layout, answer_span, layouts, reasoning_span
-from parsers.writing.schemas import Json, expressible
+from parsers.writing.schemas import Json, expressible, expressible_arguments
 
 _SPACE = r"/[ \n]{1,4}/?"
 # A model that would go on in prose must be able to begin to. Else its newline commits it to one more call, for ever.
@@ -39,13 +39,16 @@ def announces_calls(format: Format) -> bool:
 
 def build_grammar(format: Format, demand: Demand, marker_ids: Mapping[str, int], answer_open: bool = False) -> str:
     """`marker_ids` are the markers that are single tokens. `answer_open` says that the prompt opened the answer."""
+    demand = replace(demand, tools=expressible_arguments(demand.tools))
     grammar = _build(format, demand, marker_ids, answer_open)
-    if not LLMatcher.validate_grammar(grammar):
+    # JSON bodies hold the very schemas that were just compiled.
+    is_checked = not demand.tools or isinstance(format.calls[0].call.body, JsonBody | EnvelopeBody)
+    if is_checked or not LLMatcher.validate_grammar(grammar):
         return grammar
 
     def held(name: str, schema: Json) -> Json:
         refused = LLMatcher.validate_grammar(_build(format, Demand({name: schema}), marker_ids, answer_open))
-        return {} if refused else schema
+        return {"type": "object"} if refused else schema
 
     # One schema that cannot be expressed in this syntax must not take the other tools' with it.
     tools = {name: held(name, schema) for name, schema in demand.tools.items()}
@@ -60,7 +63,9 @@ def _build(format: Format, demand: Demand, marker_ids: Mapping[str, int], answer
         options.append(f"{opener} {lark.json(expressible(demand.answer_schema))} {lark.markup(answer.closer)}")
     if demand.tools:
         empty_answer = f"{opener} {lark.markup(answer.closer)}" if format.always_answers else ""
-        runs = [_Run(lark, format, layout, demand) for layout in layouts(format)]
+        body = format.calls[0].call.body
+        arguments = {name: lark.rule(arguments_rule(lark, body, schema)) for name, schema in demand.tools.items()}
+        runs = [_Run(lark, format, layout, arguments, demand.parallel) for layout in layouts(format)]
         calls = either(run.rule() for run in runs)
         if not demand.prose or format.messages or format.answer:
             trails = demand.parallel and not (demand.prose or format.messages or format.answer)
@@ -91,8 +96,12 @@ def _prose(lark: Lark, format: Format, opener: str, calls: str, run: "_Run") -> 
 
 
 class _Run:
-    def __init__(self, lark: Lark, format: Format, layout: Layout, demand: Demand) -> None:
-        self._lark, self._format, self._layout, self._demand = lark, format, layout, demand
+    def __init__(
+        self, lark: Lark, format: Format, layout: Layout, arguments: Mapping[str, str], parallel: bool
+    ) -> None:
+        """`arguments` has the rule for each tool's."""
+        self._lark, self._format, self._layout = lark, format, layout
+        self._arguments, self._parallel = arguments, parallel
 
     def rule(self, after_prose: bool = False) -> str:
         lark, layout, format = self._lark, self._layout, self._format
@@ -104,20 +113,19 @@ class _Run:
         more = ""
         # After prose, a call that ends as a run does is a run of its own, so that prose may follow it.
         repeats_itself = after_prose and (layout.separator or "").startswith(layout.closing)
-        if self._demand.parallel and layout.separator is not None and not repeats_itself:
+        if self._parallel and layout.separator is not None and not repeats_itself:
             # As one literal, because the lexer cannot back out of the closing when both begin alike.
             more = f"{self._call(layout.separator + layout.before)}{{0,{MOST_CALLS - 1}}}"
         return lark.rule(f"{lead} {self._call(head)} {more} {lark.markup(layout.closing)}")
 
     def _call(self, before: str) -> str:
-        body = self._format.calls[0].call.body
         # The engine samples the stop token itself, once the grammar is satisfied.
         after = "" if self._layout.after in self._format.ends else self._layout.after
-        options = []
-        for name, schema in self._demand.tools.items():
-            arguments = arguments_rule(self._lark, body, expressible({**schema, "type": "object"}))
-            options.append(f"{self._filled(before, name)} {self._lark.rule(arguments)} {self._filled(after, name)}")
-        return self._lark.rule(either(options))
+        calls = (
+            f"{self._filled(before, name)} {arguments} {self._filled(after, name)}"
+            for name, arguments in self._arguments.items()
+        )
+        return self._lark.rule(either(calls))
 
     def _filled(self, text: str, name: str) -> str:
         holes = {**_HOLES, "name": quoted(name)}

@@ -1,7 +1,8 @@
 """Rewriting a JSON Schema for a grammar engine. Each rewrite may be validated against the original afterwards."""
 
 import json
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Iterator, Mapping
 from functools import lru_cache
 from typing import Any
 
@@ -25,6 +26,8 @@ _BOUNDS = {
     "maxLength",
 }
 _FINE_POINTS = {"pattern", "format", "multipleOf", "patternProperties", "minProperties", "maxProperties"}
+_KNOWN = _STRUCTURE | _BOUNDS | _FINE_POINTS
+_NAMES_KEYS = {"additionalProperties", "patternProperties", "minProperties", "$ref", "anyOf", "oneOf", "allOf"}
 _CACHED_BYTES = 32 * 1024
 _DEEPEST_MERGE = 8
 _MOST_ALTERNATIVES = 64
@@ -37,41 +40,65 @@ def for_guidance(schema: Json) -> str:
     return json.dumps({**schema, "x-guidance": _GUIDANCE}, ensure_ascii=False)
 
 
-def expressible(schema: Json, prefix: str = "d") -> Json:
-    """As much of the schema as a grammar can hold, with its references gathered in `$defs` under `prefix`."""
+def expressible(schema: Json) -> Json:
+    """As much of the schema as a grammar can hold, with its references gathered in `$defs`."""
     text = json.dumps(schema)
-    return dict(json.loads((_remembered if len(text) < _CACHED_BYTES else _expressible)(text, prefix)))
+    return dict(json.loads((_remembered if len(text) < _CACHED_BYTES else _expressible)(text)))
 
 
-def _expressible(text: str, prefix: str) -> str:
-    schema = _gathered(json.loads(text), prefix)
-    if _compiles(schema):
-        return json.dumps(schema)
-    # Give up only those fine points that the engine refuses, each on its own; then bounds too; then structure.
-    for loosen in (_without_refused, lambda node: {key: node[key] for key in node if key in _STRUCTURE}):
-        loosened = _mapped(schema, loosen)
-        if _compiles(loosened):
-            return json.dumps(loosened)
-    return json.dumps({"type": schema["type"]} if "type" in schema else {})
+def expressible_arguments(tools: Mapping[str, Json]) -> dict[str, Json]:
+    """The same for each tool's parameters. No two tools' definitions share a name."""
+    schemas = [_gathered(_as_arguments(schema), prefix=f"t{at}_") for at, schema in enumerate(tools.values())]
+    return dict(zip(tools, _fitted(schemas), strict=True))
+
+
+def _expressible(text: str) -> str:
+    return json.dumps(_fitted([_gathered(json.loads(text), prefix="d")])[0])
 
 
 _remembered = lru_cache(maxsize=1024)(_expressible)
 
 
-def _compiles(schema: Json) -> bool:
-    return not LLMatcher.validate_grammar(f"start: %json {for_guidance(schema)}")
+def _as_arguments(schema: Json) -> Json:
+    """An empty `properties` is how clients say that a tool takes nothing. Deeper down, it is any object."""
+    takes_nothing = schema.get("properties") == {} and not schema.get("required") and not _NAMES_KEYS & schema.keys()
+    return {**schema, "type": "object"} | ({"additionalProperties": False} if takes_nothing else {})
+
+
+def _fitted(schemas: list[Json]) -> list[Json]:
+    """Starting the compiler costs more than a usual schema does, so many are tried at once."""
+    if not schemas or _compiles(*schemas):
+        return schemas
+    if len(schemas) == 1:
+        return [_loosened(schemas[0])]
+    size = math.isqrt(len(schemas))
+    return [schema for at in range(0, len(schemas), size) for schema in _fitted(schemas[at : at + size])]
+
+
+def _loosened(schema: Json) -> Json:
+    """Give up only those fine points that the engine refuses, each on its own; then bounds too; then structure."""
+    for loosen in (_without_refused, lambda node: {key: node[key] for key in node if key in _STRUCTURE}):
+        loosened: Json = _mapped(schema, loosen)
+        if _compiles(loosened):
+            return loosened
+    return {"type": schema["type"]} if "type" in schema else {}
+
+
+def _compiles(*schemas: Json) -> bool:
+    return not LLMatcher.validate_grammar("start: " + " | ".join(f"%json {for_guidance(each)}" for each in schemas))
 
 
 def _without_refused(node: Json) -> Json:
     scalar = {key: node[key] for key in node if key in _BOUNDS | _FINE_POINTS | {"type"}}
-    return node if _compiles(scalar) else {key: node[key] for key in node if key not in _FINE_POINTS}
+    is_held = not node.keys() & _FINE_POINTS or _compiles(scalar)
+    return node if is_held else {key: node[key] for key in node if key not in _FINE_POINTS}
 
 
 def _gathered(root: Json, prefix: str) -> Json:
     names: dict[str, str] = {}
 
     def tidy(node: Json) -> Json:
-        node = {key: node[key] for key in node if key in _STRUCTURE | _BOUNDS | _FINE_POINTS}
+        node = {key: node[key] for key in node if key in _KNOWN}
         if "$ref" in node:
             node["$ref"] = "#/$defs/" + names.setdefault(node["$ref"], f"{prefix}{len(names)}")
         if "oneOf" in node and "anyOf" not in node:

@@ -17,7 +17,7 @@ from parsers.detection.choice import spellings
 from parsers.lexicon import lexicon
 from parsers.writing.grammar import Demand, announces_calls, build_grammar
 from parsers.writing.layout import answer_span, write_calls
-from parsers.writing.schemas import expressible
+from parsers.writing.schemas import expressible, expressible_arguments
 from proxy.prompting.server_codec import token_shapes
 from tests.parsers.support import decoded
 
@@ -193,3 +193,28 @@ def test_an_impossible_schema_does_not_take_the_other_tools_with_it(name):
     words, demand = speller(format, True), Demand({"odd": odd, "ping": SCHEMAS["ping"]})
     assert words.accepts(demand, write_calls(format, [("odd", {}), ("ping", {})]))
     assert not words.accepts(demand, write_calls(format, [("ping", {"a": 1})]))
+
+
+@pytest.mark.parametrize("name", ["qwen-xml", "glm", "deepseek-dsml", "gemma4", "pythonic", "hermes"])
+def test_every_syntax_takes_the_same_undeclared_keys(name):
+    format, number = parsers.FORMATS[name], {"type": "integer"}
+    invites = {"type": "object", "properties": {"size": number}, "additionalProperties": True}
+    nested = {"properties": {"map": {"type": "object", "properties": {}}, "options": invites}}
+    demand = Demand(
+        {"open": invites, "nested": nested, "closed": {"properties": {"size": number}}, "bare": {"properties": {}}}
+    )
+
+    def accepts(tool, arguments):
+        return speller(format, True).accepts(demand, write_calls(format, [(tool, arguments)]))
+
+    assert accepts("open", {"size": 1, "sizes": "a"}) and accepts("open", {"siz": "a"})
+    assert accepts("nested", {"map": {"Content-Type": "a"}, "options": {"size": 1, "width": 2}})
+    assert accepts("bare", {}) and not accepts("bare", {"size": 1})
+    assert not accepts("closed", {"size": 1, "width": 2})
+    assert not accepts("open", {"size": "large"}) and not accepts("nested", {"options": {"size": "large"}})
+
+
+def test_among_many_tools_only_the_inexpressible_one_is_loosened():
+    tools = {f"t{at}": {"properties": {"a": {"pattern": "^(?!x)" if at == 7 else "^x"}}} for at in range(20)}
+    patterns = [schema["properties"]["a"].get("pattern") for schema in expressible_arguments(tools).values()]
+    assert patterns == ["^x"] * 7 + [None] + ["^x"] * 12
