@@ -6,8 +6,8 @@ from collections.abc import Collection
 from functools import lru_cache
 from os.path import commonprefix
 
-TAG = re.compile(r"(<[^<>\s][^<>\n]*>|\[/?[A-Z_]+\])")
-"""The usual shapes of a marker: `<tag>` and `[TAG]`."""
+TAG = re.compile(r"(<[^<>\s][^<>\n]*>|\[(?:/?[A-Z_]+|\|\w+\||unused\d+)\])")
+"""The usual shapes of a marker: `<tag>`, `[TAG]`, `[|tag|]`, and a vocabulary's spare `[unused7]`."""
 
 
 class Markers:
@@ -32,13 +32,14 @@ def _branches(texts: Collection[str], may_break_off: bool) -> list[str]:
         groups[text[0]].append(text)
     branches = []
     for group in groups.values():
+        # A stem is written flat, since one group for each character of a long marker would overflow `re`'s parser.
         stem = commonprefix(group)  # noqa: RUF071 (these are not paths)
         first, *later = map(re.escape, stem)
         forks = _branches([text[len(stem) :] for text in group], may_break_off)
         if may_break_off:
-            later = [rf"(?:{character}|\Z)" for character in later]
+            later = [r"\Z|", *(rf"(?:{character}|\Z)" for character in later)]
             forks.append(r"\Z")
         if stem in group:
             forks.append("")
-        branches.append(f"{first}{''.join(later)}(?:{'|'.join(forks)})")
+        branches.append(f"{first}(?:{''.join(later)}(?:{'|'.join(forks)}))")
     return branches

@@ -14,6 +14,7 @@ Schema = Any
 KINDS = ("string", "integer", "number", "boolean", "null", "array", "object")
 _PYTHON_KINDS = {str: "string", int: "integer", float: "number", bool: "boolean", list: "array", dict: "object"}
 _COMBINATORS = frozenset({"$ref", "allOf", "anyOf", "oneOf"})
+_QUALIFIERS = frozenset({"const", "enum", "nullable"})
 _DEEPEST_REFERENCE = 64
 
 
@@ -48,6 +49,8 @@ class Shape:
         return "string" in self.kinds and self._fold(lambda node: _choices(node) is None and _is_text(node), all, any)
 
     def takes_string(self, text: str) -> bool:
+        if self.takes_any_string:
+            return True
         return self._fold(lambda node: _is_text(node) and text in (_choices(node) or [text]), all, any)
 
     @cached_property
@@ -134,8 +137,12 @@ def _is_text(node: Schema) -> bool:
 def _own_kinds(node: Schema) -> frozenset[str]:
     if node is False:
         return frozenset()
-    named = _field(node, "type", list) or [_field(node, "type", str)]
-    kinds = {kind for kind in KINDS if kind in named} or set(KINDS)
+    if node is True:
+        return frozenset(KINDS)
+    if (kind := _field(node, "type", str)) in KINDS and kind != "number" and _QUALIFIERS.isdisjoint(node):
+        return frozenset({kind})
+    named = _field(node, "type", list) or [kind]
+    kinds = {each for each in KINDS if each in named} or set(KINDS)
     if "number" in kinds:
         kinds.add("integer")
     if choices := _choices(node):

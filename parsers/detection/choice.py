@@ -63,10 +63,13 @@ def _from_calls(rendered: Rendered) -> Format | None:
     formats = [_with_spans(format, rendered) for format in FORMATS.values() if format.calls]
     tidy = _with_tidy_keywords(rendered)
     readers = [format for format in formats if reads(format, tidy)]
-    for format in readers:
-        if format.messages or any(writes(spelled, tidy) for spelled in spellings(format)):
-            return format
     closest = readers[0] if readers else None
+    for format in readers:
+        exact = next((spelled.calls[0] for spelled in spellings(format) if writes(spelled, tidy)), None)
+        # One family may also read another's calls. Their markers tell whose they are.
+        is_borrowed = exact and format is not closest and _fingerprint(exact) == _fingerprint(readers[0].calls[0])
+        if format.messages or (exact and not is_borrowed):
+            return format
     return _derived(rendered, closest) or closest
 
 

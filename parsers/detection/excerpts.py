@@ -3,7 +3,7 @@
 import re
 
 from parsers.declaration import Between
-from parsers.detection.probes import NAMES, QUESTION, Rendered
+from parsers.detection.probes import ANSWER, NAMES, QUESTION, Rendered
 from parsers.markers import TAG
 
 _UNIT = re.compile(rf"{TAG.pattern}|\{{[a-z]+\}}|\w+|.", re.DOTALL)
@@ -32,7 +32,10 @@ def begun_opener(rendered: Rendered) -> str:
     calls = after_question(rendered, "two calls").removeprefix(lead)
     if not calls.startswith(NAMES[0]) or NAMES[1] not in calls:
         return ""
-    return common_suffix(lead, calls.partition(NAMES[1])[0]).lstrip()
+    shared = common_suffix(lead, calls.partition(NAMES[1])[0]).lstrip()
+    # What ends every message stands before each recipient too.
+    end = TAG.match(after_question(rendered, "answer").partition(ANSWER)[2])
+    return shared.removeprefix(end[0] if end else "").lstrip()
 
 
 def turn(rendered: Rendered, probe: str, until: str) -> str:

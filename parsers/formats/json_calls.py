@@ -54,24 +54,23 @@ DEEPSEEK_V31 = Format(
     ends=(DEEPSEEK_END,),
 )
 
+_KIMI_CALL = Call(
+    "<|tool_call_begin|>functions.{name}:{index}<|tool_call_argument_begin|>",
+    JsonBody(),
+    "<|tool_call_end|>",
+    variants=(
+        "<|tool_call_begin|>{name}:{index}<|tool_call_argument_begin|>",
+        "<|tool_call_begin|>{name}<|tool_call_argument_begin|>",
+    ),
+)
+
 KIMI_K2 = Format(
     name="kimi-k2",
     models="Kimi K2 to K2.6",
     reasoning=(THINK,),
     calls=(
-        Section(
-            Call(
-                "<|tool_call_begin|>functions.{name}:{index}<|tool_call_argument_begin|>",
-                JsonBody(),
-                "<|tool_call_end|>",
-                variants=(
-                    "<|tool_call_begin|>{name}:{index}<|tool_call_argument_begin|>",
-                    "<|tool_call_begin|>{name}<|tool_call_argument_begin|>",
-                ),
-            ),
-            "<|tool_calls_section_begin|>",
-            "<|tool_calls_section_end|>",
-        ),
+        Section(_KIMI_CALL, "<|tool_calls_section_begin|>", "<|tool_calls_section_end|>"),
+        Section(_KIMI_CALL, "<|tool_call_section_begin|>", "<|tool_call_section_end|>"),
     ),
     ends=(CHATML_END,),
     call_id="functions.{name}:{index}",

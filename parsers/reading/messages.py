@@ -116,8 +116,9 @@ class MessageReader(TurnReader):
         return route.recipient in _LISTENERS
 
     def _is_built_in(self, route: Route) -> bool:
-        recipient = route.recipient or ""
-        return not recipient.startswith(self._layout.namespace.rstrip(".")) and recipient not in self.toolbox.shapes
+        recipient, toolbox = route.recipient or "", self.toolbox
+        in_namespace = recipient.startswith(self._layout.namespace.rstrip("."))
+        return not in_namespace and toolbox.identify(recipient) not in toolbox.shapes
 
     def _tool(self, route: Route) -> str | None:
         """The name of the request's tool that a message is for."""

@@ -32,6 +32,11 @@ class RouteReader:
         self.fields = markers(*sorted(tags), layout.content_type or "", RECIPIENT, layout.body)
         self._reasoning_word, answer_word = (re.split(r"[>=]", each)[-1] for each in (layout.reasoning, layout.answer))
         self._channels = (self._reasoning_word, answer_word)
+        self._role = header(layout.start).pieces[-1]
+        routes = (layout.reasoning, layout.answer, *layout.calls)
+        channels = re.findall(rf"{re.escape(layout.channel)}(\w+)", " ".join(routes)) if layout.channel else []
+        self._unmarked = markers(self._role, *channels)
+        """The words that still belong to a header when the marker before them is lost."""
 
     def read(self) -> Reading[Route]:
         """Fields come in any order, and may repeat. With no marker for it, the body begins at the first stranger."""
@@ -49,7 +54,7 @@ class RouteReader:
                 route.start = tape.offset
             elif field:
                 yield from self._read_field(field, route)
-            elif before == route.start or not (yield from self._skip_stranger(route)):
+            elif not (yield from (self._read_unmarked if before == route.start else self._skip_stranger)(route)):
                 tape.rewind(before)
                 break
         return route
@@ -72,6 +77,16 @@ class RouteReader:
             route.recipient = word or None
         elif layout.namespace and word.startswith(layout.namespace):
             route.recipient = route.recipient or word
+
+    def _read_unmarked(self, route: Route) -> Reading[bool]:
+        """At the very start, only the role or a channel can be the header's, and only if a field follows."""
+        tape = self._tape
+        word = yield from tape.accept(self._unmarked)
+        yield from tape.run()
+        is_header = bool(word and (yield from tape.next(self.fields)))
+        if is_header and word != self._role:
+            route.channel = word
+        return is_header
 
     def _skip_stranger(self, route: Route) -> Reading[bool]:
         """A word with no marker, such as `json`, is the header's if a field or a tool's arguments follow it."""

@@ -6,6 +6,7 @@ from parsers.markers import Markers
 from parsers.reading.tape import Reading, Tape
 
 _SIGNS = re.compile(r'```+|\\.|[`"\n\[\]{}]')
+_FENCES = re.compile(r"```+")
 _BEFORE_A_MENTION = frozenset(" \t`'\"“‘(*")
 _AFTER_A_MENTION = frozenset(" \t`'\"”’).,;:!?*")
 _QUOTE_PAIRS = {"`": "`", '"': '"', "'": "'", "“": "”", "‘": "’"}
@@ -18,8 +19,8 @@ _LONGEST_QUOTED_BLOCK = 2000
 class Surroundings:
     """Of one span of text. Each question is about the marker that comes next on the tape."""
 
-    def __init__(self, tape: Tape) -> None:
-        self._tape = tape
+    def __init__(self, tape: Tape, has_bare_calls: bool) -> None:
+        self._tape, self._has_bare_calls = tape, has_bare_calls
         self._start = self._scanned = self._quoted_until = tape.offset
         self._fence = ""
         self._in_span = self._in_string = False
@@ -36,7 +37,10 @@ class Surroundings:
         text, self._scanned = self._tape.since(self._scanned), self._tape.offset
         if self._is_json is None and text.strip():
             self._is_json = text.lstrip()[0] in "{["
-        for sign in _SIGNS.findall(text):
+        lines, newline, last_line = text.rpartition("\n")
+        # Where brackets tell nothing, only a fence outlasts its line.
+        lasting = _SIGNS if self._is_json or self._has_bare_calls else _FENCES
+        for sign in (*lasting.findall(lines), *_SIGNS.findall(newline + last_line)):
             self._pass(sign)
         return bool(self._fence) or self._in_span or self._in_string
 

@@ -59,7 +59,12 @@ class Tape:
         self.text, self.base = text + self.text, -len(text)
 
     def since(self, offset: int) -> str:
-        pieces, start = [self.text[max(offset - self.base, 0) : self.pos]], self.base
+        if offset >= self.base:
+            return self.text[offset - self.base : self.pos]
+        if offset < self.base // 2:
+            # For most of the past, one join costs less than a step for each piece.
+            return "".join(self.past)[offset - self.base :] + self.text[: self.pos]
+        pieces, start = [self.text[: self.pos]], self.base
         for piece in reversed(self.past):
             if start <= offset:
                 break

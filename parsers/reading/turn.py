@@ -20,7 +20,7 @@ class TurnReader:
         self.context, self.tape, self.emit = context, context.tape, context.emit
         self.words, self.toolbox = words, toolbox = context.words, context.toolbox
         self.content, self.reasoning = Channel(Content, self.emit), Channel(Reasoning, self.emit)
-        self.channel, self.around = self.content, Surroundings(self.tape)
+        self.channel, self.around = self.content, self._new_span()
         self.reasoning_end: int | None = None
         self.in_call = False
         self.reads_calls = bool(toolbox.shapes) or not toolbox.known
@@ -57,7 +57,7 @@ class TurnReader:
 
     def enter(self, channel: Channel, trim: bool = True) -> None:
         self.content.pass_marker(trim)
-        self.channel, self.around = channel, Surroundings(self.tape)
+        self.channel, self.around = channel, self._new_span()
         if channel is self.reasoning or self.context.format.messages:
             channel.reopen(trim or channel is self.reasoning)
 
@@ -148,6 +148,8 @@ class TurnReader:
             return False
         self.tape.take(marker)
         self._pass_structure()
+        if frames_the_answer:
+            self.around = self._new_span()
         if not expected:
             self.emit(Note("stray_marker"))
         return True
@@ -186,8 +188,8 @@ class TurnReader:
         return tape.text[tape.pos : tape.pos + _LONGEST_MARKER] in watched.beginnings
 
     def _stops_here(self) -> Reading[bool]:
-        yield from self.tape.accept(self.words.turn_ends)
-        yield from self.tape.run()
+        while (yield from self.tape.accept(self.words.turn_ends)):
+            yield from self.tape.run()
         return (yield from self.tape.at_clean_stop())
 
     def _adopt(self, events: list[Event], start: int) -> None:
@@ -198,6 +200,9 @@ class TurnReader:
         for event in events:
             self.emit(event)
         self.enter(self.content)
+
+    def _new_span(self) -> Surroundings:
+        return Surroundings(self.tape, has_bare_calls=bool(self.words.bare_starts))
 
     def _pass_structure(self) -> None:
         self.channel.pass_marker()

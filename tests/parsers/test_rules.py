@@ -17,6 +17,9 @@ PING, SAVE = ("ping", {}), ("save", {"path": "a"})
 HERMES = '<tool_call>\n{"name": "save", "arguments": {"path": "a"}}\n</tool_call>'
 QWEN = "<tool_call>\n<function=save>\n<parameter=path>\na\n</parameter>\n</function>\n</tool_call>"
 ATEM = '<atem:function_calls>\n<atem:invoke name="ping">\n</atem:invoke>\n</atem:function_calls>'
+K3 = '<|open|>tools<|sep|><|open|>call tool="ping" index="1"<|sep|><|close|>call<|sep|><|close|>tools<|sep|>'
+KIMI = "<|tool_call_begin|>functions.ping:0<|tool_call_argument_begin|>{}<|tool_call_end|>"
+FENCED = "Like:\n```\n<think>a</think>\n```\nSo."
 THINKING, START = "<think>\n", "<|start|>assistant"
 BEGIN, END, OPEN, SEP, CLOSE = (
     f"<｜tool▁{word}｜>" for word in ("calls▁begin", "calls▁end", "call▁begin", "sep", "call▁end")
@@ -69,6 +72,16 @@ ROUTING = [
     case("onyx", f" to=user<|message|>Wait.<|eom|>{START} to=ping<|message|>{ATEM}<|eot|>", PING, content="Wait."),
     case("onyx", f"to=ping.ping<|message|>{ATEM.replace('ping', 'ping.ping')}", PING),
     case("onyx", " to=sel", finish="length", prompt=START),
+    case("gemma4", "thought\nHm<channel|>Yes", content="Yes", reasoning="Hm", prompt="<|turn>model\n<|channel>"),
+    case(
+        "harmony", "<|channel|>analysisSo it is.<|end|><|channel|>finalI'm in", content="I'm in", reasoning="So it is."
+    ),
+    case(
+        "harmony", "analysis<|message|>Hm<|end|>assistant<|channel|>final<|message|>Yes", content="Yes", reasoning="Hm"
+    ),
+    case("harmony", "analysis of soil comes first.", content=SAME, prompt=START),
+    case("harmony", "commentary to=functions.ping<|message|>{}", PING, prompt=START),
+    case("harmony", "<|channel|>commentary to=tool.Ping<|message|>{}", PING),
     case("kimi-k3", "Hm<|open|>response<|sep|>Yes", content="Yes", reasoning="Hm", prompt="<|open|>think<|sep|>"),
 ]
 
@@ -98,6 +111,10 @@ DRAFTS = [
     case(
         "deepseek-v31", f"Use {BEGIN} here.</think>Yes", content="Yes", reasoning=f"Use {BEGIN} here.", prompt="<think>"
     ),
+    case(
+        "kimi-k3", f"Hm{K3}<|close|>message<|sep|><|end_of_msg|>", PING, reasoning="Hm", prompt="<|open|>think<|sep|>"
+    ),
+    case("kimi-k3", f"```\nls<|close|>response<|sep|>{K3}", PING, content="```\nls", finish="length"),
     case("mistral", "[THINK]Hm[TOOL_CALLS]ping[ARGS]{}", PING, reasoning="Hm"),
     case("gemma4", "<|channel>thought\nHm<|tool_call>call:ping{}<tool_call|>", PING, reasoning="Hm"),
     case("onyx", f" to=self<|message|>Hm\n{ATEM}", PING, reasoning="Hm"),
@@ -136,6 +153,11 @@ QUOTED = [
         prompt=THINKING,
     ),
     case("hermes", "Run `ls`</think>`ls` lists.", content="`ls` lists.", reasoning="Run `ls`", prompt=THINKING),
+    case("hermes", f"{FENCED}</think>Yes", content="Yes", reasoning=FENCED, prompt=THINKING),
+    case("hermes", "```\nls\n</think>```sh\nls\n```", content="```sh\nls\n```", reasoning="```\nls", prompt=THINKING),
+    case("hermes", "```\nls\n</think>So:\n```\nls", content="So:\n```\nls", reasoning="```\nls", prompt=THINKING),
+    case("hermes", "A </think> ends it.</think>Yes", content="Yes", reasoning="A </think> ends it.", prompt=THINKING),
+    case("hermes", "It is </think> yes, so.", content="yes, so.", reasoning="It is", prompt=THINKING),
     case("hermes", f"Like this:\n```xml\n{HERMES}\n```\nSee?", content=SAME),
     case("hermes", f"```\nls\n```\n{HERMES} Done.", SAVE, content="```\nls\n```\n Done."),
     case("hermes", f"A stray ` tick {HERMES}", SAVE, content="A stray ` tick"),
@@ -156,6 +178,8 @@ QUOTED = [
 STRAYS = [
     case("deepseek-v31", f"{BEGIN}{OPEN}ping{SEP}{{}}{CLOSE}{END}{OPEN}ping{SEP}{{}}{CLOSE}", PING, content="ping{}"),
     case("hermes", "Yes.</think>", content="Yes."),
+    case("hermes", HERMES.replace("</", "<"), SAVE),
+    case("kimi-k2", f"<|tool_call_section_begin|>{KIMI}<|tool_call_section_end|>", PING),
     case("hermes", f"{HERMES}\n</tool_call>", SAVE),
     case("hermes", f"{HERMES}\n<tool_c", SAVE, finish="length"),
     case("hermes", "Almost <tool_c", content=SAME, finish="length"),
@@ -239,6 +263,12 @@ REPAIRS = [
         "<tool_call>save\n<arg_key>path</arg_key>\n<arg_value>a\n<arg_key>body</arg_key>\n<arg_value>b</arg_value>\n</tool_call>",
         ("save", {"path": "a", "body": "b"}),
     ),
+    case("glm", "<tool_call>savepath</arg_key><arg_value>a</arg_value></tool_call>", SAVE),
+    case("mistral", "[TOOL_CALLS]ping[ARGS][ARGS]{}", PING),
+    case("harmony", "<|channel|>commentary to=functions.ping<|message|><|message|>{}", PING),
+    case("gemma4", '<|tool_call>call:save{path:<|"|><|"|>a<|"|><|"|>}<tool_call|>', SAVE),
+    case("gemma4", '<|tool_call>call:save{path:<|"|><|"|>}<tool_call|>', ("save", {"path": ""})),
+    case("qwen-xml", qwen("<parameter=path>\na</parameter>\n") + "\n" + QWEN[:25], SAVE, finish="length"),
     case("glm", '<tool_call>save{"path": "a"}</tool_call>', SAVE),
     case("minimax", "<invoke name='save'><parameter name=path>a</parameter></invoke>", SAVE),
     case(
@@ -316,6 +346,16 @@ VALUES = [
         r"[save(path='\x41\u00e9\d', from='it's', max-size={1: 2})]",
         ("save", {"path": "Aé\\d", "from": "it's", "max-size": {"1": 2}}),
     ),
+    case("pythonic", '''[save (path="a" 'b', body=u"x" r"""\\n"y""")]''', ("save", {"path": "ab", "body": 'x\\n"y'})),
+    case("pythonic", r"[save(path='\N{BULLET} \N{no such} \New')]", ("save", {"path": r"• \N{no such} \New"})),
+    case("pythonic", "[water(minutes=(3), beds=(3))]", ("water", {"minutes": 3, "beds": [3]})),
+    case("qwen-xml", qwen("<parameter=path>a\n\n</parameter>\n"), ("save", {"path": "a\n"})),
+    case(
+        "qwen-xml",
+        qwen("<parameter=path>\nuse </parameter> so\n</parameter>\n"),
+        ("save", {"path": "use </parameter> so"}),
+    ),
+    case("glm", "<tool_call>save<arg_key>path</arg_key><arg_value>\na\n</arg_value>", ("save", {"path": "\na\n"})),
     case("pythonic", "[save(path=r'C:\\new')]", ("save", {"path": "C:\\new"})),
     case(
         "hermes",
@@ -362,6 +402,8 @@ DAMAGED = [
         content=SAME,
     ),
     case("pythonic", "[save('a')]", content=SAME),
+    case("pythonic", "[save({'path': 'a'})]", content=SAME),
+    case("glm", "<tool_call>save<arg_key>path</arg_key><arg_key>body</arg_key>a</arg_value></tool_call>", content=SAME),
     case(
         "mistral",
         '[TOOL_CALLS]save[ARGS]{"path": "a"[TOOL_CALLS]ping[ARGS]{}',

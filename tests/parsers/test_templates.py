@@ -10,7 +10,7 @@ from parsers.detection.choice import format_of
 from parsers.detection.template import render_template
 from parsers.writing.grammar import Demand
 from tests.outside import SHARED, shared_text
-from tests.parsers.support import cuts, decoded, parse, tool
+from tests.parsers.support import cuts, decoded, parse, parse_every_way, tool
 from tests.parsers.test_grammar import check_walks, speller
 
 DECLARED = {
@@ -130,6 +130,12 @@ def invented(call, opening="", closing="", between="", thought=""):
 ARGS = "{{ f.arguments | tojson }}"
 VALUE = "{{ v if v is string else v | tojson }}"
 KEYWORDS = "{% for k, v in f.arguments.items() %}{{ k }}={{ v | tojson }}{{ ', ' if not loop.last }}{% endfor %}"
+ENVELOPE = f'{{"name": "{{{{ f.name }}}}", "arguments": {ARGS}}}'
+NESTING = (
+    "{% macro nest(v) %}{% if v is mapping %}{% for k in v %}<{{ k }}>{{ nest(v[k]) }}</{{ k }}>{% endfor %}"
+    "{% elif v is sequence and v is not string %}{% for each in v %}<item>{{ nest(each) }}</item>{% endfor %}"
+    f"{{% else %}}{VALUE}{{% endif %}}{{% endmacro %}}"
+)
 
 
 def parameters(text):
@@ -178,6 +184,10 @@ INVENTED = {
         "{{ m.content }}",
         "{% if m.role == 'assistant' and m.content %}<say>{{ m.content }}</say>{% else %}{{ m.content }}{% endif %}",
     ),
+    "arguments in a string": invented('<act>{"do": "{{ f.name }}", "with": {{ f.arguments | tojson | tojson }}}</act>'),
+    "a line for each key": invented("<do>{{ f.name }}\n" + parameters("{{ k }}: {{ v | tojson }}\n") + "</do>"),
+    "nested tags": NESTING + invented('<use name="{{ f.name }}">{{ nest(f.arguments) }}</use>'),
+    "markers in square brackets": invented(ENVELOPE, "[unused1][", "][unused2]", ", ").replace("<|done|>", "[|done|]"),
     "python list": invented(f"{{{{ f.name }}}}({KEYWORDS})", "<py>[", "]</py>", ", "),
     "python lines": invented(f"{{{{ f.name }}}}({KEYWORDS})", "<function_calls>", "</function_calls>", "\n"),
     "python, one to a tag": invented(f"<py>{{{{ f.name }}}}({KEYWORDS})</py>"),
@@ -207,6 +217,80 @@ def test_reasoning_markers_are_derived_too(opener, closer):
         "reasoning_content": "Hm",
         "tool_calls": [],
     }
+
+
+@pytest.mark.parametrize("between", ["", "\n"])
+def test_parameters_with_no_closer_are_derived(between):
+    parameter = f"<|key|>{{{{ k }}}}<|value|>{VALUE}{{% if not loop.last %}}{{{{ {between!r} }}}}{{% endif %}}"
+    source = invented("<|do|>{{ f.name }}" + parameters(parameter) + "<|did|>")
+    check_round_trip(source, parsers.detect_format(source))
+
+
+def in_messages(thought, answer, call, end, prompt):
+    """A template in which reasoning, the answer and each call have a header of their own."""
+    thought, answer = thought.replace("…", "{{ m.reasoning_content }}"), answer.replace("…", "{{ m.content }}")
+    return (
+        "{{ tools | tojson }}{% for m in messages %}"
+        "{% if m.role != 'assistant' %}<|{{ m.role }}|>{{ m.content }}<|over|>{% else %}"
+        f"{{% if m.reasoning_content %}}{thought}{{% endif %}}{{% if m.content %}}{answer}{{% endif %}}"
+        f"{{% for c in m.tool_calls %}}{{% set f = c.function %}}{call}{{% endfor %}}"
+        f"{end}{{% endif %}}{{% endfor %}}{prompt}"
+    )
+
+
+IN_MESSAGES = {
+    "the prompt ends in the sign for a recipient": (
+        in_messages("", "@@all\n…", f"@@{{{{ f.name }}}}\n{ARGS}", "<|over|>", "@@"),
+        "all\nYes@@ping\n{}",
+        "ping\n{}",
+        None,
+    ),
+    "the role comes again": (
+        in_messages(
+            "<|by|>bot<|mull|>…<|over|>",
+            "<|by|>bot<|say|>…<|over|>",
+            "{{ '<|by|>bot' if loop.first }}<|do|>{{ f.name }}<|with|>" + ARGS + "<|did|>{{ '<|over|>' if loop.last }}",
+            "",
+            "<|by|>bot",
+        ),
+        "<|mull|>Hm<|over|><|by|>bot<|say|>Yes<|over|><|by|>bot<|do|>ping<|with|>{}<|did|>",
+        "<|do|>ping<|with|>{}<|did|>",
+        "Hm",
+    ),
+    "the name is in the header and in the body": (
+        in_messages(
+            "<|bot|><|mull|>…<|over|>",
+            "<|bot|><|say|>…<|over|>",
+            f"<|bot|>{{{{ f.name }}}}<|do|>{ENVELOPE}<|over|>",
+            "<|done|>",
+            "<|bot|>",
+        ),
+        '<|mull|>Hm<|over|><|bot|><|say|>Yes<|over|><|bot|>ping<|do|>{"name": "ping", "arguments": {}}<|over|>',
+        'ping<|do|>{"name": "ping", "arguments": {}}<|over|><|done|>',
+        "Hm",
+    ),
+}
+
+
+@pytest.mark.parametrize(("source", "full", "call_alone", "reasoning"), IN_MESSAGES.values(), ids=IN_MESSAGES)
+def test_a_turn_of_several_messages_is_derived(source, full, call_alone, reasoning):
+    format, prompt = parsers.detect_format(source), render_template(source, probes.PROBES["question"], TOOLS, {})
+    expected = {"content": "Yes", "reasoning_content": reasoning, "tool_calls": CALLS[1:]}
+    assert decoded(parse_every_way(format, full, TOOLS, prompt)) == expected
+    expected |= {"content": None, "reasoning_content": None}
+    assert decoded(parse_every_way(format, call_alone, TOOLS, prompt)) == expected
+
+
+@pytest.mark.parametrize(
+    ("source", "name"),
+    [
+        (invented(f"<tool_call>{ENVELOPE}</tool_call>"), "hermes"),
+        (invented("{{ f.name }}(" + KEYWORDS.replace(" | tojson", "") + ")", "[", "]", ", "), "pythonic"),
+    ],
+    ids=["no framing", "no quotes"],
+)
+def test_a_loose_spelling_keeps_its_family(source, name):
+    assert parsers.detect_format(source).name == name
 
 
 @pytest.mark.parametrize(

@@ -20,6 +20,7 @@ class EnvelopeReader:
         self._tape, self._keys, self._pending = tape, body.keys, pending
         self._values = ValueReader(tape, JSON, pending)
         self._name_is_the_key = _NAME in body.keys
+        self._named_by_opener = pending.name is not None
         self._has_arguments = self._has_strangers = False
         self._before_the_name: list[str] = []
 
@@ -46,6 +47,9 @@ class EnvelopeReader:
         role = self._keys.get(key, USUAL_KEYS.get(key, _STRANGER))
         if role == _NAME and pending.name is None:
             pending.take_name((yield from values.text()))
+        elif role == _NAME and self._named_by_opener:
+            if pending.toolbox.identify((yield from values.text())) != pending.name:
+                raise Broken
         elif role is _ARGUMENTS and not self._has_arguments:
             self._has_arguments = True
             if pending.name:

@@ -11,6 +11,7 @@ from parsers.reading.pending import PendingCall
 from parsers.reading.tape import Broken, Reading, Tape
 
 _NAME = re.compile(r"[\w.:-]*")
+_SIGNS_OF_A_VALUE = frozenset("='\"{")
 
 
 def read_python_calls(tape: Tape, first: PendingCall, another: Callable[[], PendingCall]) -> Reading[list[PendingCall]]:
@@ -26,7 +27,7 @@ def read_python_calls(tape: Tape, first: PendingCall, another: Callable[[], Pend
             yield from ValueReader(tape, PYTHON, first).sequence("]", call)
         except Broken:
             # "[save(path) to store]" is prose: it gives no argument a value.
-            gives_values = not set("='\"").isdisjoint(tape.since(start)) or tape.starved or len(calls) > 1
+            gives_values = tape.starved or len(calls) > 1 or (yield from _shows_a_value(tape, start))
             first.committed &= gives_values or not first.bare
             raise
     elif not first.bare:
@@ -36,9 +37,13 @@ def read_python_calls(tape: Tape, first: PendingCall, another: Callable[[], Pend
     return calls
 
 
+def _shows_a_value(tape: Tape, start: int) -> Reading[bool]:
+    return not _SIGNS_OF_A_VALUE.isdisjoint(tape.since(start) + (yield from tape.peek()))
+
+
 def _read_call(tape: Tape, pending: PendingCall) -> Reading[None]:
     name = yield from tape.run(_NAME, LONGEST_HOLE)
-    if not (yield from tape.accept(markers("("))):
+    if not (yield from tape.accept(markers("(", " ("))):
         raise Broken
     pending.take_name(name)
     write = pending.begin_arguments(may_stream=False)

@@ -2,7 +2,9 @@
 
 import json
 import re
+import unicodedata
 from collections.abc import Callable
+from contextlib import suppress
 from json.encoder import encode_basestring
 
 from parsers.markers import markers
@@ -17,6 +19,7 @@ _PLAIN = {
 _NOT_PLAIN = {quote: re.compile(rf"(?!{plain.pattern}\Z)").match for quote, plain in _PLAIN.items()}
 _HEX = re.compile(r"[0-9a-fA-F]*")
 _OCTAL = re.compile(r"[0-7]*")
+_CHARACTER_NAME = re.compile(r"(?:\{([A-Za-z0-9 -]*)(\}?))?")
 _HEX_DIGITS = {"u": 4, "x": 2, "U": 8}
 _PYTHON_ESCAPES = {"a": "\a", "v": "\v", "\n": ""}
 _AFTER_AN_APOSTROPHE = re.compile(r"'(\s*)(\w*)")
@@ -114,6 +117,11 @@ def _read_escape(tape: Tape, python: bool, repairs: set[str]) -> Reading[str]:
         return letter
     if python and letter in "01234567":
         return escape(chr(int(letter + (yield from tape.run(_OCTAL, 2)), 8)))
+    if python and letter == "N" and (name := (yield from tape.look(_CHARACTER_NAME, 128)))[2]:
+        with suppress(KeyError):
+            character = unicodedata.lookup(name[1])
+            tape.take(name[0])
+            return escape(character)
     digits = ""
     if letter in _HEX_DIGITS:
         digits = yield from tape.run(_HEX, _HEX_DIGITS[letter])

@@ -57,10 +57,22 @@ class TagsReader:
             return None
         if body.closer.strip() and (yield from skip_repetition(tape, found)):
             pending.repairs.add("doubled_tag")
+        if "missing_tag" in pending.repairs and (yield from self._has_no_value(found.spelling)):
+            raise Broken
         key, declared = found.holes["key"], pending.shape.keys
         if key not in declared and html.unescape(key) in declared:
             key = html.unescape(key)
         return key, found.holes.get("type")
+
+    def _has_no_value(self, opener: str) -> Reading[bool]:
+        """Whether both of a value's tags are gone, with nothing in their place. An empty one would be our invention."""
+        tape, start, declared = self._tape, self._tape.offset, header(opener)
+        if not declared.tags or tape.behind(len(declared.tags[-1])) == declared.tags[-1]:
+            return False
+        yield from tape.run()
+        sequel = yield from tape.next(markers(declared.trigger, *self._call_closer.texts))
+        tape.rewind(start)
+        return bool(sequel)
 
     def _parameter(self, key: str, stated_type: str | None, write: Sink) -> Reading[None]:
         tape, pending, start = self._tape, self._pending, self._tape.offset
