@@ -9,6 +9,7 @@ from parsers.reading.pending import PendingCall
 from parsers.reading.tape import Reading, Tape
 
 _ENDS_OF_A_BODY = ("}", "]", ")", ">")
+_AFTER_A_WORD = frozenset(" ,;.")
 _NAME = re.compile(r'[^"\n]*')
 
 
@@ -44,7 +45,14 @@ def _back_to_last_value(tape: Tape, pending: PendingCall | None) -> int:
 def _next_end(tape: Tape, ends: Markers, failure: int) -> Reading[str]:
     while marker := (yield from tape.until(ends)):
         # Inside a string that may be unclosed, a marker counts only where a body could have ended.
-        if tape.offset >= failure or tape.behind(8).rstrip("` \n,;").endswith(_ENDS_OF_A_BODY):
+        could_end = tape.offset >= failure or tape.behind(8).rstrip("` \n,;").endswith(_ENDS_OF_A_BODY)
+        if could_end and not (yield from _is_in_a_sentence(tape, marker)):
             break
         tape.take(marker)
     return marker
+
+
+def _is_in_a_sentence(tape: Tape, marker: str) -> Reading[bool]:
+    """A broken call's values may talk about calls, and what they say must not become one."""
+    before = tape.behind(2)
+    return before[:1].isalpha() and before[1:] == " " and (yield from tape.peek(len(marker))) in _AFTER_A_WORD

@@ -53,9 +53,9 @@ class MessageReader(TurnReader):
         if self.around.in_code():
             tape.take(marker)
             yield from tape.run()
-            is_real = (yield from tape.at_end_or(self._routes.fields)) or tape.cut_off
+            is_real = (yield from tape.at_end_or(self._routes.fields)) or (yield from self._routes.read()).complete
             tape.rewind(start)
-            if not is_real:
+            if not (is_real or tape.cut_off):
                 return False
         yield from self._next_messages()
         return True

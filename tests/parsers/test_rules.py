@@ -79,6 +79,7 @@ ROUTING = [
     case(
         "harmony", "analysis<|message|>Hm<|end|>assistant<|channel|>final<|message|>Yes", content="Yes", reasoning="Hm"
     ),
+    case("harmony", "analysis<|message|>```<|end|>final<|message|>Yes", content="Yes", reasoning="```"),
     case("harmony", "analysis of soil comes first.", content=SAME, prompt=START),
     case("harmony", "commentary to=functions.ping<|message|>{}", PING, prompt=START),
     case("harmony", "<|channel|>commentary to=tool.Ping<|message|>{}", PING),
@@ -401,6 +402,7 @@ DAMAGED = [
         "<tool_call>save<arg_key>path</arg_key><arg_value>a</arg_value><arg_key>path</arg_key><arg_value>b</arg_value></tool_call>",
         content=SAME,
     ),
+    case("glm", "<tool_call>sa ve<arg_key>path</arg_key><arg_value>In <tool_call> and </tool_call>.", content=SAME),
     case("pythonic", "[save('a')]", content=SAME),
     case("pythonic", "[save({'path': 'a'})]", content=SAME),
     case("glm", "<tool_call>save<arg_key>path</arg_key><arg_key>body</arg_key>a</arg_value></tool_call>", content=SAME),
