@@ -24,7 +24,7 @@ class Engine:
         self.runner, self.metrics, self.sampler = runner, Metrics(), Sampler(runner.device)
         self.pages = Pages(pages, share=runner.paged)
         self.pacer = Pacer(list(drafters), draft_tokens, runner.pace, self.pages, self.metrics)
-        self.scheduler = Scheduler(self.pages, max_batch, runner.pace.prefill_tokens, self.metrics, self.pacer.forget)
+        self.scheduler = Scheduler(self.pages, max_batch, runner, self.metrics, self.pacer.forget)
 
     @property
     def busy(self) -> bool:

@@ -8,15 +8,16 @@ from collections import deque
 from collections.abc import Callable
 
 from engine_adapter.local.metrics import Metrics
-from engine_adapter.local.pages import Pages
+from engine_adapter.local.pages import PAGE, Pages
+from engine_adapter.local.runners.runner import Runner
 from engine_adapter.local.sequence import Sequence
 
 
 class Scheduler:
     def __init__(
-        self, pages: Pages, max_batch: int, prefill_tokens: int, metrics: Metrics, on_leave: Callable[[Sequence], None]
+        self, pages: Pages, max_batch: int, runner: Runner, metrics: Metrics, on_leave: Callable[[Sequence], None]
     ) -> None:
-        self.pages, self._max_batch, self._prefill_tokens = pages, max_batch, prefill_tokens
+        self.pages, self._max_batch, self._runner = pages, max_batch, runner
         self._metrics, self._on_leave = metrics, on_leave
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
@@ -28,7 +29,7 @@ class Scheduler:
         """The sequences of the step, each with the position up to which it is computed."""
         self._drop_cancelled()
         plan: dict[Sequence, int] = {}
-        budget = self._prefill_tokens
+        budget = self._runner.pace.prefill_tokens
         while len(plan) < len(self.running) or (budget > 0 and self._admit()):
             sequence = self.running[len(plan)]
             table, tokens = sequence.table, sequence.tokens
@@ -36,17 +37,24 @@ class Scheduler:
                 self._preempt()
                 budget = 0
                 continue
-            end = plan[sequence] = min(len(tokens), table.computed + max(budget, 1))
+            end = plan[sequence] = self._chunk_end(sequence, budget)
             if end - table.computed > 1:
-                budget -= end - table.computed
+                # Without pages, prompts gain nothing from sharing a step, and the next may reuse this one.
+                budget = budget - (end - table.computed) if self._runner.paged else 0
             # Published before they are computed, so that choices which arrive together compute their prompt once.
             self.pages.publish(table, tokens, end)
+        self._runner.keep_within(self.pages.free * PAGE)
         return plan
 
     def release(self, sequence: Sequence) -> None:
         self.running.remove(sequence)
         self.pages.close(sequence.table, sequence.tokens)
         self._on_leave(sequence)
+
+    def _chunk_end(self, sequence: Sequence, budget: int) -> int:
+        """The last few tokens of a prompt go over the budget, since a step of their own would cost more."""
+        end, length = sequence.table.computed + max(budget, 1), len(sequence.tokens)
+        return length if budget > 0 and length - end <= self._runner.pace.prefill_tokens // 8 else end
 
     def _drop_cancelled(self) -> None:
         self.waiting = deque(sequence for sequence in self.waiting if not sequence.cancelled)
@@ -59,6 +67,7 @@ class Scheduler:
         sequence = self.waiting[0]
         if not self.pages.open(sequence.table, sequence.tokens):
             return False
+        self._runner.resume(sequence.table, sequence.tokens)
         self.running.append(self.waiting.popleft())
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.table.computed

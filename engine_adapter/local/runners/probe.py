@@ -11,7 +11,7 @@ from torch import Tensor
 from engine_adapter.local.pages import PAGE, Ids, Table, pages_for
 from engine_adapter.local.runners.graphs import SIZES
 from engine_adapter.local.runners.paged import PagedRunner
-from engine_adapter.local.runners.runner import Chunk, Runner
+from engine_adapter.local.runners.runner import Chunk, Runner, agree, difference
 
 TEXT = (
     "The lighthouse keeper climbed the stairs at dusk, lit the lamp, and wrote the weather in her book. "
@@ -19,8 +19,6 @@ TEXT = (
 )
 LENGTH = 36
 ROWS = 12
-# In 16 bits, rounding alone moves logits by a few per cent. A wrong kernel moves them by about their own size.
-TOLERANCE = {4: 0.005, 2: 0.15}
 
 
 class DisagreementError(Exception):
@@ -51,12 +49,6 @@ def check(runner: PagedRunner, tokens: Ids, expected: Tensor) -> None:
     prefill = logits(*(Chunk(table, 0, tokens, ROWS) for table in whole))
     mixed = logits(Chunk(stepped, PAGE, tokens[PAGE:-1], ROWS - 1), Chunk(whole[0], LENGTH - 1, tokens[-1:], 1))
     decoded = torch.cat([logits(Chunk(stepped, at, tokens[at : at + 1], 1)) for at in range(LENGTH - 3, LENGTH)])
-    errors = [_error(prefill, expected.repeat(copies, 1)), _error(mixed, expected), _error(decoded, expected[-3:])]
-    error = torch.stack(errors).max().item()
-    if not error <= TOLERANCE[expected.dtype.itemsize]:
-        raise DisagreementError(f"its logits differ from the general runner's by {error:.1%}")
-
-
-def _error(logits: Tensor, expected: Tensor) -> Tensor:
-    """That of the median row, because rounding alone can send a token to another expert."""
-    return ((logits.float() - expected.float()).std(-1) / expected.float().std(-1).clamp(min=1e-6)).median()
+    for actual, wanted in (prefill, expected.repeat(copies, 1)), (mixed, expected), (decoded, expected[-3:]):
+        if not agree(actual, wanted):
+            raise DisagreementError(f"its logits differ from the general runner's by {difference(actual, wanted):.1%}")

@@ -10,6 +10,8 @@ from engine_adapter.local.pages import Ids, Table
 
 UNSTATED_CONTEXT = 32768
 """For a model with no limit of its own, such as a recurrent one."""
+TOLERANCE = {4: 0.005, 2: 0.15}
+"""By bytes of precision. 16-bit rounding moves logits by a few per cent, and a fault by about their own size."""
 
 
 class Chunk(NamedTuple):
@@ -24,6 +26,13 @@ class Chunk(NamedTuple):
     @property
     def end(self) -> int:
         return self.start + len(self.tokens)
+
+    def split(self, position: int) -> tuple["Chunk", "Chunk"]:
+        count, later_rows = position - self.start, min(self.rows, self.end - position)
+        return (
+            Chunk(self.table, self.start, self.tokens[:count], self.rows - later_rows),
+            Chunk(self.table, position, self.tokens[count:], later_rows),
+        )
 
 
 class Output(NamedTuple):
@@ -67,6 +76,21 @@ class Runner(ABC):
     def warm_up(self) -> None:  # noqa: B027
         """Do now what would otherwise slow the first requests."""
 
+    def resume(self, table: Table, tokens: Ids) -> None:  # noqa: B027
+        """For a runner with no pages to share: start a new table from a prefix of `tokens` that it has kept."""
+
+    def keep_within(self, tokens: int) -> None:  # noqa: B027
+        """Drop kept prefixes until they take no more memory than this many tokens."""
+
     @abstractmethod
     def run(self, chunks: list[Chunk]) -> Output:
         """The rows of logits come in the order of the chunks."""
+
+
+def agree(logits: Tensor, expected: Tensor) -> bool:
+    return difference(logits, expected) <= TOLERANCE[expected.dtype.itemsize]
+
+
+def difference(logits: Tensor, expected: Tensor) -> float:
+    """That of the median row, because rounding alone can send a token to another expert."""
+    return ((logits.float() - expected.float()).std(-1) / expected.float().std(-1).clamp(min=1e-6)).median().item()

@@ -73,6 +73,13 @@ def test_a_long_prompt_does_not_hold_up_decoding(llama):
     assert served == [[decoding]] * 3 + [[decoding, long]]
 
 
+@pytest.mark.parametrize(("length", "steps"), [(260, 1), (300, 2)])
+def test_the_last_few_tokens_of_a_prompt_take_no_step_of_their_own(llama, length, steps):
+    engine = tiny.engine(llama)
+    tiny.complete(engine, [tiny.prompt(length)], 1)
+    assert tiny.counted(engine, "steps") == steps
+
+
 def test_a_cancelled_sequence_is_gone_before_the_next_step(llama):
     engine = tiny.engine(llama, max_batch=1)
     sequences = [Sequence(tiny.prompt(40), Settings(50)) for _ in range(2)]
