@@ -113,7 +113,7 @@ class MessageReader(TurnReader):
         self.in_call = False
 
     def _is_text(self, route: Route) -> bool:
-        return route.recipient in _LISTENERS
+        return route.recipient in _LISTENERS or (self._routes.is_answer(route) and self._is_built_in(route))
 
     def _is_built_in(self, route: Route) -> bool:
         recipient, toolbox = route.recipient or "", self.toolbox

@@ -30,8 +30,8 @@ class RouteReader:
         self.starts = tags | {f" {RECIPIENT}", f"\n{RECIPIENT}"}
         """What announces a header in running text."""
         self.fields = markers(*sorted(tags), layout.content_type or "", RECIPIENT, layout.body)
-        self._reasoning_word, answer_word = (re.split(r"[>=]", each)[-1] for each in (layout.reasoning, layout.answer))
-        self._channels = (self._reasoning_word, answer_word)
+        self._text_words = [re.split(r"[>=]", route)[-1] for route in (layout.reasoning, layout.answer)]
+        self._reasoning_word, self._answer_word = self._text_words
         self._role = header(layout.start).pieces[-1]
         routes = (layout.reasoning, layout.answer, *layout.calls)
         channels = re.findall(rf"{re.escape(layout.channel)}(\w+)", " ".join(routes)) if layout.channel else []
@@ -62,6 +62,9 @@ class RouteReader:
     def is_reasoning(self, route: Route) -> bool:
         return self._reasoning_word in (route.channel, route.recipient)
 
+    def is_answer(self, route: Route) -> bool:
+        return route.channel == self._answer_word
+
     def _read_field(self, field: str, route: Route) -> Reading[None]:
         tape, layout = self._tape, self._layout
         if field in (layout.content_type, RECIPIENT):
@@ -69,7 +72,7 @@ class RouteReader:
         start = tape.offset
         word = yield from tape.run(_WORD, _LONGEST_WORD)
         if field == layout.channel:
-            route.channel = next((known for known in self._channels if word.startswith(known)), word)
+            route.channel = next((known for known in self._text_words if word.startswith(known)), word)
             if route.channel != word and not (yield from tape.next(self.fields)):
                 # With no marker after it, the name of the channel has run into the text.
                 tape.rewind(start + len(route.channel))

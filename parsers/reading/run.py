@@ -23,7 +23,7 @@ class Doubt(IntEnum):
     WORDS_FOLLOW = 1
     IN_SENTENCE = 2
     DRAFT = 3
-    """In reasoning or code. The first thing that is not a sound call raises `Broken`."""
+    """In reasoning, code or a quotation. The first thing that is not a sound call raises `Broken`."""
 
 
 class CallRun:

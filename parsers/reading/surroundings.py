@@ -5,7 +5,7 @@ import re
 from parsers.markers import Markers
 from parsers.reading.tape import Reading, Tape
 
-_SIGNS = re.compile(r'```+|\\.|[`"\n\[\]{}]')
+_SIGNS = re.compile(r'`+|\\.|["\n\[\]{}]')
 _FENCES = re.compile(r"```+")
 _BEFORE_A_MENTION = frozenset(" \t`'\"“‘(*")
 _AFTER_A_MENTION = frozenset(" \t`'\"”’).,;:!?*")
@@ -22,8 +22,9 @@ class Surroundings:
     def __init__(self, tape: Tape, has_bare_calls: bool) -> None:
         self._tape, self._has_bare_calls = tape, has_bare_calls
         self._start = self._scanned = self._quoted_until = tape.offset
-        self._fence = ""
-        self._in_span = self._in_string = False
+        self._fence = self._span = ""
+        """The backticks that opened the block, or the code span, that we are in."""
+        self._in_string = False
         self._is_json: bool | None = None
         self._depth = 0
         self.mentions_markup = False
@@ -42,7 +43,7 @@ class Surroundings:
         lasting = _SIGNS if self._is_json or self._has_bare_calls else _FENCES
         for sign in (*lasting.findall(lines), *_SIGNS.findall(newline + last_line)):
             self._pass(sign)
-        return bool(self._fence) or self._in_span or self._in_string
+        return bool(self._fence or self._span) or self._in_string
 
     def in_data(self) -> bool:
         """A member of some list or object that is itself only text."""
@@ -51,6 +52,11 @@ class Surroundings:
     def in_sentence(self) -> bool:
         line = self._line()
         return line.rstrip()[-1:] not in ("", ".", "!", "?") and line[-1] in _BEFORE_A_MENTION
+
+    def closing_quote(self) -> str | None:
+        """Of a quotation that opens right before the marker."""
+        before = self._tape.behind(2).rjust(2)
+        return _QUOTE_PAIRS.get(before[1]) if before[0] in " \n(" else None
 
     def words_follow(self, marker: str) -> Reading[bool]:
         return (yield from self._tape.peek(len(marker))) in _AFTER_A_MENTION
@@ -67,13 +73,13 @@ class Surroundings:
 
     def is_quoted(self, marker: str, closers: Markers) -> Reading[bool]:
         """The stricter test, for one of the `closers` of reasoning: to take it for text wrongly loses the answer."""
-        tape, before = self._tape, self._tape.behind(2).rjust(2)
-        if before[1] in _QUOTE_PAIRS and before[0] in " \n(":
-            return (yield from tape.peek(len(marker))) == _QUOTE_PAIRS[before[1]]
+        tape = self._tape
+        if quote := self.closing_quote():
+            return (yield from tape.peek(len(marker))) == quote
         self.in_code()
         if self._fence:
             return tape.offset < self._quoted_until or (yield from self._closes_after_the_fence(closers))
-        if self._in_span:
+        if self._span:
             rest, tick = (yield from tape.look(_REST_OF_A_CODE_SPAN, len(marker) + _LONGEST_CODE_SPAN)).groups()
             return bool(tick) and not rest[-1].isspace()
         return self.in_sentence() and (yield from self._closes_after_the_sentence(marker, closers))
@@ -105,16 +111,17 @@ class Surroundings:
 
     def _pass(self, sign: str) -> None:
         if sign == "\n":
-            self._in_span = self._in_string = False
+            self._span, self._in_string = "", False
         elif sign == '"':
             self._in_string ^= bool(self._is_json and self._depth)
         elif self._in_string:
             return
-        elif sign == "`":
-            self._in_span = not (self._in_span or self._fence)
+        elif sign in ("`", "``"):
+            if not self._fence and self._span in ("", sign):
+                self._span = "" if self._span else sign
         elif sign[0] == "`":
             # A fence is closed only by one at least as long.
-            self._in_span = False
+            self._span = ""
             if len(sign) >= len(self._fence):
                 self._fence = "" if self._fence else sign
         elif sign in "[]{}":

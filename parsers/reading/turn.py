@@ -73,7 +73,7 @@ class TurnReader:
         return self._stray(marker)
 
     def draft(self) -> Reading[bool]:
-        """Calls inside reasoning or code count only if nothing else follows them and the turn stops."""
+        """Calls inside reasoning, code or a quotation count only if nothing else follows them and the turn stops."""
         tape, events = self.tape, list[Event]()
         start = end = tape.offset
         try:
@@ -159,7 +159,7 @@ class TurnReader:
         if bare and around.in_data():
             return False
         self.in_call = True
-        if self.channel is self.reasoning or around.in_code():
+        if self.channel is self.reasoning or around.in_code() or around.closing_quote():
             found = self.tape.offset >= self._drafts_until and (yield from self.draft())
         elif found := (yield from CallRun(self.context, self.report, (yield from self._doubt(marker))).read()):
             self._pass_structure()

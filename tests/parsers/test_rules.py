@@ -80,6 +80,7 @@ ROUTING = [
         "harmony", "analysis<|message|>Hm<|end|>assistant<|channel|>final<|message|>Yes", content="Yes", reasoning="Hm"
     ),
     case("harmony", "analysis<|message|>```<|end|>final<|message|>Yes", content="Yes", reasoning="```"),
+    case("harmony", "<|channel|>final to=all<|message|>Yes", content="Yes"),
     case("harmony", "analysis of soil comes first.", content=SAME, prompt=START),
     case("harmony", "commentary to=functions.ping<|message|>{}", PING, prompt=START),
     case("harmony", "<|channel|>commentary to=tool.Ping<|message|>{}", PING),
@@ -161,6 +162,8 @@ QUOTED = [
     case("hermes", "It is </think> yes, so.", content="yes, so.", reasoning="It is", prompt=THINKING),
     case("hermes", f"Like this:\n```xml\n{HERMES}\n```\nSee?", content=SAME),
     case("hermes", f"```\nls\n```\n{HERMES} Done.", SAVE, content="```\nls\n```\n Done."),
+    case("hermes", f"Use ``a ` b`` so: {HERMES} Done.", SAVE, content="Use ``a ` b`` so:  Done."),
+    case("hermes", f'Write "{HERMES}" to save.', content=SAME),
     case("hermes", f"A stray ` tick {HERMES}", SAVE, content="A stray ` tick"),
     case("hermes", f"The <tool_call> tag starts one.\n{HERMES}", SAVE, content="The <tool_call> tag starts one."),
     case("hermes", '{"tag": "a</think>b"}', content=SAME),
@@ -265,6 +268,9 @@ REPAIRS = [
         ("save", {"path": "a", "body": "b"}),
     ),
     case("glm", "<tool_call>savepath</arg_key><arg_value>a</arg_value></tool_call>", SAVE),
+    case(
+        "gemma4", "<|tool_call>call:water{zone:none,note:none}<tool_call|>", ("water", {"zone": "none", "note": None})
+    ),
     case("mistral", "[TOOL_CALLS]ping[ARGS][ARGS]{}", PING),
     case("harmony", "<|channel|>commentary to=functions.ping<|message|><|message|>{}", PING),
     case("gemma4", '<|tool_call>call:save{path:<|"|><|"|>a<|"|><|"|>}<tool_call|>', SAVE),

@@ -165,7 +165,9 @@ class ValueReader:
         elif value := scalar(word, notation):
             if value != word and not notation.python:
                 repairs.add("quoting")
-            fits = value == "null" or kind_of_json(value) in shape.kinds or "integer" in shape.kinds
+            # Models write null for any value that they leave out, but `none` is a common choice in an enum.
+            is_left_out = value == "null" and word != "none"
+            fits = is_left_out or kind_of_json(value) in shape.kinds or "integer" in shape.kinds
             if fits or not shape.takes_string(word):
                 return value
             repairs.add("value_type")
