@@ -16,6 +16,8 @@ MANY_SCORES = 1 << 15
 """From this many scores for each head, the speed of a matrix product outweighs the cost of calling it."""
 MOST_SCORES = 1 << 21
 """About as many as stay in the processor's cache."""
+MOST_KEYS = 8192
+"""The same for keys that are widened to float32."""
 
 
 class SingleTokens:
@@ -23,17 +25,30 @@ class SingleTokens:
 
     def __init__(self, group: Group) -> None:
         keys, values = group.places
-        _, kv_heads, self._length = keys.shape
-        self._keys = keys.flatten()
+        tiles, kv_heads, self._length = keys.shape
+        self._heads, self._heads_at_once = tiles * kv_heads, max(MOST_KEYS // self._length, 1)
+        bias = group.bias.float().repeat_interleave(kv_heads, 0)[:, 0]
+        self._keys, self._bias = (
+            keys.flatten().split(self._heads_at_once * self._length),
+            bias.split(self._heads_at_once),
+        )
         self._values = values.repeat_interleave(group.bias.shape[2], 1).flatten()
         self._starts = torch.arange(0, len(self._values), self._length, dtype=torch.int32)
-        self._bias = group.bias.float().repeat_interleave(kv_heads, 0)[:, 0]
 
     def __call__(self, queries: Tensor, layer: Layer) -> Tensor:
-        size, stored = layer.head_size, layer.cache.view(-1, layer.head_size)
-        keys = stored.index_select(0, self._keys).float().view(-1, self._length, size)
-        weights = _weights(queries.float().reshape(keys.shape[0], -1, size), keys, self._bias, layer).view(-1)
+        stored = layer.cache.view(-1, layer.head_size)
+        folded = queries.float().reshape(self._heads, -1, layer.head_size)
+        if len(self._keys) == 1:
+            scores = self._score(0, folded, stored, layer)
+        else:
+            parts = enumerate(folded.split(self._heads_at_once))
+            scores = torch.cat([self._score(index, part, stored, layer) for index, part in parts])
+        weights = _weights(scores, layer).view(-1)
         return torch.embedding_bag(stored, self._values, self._starts, per_sample_weights=weights)[0].view_as(queries)
+
+    def _score(self, part: int, queries: Tensor, stored: Tensor, layer: Layer) -> Tensor:
+        keys = stored.index_select(0, self._keys[part]).float().view(-1, self._length, layer.head_size)
+        return _scores(queries, keys, self._bias[part], layer)
 
 
 class Runs:
@@ -52,18 +67,23 @@ class Runs:
     def _mix(self, queries: Tensor, keys: Tensor, values: Tensor, layer: Layer) -> Tensor:
         tiles = zip(queries, keys, values, self._bias, strict=True)
         if layer.sinks is not None or layer.softcap is not None:
-            return torch.cat([_weights(q.float(), k.float(), bias.float(), layer) @ v for q, k, v, bias in tiles])
+            return torch.cat(
+                [_weights(_scores(q.float(), k.float(), bias.float(), layer), layer) @ v for q, k, v, bias in tiles]
+            )
         if queries.dtype == torch.bfloat16 and self._bias[0].numel() >= MANY_SCORES and _flash_is_slow_in_bfloat16():
             return torch.cat([heads for tile in tiles for heads in _mix_in_bfloat16(*tile, layer.scale)])
         return F.scaled_dot_product_attention(queries, keys, values, self._bias, scale=layer.scale)
 
 
-def _weights(queries: Tensor, keys: Tensor, bias: Tensor, layer: Layer) -> Tensor:
-    """Takes float32 tensors of [tile and key head, query or context, …], and answers in the cache's precision."""
+def _scores(queries: Tensor, keys: Tensor, bias: Tensor, layer: Layer) -> Tensor:
+    """Takes float32 tensors of [tile and key head, query or context, …]."""
     if layer.softcap is None:
-        scores = torch.baddbmm(bias, queries, keys.mT, alpha=layer.scale)
-    else:
-        scores = (queries @ keys.mT).mul_(layer.scale / layer.softcap).tanh_().mul_(layer.softcap).add_(bias)
+        return torch.baddbmm(bias, queries, keys.mT, alpha=layer.scale)
+    return (queries @ keys.mT).mul_(layer.scale / layer.softcap).tanh_().mul_(layer.softcap).add_(bias)
+
+
+def _weights(scores: Tensor, layer: Layer) -> Tensor:
+    """In the cache's precision."""
     weights = scores.softmax(-1)
     if layer.sinks is not None:
         sinks = layer.sinks.view(layer.kv_heads, -1, 1)

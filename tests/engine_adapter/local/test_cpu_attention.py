@@ -7,6 +7,7 @@ import torch
 
 from engine_adapter.local.cpu import attention
 from engine_adapter.local.cpu.backend import CpuBackend
+from engine_adapter.local.cpu.contexts import groups
 from engine_adapter.local.pages import PAGE, Table, pages_for
 from engine_adapter.local.runners.batch import Batch, Layer, lay_out
 from engine_adapter.local.runners.runner import Chunk
@@ -14,6 +15,9 @@ from engine_adapter.local.runners.runner import Chunk
 HEADS, KV_HEADS, SIZE = 6, 2, 32
 # Decoding beside a short draft, far apart, a long draft, prompts of one size, and a late chunk of a prompt.
 SPANS = [(0, 1), (30, 3), (45, 1), (700, 1), (690, 1), (500, 5), (0, 40), (16, 40), (300, 100)]
+# Four that share a long prefix, the last a little less of it; one that shares too little; and a stranger.
+RELATED, SHARED = [(650, 1), (640, 4), (700, 1), (610, 1), (800, 1), (400, 1)], [0, 40, 40, 38, 25, 0]
+BACKEND = CpuBackend()
 
 
 def formula(queries, stored, start, layer):
@@ -28,30 +32,44 @@ def formula(queries, stored, start, layer):
     return (weights[..., :-1] @ values).transpose(0, 1)
 
 
-def error(dtype, offset=0.0, **settings):
-    """The largest one over all spans. Slots that no one wrote hold NaN, as an uncleared cache may."""
+def step(dtype, spans, shared, offset=0.0, **settings):
+    """A layer, a batch, its queries and the right result. Slots that no one wrote hold NaN, as an uncleared cache may.
+
+    Each span starts with as many pages of the one before as `shared` says.
+    """
     torch.manual_seed(0)
-    order = torch.randperm(sum(pages_for(sum(span)) for span in SPANS)).tolist()
+    order = torch.randperm(sum(pages_for(sum(span)) for span in spans)).tolist()
     cache = torch.full((2 * KV_HEADS, len(order) * PAGE, SIZE), torch.nan, dtype=dtype)
     layer, chunks, queries, expected = Layer(HEADS, KV_HEADS, SIZE, 0.2, cache=cache, **settings), [], [], []
-    for start, count in SPANS:
-        table = Table(pages=array("q", [order.pop() for _ in range(pages_for(start + count))]))
-        chunks.append(Chunk(table, start, array("q", [0] * count), 1))
+    pages = []
+    for (start, count), kept in zip(spans, shared, strict=True):
+        pages = pages[:kept] + [order.pop() for _ in range(pages_for(start + count) - kept)]
+        chunks.append(Chunk(Table(pages=array("q", pages)), start, array("q", [0] * count), 1))
+        slots = [pages[at // PAGE] * PAGE + at % PAGE for at in range(start + count)]
         stored, query = torch.randn(2 * KV_HEADS, start + count, SIZE).to(dtype), torch.randn(count, HEADS, SIZE)
         stored[:KV_HEADS, :, 0] = query[..., 0] = offset
-        cache[:, [table.pages[at // PAGE] * PAGE + at % PAGE for at in range(start + count)]] = stored
+        cache[:, slots[kept * PAGE :]] = stored[:, kept * PAGE :]
         queries.append(query.to(dtype))
-        expected.append(formula(queries[-1], stored, start, layer))
-    backend = CpuBackend()
-    layout, shape = lay_out(chunks, backend.tile_tokens)
-    actual = backend.attend(torch.cat(queries), layer, Batch(torch.from_numpy(layout), shape, {}, backend, None))
-    return (actual - torch.cat(expected)).abs().max().item()
+        expected.append(formula(queries[-1], cache[:, slots], start, layer))
+    layout, shape = lay_out(chunks, BACKEND.tile_tokens)
+    return layer, Batch(torch.from_numpy(layout), shape, {}, BACKEND, None), torch.cat(queries), torch.cat(expected)
+
+
+def error(dtype, **settings):
+    layer, batch, queries, expected = step(dtype, SPANS + RELATED, [0] * len(SPANS) + SHARED, **settings)
+    return (BACKEND.attend(queries, layer, batch) - expected).abs().max().item()
+
+
+def test_a_shared_prefix_is_read_once():
+    layer, batch, *_ = step(torch.float32, RELATED, SHARED)
+    assert [group.rows for group in groups(batch, layer)] == [slice(0, 7), slice(7, 8), slice(8, 9)]
 
 
 @pytest.mark.parametrize(
     "settings", [{}, {"window": 21}, {"softcap": 2.0}, {"sinks": torch.arange(6.0), "window": 70}], ids=str
 )
-def test_attention_follows_the_formula(settings):
+def test_attention_follows_the_formula(settings, monkeypatch):
+    monkeypatch.setattr(attention, "MOST_KEYS", 2200)  # Three of the four key heads of two long contexts.
     assert error(torch.float32, **settings) < 1e-5
 
 
