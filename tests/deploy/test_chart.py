@@ -26,6 +26,19 @@ def test_several_replicas_need_a_shared_store_or_none():
     assert "cannot set store" in helm_template({"proxy": {"settings": {"store": "memory"}}}).stderr
 
 
+@pytest.mark.parametrize(
+    ("values", "said"),
+    [
+        ("proxy: {secrets: llm-keys}", "secrets"),
+        ("replicaCount: 2", "replicaCount"),
+        ("engine: {args: --max-model-len 8192}", "args"),
+        ("proxy: {settings: {grace_period: 600}}", "cannot set grace_period"),
+    ],
+)
+def test_a_value_that_would_be_ignored_or_misread_is_refused(values, said):
+    assert said in helm_template(values).stderr
+
+
 def test_settings_of_every_type_arrive():
     given = {
         "max-held-chars": 9_000_000,

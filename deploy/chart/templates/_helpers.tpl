@@ -28,7 +28,7 @@ timeoutSeconds: 10
 {{- end }}
 {{- $fixed := dict "host" "0.0.0.0" "port" 8080 "upstream" "http://127.0.0.1:8000" "store" $store "drain-delay" $proxy.drainDelay "grace-period" $proxy.gracePeriod }}
 {{- range $name, $_ := $proxy.settings }}
-{{- if hasKey $fixed $name }}
+{{- if hasKey $fixed ($name | lower | replace "_" "-") }}
 {{- fail (printf "proxy.settings cannot set %s: the chart does. See its values.yaml." $name) }}
 {{- end }}
 {{- end }}
