@@ -1,5 +1,7 @@
 """How much memory the KV cache may take, once the weights are loaded."""
 
+import sys
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -21,8 +23,7 @@ def cache_budget(device: torch.device) -> int:
 
 def _container_room() -> int:
     """A container sees the host's free memory, but is killed at its own limit."""
-    try:
-        limit = int((CGROUP / "memory.max").read_text())
-    except (OSError, ValueError):
-        return 1 << 62
-    return max(limit - int(psutil.Process().memory_info().rss), 0)
+    for name in ("memory.max", "memory/memory.limit_in_bytes"):  # cgroup v2, and v1
+        with suppress(OSError, ValueError):
+            return max(int((CGROUP / name).read_text()) - int(psutil.Process().memory_info().rss), 0)
+    return sys.maxsize

@@ -1,4 +1,4 @@
-"""One token for each row of logits, in one batch on the device.
+"""One token for each row of logits, computed on the device.
 
 A row's randomness is a function of its seed and position alone. So a seeded sequence gets the same tokens whatever
 shares its batch, and whether or not it is drafted. Nothing is read back from the device until `Samples.read`.
@@ -18,6 +18,10 @@ from engine_adapter.local.sequence import Logprobs, Sequence
 
 COLDEST = 1e-5
 """A lower temperature is greedy."""
+SCORES_AT_ONCE = {"cpu": 1 << 19, "gpu": 1 << 24}
+"""Sampling makes several copies of its scores. They must stay in a CPU's cache, and fit beside a GPU's KV cache."""
+BROKEN = -1
+"""The token of a row whose logits are not numbers."""
 
 
 class Row(NamedTuple):
@@ -61,20 +65,29 @@ class Sampler:
         self._byte_as_bias = upload(np.where(bits, 0, -np.inf).astype(np.float32), device)
 
     def sample(self, logits: Tensor, rows: list[Row]) -> Samples:
+        width = logits.shape[1]
+        asked = [count for row in rows if (count := row.sequence.settings.logprobs) is not None]
+        size = max(SCORES_AT_ONCE["cpu" if logits.is_cpu else "gpu"] // width, 1)
+        parts = [slice(start, start + size) for start in range(0, len(rows), size)]
+        ids = torch.cat([self._choose(logits[part], rows[part]) for part in parts])
+        if not asked:
+            return Samples(rows, ids, None)
+        top, values = zip(
+            *(_logprobs(logits[part], ids[part, :1], min(max(asked), width)) for part in parts), strict=True
+        )
+        return Samples(rows, torch.cat([ids, torch.cat(top)], 1), torch.cat(values))
+
+    def _choose(self, logits: Tensor, rows: list[Row]) -> Tensor:
+        """Each row's token and favourite."""
         scores = logits.to(torch.float32, copy=True)
+        sound = scores.amax(-1).isfinite()
         _penalise(scores, rows)
         _bias(scores, rows)
         watched = any(row.mask is not None and row.sequence.guide and row.sequence.guide.watchful for row in rows)
         favourites = _best(scores) if watched else None
         self._mask(scores, rows)
-        tokens = _draw(scores, rows)
-        ids = torch.stack([tokens, tokens if favourites is None else favourites], dim=1)
-        counts = [count for row in rows if (count := row.sequence.settings.logprobs) is not None]
-        if not counts:
-            return Samples(rows, ids, None)
-        logprobs = logits.log_softmax(-1, dtype=torch.float32).clamp_(min=-9999)  # JSON has no infinity.
-        top = logprobs.topk(min(max(counts), logits.shape[1]))
-        return Samples(rows, torch.cat([ids, top.indices], 1), torch.cat([logprobs.gather(1, ids[:, :1]), top[0]], 1))
+        tokens = _draw(scores, rows).where(sound, BROKEN)
+        return torch.stack([tokens, tokens if favourites is None else favourites], dim=1)
 
     def _mask(self, scores: Tensor, rows: list[Row]) -> None:
         masks = {index: row.mask for index, row in enumerate(rows) if row.mask is not None}
@@ -84,6 +97,13 @@ class Sampler:
             octets = upload(np.frombuffer(packed, np.uint8), scores.device).int()
             bias = self._byte_as_bias.index_select(0, octets).view(len(masks), -1)[:, :width]
             scores.index_add_(0, upload(np.array(list(masks)), scores.device), bias)
+
+
+def _logprobs(logits: Tensor, tokens: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """The likeliest tokens, and the log-probabilities of the chosen token and then of those."""
+    logprobs = logits.log_softmax(-1, dtype=torch.float32).clamp_(min=-9999)  # JSON has no infinity.
+    top = logprobs.topk(count)
+    return top.indices, torch.cat([logprobs.gather(1, tokens.clamp(min=0)), top.values], 1)
 
 
 def _penalise(scores: Tensor, rows: list[Row]) -> None:

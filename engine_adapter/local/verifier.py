@@ -7,8 +7,10 @@ own tokens. So a draft changes how many tokens a step gives, and never which. No
 from engine_adapter.contract import EngineError
 from engine_adapter.local.guide import GrammarError
 from engine_adapter.local.pages import Ids
-from engine_adapter.local.sampler import Pick, Row
+from engine_adapter.local.sampler import BROKEN, Pick, Row
 from engine_adapter.local.sequence import Sequence, Update
+
+OVERFLOW = "The model's logits are not numbers. If it runs in float16, try --dtype bfloat16 or float32."
 
 
 class Verification:
@@ -38,6 +40,9 @@ class Verification:
     def _take(self, index: int, pick: Pick) -> bool:
         """Whether the next row still holds."""
         sequence, guide, update = self._sequence, self._sequence.guide, self._update
+        if pick.token == BROKEN:
+            update.finish, update.error = "error", EngineError(500, OVERFLOW)
+            return False
         if guide and not self._masks[index] >> pick.token & 1:
             raise GrammarError("it allows no token that the model can give")
         sequence.tokens.append(pick.token)

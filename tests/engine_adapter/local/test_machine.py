@@ -29,9 +29,11 @@ def test_threads_follow_the_cores_that_others_leave(monkeypatch, tmp_path, quota
     assert threads_beside(4, idle=True) == most
 
 
-def test_a_containers_limit_bounds_the_cache(monkeypatch, tmp_path):
+@pytest.mark.parametrize("name", ["memory.max", "memory/memory.limit_in_bytes"])
+def test_a_containers_limit_bounds_the_cache(monkeypatch, tmp_path, name):
+    (tmp_path / "memory").mkdir()
     monkeypatch.setattr(memory, "CGROUP", tmp_path)
-    (tmp_path / "memory.max").write_text("max\n")
+    (tmp_path / name).write_text("max\n")
     assert memory.cache_budget(torch.device("cpu")) > 0
-    (tmp_path / "memory.max").write_text("1000\n")
+    (tmp_path / name).write_text("1000\n")
     assert memory.cache_budget(torch.device("cpu")) == 0

@@ -6,7 +6,7 @@ import pytest
 import torch
 from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from engine_adapter.local.sampler import Row, Sampler
+from engine_adapter.local.sampler import BROKEN, SCORES_AT_ONCE, Row, Sampler
 from engine_adapter.local.sequence import Sequence, Settings
 from tests.engine_adapter.local import tiny
 
@@ -51,6 +51,14 @@ def test_a_seed_gives_the_same_token_in_any_batch_and_another_at_each_position()
     assert len(set(together)) > 3
 
 
+def test_a_large_batch_is_sampled_in_parts_with_the_same_result(monkeypatch):
+    settings = [{"temperature": 1, "logprobs": 1}, {"logit_bias": {3: 100}}, {"mask": 0b110, "logprobs": 3}]
+    rows = [row(output=[seed], seed=seed, frequency_penalty=1, **each) for seed in range(5) for each in settings]
+    whole = picks(rows)
+    monkeypatch.setitem(SCORES_AT_ONCE, "cpu", 2 * len(LOGITS))
+    assert picks(rows) == whole
+
+
 def test_a_masked_token_is_never_drawn():
     allowed = [int(LOGITS.argmin()), 20]
     rows = [row(mask=sum(1 << id for id in allowed), temperature=5, top_p=0.99, seed=seed) for seed in range(200)]
@@ -85,6 +93,18 @@ def test_logprobs_are_the_models_own():
     assert asked.logprobs.top == [(id, pytest.approx(logprobs[id].item())) for id in logprobs.topk(2).indices.tolist()]
 
 
-def test_broken_logits_still_give_an_id_in_range():
-    rows = [row(temperature=1, top_p=0.5), row()]
-    assert all(0 <= pick.token < 4 for pick in picks(rows, torch.full((4,), torch.nan)))
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_logits_that_are_not_numbers_give_no_token(value):
+    rows = [row(temperature=1, top_p=0.5, logprobs=1), row(mask=0b1)]
+    assert [pick.token for pick in picks(rows, torch.tensor([0, value, -torch.inf]))] == [BROKEN] * 2
+
+
+def test_a_model_that_overflows_fails_that_choice_and_no_other(tmp_path):
+    model = tiny.model("llama")
+    model.model.embed_tokens.weight[tiny.WIDTH - 1] = torch.inf
+    engine, prompt = tiny.engine(tiny.save("llama", tmp_path, model)), tiny.prompt(5)
+    for each in (prompt, [5, 6, 7, 8, tiny.WIDTH - 1]):
+        engine.add(Sequence(each, Settings(1)))
+    sound, broken = engine.step()
+    assert sound.tokens == tiny.generate(model, prompt, 1)
+    assert (broken.tokens, broken.error.status, engine.busy) == ([], 500, False)
