@@ -5,8 +5,8 @@ from collections import defaultdict
 import click
 import httpx
 
-from engine_adapter.contract import EngineError, Headers
-from proxy.doctor.answer import read_answer
+from engine_adapter.contract import Headers
+from proxy.doctor.attempt import Fault, attempt
 from proxy.doctor.probes import PROBES, Probe
 from proxy.gateway import Gateway
 from proxy.server.lifecycle import connect, serving
@@ -14,7 +14,6 @@ from proxy.settings import Settings
 from proxy.terminal import visible
 
 _COLUMN = 28
-_SERVER_FAULT = "The request itself failed: see the server's log."
 _ONLY_DIRECTLY = "Point clients at `tokensieve serve`, which corrects this."
 
 
@@ -30,14 +29,11 @@ async def run(settings: Settings) -> int:
     ):
         click.echo(f"\n{'Probe':{_COLUMN}}{'Directly':{_COLUMN}}Through tokensieve")
         for probe in PROBES:
-            direct = await _try(client, direct_url, probe, model)
-            proxied = await _try(client, f"{proxy_url}/v1", probe, model)
-            click.echo(f"{probe.name:{_COLUMN}}{_cell(direct, _COLUMN)}{_cell(proxied)}")
+            direct, proxied = await _row(client, [direct_url, f"{proxy_url}/v1"], probe, model)
             if proxied:
-                remedy = _SERVER_FAULT if proxied.startswith(("error 5", "no reply")) else probe.remedy
-                faults_by_remedy[remedy].append(f"{probe.name}, through tokensieve: {proxied}")
+                faults_by_remedy[proxied.remedy].append(f"{probe.name}, through tokensieve: {_detail(proxied)}")
             elif direct:
-                faults_by_remedy[_ONLY_DIRECTLY].append(f"{probe.name}, directly: {direct}")
+                faults_by_remedy[_ONLY_DIRECTLY].append(f"{probe.name}, directly: {_detail(direct)}")
     notes = ["\n".join([*faults, f"    {remedy}"]) for remedy, faults in faults_by_remedy.items()]
     click.echo("\n" + ("\n".join(notes) or "Tool calling works, both directly and through tokensieve."))
     return 0 if faults_by_remedy.keys() <= {_ONLY_DIRECTLY} else 1
@@ -62,20 +58,19 @@ async def _detect(settings: Settings) -> tuple[str, str, Headers]:
         await upstream.close()
 
 
-async def _try(client: httpx.AsyncClient, url: str, probe: Probe, model: str) -> str | None:
-    """What is wrong with the reply, fit to print."""
+async def _row(client: httpx.AsyncClient, urls: list[str], probe: Probe, model: str) -> list[Fault | None]:
+    """Each cell is printed once it is known, which shows what a slow server is working on."""
+    click.echo(f"{probe.name:{_COLUMN}}", nl=False)
+    faults = []
     try:
-        async with client.stream("POST", f"{url}/chat/completions", json=probe.body(model)) as response:
-            fault = probe.fault(await read_answer(response))
-    except EngineError as error:
-        fault = f"error {error.status}: {error.message}"
-    except httpx.HTTPError as error:
-        fault = f"no reply: {error!r}"
-    except (ValueError, TypeError, LookupError, AttributeError):
-        fault = "a malformed stream"
-    return fault and visible(fault)[:400]
+        for url, width in zip(urls, (_COLUMN, 0), strict=True):
+            faults.append(fault := await attempt(client, url, probe, model))
+            text = f"FAIL {visible(fault.text).partition(':')[0]}" if fault else "ok"
+            click.secho(text[: _COLUMN - 2].ljust(width), fg="red" if fault else "green", nl=False)
+    finally:
+        click.echo()
+    return faults
 
 
-def _cell(fault: str | None, width: int = 0) -> str:
-    text = f"FAIL {fault.partition(':')[0]}" if fault else "ok"
-    return click.style(text[: _COLUMN - 2].ljust(width), fg="red" if fault else "green")
+def _detail(fault: Fault) -> str:
+    return visible(fault.text)[:400]

@@ -80,6 +80,30 @@ async def test_a_model_that_calls_without_end_is_judged_by_its_first_calls(exami
     assert rows["a call"] == ["ok", "ok"]
 
 
+async def test_a_call_that_the_proxy_refuses_is_not_blamed_on_the_server(examine):
+    _, output, rows = await examine(FakeVllm, CALL, {"parser": True})
+    assert rows["a named call, typed"] == ["FAIL a call to get_weather", "FAIL an invalid call"]
+    assert "server's log" not in output
+
+
+async def test_a_slow_server_is_waited_for(examine):
+    status, _, _ = await examine(FakeVllm, lambda seen: Script(able_model(seen), delay=0.3), {"parser": True})
+    assert status == 0
+
+
+@pytest.mark.parametrize(
+    ("flag", "scripts"),
+    [("--first-token-timeout", [Script(fault="stall")]), ("--stall-timeout", [CALL, Script("It", fault="stall")])],
+)
+def test_a_server_that_hangs_is_waited_for_once(tmp_path, flag, scripts):
+    with FakeVllm(build_tokenizer(tmp_path, MARKERS, template=HERMES), parser=True).in_thread() as fake:
+        fake.script(*scripts)
+        result = CliRunner().invoke(main, ["doctor", "--upstream", fake.url, flag, "0.5"])
+    [line] = result.stderr.splitlines()
+    assert result.exit_code == 1 and flag in line
+    assert len(fake.generations) == len(scripts)
+
+
 def test_an_unreachable_server_is_one_line():
     result = CliRunner().invoke(main, ["doctor", "--upstream", f"http://127.0.0.1:{free_port()}"])
     [line] = result.stderr.splitlines()
