@@ -87,7 +87,7 @@ class _Tags:
         if "{key}" in self._body.closer:
             # No grammar can say that a closer repeats a key that the model made up.
             node = node | {"additionalProperties": False}
-        return _members(self._lark, node, self._parameter, comma="")
+        return _members(self._lark, node, self._parameter, comma=self._lark.markup(self._body.separator))
 
     def _parameter(self, key: Key, schema: Schema) -> str:
         return either(self._spelled(key, node) for node in alternatives(schema, self._root) or [{"type": "string"}])
@@ -99,11 +99,17 @@ class _Tags:
         opener = " ".join(holes[part] if at % 2 else lark.markup(part) for at, part in parts)
         closer = fill(body.closer, key=key) if isinstance(key, str) else body.closer
         if node["type"] == "string" and not body.json_values:
-            return f"{opener} {lark.up_to(closer, _raw_text(node))}"
+            text = _raw_text(node)
+            return f"{opener} {lark.up_to(closer, text) if closer else self._unclosed(text)}"
         value = lark.json({**node, "$defs": self._root.get("$defs", {})} if "$ref" in str(node) else node)
         # Some templates print these as Python does.
         pythonic = {"null": [quoted(body.null)], "boolean": ['"True"', '"False"'] * ("enum" not in node)}
         return f"{opener} {either([value, *pythonic.get(node['type'], [])])} {lark.markup(closer)}"
+
+    def _unclosed(self, text: str) -> str:
+        """Text that the next marker ends. The lexer cannot back out of a spelled one, so the text must not begin it."""
+        spelled, _ = self._lark.split_at_token(self._body.opener)
+        return self._lark.terminal(f"({text}) & ~({ANY_TEXT} {quoted(spelled[0])} {ANY_TEXT})" if spelled else text)
 
 
 class _Literals:

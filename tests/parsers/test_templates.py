@@ -9,6 +9,7 @@ from parsers.detection import excerpts, probes
 from parsers.detection.choice import format_of
 from parsers.detection.template import render_template
 from parsers.writing.grammar import Demand
+from parsers.writing.layout import write_calls
 from tests.outside import SHARED, shared_text
 from tests.parsers.support import cuts, decoded, parse, parse_every_way, tool
 from tests.parsers.test_grammar import check_walks, speller
@@ -223,7 +224,13 @@ def test_reasoning_markers_are_derived_too(opener, closer):
 def test_parameters_with_no_closer_are_derived(between):
     parameter = f"<|key|>{{{{ k }}}}<|value|>{VALUE}{{% if not loop.last %}}{{{{ {between!r} }}}}{{% endif %}}"
     source = invented("<|do|>{{ f.name }}" + parameters(parameter) + "<|did|>")
-    check_round_trip(source, parsers.detect_format(source))
+    format = parsers.detect_format(source)
+    check_round_trip(source, format)
+    demand = Demand({"note": {"properties": {"a": {"type": "string"}, "b": {"type": "string"}}, "required": ["b"]}})
+    for markers_are_tokens in (True, False):
+        assert speller(format, markers_are_tokens).accepts(
+            demand, write_calls(format, [("note", {"a": "x", "b": "y"})])
+        )
 
 
 def in_messages(thought, answer, call, end, prompt):
