@@ -4,21 +4,14 @@ import json
 
 import pytest
 
+from tests.e2e.manual import blocks, pointed_at
 from tests.scripted import call, scripted, thought
 
 TASK = "Translate notes.txt."
 PATCH = "*** Begin Patch\n*** Update File: notes.txt\n@@\n-hello\n+hej då\n*** End Patch\n"
 
-CODEX_CONFIG = """
-model = "{model}"
-model_provider = "tokensieve"
-check_for_update_on_startup = false
-
-[model_providers.tokensieve]
-name = "tokensieve"
-base_url = "{url}/v1"
-wire_api = "responses"
-
+CODEX_OFFLINE = """check_for_update_on_startup = false
+{documented}
 [analytics]
 enabled = false
 
@@ -32,6 +25,11 @@ daemon_auto_start = false
 """
 
 OPENCODE_OFFLINE = ["AUTOUPDATE", "DEFAULT_PLUGINS", "LSP_DOWNLOAD", "MODELS_FETCH"]
+
+
+def example(language, url):
+    (block,) = blocks("docs/clients.md", language)
+    return pointed_at(url, block)
 
 
 @pytest.fixture
@@ -56,7 +54,8 @@ def acting(*calls):
 def codex(run_client, home):
     async def run(proxy, model):
         (home / ".codex").mkdir()
-        (home / ".codex/config.toml").write_text(CODEX_CONFIG.format(model=model, url=proxy.url))
+        documented = example("toml", proxy.url).replace('"local"', f'"{model}"')
+        (home / ".codex/config.toml").write_text(CODEX_OFFLINE.format(documented=documented))
         return await run_client("codex", "exec", "--skip-git-repo-check", "--sandbox", "workspace-write", TASK)
 
     return run
@@ -66,7 +65,7 @@ def codex(run_client, home):
 @pytest.mark.parametrize(
     ("model", "edit"),
     [
-        ("fake-model", call("exec_command", cmd="echo hej då > notes.txt")),
+        ("local", call("exec_command", cmd="echo hej då > notes.txt")),
         # Codex offers its custom tool only to a model whose name it knows.
         ("gpt-5.5", call("apply_patch", input=PATCH)),
     ],
@@ -83,7 +82,7 @@ async def test_codex_edits_a_file(tokenizer, codex, notes, model, edit, stream_a
 async def test_codex_runs_a_tool_in_a_namespace(tokenizer, codex):
     async with scripted(tokenizer) as proxy:
         proxy.engine.script(acting(call("goals__get_goal")))
-        await codex(proxy, "fake-model")
+        await codex(proxy, "local")
     assert f'{call("goals__get_goal")}<|im_end|>\n<|im_start|>tool\n{{"goal":null' in proxy.prompt
 
 
@@ -92,12 +91,7 @@ async def test_opencode_edits_a_file(tokenizer, run_client, notes, package):
     edit = call("edit", filePath=str(notes), oldString="hello", newString="hej då")
     async with scripted(tokenizer) as proxy:
         proxy.engine.script(acting(call("read", filePath=str(notes)), edit))
-        provider = {
-            "npm": f"@ai-sdk/{package}",
-            "options": {"baseURL": f"{proxy.url}/v1", "apiKey": "unused"},
-            "models": {"fake-model": {"limit": {"context": 200_000, "output": 4096}}},
-        }
-        config = {"provider": {"tokensieve": provider}, "model": "tokensieve/fake-model"}
+        config = json.loads(example("json", proxy.url).replace("openai-compatible", package))
         config |= {"enabled_providers": ["tokensieve"], "share": "disabled"}
         offline = {f"OPENCODE_DISABLE_{name}": "1" for name in OPENCODE_OFFLINE}
         output = await run_client(

@@ -5,6 +5,7 @@ from itertools import product
 
 import pytest
 
+from tests.e2e.manual import blocks, pointed_at
 from tests.fakes import Script
 from tests.outside import ROOT
 from tests.scripted import call, scripted, thought
@@ -56,3 +57,13 @@ async def test_a_loop_finishes_and_a_cut_off_call_never_runs(tokenizer, run_clie
             assert result["ran"] == [], (run, result)
     for proxy, cut in product([held, live], CUT_CALLS):
         assert sum(cut in generation.prompt for generation in proxy.engine.generations) >= 2 * len(apis)
+
+
+@pytest.mark.parametrize("language", ["python", "js"])
+async def test_the_manuals_examples_run_as_written(tokenizer, run_client, tmp_path, language):
+    (tmp_path / "node_modules").symlink_to(ROOT / ".tools/clients-node/node_modules")
+    command = {"python": ["python"], "js": ["node", "--input-type=module"]}[language]
+    async with scripted(tokenizer) as proxy:
+        proxy.engine.script(thought("A greeting.") + "Hello!")
+        for example in blocks("docs/clients.md", language):
+            assert await run_client(*command, given=pointed_at(proxy.url, example)) == "Hello!\n", example

@@ -8,7 +8,8 @@ import sys
 import pytest
 
 from tests.bench import enforcement
-from tests.outside import ROOT, SMALL_MODEL
+from tests.e2e.manual import blocks, pointed_at
+from tests.outside import SMALL_MODEL
 from tests.serving import child
 
 
@@ -19,8 +20,7 @@ def server():
 
 
 def test_the_readme_example_works(server):
-    example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
-    command = [sys.executable, "-c", example.replace("http://127.0.0.1:8080", server.url)]
+    command = [sys.executable, "-c", pointed_at(server.url, blocks("README.md", "python")[0])]
     output = subprocess.run(command, capture_output=True, text=True, timeout=120, check=True).stdout
     greeting, call, answer = re.split(r"\n( get_weather .*)\n", output, maxsplit=1)
     assert "hello" in greeting.lower()
