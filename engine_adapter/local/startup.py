@@ -106,6 +106,8 @@ def _size_cache(options: EngineOptions, runners: list[Runner]) -> tuple[int, int
         pages = min(cache_budget(runners[0].device) // page_bytes, options.max_batch * pages_for(wanted))
     if pages * PAGE < (options.context_length or PAGE):
         raise ValueError(f"the cache has room for {pages * PAGE} tokens, which is less than a context of {wanted}")
+    if pages * PAGE < wanted and not options.cache_tokens:
+        log.warning("Free memory holds a context of only %d tokens, of the model's %d.", pages * PAGE, wanted)
     return pages, min(wanted, pages * PAGE)
 
 

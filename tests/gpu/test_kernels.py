@@ -91,6 +91,17 @@ def test_rotate_and_store(dtype, half, angles, normed):
         assert_close(actual, expected)
 
 
+def test_a_cache_of_more_than_2_to_the_31_elements():
+    """The memory is reserved, but only one page of each head is touched."""
+    size, pages = 128, (1 << 31) // (3 * PAGE * 128) + 1
+    layer = Layer(2, 2, size, 1.0, cache=torch.empty(4, pages * PAGE, size, dtype=torch.float16, device=DEVICE))
+    batch = batch_of([Chunk(Table(pages=array("q", [pages - 1])), 0, array("q", [0]), 1)], TRITON, DEVICE, 32)
+    qkv, angles = torch.randn(1, 6, size).to(DEVICE, torch.float16), torch.zeros(1, 1, size, device=DEVICE)
+    queries = TRITON.rotate_and_store(qkv, angles.cos(), angles.sin(), Rotary(size // 2, None, 0.0), layer, batch)
+    assert_close(layer.cache[:, -PAGE], qkv[0, 2:].cpu())
+    assert_close(TRITON.attend(queries, layer, batch), qkv[:, 4:].cpu())
+
+
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_norm_and_gate(dtype):
     x, weight = (torch.randn(1, 3, 2200) * 2).to(dtype), torch.randn(2200)

@@ -71,4 +71,5 @@ class Widening(nn.Module):
 
 def _side_by_side(parts: list[nn.Linear]) -> tuple[Tensor, Tensor | None]:
     bias = None if parts[0].bias is None else torch.cat([part.bias.data for part in parts])
-    return torch.cat([part.weight.data for part in parts]), bias
+    weights = [part.weight.data for part in parts]
+    return torch.cat(weights) if len(weights) > 1 else weights[0], bias

@@ -4,9 +4,11 @@ import os
 import subprocess
 import sys
 from array import array
+from functools import partial
 
 import pytest
 import torch
+from torch.overrides import TorchFunctionMode
 
 from engine_adapter.local.pages import Table
 from engine_adapter.local.runners.graphs import Graphs
@@ -58,10 +60,26 @@ def launches(monkeypatch):
     return recorded
 
 
+class NoUploads(TorchFunctionMode):
+    """Fails on a tensor that is built on the host for the device. A graph cannot capture that copy."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        if isinstance(result, torch.Tensor) and result.is_meta:
+            moved = function is torch.Tensor.to and args[0].is_cpu
+            assert not moved and function not in (torch.tensor, torch.as_tensor, torch.Tensor.new_tensor), function
+        return result
+
+
+def replay(forward):
+    with NoUploads():
+        return forward()
+
+
 def with_graphs(runner, pages, hidden_size=0):
     """Everything of `Graphs` but the capture itself: padding, fixed buffers and slicing."""
     graphs = Graphs(runner._forward, pages, 64 * pages, torch.empty(hidden_size, device=runner.device))
-    graphs._capture = lambda forward: forward
+    graphs._capture = lambda forward: partial(replay, forward)
     runner.graphs = graphs
 
 

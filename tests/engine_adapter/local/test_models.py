@@ -37,6 +37,12 @@ def test_the_text_model_of_a_multimodal_checkpoint_is_paged(tmp_path):
     assert tiny.complete(engine, PROMPTS[2:3], 12) == [tiny.generate(tiny.reference(tmp_path), PROMPTS[2], 12)]
 
 
+def test_a_window_that_only_the_mask_knows_is_kept(tmp_path):
+    """It is longer than the text of the check at start-up, which therefore cannot see it."""
+    engine = tiny.engine(tiny.save("phimoe", tmp_path, tiny.model("phimoe", sliding_window=50, num_local_experts=4)))
+    assert tiny.complete(engine, PROMPTS[3:], 8) == [tiny.generate(tiny.reference(tmp_path), PROMPTS[3], 8)]
+
+
 def test_the_general_runner_can_be_asked_for_and_drafts_too(llama):
     engine, prompt = tiny.engine(llama, runner="general"), tiny.prompt(6) * 3
     assert not engine.runner.paged
@@ -134,6 +140,12 @@ def test_the_context_never_exceeds_the_cache_and_the_cache_never_exceeds_the_nee
     assert start(tiny.options(llama, cache_tokens=64), llama)[1].context_length == 64
     engine, card = start(tiny.options(llama, cache_tokens=None, max_batch=2), llama)
     assert (card.context_length, engine.pages.count) == (1024, 128)
+
+
+def test_a_context_that_memory_cuts_short_is_reported(llama, monkeypatch, caplog):
+    monkeypatch.setattr("engine_adapter.local.startup.cache_budget", lambda _: 1 << 15)
+    assert start(tiny.options(llama, cache_tokens=None), llama)[1].context_length == 128
+    assert "only 128 tokens, of the model's 1024" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -57,6 +57,25 @@ def test_choices_that_arrive_together_compute_their_prompt_once(llama):
     assert [tiny.output(choice) for choice in choices] == [tiny.generate(tiny.reference(llama), prompt, 4)] * 3
 
 
+def test_a_page_is_reused_only_after_the_same_pages(llama):
+    first, second, third = (tiny.prompt(PAGE, seed) for seed in range(3))
+    sequences = [
+        Sequence([*pages, 5], Settings(1)) for pages in (first + second, second + first, third, third + second)
+    ]
+    tiny.finish(tiny.engine(llama), sequences)
+    assert [sequence.cached_tokens for sequence in sequences] == [0, 0, 0, PAGE]
+
+
+def test_a_preempted_sequence_goes_back_to_the_head_of_the_queue(llama):
+    engine = tiny.engine(llama, cache_tokens=64, max_batch=2, draft_tokens=0)
+    sequences, ended = [Sequence(tiny.prompt(20, seed), Settings(30)) for seed in range(3)], []
+    for sequence in sequences:
+        engine.add(sequence)
+    while engine.busy:
+        ended += [update.sequence for update in engine.step() if update.finish]
+    assert ended == sequences and tiny.counted(engine, "preemptions") > 0
+
+
 def test_prompts_with_different_salts_share_nothing(llama):
     sequences = [Sequence(tiny.prompt(40), Settings(1), salt=salt) for salt in (b"a", b"b", b"a")]
     tiny.finish(tiny.engine(llama), sequences)
