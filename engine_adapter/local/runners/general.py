@@ -12,7 +12,7 @@ from torch import Tensor
 from transformers.cache_utils import DynamicLayer
 
 from engine_adapter.local.pages import Ids, Table
-from engine_adapter.local.runners.runner import Chunk, Output, Pace, Runner, agree
+from engine_adapter.local.runners.runner import Chunk, Output, Pace, Runner, difference
 from engine_adapter.local.runners.snapshots import Snapshots, worth_saving
 
 CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
@@ -104,7 +104,7 @@ class GeneralRunner(Runner):
             return False
         try:
             whole = self._extend(Past(), tokens, 4)
-            if not agree(self._extend(deepcopy(past), tokens[4:], 4), whole):
+            if not difference(self._extend(deepcopy(past), tokens[4:], 4), whole) <= self.tolerance:
                 return False
             # Rounding in 16 bits could hide a lost state. A state of NaNs cannot be read without showing.
             states = [state for layer in past.cache.layers for state in getattr(layer, "recurrent_states", {}).values()]

@@ -11,7 +11,7 @@ from torch import Tensor
 from engine_adapter.local.pages import PAGE, Ids, Table, pages_for
 from engine_adapter.local.runners.graphs import SIZES
 from engine_adapter.local.runners.paged import PagedRunner
-from engine_adapter.local.runners.runner import Chunk, Runner, agree, difference
+from engine_adapter.local.runners.runner import Chunk, Runner, difference
 
 TEXT = (
     "The lighthouse keeper climbed the stairs at dusk, lit the lamp, and wrote the weather in her book. "
@@ -50,5 +50,5 @@ def check(runner: PagedRunner, tokens: Ids, expected: Tensor) -> None:
     mixed = logits(Chunk(stepped, PAGE, tokens[PAGE:-1], ROWS - 1), Chunk(whole[0], LENGTH - 1, tokens[-1:], 1))
     decoded = torch.cat([logits(Chunk(stepped, at, tokens[at : at + 1], 1)) for at in range(LENGTH - 3, LENGTH)])
     for actual, wanted in (prefill, expected.repeat(copies, 1)), (mixed, expected), (decoded, expected[-3:]):
-        if not agree(actual, wanted):
-            raise DisagreementError(f"its logits differ from the general runner's by {difference(actual, wanted):.1%}")
+        if not (error := difference(actual, wanted)) <= runner.tolerance:
+            raise DisagreementError(f"its logits differ from the general runner's by {error:.1%}")

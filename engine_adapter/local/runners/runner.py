@@ -11,7 +11,7 @@ from engine_adapter.local.pages import Ids, Table
 UNSTATED_CONTEXT = 32768
 """For a model with no limit of its own, such as a recurrent one."""
 TOLERANCE = {4: 0.005, 2: 0.15}
-"""By bytes of precision. 16-bit rounding moves logits by a few per cent, and a fault by about their own size."""
+"""By bytes in a weight. 16-bit rounding moves logits by a few per cent, and a fault by about their own size."""
 
 
 class Chunk(NamedTuple):
@@ -67,6 +67,7 @@ class Runner(ABC):
         config = model.config.get_text_config(decoder=True)
         self.device: torch.device = model.device
         self.weights: int = model.num_parameters()
+        self.tolerance = TOLERANCE[model.dtype.itemsize]
         self.width: int = config.vocab_size
         self.context_length: int = max(getattr(config, "max_position_embeddings", None) or 0, 0) or UNSTATED_CONTEXT
 
@@ -85,10 +86,6 @@ class Runner(ABC):
     @abstractmethod
     def run(self, chunks: list[Chunk]) -> Output:
         """The rows of logits come in the order of the chunks."""
-
-
-def agree(logits: Tensor, expected: Tensor) -> bool:
-    return difference(logits, expected) <= TOLERANCE[expected.dtype.itemsize]
 
 
 def difference(logits: Tensor, expected: Tensor) -> float:

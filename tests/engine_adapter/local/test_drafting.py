@@ -192,3 +192,11 @@ def test_a_draft_model_may_be_narrower_and_have_a_shorter_context(llama, tmp_pat
     prompts = [[380, *tiny.prompt(20)]]
     assert tiny.complete(drafting, prompts, 40) == tiny.complete(plain, prompts, 40)
     assert tiny.counted(drafting, "draft_tokens", drafter="model") > 0
+
+
+def test_a_draft_model_shares_no_page_between_salts(llama):
+    drafter, starts = tiny.engine(llama, draft_model=str(llama)).pacer.drafters[-1], []
+    for salt in (b"a", b"b", b"a"):
+        sequence = Sequence(tiny.prompt(40), Settings(5), salt=salt)
+        starts.append(drafter._catch_up({sequence: 1})[sequence].start)
+    assert starts == [0, 0, 32]

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from engine_adapter.local.runners.runner import TOLERANCE
 from engine_adapter.local.sequence import Sequence, Settings
 from tests.engine_adapter.local import tiny
 
@@ -46,6 +47,13 @@ def test_choices_of_a_hybrid_compute_their_prompt_once_and_in_chunks(tmp_path):
     assert [tiny.output(choice) for choice in choices] == [tiny.generate(tiny.reference(tmp_path), prompt, 4)] * 3
 
 
+def test_a_hybrid_in_bfloat16_reuses_its_prompt_though_its_logits_come_in_float32(tmp_path):
+    shape = {"mamba_num_heads": 6, "mamba_head_dim": 16, "ssm_state_size": 8, "n_groups": 1, "chunk_size": 16}
+    model = tiny.model("nemotron_h", layers_block_type=["mamba", "attention"], **shape)
+    engine = tiny.engine(tiny.save("nemotron_h", tmp_path, model), dtype="bfloat16", cache_tokens=4096)
+    assert [run(engine, tiny.prompt(100)).cached_tokens for _ in range(2)] == [0, 80]
+
+
 def test_kept_prefixes_fit_in_the_free_part_of_the_cache_and_the_oldest_goes_first(llama):
     engine = tiny.engine(llama, runner="general", cache_tokens=512)
     prompts = [tiny.prompt(100, seed) for seed in range(4)]
@@ -55,7 +63,7 @@ def test_kept_prefixes_fit_in_the_free_part_of_the_cache_and_the_oldest_goes_fir
 
 
 def test_a_model_that_drops_its_state_between_chunks_gets_none_even_if_rounding_hides_it(tmp_path, monkeypatch):
-    monkeypatch.setattr("engine_adapter.local.runners.general.agree", lambda *_: True)
+    monkeypatch.setitem(TOLERANCE, 4, 100.0)
     engine = tiny.engine(tiny.save("jamba", tmp_path, tiny.model("jamba", attn_layer_period=2, attn_layer_offset=1)))
     prompt = tiny.prompt(100)
     turns = [run(engine, prompt), run(engine, prompt)]
