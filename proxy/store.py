@@ -1,20 +1,20 @@
 """Bytes under keys, for a limited time: in this process, in a Redis that replicas share, or not at all."""
 
 from abc import ABC, abstractmethod
+from collections import OrderedDict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from time import monotonic
 from typing import cast
 
 import redis.asyncio as redis
-from cachetools import TTLCache
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 
 from proxy.errors import ApiError
 from proxy.settings import Settings
 
-_ENTRY_OVERHEAD = 512  # its key, and what Python spends on it
+_ENTRY_OVERHEAD = 256  # what Python spends on an entry besides its key and value
 _REDIS_TIMEOUT = 5
 
 
@@ -38,27 +38,46 @@ class Store(ABC):
 
 
 class MemoryStore(Store):
-    """To make room, the entries that were written or read longest ago go first."""
+    """The oldest entries go first, for their age or to make room. Counting reads would split a response."""
 
     def __init__(self, max_bytes: int, ttl: float) -> None:
         self.enabled = max_bytes > 0
-        self._entries = TTLCache[str, bytes](max_bytes, ttl, monotonic, _size)
+        self._max_bytes, self._ttl = max_bytes, ttl
+        self._entries: OrderedDict[str, tuple[float, bytes]] = OrderedDict()
+        self._size = 0
 
     async def put(self, entries: Mapping[str, bytes]) -> bool:
-        if fits := sum(map(_size, entries.values())) <= self._entries.maxsize:
-            self._entries.update(entries)
-        return fits
+        size = sum(_size(key, value) for key, value in entries.items())
+        if size > self._max_bytes:
+            return False
+        self._evict(room=size)
+        expiry = monotonic() + self._ttl
+        self._entries.update((key, (expiry, value)) for key, value in entries.items())
+        self._size += size
+        return True
 
     async def get(self, keys: Sequence[str]) -> list[bytes | None]:
-        self._entries.expire()
-        return [self._entries.get(key) for key in keys]
+        self._evict(room=0)
+        return [entry[1] if (entry := self._entries.get(key)) else None for key in keys]
 
     async def delete(self, keys: Sequence[str]) -> None:
         for key in keys:
-            self._entries.pop(key, None)
+            self._remove(key)
 
     async def close(self) -> None:
-        self._entries.clear()
+        await self.delete(list(self._entries))
+
+    def _evict(self, room: int) -> None:
+        now = monotonic()
+        while self._entries:
+            key, (expiry, _) = next(iter(self._entries.items()))
+            if expiry > now and self._size + room <= self._max_bytes:
+                return
+            self._remove(key)
+
+    def _remove(self, key: str) -> None:
+        if entry := self._entries.pop(key, None):
+            self._size -= _size(key, entry[1])
 
 
 class RedisStore(Store):
@@ -102,8 +121,8 @@ def open_store(settings: Settings) -> Store:
     return RedisStore(settings.store, settings.store_ttl)
 
 
-def _size(value: bytes) -> int:
-    return len(value) + _ENTRY_OVERHEAD
+def _size(key: str, value: bytes) -> int:
+    return len(key) + len(value) + _ENTRY_OVERHEAD
 
 
 @contextmanager

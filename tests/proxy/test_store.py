@@ -38,14 +38,6 @@ async def test_memory_makes_room_by_dropping_the_oldest():
     assert [value is not None for value in await store.get("abc")] == [False, True, True]
 
 
-async def test_an_entry_in_use_outlasts_a_newer_one():
-    store = MemoryStore(max_bytes=25_000, ttl=60)
-    for key in "abc":
-        await store.get("a")
-        await store.put({key: bytes(10_000)})
-    assert [value is not None for value in await store.get("abc")] == [True, False, True]
-
-
 async def test_what_cannot_fit_is_declined_and_evicts_nothing():
     store = MemoryStore(max_bytes=25_000, ttl=60)
     await store.put({"small": b"x"})
@@ -54,13 +46,11 @@ async def test_what_cannot_fit_is_declined_and_evicts_nothing():
 
 
 async def test_memory_forgets_by_age(monkeypatch):
-    now = 0
-    monkeypatch.setattr("proxy.store.monotonic", lambda: now)
     store = MemoryStore(max_bytes=25_000, ttl=60)
-    await store.put({"old": b"x"})
-    now = 30
-    await store.put({"new": b"x"})
-    now = 61
+    for now, key in [(0, "old"), (30, "new")]:
+        monkeypatch.setattr("proxy.store.monotonic", lambda now=now: now)
+        await store.put({key: b"x"})
+    monkeypatch.setattr("proxy.store.monotonic", lambda: 61)
     assert await store.get(["old", "new"]) == [None, b"x"]
 
 
