@@ -37,7 +37,7 @@ class EngineError(ApiError):
 @dataclass(frozen=True, slots=True)
 class Abilities:
     takes_ids: bool = False
-    """`complete` takes a prompt of ids, and `tokenize`, `detokenize` and `single_tokens` work."""
+    """`complete` takes a prompt of ids, and `tokenize` and `detokenize` work."""
     returns_ids: bool = False
     """Every generated id arrives in `Step.ids`."""
     renders: bool = False
@@ -116,6 +116,19 @@ class Conversation:
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     reasoning_effort: str | None = None
     continue_final: bool = False
+
+    @property
+    def variables(self) -> Json:
+        """For a renderer that knows nothing of effort: `template_kwargs`, and the effort under the names in use."""
+        if (effort := self.reasoning_effort) is None:
+            return dict(self.template_kwargs)
+        switches = dict.fromkeys(("enable_thinking", "thinking"), effort != "none")
+        levels = dict.fromkeys(("reasoning_effort", "reasoning_strength"), "low" if effort == "none" else effort)
+        return {**switches, **levels, **self.template_kwargs}
+
+    @property
+    def has_media(self) -> bool:
+        return any(isinstance(message.get("content"), list) for message in self.messages)
 
 
 @dataclass(frozen=True, slots=True)
@@ -212,8 +225,4 @@ class Engine(ABC):
 
     async def detokenize(self, model: ModelCard, ids: Sequence[int], headers: Headers) -> str:
         """Special tokens are spelled out."""
-        raise NotImplementedError
-
-    async def single_tokens(self, model: ModelCard, texts: Collection[str], headers: Headers) -> dict[str, int]:
-        """Those of `texts` that are one token each, with their ids."""
         raise NotImplementedError

@@ -5,7 +5,7 @@ which only the operator can vouch for.
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import aclosing
 from typing import Any, ClassVar
 
@@ -178,10 +178,6 @@ class Generic(Engine):
 
     async def detokenize(self, model: ModelCard, ids: Sequence[int], headers: Headers) -> str:
         return await self.ask_text("/detokenize", {"model": model.id, "tokens": ids}, "prompt", headers)
-
-    async def single_tokens(self, model: ModelCard, texts: Collection[str], headers: Headers) -> dict[str, int]:
-        found = await asyncio.gather(*(self.tokenize(model, text, headers) for text in texts))
-        return {text: ids[0] for text, ids in zip(texts, found, strict=True) if len(ids) == 1}
 
     async def ask_ids(self, body: Json, headers: Headers, path: str = "/tokenize") -> list[int]:
         ids = (await self.transport.ask(path, headers, body)).get("tokens")

@@ -65,7 +65,7 @@ class LlamaCpp(Generic):
         async def go_on() -> Stream:
             return self.complete(await self.render(generation.model, conversation, generation.headers), generation)
 
-        if conversation.continue_final and not _has_media(conversation):
+        if conversation.continue_final and not conversation.has_media:
             return after(go_on)
         return salvaging(self.chat_stream(conversation, _unpooled(generation)), was_cut_off)
 
@@ -75,6 +75,10 @@ class LlamaCpp(Generic):
         # The chat route would match a schema against the message so far, and its parser would drop the start of a
         # call that the message has begun. `none` switches the parser off, and keeps the tools in the prompt.
         return super().chat_body(conversation, replace(generation, json_schema=None)) | {"tool_choice": "none"}
+
+    def conversation_fields(self, conversation: Conversation) -> Json:
+        """Its templates are not told of `reasoning_effort`."""
+        return super().conversation_fields(replace(conversation, template_kwargs=conversation.variables))
 
     def tool_choice(self, choice: str | Json) -> str | Json:
         """A name would be read as `auto`."""
@@ -91,11 +95,6 @@ class LlamaCpp(Generic):
 
     async def detokenize(self, model: ModelCard, ids: Sequence[int], headers: Headers) -> str:
         return await self.ask_text("/detokenize", {"model": model.id, "tokens": ids}, "content", headers)
-
-
-def _has_media(conversation: Conversation) -> bool:
-    contents = (message.get("content") for message in conversation.messages)
-    return any(part.get("type") != "text" for content in contents if isinstance(content, list) for part in content)
 
 
 def _unpooled(generation: Generation) -> Generation:

@@ -92,14 +92,14 @@ class Discovery:
         files = self.files
         if not self.engine.abilities.takes_ids:
             return Codec()
+        # A call's closer may end a turn or not, as the model's own settings say.
+        ends = [end for end in format.ends if all(end != section.call.closer for section in format.calls)]
         if files is None:
             codec = ServerCodec(self.engine, self.card)
-            await codec.learn(lexicon(format).texts - {""}, format.ends, self.headers)
+            await codec.learn(lexicon(format).texts - {""}, ends, self.headers)
             return codec
         from proxy.prompting.local_codec import LocalCodec  # Importing `tokenizers` is wasted on the other codecs.
 
-        # A call's closer may end a turn or not, as the model's own settings say.
-        ends = set(format.ends) - {section.call.closer for section in format.calls}
         stop_ids = files.stop_ids | {id for end in ends if (id := files.tokenizer.token_to_id(end)) is not None}
         return await asyncio.to_thread(LocalCodec, files.tokenizer, lexicon(format).markup, template_text, stop_ids)
 

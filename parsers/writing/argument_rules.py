@@ -87,7 +87,9 @@ class _Tags:
         if "{key}" in self._body.closer:
             # No grammar can say that a closer repeats a key that the model made up.
             node = node | {"additionalProperties": False}
-        return _members(self._lark, node, self._parameter, comma=self._lark.markup(self._body.separator))
+        # A string that has no closer takes the separator in, since the lexer cannot tell where it ends.
+        separator = self._body.separator and f"({self._lark.markup(self._body.separator)})?"
+        return _members(self._lark, node, self._parameter, separator)
 
     def _parameter(self, key: Key, schema: Schema) -> str:
         return either(self._spelled(key, node) for node in alternatives(schema, self._root) or [{"type": "string"}])

@@ -15,18 +15,18 @@ Json = dict[str, Any]
 _ONE = ("items", "additionalProperties")
 _LIST = ("anyOf", "oneOf", "allOf", "prefixItems")
 _STRUCTURE = {"type", "properties", "required", "enum", "const", "$ref", *_ONE, *_LIST}
-_BOUNDS = {
-    "minimum",
-    "maximum",
-    "exclusiveMinimum",
-    "exclusiveMaximum",
-    "minItems",
-    "maxItems",
-    "minLength",
-    "maxLength",
-}
+_RANGE = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
+_COUNTS = ("minItems", "maxItems", "minLength", "maxLength")
+_BOUNDS = {*_RANGE, *_COUNTS}
 _FINE_POINTS = {"pattern", "format", "multipleOf", "patternProperties", "minProperties", "maxProperties"}
-_KNOWN = _STRUCTURE | _BOUNDS | _FINE_POINTS
+_VALUE_TYPES: dict[str, tuple[type, ...]] = {
+    **dict.fromkeys(("properties", "patternProperties"), (dict,)),
+    **dict.fromkeys(("required", "enum", *_LIST), (list,)),
+    **dict.fromkeys(("$ref", "pattern", "format"), (str,)),
+    **dict.fromkeys((*_RANGE, "multipleOf"), (int, float)),
+    **dict.fromkeys((*_COUNTS, "minProperties", "maxProperties"), (int,)),
+    **dict.fromkeys(_ONE, (dict, bool)),
+}
 _NAMES_KEYS = {"additionalProperties", "patternProperties", "minProperties", "$ref", "anyOf", "oneOf", "allOf"}
 _CACHED_BYTES = 32 * 1024
 _DEEPEST_MERGE = 8
@@ -98,7 +98,7 @@ def _gathered(root: Json, prefix: str) -> Json:
     names: dict[str, str] = {}
 
     def tidy(node: Json) -> Json:
-        node = {key: node[key] for key in node if key in _KNOWN}
+        node = {key: node[key] for key in node if _is_usable(key, node[key])}
         if "$ref" in node:
             node["$ref"] = "#/$defs/" + names.setdefault(node["$ref"], f"{prefix}{len(names)}")
         if "oneOf" in node and "anyOf" not in node:
@@ -117,6 +117,15 @@ def _gathered(root: Json, prefix: str) -> Json:
     return {**schema, "$defs": definitions} if definitions else schema
 
 
+def _is_usable(keyword: str, value: Any) -> bool:
+    """Only a strict tool's schema has been checked. In another, a keyword that makes no sense says nothing."""
+    if keyword == "type":
+        return bool(value) and all(kind in KINDS for kind in (value if isinstance(value, list) else [value]))
+    if type(value) not in _VALUE_TYPES.get(keyword, ()):
+        return keyword == "const"
+    return value != [] and (keyword != "required" or all(isinstance(key, str) for key in value))
+
+
 def _extends(node: Schema) -> bool:
     """Whether some object takes its properties from more than one place, so that no one place may close it."""
     if isinstance(node, dict) and "properties" in node and node.keys() & {"anyOf", "oneOf", "$ref", "if"}:
@@ -127,7 +136,7 @@ def _extends(node: Schema) -> bool:
 
 def _mapped(node: Schema, change: Callable[[Json], Json], into_definitions: bool = True) -> Any:
     if not isinstance(node, dict):
-        return node
+        return node is not False
     node = dict(node)
     if isinstance(node.get("items"), list):
         node["prefixItems"], node["items"] = node["items"], node.get("additionalItems", True)

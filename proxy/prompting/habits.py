@@ -38,6 +38,7 @@ def habits_of(rendered: Rendered) -> Habits:
         return True
 
     shows_calls = shows("call", probes.QUESTION, probes.TEXT)
+    user_after_user = shows("two questions", probes.QUESTION, probes.FOLLOW_UP)
     return Habits(
         shows_tools=shows("question", probes.DESCRIPTION),
         shows_calls=shows_calls,
@@ -47,8 +48,9 @@ def habits_of(rendered: Rendered) -> Habits:
         system=shows("system", probes.RULE),
         system_before_a_result=shows("system and result", probes.RULE) or not shows_calls,
         shows_calls_beside_text=shows("call and answer", probes.TEXT),
-        late_system=shows("late system", probes.FOLLOW_UP, probes.RULE),
+        # A template that only counts turns takes a system message in the assistant's place, and in no other.
+        late_system=user_after_user and shows("late system", probes.FOLLOW_UP, probes.RULE),
         without_user="no question" in rendered,
-        user_after_user=shows("two questions", probes.QUESTION, probes.FOLLOW_UP),
+        user_after_user=user_after_user,
         user_after_result="question after result" in rendered or not shows_calls,
     )

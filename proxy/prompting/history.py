@@ -153,25 +153,38 @@ def _with_system(chat: list[Json], tools_prompt: str | None, habits: Habits) -> 
 
 def _runs_merged(chat: Iterable[Json]) -> Iterator[Json]:
     """For templates that insist on user and assistant taking turns."""
-
-    def speaker(message: Json) -> str | None:
-        return message["role"] if message["role"] in ("user", "assistant") and "tool_calls" not in message else None
-
-    for role, run in groupby(chat, speaker):
+    for speaker, run in groupby(chat, _speaker):
         messages = list(run)
-        yield from [messages[0] | {"content": _joined([each["content"] for each in messages])}] if role else messages
+        yield from [_merged(messages)] if speaker else messages
+
+
+def _speaker(message: Json) -> str | None:
+    return message["role"] if message["role"] in ("user", "assistant") and "tool_calls" not in message else None
+
+
+def _merged(messages: list[Json]) -> Json:
+    merged = messages[-1] | {"content": _joined([message["content"] for message in messages])}
+    reasoning = _joined([message.get("reasoning_content", "") for message in messages])
+    return merged | {"reasoning_content": reasoning} if reasoning else merged
 
 
 def _gaps_filled(chat: Iterable[Json], habits: Habits) -> Iterator[Json]:
-    """A message that says nothing goes between two that the template will not have side by side."""
-    previous = "system"
+    """A message that says nothing goes where the template insists on one.
+
+    Some templates count turns. To them calls and results are not there, and all else must alternate.
+    """
+    counts_turns = not (habits.user_after_user or habits.user_after_result)
+    previous, last_speaker = "system", None
     for message in chat:
-        if (previous, message["role"]) == ("tool", "user") and not habits.user_after_result:
-            yield _FILLER | {"role": "assistant"}
-        if (previous, message["role"]) == ("system", "assistant") and not habits.user_after_user:
-            yield _FILLER
+        role, speaker = message["role"], _speaker(message)
+        repeats = counts_turns and speaker is not None and speaker == last_speaker
+        follows_result = (previous, role) == ("tool", "user") and not (habits.user_after_result or counts_turns)
+        opens_the_chat = (previous, role) == ("system", "assistant") and not habits.user_after_user
+        if repeats or follows_result or opens_the_chat:
+            last_speaker = "assistant" if role == "user" else "user"
+            yield _FILLER | {"role": last_speaker}
         yield message
-        previous = message["role"]
+        previous, last_speaker = role, speaker or last_speaker
 
 
 def _framed(result: Json) -> Content:

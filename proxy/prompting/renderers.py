@@ -34,11 +34,7 @@ class LocalRenderer:
         return cls(template, without_tools or template, variables, *probe_template(template, variables))
 
     async def render(self, conversation: Conversation, headers: Headers) -> Tokens:
-        variables = {
-            **self.variables,
-            **_effort_variables(conversation.reasoning_effort),
-            **conversation.template_kwargs,
-        }
+        variables = {**self.variables, **conversation.variables}
         template = self.template if conversation.tools else self.template_without_tools
 
         def render() -> str:
@@ -55,13 +51,6 @@ class LocalRenderer:
             raise ApiError(
                 400, f"The model's chat template refused this request: {refusal}", param="messages"
             ) from None
-
-
-def _effort_variables(effort: str | None) -> dict[str, Any]:
-    if effort is None:
-        return {}
-    switches = dict.fromkeys(("enable_thinking", "thinking"), effort != "none")
-    return switches | dict.fromkeys(("reasoning_effort", "reasoning_strength"), "low" if effort == "none" else effort)
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,7 @@ No route lists the control tokens, so we ask about each string in a request that
 import asyncio
 import re
 from collections.abc import Awaitable, Callable, Collection, Sequence
-from functools import lru_cache
-from itertools import accumulate, pairwise
+from itertools import accumulate, groupby, pairwise
 
 from engine_adapter.contract import Engine, Headers, ModelCard
 from parsers import Vocabulary
@@ -23,12 +22,10 @@ _TOKEN_SHAPE = re.compile(
     r"|[\[\]][a-z!]?~[a-z!]{0,2}[\[\]]"  # MiniMax
 )
 _LONGEST_TOKEN = 80
-_MOST_QUESTIONS = 256
+_SHAPES_A_QUESTION = 2048
 _MOST_REMEMBERED = 65_536
 _AT_ONCE = 16
 _WINDOW = 64 * 1024
-
-_shield_against = lru_cache(maxsize=64)(shield_against)
 
 
 def token_shapes(text: str) -> set[str]:
@@ -43,24 +40,34 @@ def _shapes_in(text: str) -> set[str]:
     return {shape for window in windows for shape in token_shapes(window)}
 
 
+async def _in_batches(ask: Callable[[str], Awaitable[T]], texts: list[str]) -> list[T]:
+    answers: list[T] = []
+    for start in range(0, len(texts), _AT_ONCE):
+        answers += await asyncio.gather(*map(ask, texts[start : start + _AT_ONCE]))
+    return answers
+
+
 class ServerCodec(Codec):
     def __init__(self, engine: Engine, card: ModelCard) -> None:
         super().__init__()
         self._engine, self._card = engine, card
-        self._control: set[str] = set()
+        self._control: frozenset[str] = frozenset()
+        self._shielded = self._control
+        """The control tokens that `shield` knows."""
+        self._separator: tuple[str, int] | None = None
         self._ordinary: set[str] = set()
         self._cache = IdCache()
 
     async def learn(self, markers: Collection[str], ends: Collection[str], headers: Headers) -> None:
         shapes = {shape for marker in markers for shape in token_shapes(marker)} | set(markers)
-        ids = await self._ask_about(shapes, headers)
+        ids = await self._ask_about([*shapes], headers)
         stop_ids = frozenset(ids[end] for end in ends if end in ids)
+        self._separator = next(((end, ids[end]) for end in ends if end in ids and _TOKEN_SHAPE.fullmatch(end)), None)
         self.vocabulary = Vocabulary({id: text for text, id in ids.items()}, stop_ids)
 
     async def shielded(self, build: Callable[[Shield], Awaitable[T]], headers: Headers) -> tuple[T, Shield]:
         """The tokens known so far nearly always do. Only a request that shows a new one is built again."""
-        known, texts = frozenset(self._control), list[str]()
-        shield = _shield_against(known)
+        known, shield, texts = self._shielded, self.shield, list[str]()
 
         def noting(text: str) -> str:
             texts.append(text)
@@ -68,36 +75,45 @@ class ServerCodec(Codec):
 
         built = await build(noting)
         shapes = await offloaded(lambda: _shapes_in("\n".join(texts)), size=sum(map(len, texts)))
-        unknown = sorted(shapes - self._control - self._ordinary, key=lambda shape: ("|" not in shape, shape))
-        await self._ask_about(set(unknown[:_MOST_QUESTIONS]), headers)
-        # What there was no time to ask about is shielded as well.
-        tokens = frozenset({*self._control, *unknown[_MOST_QUESTIONS:]})
-        if tokens == known:
+        unknown = list(shapes - self._control - self._ordinary)
+        for start in range(0, len(unknown), _SHAPES_A_QUESTION):
+            await self._ask_about(unknown[start : start + _SHAPES_A_QUESTION], headers)
+        if (tokens := self._control) == known:
             return built, shield
-        shield = await asyncio.to_thread(_shield_against, tokens)
+        shield = await asyncio.to_thread(shield_against, tokens)
+        self._shielded, self.shield = tokens, shield
         return await build(shield), shield
 
     async def encode(self, text: str, headers: Headers, continues: bool = False, most: int | None = None) -> list[int]:
         first, *rest = await offloaded(lambda: self._cut(text), tokenised=len(text))
         ids = list(await (self._ids_going_on if continues else self._ids)(first, headers))
-        for start in range(0, len(rest), _AT_ONCE):
-            batch = rest[start : start + _AT_ONCE]
-            for piece in await asyncio.gather(*(self._ids_going_on(piece, headers) for piece in batch)):
-                ids += piece
+        for piece in await _in_batches(lambda piece: self._ids_going_on(piece, headers), rest):
+            ids += piece
         return ids
 
     async def decode(self, tokens: Tokens, headers: Headers) -> str:
         assert not isinstance(tokens, str)
         return await self._engine.detokenize(self._card, tokens, headers)
 
-    async def _ask_about(self, shapes: set[str], headers: Headers) -> dict[str, int]:
+    async def _ask_about(self, shapes: list[str], headers: Headers) -> dict[str, int]:
         """The ids of those that are control tokens."""
-        ids = await self._engine.single_tokens(self._card, shapes, headers) if shapes else {}
+        found = zip(shapes, await self._ids_of_each(shapes, headers), strict=True)
+        control = {shape: ids[0] for shape, ids in found if len(ids) == 1}
         if len(self._ordinary) > _MOST_REMEMBERED:
             self._ordinary = set()
-        self._control = self._control | ids.keys()  # A thread may be reading the old set.
-        self._ordinary |= shapes - ids.keys()
-        return ids
+        self._control = self._control.union(control)
+        self._ordinary.update(shape for shape in shapes if shape not in control)
+        return control
+
+    async def _ids_of_each(self, shapes: list[str], headers: Headers) -> list[list[int]]:
+        """A page of markup has thousands. No token spans an end of turn, so with that between them one call does."""
+        if self._separator and len(shapes) > _AT_ONCE:
+            separator, separator_id = self._separator
+            ids = await self._engine.tokenize(self._card, separator.join(shapes), headers)
+            each = [list(run) for is_separator, run in groupby(ids, separator_id.__eq__) if not is_separator]
+            if len(each) == len(shapes) == ids.count(separator_id) + 1:
+                return each
+        return await _in_batches(lambda shape: self._engine.tokenize(self._card, shape, headers), shapes)
 
     def _cut(self, sealed: str) -> list[str]:
         """A cut changes the tokens around it, so a seal makes one only where it breaks up what may be a token."""

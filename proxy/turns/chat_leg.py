@@ -8,7 +8,7 @@ from parsers import FORMATS, Session, open_session
 from parsers.events import Event
 from parsers.lexicon import lexicon
 from parsers.writing.forcing import Forcing, is_whole_json
-from parsers.writing.layout import reasoning_span
+from parsers.writing.layout import answer_span, reasoning_span
 from proxy.turns.leg import Allowance, Leg
 from proxy.turns.parsed_calls import ParsedCalls
 from proxy.turns.source import Source
@@ -32,7 +32,8 @@ class ChatLeg(Leg):
         self._thought: Session | None = None
         self._unsettled: list[str] | None = [] if opens_reasoning else None
         """The prompt opens reasoning, so this text is reasoning, unless the server has split that off already."""
-        self.session = open_session(self._model.format, self._tools, is_live=self._is_live)
+        is_answer = not forcing and (conversation.continue_final or self._model.server_splits_reasoning)
+        self.session = self._session_in(answer_span(self._model.format).opener if is_answer else "")
         self.session.feed(forcing.alone if forcing else "")
         self._parsed_for_us = False
 
@@ -72,6 +73,9 @@ class ChatLeg(Leg):
         return events + self._calls.finalize(finish)
 
     def _read_reasoning(self, text: str) -> list[Event]:
+        if not self._model.server_splits_reasoning and not self._content:
+            self.session = self._session_in(answer_span(self._model.format).opener)
+        self._model.server_splits_reasoning = True
         self.reasoning.append(text)
         self._thought = self._thought or self._session_in_reasoning()
         return self._settle(is_reasoning=False) + self._thought.feed(text)
@@ -95,6 +99,11 @@ class ChatLeg(Leg):
         """A call left in reasoning counts only if the turn stops there, which `finish` says."""
         thought, self._thought = self._thought, None
         return thought.finalize(finish) if thought else []
+
+    def _session_in(self, opener: str) -> Session:
+        format = self._model.format
+        prompt = format.messages.start + opener if format.messages and opener else opener
+        return open_session(format, self._tools, prompt, is_live=self._is_live)
 
     def _session_in_reasoning(self) -> Session:
         format = self._model.format if self._model.format.calls else FORMATS["hermes"]

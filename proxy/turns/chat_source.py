@@ -37,11 +37,7 @@ class ChatSource(Source):
     async def count(model: Model, conversation: Conversation, headers: Headers) -> int:
         """Where nothing renders ids, only a generation makes a chat route say how long its prompt is."""
         abilities = model.engine.abilities
-        if (
-            abilities.renders
-            and abilities.takes_ids
-            and all(isinstance(m["content"], str) for m in conversation.messages)
-        ):
+        if abilities.renders and abilities.takes_ids and not conversation.has_media:
             return len(await model.engine.render(model.card, conversation, headers))
         generation = Generation(model.card, Sampling(max_tokens=1), headers=headers)
         async with aclosing(model.engine.chat(conversation, generation)) as stream:
@@ -91,12 +87,12 @@ class ChatSource(Source):
     async def _opens_reasoning(self, conversation: Conversation) -> bool:
         """We never see the prompt, so a short one stands in for it, with the same switches and the same last role."""
         model, renderer = self.model, self.model.renderer
-        if renderer is None:
+        if renderer is None or model.server_splits_reasoning:
             return False
         probe = "call" if conversation.messages[-1]["role"] == "tool" and "call" in renderer.probes else "question"
-        key = sha256(dumps([probe, conversation.template_kwargs, conversation.reasoning_effort])).digest()
+        tools = TOOLS if probe == "call" and conversation.tools else ()
+        key = sha256(dumps([probe, bool(tools), conversation.template_kwargs, conversation.reasoning_effort])).digest()
         if (opens := model.opens_reasoning.get(key)) is None:
-            tools = TOOLS if probe == "call" and conversation.tools else ()
             stand_in = replace(conversation, messages=PROBES[probe], tools=tools, tool_choice="auto")
             prompt = await renderer.render(stand_in, self.headers)
             if not isinstance(prompt, str):

@@ -61,6 +61,12 @@ class Delivery:
         return self._stops.fired if self._stops else None
 
     @property
+    def whole_answer(self) -> str:
+        """As the client gets it."""
+        text = "".join(self.answer)
+        return self._stops.cut(text) if self._stops else text
+
+    @property
     def only_tried_to_call(self) -> bool:
         """No call is permitted, the model wrote one anyway, and so the client would get an empty reply."""
         refused = self._report.dropped.keys() & {"forbidden_call", "damaged_call"}

@@ -8,7 +8,7 @@ from parsers.events import Call
 from proxy.errors import ApiError
 from proxy.request import Request, Tool
 from proxy.settings import Settings
-from proxy.turns.validation import Check, compile_schema
+from proxy.turns.validation import Check, check_size, compile_schema
 
 BUDGET_WITHOUT_A_LIMIT = 8192
 
@@ -16,7 +16,7 @@ BUDGET_WITHOUT_A_LIMIT = 8192
 class Policy:
     def __init__(self, request: Request, settings: Settings) -> None:
         _check_sizes(request, settings)
-        choice, most = request.tool_choice, settings.max_schema_bytes
+        choice = request.tool_choice
         self.tools = [_as_chat_tool(tool) for tool in request.tools]
         self.schemas: dict[str, Json] = {
             tool["function"]["name"]: tool["function"]["parameters"] for tool in self.tools
@@ -29,17 +29,17 @@ class Policy:
         if self.required and not self.permitted:
             raise ApiError(400, "tool_choice requires a call, but the request offers no tool.", param="tool_choice")
         self._any_name = choice.mode == "auto" and choice.names is None
-        self.strict: dict[str, Check] = {}
-        for tool in request.tools:
-            check = compile_schema(self.schemas[tool.name], tool.strict, most, f"the tool {tool.name!r}", "tools")
-            if tool.strict:
-                self.strict[tool.name] = check
+        self.strict = {
+            tool.name: compile_schema(self.schemas[tool.name], f"the tool {tool.name!r}", "tools")
+            for tool in request.tools
+            if tool.strict
+        }
         self.answer_schema = None if self.required else request.output_schema
         if self.answer_schema is not None and request.prefill:
             raise ApiError(400, "An output format cannot be combined with a prefilled answer.", param="response_format")
         self.check_answer: Check | None = None
         if self.answer_schema is not None:
-            self.check_answer = compile_schema(self.answer_schema, True, most, "the output format", "response_format")
+            self.check_answer = compile_schema(self.answer_schema, "the output format", "response_format")
         self._asked_budget = request.reasoning_budget
 
     @property
@@ -79,6 +79,9 @@ def _check_sizes(request: Request, settings: Settings) -> None:
         raise ApiError(400, f"n is above the limit of {settings.max_choices}.", param="n")
     if len(request.tools) > settings.max_tools:
         raise ApiError(400, f"There are more tools than the limit of {settings.max_tools}.", param="tools")
+    for tool in request.tools:
+        check_size(tool.parameters or {}, settings.max_schema_bytes, f"the tool {tool.name!r}", "tools")
+    check_size(request.output_schema or {}, settings.max_schema_bytes, "the output format", "response_format")
     for name, count in Counter(tool.name for tool in request.tools).most_common(1):
         if count > 1:
             raise ApiError(400, f"Two tools are both named {name!r}.", param="tools")

@@ -22,6 +22,11 @@ class Stops:
         self._held = text[safe:]
         return text[:safe]
 
+    def cut(self, whole: str) -> str:
+        """What sifting would leave of a whole text."""
+        fresh = Stops(self._strings)
+        return fresh.sift(whole) + fresh.release()
+
     def release(self) -> str:
         held, self._held = self._held, ""
         return held

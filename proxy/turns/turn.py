@@ -83,7 +83,7 @@ class Turn:
         check, delivery = self._policy.check_answer, self._delivery
         if check is None or delivery.calls or self._fault or self._out_of_tokens:
             return None
-        return check("".join(delivery.answer))
+        return check(delivery.whole_answer)
 
     def _fail_if_unmet(self) -> None:
         if self._delivery.calls or self._out_of_tokens:
@@ -93,7 +93,7 @@ class Turn:
         if self._policy.required:
             raise TurnFailure(REQUIRED_CALL_MISSING, "The request requires a tool call, and the model made none.")
         if fault := self._answer_fault():
-            answer = "".join(self._delivery.answer)[:2000]
+            answer = self._delivery.whole_answer[:2000]
             raise TurnFailure(INVALID_OUTPUT, f"The model's answer does not fit the output format ({fault}): {answer}")
 
     async def _finish(self) -> None:

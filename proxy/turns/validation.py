@@ -10,7 +10,7 @@ import jsonschema_rs
 from engine_adapter.contract import Json
 from parsers.shape import resolve
 from proxy.errors import ApiError
-from proxy.json_text import loads_utf8
+from proxy.json_text import dumps, loads_utf8
 
 Check = Callable[[str], str | None]
 """Says what is wrong with a JSON text, if anything is."""
@@ -22,12 +22,16 @@ MOST_CHECKS = 50_000
 _CACHED_BYTES = 64 * 1024
 
 
-def compile_schema(schema: Json, enforced: bool, most_bytes: int, what: str, param: str) -> Check:
-    text = json.dumps(schema)
-    if len(text) > most_bytes:
+def check_size(schema: Json, most_bytes: int, what: str, param: str) -> None:
+    if len(dumps(schema)) > most_bytes:
         raise ApiError(400, f"The schema of {what} is larger than the limit of {most_bytes} bytes.", param=param)
+
+
+def compile_schema(schema: Json, what: str, param: str) -> Check:
+    """Only for a schema that is enforced. Any other is advice to the model, and may be as sloppy as servers allow."""
+    text = json.dumps(schema)
     try:
-        return (_cached if len(text) < _CACHED_BYTES else _compile)(text, enforced)
+        return (_cached if len(text) < _CACHED_BYTES else _compile)(text)
     except (ValueError, RecursionError) as error:
         place = "/".join(map(str, getattr(error, "instance_path", ())))
         cause = getattr(error, "message", str(error))
@@ -35,15 +39,15 @@ def compile_schema(schema: Json, enforced: bool, most_bytes: int, what: str, par
         raise ApiError(400, message[:1000], code="invalid_json_schema", param=param) from None
 
 
-def _compile(text: str, enforced: bool) -> Check:
+def _compile(text: str) -> Check:
     schema, errors = json.loads(text), []
-    if enforced and _most_checks(schema) > MOST_CHECKS:
+    if _most_checks(schema) > MOST_CHECKS:
         raise ValueError(f"its references expand to more than {MOST_CHECKS} checks of one value")
     # Clients write draft 7's tuples without naming that draft.
     for make in (jsonschema_rs.validator_for, jsonschema_rs.Draft7Validator):
         for engine in _REGEX_ENGINES:
             try:
-                validator = make(schema, pattern_options=engine, retriever=_refuse if enforced else _anything)
+                validator = make(schema, pattern_options=engine, retriever=_refuse)
             except ValueError as error:
                 errors.append(error)
             else:
@@ -85,7 +89,3 @@ def _first_fault(validator: Any, output: str) -> str | None:
 
 def _refuse(address: str) -> NoReturn:
     raise ValueError("a remote $ref is never fetched")
-
-
-def _anything(address: str) -> Json:
-    return {}

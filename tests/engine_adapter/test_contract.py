@@ -196,7 +196,7 @@ async def test_the_servers_tokenizer_adds_and_hides_nothing(server, hermes_folde
         engine, words, text = link.engine, link.fake.vocabulary, "<think>Hello 🦩"
         assert await engine.tokenize(link.card, text, {}) == words.encode(text)
         assert await engine.detokenize(link.card, words.encode(text), {}) == text
-        assert await engine.single_tokens(link.card, ["<think>", "<no>"], {}) == {"<think>": words.special["<think>"]}
+        assert await engine.tokenize(link.card, "<think>", {}) == [words.special["<think>"]]
         await read(engine.complete("<s>Hello", link.generation()))
     assert link.fake.generations[0].prompt == "<s>Hello"
 

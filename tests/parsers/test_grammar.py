@@ -218,3 +218,35 @@ def test_among_many_tools_only_the_inexpressible_one_is_loosened():
     tools = {f"t{at}": {"properties": {"a": {"pattern": "^(?!x)" if at == 7 else "^x"}}} for at in range(20)}
     patterns = [schema["properties"]["a"].get("pattern") for schema in expressible_arguments(tools).values()]
     assert patterns == ["^x"] * 7 + [None] + ["^x"] * 12
+
+
+KEYWORDS = ["type", "properties", "required", "items", "prefixItems", "additionalProperties", "patternProperties"]
+KEYWORDS += [
+    "anyOf",
+    "allOf",
+    "oneOf",
+    "enum",
+    "const",
+    "$ref",
+    "pattern",
+    "format",
+    "minimum",
+    "minLength",
+    "maxItems",
+]
+
+
+def junk(rng, depth=3):
+    if depth and rng.random() < 0.6:
+        if rng.random() < 0.3:
+            return [junk(rng, depth - 1) for _ in range(rng.randrange(3))]
+        return {key: junk(rng, depth - 1) for key in rng.sample(KEYWORDS, 3)}
+    return rng.choice([None, True, False, -1, 2, 0.5, "", "string", "object", "array", "(", "#", "#/required", []])
+
+
+@pytest.mark.parametrize("name", ["qwen-xml", "gemma4", "pythonic", "hermes"])
+def test_any_junk_for_a_schema_gives_a_grammar(name):
+    rng, words = random.Random(3), speller(parsers.FORMATS[name], True)
+    for _ in range(60):
+        schema = {"properties": {"a": junk(rng), "b": junk(rng)}, rng.choice(KEYWORDS): junk(rng)}
+        assert not words.matcher(Demand({"odd": schema})).is_error(), schema

@@ -109,6 +109,23 @@ async def test_a_prompt_may_open_reasoning_after_a_question_and_not_after_a_resu
             assert cut_short.content and not cut_short.reasoning
 
 
+async def test_once_a_server_has_split_reasoning_off_its_content_is_the_answer(tmp_path):
+    template = HERMES.replace("<|im_start|>assistant\n", "<|im_start|>assistant\n<think>\n")
+    async with rig(tokenizer_for(tmp_path, template=template), mode="chat") as chat:
+        await chat.ask(parsed({"reasoning": "Hm"}, {"content": "Yes"}))
+        outcome = await chat.ask(Script("", deltas=[{"content": "It is"}], finish="length"))
+        assert (outcome.reasoning, outcome.content) == (None, "It is")
+
+
+@pytest.mark.parametrize("format", ["harmony", "onyx", "kimi-k3", "hermes"])
+async def test_an_answer_that_has_begun_is_not_read_as_a_header(hermes_folder, format):
+    begun = [Message("user", "Greet."), Message("assistant", "Hello")]
+    async with rig(hermes_folder, mode="chat", format=format) as chat:
+        assert (await chat.ask(parsed({"content": " world"}), messages=begun, prefill=True)).content == " world"
+        outcome = await chat.ask(parsed({"reasoning": "Hm"}, {"content": "to=x is the syntax"}))
+        assert outcome.content == "to=x is the syntax"
+
+
 async def test_only_a_request_with_an_image_goes_through_the_chat_route(hermes_folder):
     image = [{"type": "image_url", "image_url": {"url": "data:image/png;base64,AA=="}}]
     async with rig(hermes_folder, FakeVllm) as raw:

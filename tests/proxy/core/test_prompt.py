@@ -2,6 +2,7 @@
 
 import json
 import random
+from itertools import product
 
 import pytest
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers
@@ -10,7 +11,7 @@ from parsers import Vocabulary
 from proxy.errors import ApiError
 from proxy.prompting.local_codec import LocalCodec
 from proxy.request import Message, Request, Tool, ToolCall, ToolChoice
-from tests.fakes import CHATML, FakeLlamaCpp, FakeMinimal, FakeVllm, build_tokenizer
+from tests.fakes import CHATML, HERMES, FakeLlamaCpp, FakeMinimal, FakeVllm, build_tokenizer
 from tests.outside import SHARED, SMALL_MODEL, shared_text
 from tests.proxy.core.support import CLOCK, WEATHER, rig, tokenizer_for
 
@@ -106,6 +107,23 @@ DISORDERLY = [
 
 
 @pytest.mark.parametrize("name", REAL)
+async def test_a_real_template_takes_the_roles_in_any_order(tmp_path, name):
+    def turn(at, role):
+        if role != "call":
+            return [Message(role, f"Word{at}")]
+        return [
+            Message("assistant", calls=[ToolCall(str(at), "clock", "{}")]),
+            Message("tool", f"Word{at}", call_id=str(at)),
+        ]
+
+    async with local(build_tokenizer(tmp_path, template=shared_text(f"templates/{name}")), mode="raw") as raw:
+        for roles in product(("user", "assistant", "developer", "call"), repeat=2):
+            history = [message for each in enumerate(("user", *roles, "user")) for message in turn(*each)]
+            prompt = (await prompt_for(raw, history)).prompt
+            assert all(f"Word{at}" in prompt for at in range(4)), roles
+
+
+@pytest.mark.parametrize("name", REAL)
 async def test_no_history_and_no_valid_schema_makes_a_real_template_fail(tmp_path, name):
     odd = {"n": {"type": "integer", "enum": [1, 2], "default": 1}, "any": True, "list": {"type": ["array", "null"]}}
     async with local(build_tokenizer(tmp_path, template=shared_text(f"templates/{name}")), mode="raw") as raw:
@@ -173,6 +191,25 @@ async def test_the_next_turn_has_the_server_tokenise_only_what_is_new(hermes_fol
         second.prompt.count("<tool_call>") == 41
         and second.prompt_ids.count(marker) == first.prompt_ids.count(marker) == 1
     )
+
+
+async def test_thousands_of_tags_cost_few_questions_and_hide_no_control_token(tmp_path):
+    folder = build_tokenizer(tmp_path, ["<tool_call>", "</tool_call>", "｜BAR｜", "<zz>"], template=HERMES)
+    text = " ".join(f"<a{number}>" for number in range(3000)) + " <｜BAR｜x> <zz> and so on"
+    async with rig(folder, FakeLlamaCpp, {"context_length": 10**6}) as raw:
+        await prompt_for(raw, [ASK])
+        raw.fake.requests.clear()
+        seen = await prompt_for(raw, [Message("user", text)])
+        assert sum(request.path == "/tokenize" for request in raw.fake.requests) < 10
+        assert text in seen.prompt
+        assert not {raw.fake.vocabulary.special[token] for token in ("｜BAR｜", "<zz>")} & set(seen.prompt_ids)
+
+
+@pytest.mark.parametrize("server", [FakeMinimal, FakeVllm, FakeLlamaCpp])
+async def test_effort_reaches_the_template_whoever_renders(tmp_path, server):
+    folder = tokenizer_for(tmp_path, template="Effort: {{ reasoning_effort }}." + HERMES)
+    async with rig(folder, server, tokenizer=str(folder) if server is FakeMinimal else None) as raw:
+        assert "Effort: high." in (await prompt_for(raw, [ASK], reasoning_effort="high")).prompt
 
 
 async def test_a_continuation_makes_no_control_token_either(raw):

@@ -8,7 +8,7 @@ import parsers
 from parsers.writing.layout import answer_span, reasoning_span, write_calls
 from proxy.errors import ApiError, TurnFailure
 from proxy.request import Tool, ToolChoice
-from tests.fakes import ALL, CHATML, FakeBundled, FakeLlamaCpp, FakeMinimal, Refusal, Script
+from tests.fakes import ALL, CHATML, FakeBundled, FakeLlamaCpp, FakeMinimal, FakeVllm, Refusal, Script
 from tests.proxy.core.support import CITY, CLOCK, REQUIRED, STRICT_WEATHER, WEATHER, call, rig, tokenizer_for
 
 OSLO = ("weather", '{"city": "Oslo"}')
@@ -198,8 +198,8 @@ async def test_the_bundled_engine_is_asked_for_a_constraint_only_where_one_is_ne
         ({"tool_choice": ToolChoice("required", frozenset({"absent"}))}, "tool_choice"),
         ({"tool_choice": REQUIRED, "tools": []}, "tool_choice"),
         ({"tools": [CLOCK, CLOCK]}, "tools"),
-        ({"tools": [Tool("a", parameters={"type": "text"})]}, "tools"),
-        ({"tools": [Tool("a", parameters={"$ref": "#/nowhere"})]}, "tools"),
+        ({"tools": [Tool("a", parameters={"type": "text"}, strict=True)]}, "tools"),
+        ({"tools": [Tool("a", parameters={"$ref": "#/nowhere"}, strict=True)]}, "tools"),
         ({"tools": [Tool("a", parameters={"$ref": "https://example.invalid/a"}, strict=True)]}, "tools"),
         ({"output_schema": {"required": True}}, "response_format"),
         ({"template_kwargs": {"messages": []}}, "chat_template_kwargs"),
@@ -268,3 +268,19 @@ async def test_a_schema_that_expands_without_bound_is_refused(raw):
     definitions = {f"d{at}": {"allOf": [{"$ref": f"#/$defs/d{at + 1}"}] * 2} for at in range(30)} | {"d30": {}}
     with pytest.raises(ApiError, match="expand"):
         await raw.ask("", output_schema={"$ref": "#/$defs/d0", "$defs": definitions})
+
+
+@pytest.mark.parametrize("choice", [ToolChoice(), REQUIRED], ids=["auto", "required"])
+@pytest.mark.parametrize("server", [FakeBundled, FakeVllm])
+async def test_a_sloppy_schema_is_no_fault_unless_it_is_enforced(hermes_folder, server, choice):
+    city = {"type": "STRING", "description": None, "required": True, "pattern": r"^[\w-.]+$"}
+    schema = {"properties": {"city": city, "days": "integer", "at": {"$ref": "#/nowhere"}}, "required": None}
+    async with rig(hermes_folder, server) as raw:
+        assert (await raw.ask(call(), tools=[Tool("weather", parameters=schema)], tool_choice=choice)).calls
+
+
+async def test_an_answer_is_judged_as_a_stop_string_leaves_it(raw):
+    fields = {"output_schema": {"type": "object"}, "stop": ["END"]}
+    assert (await raw.ask('{"a": 1}END and more', **fields)).content == '{"a": 1}'
+    with pytest.raises(TurnFailure, match="output format"):
+        await raw.ask('{"a": "x END y"}', **fields)
