@@ -37,7 +37,7 @@ class Gateway:
         """Read the tokenizer and the template that the operator named."""
         settings = self._settings
         if settings.chat_template and self._template is None:
-            self._template = await asyncio.to_thread(settings.chat_template.read_text, "utf-8-sig", "replace")
+            self._template = await asyncio.to_thread(settings.chat_template.read_text, "utf-8-sig")
             await asyncio.to_thread(LocalRenderer.study, self._template, None, settings.chat_template_kwargs)
         if settings.tokenizer and self._files is None:
             self._files = await asyncio.to_thread(load_files, settings.tokenizer, settings.trust_remote_code)

@@ -1,6 +1,7 @@
 """Every setting, declared once. The flags, the environment variables and docs/settings.md are made from this."""
 
 import json
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
@@ -28,9 +29,18 @@ def _json_text(value: object) -> object:
         raise ValueError(f"expected a JSON object. {error}") from None
 
 
-def _file(path: Path) -> Path:
+def _template_file(path: Path) -> Path:
+    """Any text renders as Jinja, so the wrong file would give a wrong prompt and no error."""
     if not path.is_file():
         raise ValueError(f"there is no file {path}")
+    try:
+        text = path.read_text("utf-8-sig")
+    except UnicodeDecodeError:
+        raise ValueError(f"{path} is not UTF-8. Save it as UTF-8") from None
+    if re.match(r'\s*{\s*"', text) and '"chat_template"' in text:
+        raise ValueError(f"{path} is JSON. Save the text of its chat_template in a file of its own")
+    if "{{" not in text:
+        raise ValueError(f"{path} holds no Jinja template")
     return path
 
 
@@ -40,6 +50,8 @@ def _http_url(text: str) -> str:
         raise ValueError("expected a URL such as http://127.0.0.1:8000")
     if url.username is not None:
         raise ValueError("credentials in the URL are not sent; use --upstream-key")
+    if route := re.search(r"/v1(/(?:chat/completions|completions|responses|messages|models))/?$", url.path):
+        raise ValueError(f"expected the server's base URL: leave out {route[1]}")
     return text.rstrip("/")
 
 
@@ -131,7 +143,7 @@ class Parsing(BaseModel):
     format: Annotated[str, AfterValidator(_known_format)] | None = Field(
         None, description="The model's output format; see `tokensieve formats`. By default it is detected."
     )
-    chat_template: Annotated[Path, AfterValidator(_file)] | None = Field(
+    chat_template: Annotated[Path, AfterValidator(_template_file)] | None = Field(
         None, description="A Jinja file to use in place of the model's template."
     )
     chat_template_kwargs: Annotated[dict[str, Any], BeforeValidator(_json_text)] = Field(

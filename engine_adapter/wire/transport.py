@@ -46,6 +46,7 @@ class Transport:
         self.outages = 0
         """How often the server could not be reached. After that it may be another server."""
         self._socket = socket
+        self._scheme_advice = " If it speaks plain HTTP, use http://." if address.scheme == "https" else ""
         self._max_event_bytes = max_event_bytes
 
     @cached_property
@@ -174,7 +175,7 @@ class Transport:
             self.outages += 1
             return self._unreachable(error)
         if isinstance(error, TimeoutError):
-            return EngineError(504, str(error) or _NO_ANSWER, code=faults.TIMED_OUT)
+            return EngineError(504, str(error) or _NO_ANSWER + self._scheme_advice, code=faults.TIMED_OUT)
         return faults.broken("The connection to the upstream broke before its reply was complete.")
 
     def _unreachable(self, error: OSError) -> EngineError:
@@ -185,7 +186,7 @@ class Transport:
             cause = os.strerror(refused) if refused else error.strerror or "no answer"
             message = (
                 f"Cannot reach the upstream at {self.url} ({cause}). "
-                "Check that the server is running, and that --upstream has its address and port."
+                "Check that the server is running, and that --upstream has its address and port." + self._scheme_advice
             )
         return EngineError(502, message, code=faults.UNREACHABLE)
 

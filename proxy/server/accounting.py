@@ -74,6 +74,9 @@ def _as_api_error(request: web.Request, error: Exception) -> ApiError:
         case web.HTTPRequestEntityTooLarge():
             message = f"The request body is over the limit of {request.client_max_size} bytes (--max-body-bytes)."
             return ApiError(413, message, code="request_too_large")
+        case web.HTTPNotFound() if request.path.startswith(("/chat/", "/responses", "/messages", "/models", "/v1/v1/")):
+            advice = "The base URL ends in /v1 for OpenAI's clients, and has no /v1 for Anthropic's."
+            return ApiError(404, f"Not Found: {request.method} {request.rel_url.raw_path}. {advice}")
         case web.HTTPException():
             return ApiError(error.status, f"{error.reason}: {request.method} {request.rel_url.raw_path}")
         case web.RequestPayloadError():

@@ -109,6 +109,7 @@ def test_secrets_stay_out_of_the_repr():
         ("serve --upstream localhost:8000", {}, "http://"),
         ("serve --upstream http://engine:port", {}, "--upstream"),
         ("serve --upstream http://user:hush@engine", {}, "--upstream-key"),
+        ("serve --upstream http://engine/v1/chat/completions", {}, "leave out /chat/completions"),
         ("serve --format hermez", {}, "hermes"),
         ("serve --mode fast", {}, "'raw'"),
         ("serve --mode chat", {}, "needs --upstream"),
@@ -143,3 +144,13 @@ def test_help_imports_nothing_heavy(arguments):
 
 def test_the_settings_reference_is_current():
     assert settings_reference.PAGE.read_text() == settings_reference.page(), "run python -m tests.settings_reference"
+
+
+@pytest.mark.parametrize(
+    ("data", "said"),
+    [(b"", "no Jinja"), ("{{ messages }}".encode("utf-16"), "UTF-8"), (b'{"chat_template": "{{ messages }}"}', "JSON")],
+)
+def test_a_file_that_is_no_template_is_refused(tmp_path, data, said):
+    (tmp_path / "template").write_bytes(data)
+    result = CliRunner().invoke(main, ["doctor", "--chat-template", str(tmp_path / "template")])
+    assert result.exit_code == 2 and said in result.stderr

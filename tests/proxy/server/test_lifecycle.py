@@ -81,7 +81,7 @@ def test_without_the_extra_the_command_that_installs_it_is_named(sidecar, comman
 def test_a_wrong_tokenizer_template_or_folder_fails_at_start_with_the_upstream_down(sidecar, tmp_path):
     serve = [*sidecar, "serve", "--port", 0, "--upstream", f"http://127.0.0.1:{free_port()}"]
     broken = tmp_path / "broken.jinja"
-    broken.write_text("{% for %}")
+    broken.write_text("{{ for }")
     assert "absent" in failure(*serve, "--tokenizer", tmp_path / "absent")
     assert "template" in failure(*serve, "--chat-template", broken)
     assert "--capture" in failure(*serve, "--capture", broken / "below-a-file")
