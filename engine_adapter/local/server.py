@@ -14,6 +14,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from importlib.util import find_spec
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import uvloop
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 BACKLOG = 2048
+HUGE_PAGES = Path("/sys/kernel/mm/transparent_hugepage")
 
 
 def serve(options: EngineOptions, host: str, port: int) -> None:
@@ -51,6 +53,9 @@ def run(options: EngineOptions, listener: socket.socket, on_ready: Callable[[], 
     if find_spec("torch") is None:
         raise EngineError(500, "The bundled engine needs torch: install the `engine` extra, or pass --upstream.")
     folder = locate(options.model)
+    if HUGE_PAGES.exists():
+        # Weights are read faster from huge pages. torch looks at this once, at its first allocation.
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     # Only now, since importing torch and transformers takes seconds. Meanwhile, `cores` takes its first measure.
     from engine_adapter.local.cores import Cores
 

@@ -1,5 +1,7 @@
 """The backend's contract in plain torch. It is also the reference for the Triton kernels."""
 
+import math
+import mmap
 import sys
 from functools import cache
 
@@ -17,6 +19,11 @@ from engine_adapter.local.runners.runner import Pace
 class CpuBackend(Backend):
     pace = Pace(prefill_tokens=256, free_rows=12, most_rows=64)
     tile_tokens = sys.maxsize  # So a tile is a whole chunk.
+
+    def new_cache(self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+        """Not from torch, whose huge pages would take 2 MiB for each head of each layer at the first token."""
+        memory = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, mmap.MAP_PRIVATE)
+        return torch.frombuffer(memory, dtype=dtype).view(shape)
 
     def norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         """`F.rms_norm` is not fused on a CPU, and takes twice as many operations as this."""

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from typing import Literal, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from engine_adapter.local.runners.batch import Batch, Layer
@@ -43,6 +44,10 @@ class Backend(ABC):
     @abstractmethod
     def attend(self, queries: Tensor, layer: Layer, batch: Batch) -> Tensor:
         """Causal attention of [token, head, head size] over the cache, which holds these tokens too."""
+
+    def new_cache(self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+        """Memory for one layer's keys and values. It may hold anything."""
+        return torch.empty(shape, dtype=dtype, device=device)
 
     def experts(self, stock: nn.Module) -> nn.Module:
         """The module to run in place of a layer's mixture of experts."""

@@ -55,7 +55,7 @@ class PagedRunner(Runner):
         for layer in self.layers.values():
             # One page more, for the tokens that pad a batch to the size of a graph.
             shape = 2 * layer.kv_heads, (pages + 1) * PAGE, layer.head_size
-            layer.cache = torch.empty(shape, dtype=self.dtype, device=self.device)
+            layer.cache = self.backend.new_cache(shape, self.dtype, self.device)
             if layer.sinks is not None:
                 layer.sinks = layer.sinks.detach().to(self.device, torch.float32)
         if self.device.type == "cuda":
