@@ -9,6 +9,9 @@ from engine_adapter.folders import readable_folder
 from engine_adapter.generic import Generic
 from engine_adapter.wire import faults
 
+SALT_HEADER = "x-cache-salt"
+"""Requests share cached prompts only if they agree on this header, and on `cache_salt`."""
+
 
 class Bundled(Generic):
     name = "the bundled engine"
@@ -24,7 +27,7 @@ class Bundled(Generic):
         )
 
     def completion_body(self, generation: Generation) -> Json:
-        for field in generation.extra:
+        for field in generation.extra.keys() - {"cache_salt"}:
             raise faults.unsupported(field, self.name)
         body = super().completion_body(generation)
         return body | {"constraint": asdict(generation.constraint)} if generation.constraint else body

@@ -1,8 +1,8 @@
 """Compiled grammars. Each is compiled once, off the event loop, and a request waits for no grammar but its own."""
 
 import asyncio
-from collections import OrderedDict
 
+from cachetools import LRUCache
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from engine_adapter.local.guide import GrammarError
@@ -17,15 +17,12 @@ class Grammars:
     def __init__(self, vocabulary: Vocabulary) -> None:
         """Needs a running event loop."""
         self._tokenizer = asyncio.create_task(asyncio.to_thread(_prepare, vocabulary))
-        self._compiled: OrderedDict[str, asyncio.Task[LLMatcher | str]] = OrderedDict()
+        self._compiled: LRUCache[str, asyncio.Task[LLMatcher | str]] = LRUCache(CAPACITY)
 
     async def matcher(self, grammar: str) -> LLMatcher:
         """A matcher of its own for the caller, at the start of the grammar."""
         if grammar not in self._compiled:
             self._compiled[grammar] = asyncio.create_task(self._compile(grammar))
-        self._compiled.move_to_end(grammar)
-        if len(self._compiled) > CAPACITY:
-            self._compiled.popitem(last=False)
         # Shielded, because other requests may wait for the same grammar when this one's client leaves.
         compiled = await asyncio.shield(self._compiled[grammar])
         if isinstance(compiled, str):

@@ -10,6 +10,7 @@ import orjson
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
+from engine_adapter.bundled import SALT_HEADER
 from engine_adapter.contract import EngineError, Json
 from engine_adapter.local import protocol
 from engine_adapter.local.card import Card
@@ -50,7 +51,7 @@ class Routes:
     async def _complete(self, http: web.Request) -> web.StreamResponse:
         try:
             request = protocol.read(await http.read())
-            sequences = await self._sequences(request)
+            sequences = await self._sequences(request, http.headers.get(SALT_HEADER, ""))
             with self._worker.generate(sequences) as updates:
                 reply = _Reply(request, sequences, updates, self._card)
                 return await (reply.stream(http) if request.stream else reply.collect())
@@ -58,14 +59,14 @@ class Routes:
             headers = {"Retry-After": error.retry_after} if error.retry_after else None
             return web.json_response(_error(error), status=error.status, headers=headers)
 
-    async def _sequences(self, request: Completion) -> list[Sequence]:
+    async def _sequences(self, request: Completion, header_salt: str) -> list[Sequence]:
         prompt = request.prompt
         if isinstance(prompt, str):
             encoding = self._card.vocabulary.tokenizer.async_encode(
                 prompt, add_special_tokens=request.add_special_tokens
             )
             prompt = list((await encoding).ids)
-        salt = (request.cache_salt or "").encode()
+        salt = f"{header_salt}\n{request.cache_salt or ''}".encode(errors="surrogatepass")
         choices = protocol.choices(request, prompt, self._card)
         return [Sequence(prompt, settings, await self._guide(request, settings), salt) for settings in choices]
 

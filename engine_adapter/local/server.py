@@ -21,6 +21,7 @@ import uvloop
 from aiohttp import web
 
 from engine_adapter.contract import EngineError
+from engine_adapter.listener import BACKLOG, listen
 from engine_adapter.local.card import Card
 from engine_adapter.local.checkpoint import locate
 from engine_adapter.local.options import EngineOptions
@@ -32,18 +33,12 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-BACKLOG = 2048
 HUGE_PAGES = Path("/sys/kernel/mm/transparent_hugepage")
 
 
 def serve(options: EngineOptions, host: str, port: int) -> None:
     """Blocks until Ctrl-C or SIGTERM."""
-    try:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        listener = socket.create_server((host, port), family=family, backlog=BACKLOG)
-    except OSError as error:
-        cause = os.strerror(error.errno) if error.errno and error.errno > 0 else "no such address"
-        raise EngineError(500, f"Cannot listen on {host}:{port}: {cause}.") from None
+    listener = listen(host, port)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with listener, suppress(KeyboardInterrupt):
         run(options, listener, lambda: log.info("Listening on http://%s:%d.", host, listener.getsockname()[1]))
@@ -76,7 +71,7 @@ def serving(engine: "Engine", card: Card, capacity: int, listener: socket.socket
     loop = uvloop.new_event_loop()
     worker = Worker(engine, capacity, loop)
 
-    async def listen() -> web.AppRunner:
+    async def open_site() -> web.AppRunner:
         site = web.AppRunner(Routes(worker, card).app, handler_cancellation=True, access_log=None, shutdown_timeout=1)
         await site.setup()
         await web.SockSite(site, listener, backlog=BACKLOG).start()
@@ -89,7 +84,7 @@ def serving(engine: "Engine", card: Card, capacity: int, listener: socket.socket
 
     thread = threading.Thread(target=loop.run_forever, name="http", daemon=True)
     thread.start()
-    site = asyncio.run_coroutine_threadsafe(listen(), loop).result()
+    site = asyncio.run_coroutine_threadsafe(open_site(), loop).result()
     try:
         yield worker
     finally:

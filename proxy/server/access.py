@@ -5,6 +5,7 @@ from hashlib import sha256
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
+from engine_adapter.bundled import SALT_HEADER
 from proxy.errors import ApiError
 from proxy.server import slots
 from proxy.settings import Settings
@@ -38,15 +39,20 @@ class Keys:
     def __init__(self, settings: Settings) -> None:
         self._ours = {_fingerprint(key) for key in settings.api_key}
         self._upstream_key = settings.upstream_key
+        self._runs_the_engine = not settings.upstream
 
     @web.middleware
     async def check(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         headers = _end_to_end(request)
         if self._ours:
-            if not any(_fingerprint(headers.get(name, "")) in self._ours for name in _CREDENTIALS):
+            held = self._ours & {_fingerprint(headers.get(name, "")) for name in _CREDENTIALS}
+            if not held:
                 message = "Missing or wrong API key. Send it as `Authorization: Bearer KEY` or as `x-api-key: KEY`."
                 raise ApiError(401, message, code="invalid_api_key")
             headers = {name: value for name, value in headers.items() if _fingerprint(value) not in self._ours}
+            if self._runs_the_engine:
+                # Or one key's holder could tell from `cached_tokens` what another had sent.
+                headers[SALT_HEADER] = min(held).hex() + headers.get(SALT_HEADER, "")
             if self._upstream_key:
                 headers.pop("x-api-key", None)
                 headers["authorization"] = f"Bearer {self._upstream_key}"

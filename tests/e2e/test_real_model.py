@@ -10,7 +10,7 @@ import pytest
 from tests.bench import enforcement
 from tests.e2e.manual import blocks, pointed_at
 from tests.outside import SMALL_MODEL
-from tests.serving import child
+from tests.serving import CLIENT, child
 
 
 @pytest.fixture(scope="module")
@@ -34,3 +34,16 @@ def test_a_required_call_is_valid_at_temperature_one(server):
     verdicts = asyncio.run(enforcement.verdicts(server.url, enforcement.requests(8)))
     assert verdicts.keys() <= {"valid call", "length"}
     assert verdicts["valid call"] >= 6
+
+
+def test_keys_and_salts_keep_cached_prompts_apart():
+    def is_cached(key, headers=None, **fields):
+        body = {"messages": [{"role": "user", "content": "A secret. " * 20}], "max_tokens": 1, **fields}
+        headers = {"Authorization": f"Bearer {key}", **(headers or {})}
+        reply = CLIENT.post(f"{server.url}/v1/chat/completions", json=body, headers=headers, timeout=60).json()
+        return reply["usage"]["prompt_tokens_details"]["cached_tokens"] > 0
+
+    with child("serve", "--model", SMALL_MODEL, "--api-key", "one", "--api-key", "two", ready="/readyz") as server:
+        assert [is_cached(key) for key in ("one", "two", "one")] == [False, False, True]
+        assert [is_cached("one", cache_salt="a") for _ in range(2)] == [False, True]
+        assert [is_cached("one", {"X-Cache-Salt": "a"}) for _ in range(2)] == [False, True]

@@ -41,11 +41,11 @@ async def test_the_bundled_engine_takes_a_constraint_and_no_unknown_field(hermes
     constraint = Constraint("start: /a/", "reasoning", closers=[(1, 2)], budget=9)
     async with connected(fakes.FakeBundled(hermes_folder)) as link:
         await read(link.engine.complete([1], Generation(link.card, stop_ids={7}, constraint=constraint)))
-        with pytest.raises(EngineError, match="`cache_salt` is not supported") as caught:
-            await read(link.complete(extra={"cache_salt": "a"}))
+        with pytest.raises(EngineError, match="`priority` is not supported") as caught:
+            await read(link.complete(extra={"priority": 1}))
     body = link.fake.generations[0].body
     sent = {"grammar": "start: /a/", "phase": "reasoning", "openers": [], "closers": [[1, 2]], "budget": 9}
-    assert (body["constraint"], body["stop_token_ids"], caught.value.param) == (sent, [7], "cache_salt")
+    assert (body["constraint"], body["stop_token_ids"], caught.value.param) == (sent, [7], "priority")
 
 
 async def test_a_minimal_server_needs_neither_ids_nor_usage(hermes_folder):

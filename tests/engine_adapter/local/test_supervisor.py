@@ -137,7 +137,7 @@ async def test_a_wrong_model_is_one_line(tmp_path, monkeypatch, capfd, name, cau
 
 
 def test_a_busy_port_is_one_line(llama):
-    with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(EngineError, match="Address already in use"):
+    with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(OSError, match="Address already in use"):
         serve(tiny.options(llama), *taken.getsockname())
 
 
