@@ -118,7 +118,7 @@ def _gathered(root: Json, prefix: str) -> Json:
 
 
 def _is_usable(keyword: str, value: Any) -> bool:
-    """Only a strict tool's schema has been checked. In another, a keyword that makes no sense says nothing."""
+    """Only a strict tool's schema is known to be valid. In another, a keyword that makes no sense says nothing."""
     if keyword == "type":
         return bool(value) and all(kind in KINDS for kind in (value if isinstance(value, list) else [value]))
     if type(value) not in _VALUE_TYPES.get(keyword, ()):

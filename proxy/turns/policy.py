@@ -8,14 +8,15 @@ from parsers.events import Call
 from proxy.errors import ApiError
 from proxy.request import Request, Tool
 from proxy.settings import Settings
-from proxy.turns.validation import Check, check_size, compile_schema
+from proxy.turns.schema_check import check_schema
+from proxy.turns.validation import Check, compile_schema
 
 BUDGET_WITHOUT_A_LIMIT = 8192
 
 
 class Policy:
     def __init__(self, request: Request, settings: Settings) -> None:
-        _check_sizes(request, settings)
+        _check_request(request, settings)
         choice = request.tool_choice
         self.tools = [_as_chat_tool(tool) for tool in request.tools]
         self.schemas: dict[str, Json] = {
@@ -74,14 +75,14 @@ class Policy:
         return min(bounds if limit is not None else [*bounds, BUDGET_WITHOUT_A_LIMIT])
 
 
-def _check_sizes(request: Request, settings: Settings) -> None:
+def _check_request(request: Request, settings: Settings) -> None:
     if request.n > settings.max_choices:
         raise ApiError(400, f"n is above the limit of {settings.max_choices}.", param="n")
     if len(request.tools) > settings.max_tools:
         raise ApiError(400, f"There are more tools than the limit of {settings.max_tools}.", param="tools")
     for tool in request.tools:
-        check_size(tool.parameters or {}, settings.max_schema_bytes, f"the tool {tool.name!r}", "tools")
-    check_size(request.output_schema or {}, settings.max_schema_bytes, "the output format", "response_format")
+        check_schema(tool.parameters or {}, settings.max_schema_bytes, f"the tool {tool.name!r}", "tools")
+    check_schema(request.output_schema or {}, settings.max_schema_bytes, "the output format", "response_format")
     for name, count in Counter(tool.name for tool in request.tools).most_common(1):
         if count > 1:
             raise ApiError(400, f"Two tools are both named {name!r}.", param="tools")

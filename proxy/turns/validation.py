@@ -1,4 +1,4 @@
-"""Checking a request's schemas, and a model's JSON against them. No schema makes us fetch anything."""
+"""Checking a model's JSON against a schema that is enforced. No schema makes us fetch anything."""
 
 import json
 from collections.abc import Callable
@@ -9,8 +9,8 @@ import jsonschema_rs
 
 from engine_adapter.contract import Json
 from parsers.shape import resolve
-from proxy.errors import ApiError
-from proxy.json_text import dumps, loads_utf8
+from proxy.json_text import loads_utf8
+from proxy.turns.schema_check import unusable
 
 Check = Callable[[str], str | None]
 """Says what is wrong with a JSON text, if anything is."""
@@ -22,21 +22,12 @@ MOST_CHECKS = 50_000
 _CACHED_BYTES = 64 * 1024
 
 
-def check_size(schema: Json, most_bytes: int, what: str, param: str) -> None:
-    if len(dumps(schema)) > most_bytes:
-        raise ApiError(400, f"The schema of {what} is larger than the limit of {most_bytes} bytes.", param=param)
-
-
 def compile_schema(schema: Json, what: str, param: str) -> Check:
-    """Only for a schema that is enforced. Any other is advice to the model, and may be as sloppy as servers allow."""
     text = json.dumps(schema)
     try:
         return (_cached if len(text) < _CACHED_BYTES else _compile)(text)
     except (ValueError, RecursionError) as error:
-        place = "/".join(map(str, getattr(error, "instance_path", ())))
-        cause = getattr(error, "message", str(error))
-        message = f"The schema of {what} cannot be used{f' at {place}' if place else ''}: {cause}"
-        raise ApiError(400, message[:1000], code="invalid_json_schema", param=param) from None
+        raise unusable(error, what, param) from None
 
 
 def _compile(text: str) -> Check:

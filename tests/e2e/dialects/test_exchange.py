@@ -50,7 +50,7 @@ async def test_broken_arguments_in_history_do_not_block_the_conversation(proxy, 
     [
         ({"temperature": "hot"}, "temperature"),
         ({"tools": [WEATHER], "choice": "get_time"}, "get_time"),
-        ({"tools": [{"name": "f", "parameters": {"type": "thing"}, "strict": True}]}, "schema"),
+        ({"tools": [{"name": "f", "parameters": {"type": "thing"}}]}, "schema"),
         ({"chat_template_kwargs": {"messages": []}}, "chat_template_kwargs"),
         ({"text": "x" * 210_000}, "context_length_exceeded"),
     ],

@@ -198,7 +198,10 @@ async def test_the_bundled_engine_is_asked_for_a_constraint_only_where_one_is_ne
         ({"tool_choice": ToolChoice("required", frozenset({"absent"}))}, "tool_choice"),
         ({"tool_choice": REQUIRED, "tools": []}, "tool_choice"),
         ({"tools": [CLOCK, CLOCK]}, "tools"),
-        ({"tools": [Tool("a", parameters={"type": "text"}, strict=True)]}, "tools"),
+        ({"tools": [Tool("a", parameters={"type": "text"})]}, "tools"),
+        ({"tools": [Tool("a", parameters={"properties": {"a": {"items": {"type": 5}}}})]}, "tools"),
+        ({"tools": [Tool("a", parameters={"properties": ["a"]})]}, "tools"),
+        ({"tools": [Tool("a", parameters={"required": "a"})]}, "tools"),
         ({"tools": [Tool("a", parameters={"$ref": "#/nowhere"}, strict=True)]}, "tools"),
         ({"tools": [Tool("a", parameters={"$ref": "https://example.invalid/a"}, strict=True)]}, "tools"),
         ({"output_schema": {"required": True}}, "response_format"),
@@ -273,8 +276,15 @@ async def test_a_schema_that_expands_without_bound_is_refused(raw):
 @pytest.mark.parametrize("choice", [ToolChoice(), REQUIRED], ids=["auto", "required"])
 @pytest.mark.parametrize("server", [FakeBundled, FakeVllm])
 async def test_a_sloppy_schema_is_no_fault_unless_it_is_enforced(hermes_folder, server, choice):
-    city = {"type": "STRING", "description": None, "required": True, "pattern": r"^[\w-.]+$"}
-    schema = {"properties": {"city": city, "days": "integer", "at": {"$ref": "#/nowhere"}}, "required": None}
+    city = {"type": "string", "description": None, "required": True, "pattern": r"^[\w-.]+$"}
+    schema = {
+        "properties": {
+            "city": city,
+            "days": {"maximum": 10**30, "exclusiveMaximum": True},
+            "at": {"$ref": "#/nowhere"},
+        },
+        "required": None,
+    }
     async with rig(hermes_folder, server) as raw:
         assert (await raw.ask(call(), tools=[Tool("weather", parameters=schema)], tool_choice=choice)).calls
 
