@@ -29,7 +29,7 @@ class Model:
     reasons: bool
     """The model may open reasoning of its own accord."""
     server_splits_reasoning: bool = False
-    """In chat mode: the server has been seen to parse, so what it sends as content is the answer."""
+    """In chat mode: the server has been seen to parse, so content that closes no reasoning is the answer."""
     opens_reasoning: LRUCache[bytes, bool] = field(default_factory=lambda: LRUCache(64))
     """In chat mode: whether the server's prompt ends inside reasoning, for each set of switches seen lately."""
 

@@ -73,13 +73,22 @@ class RouteReader:
         word = yield from tape.run(_WORD, _LONGEST_WORD)
         if field == layout.channel:
             route.channel = next((known for known in self._text_words if word.startswith(known)), word)
-            if route.channel != word and not (yield from tape.next(self.fields)):
+            if route.channel != word and not (yield from self._header_goes_on()):
                 # With no marker after it, the name of the channel has run into the text.
                 tape.rewind(start + len(route.channel))
         elif field == RECIPIENT:
             route.recipient = word or None
         elif layout.namespace and word.startswith(layout.namespace):
             route.recipient = route.recipient or word
+
+    def _header_goes_on(self) -> Reading[bool]:
+        """Whether a field comes next, or one more word and then the body."""
+        tape = self._tape
+        if (yield from tape.next(self.fields)):
+            return True
+        yield from tape.run()
+        yield from tape.run(_WORD, _LONGEST_WORD)
+        return (yield from tape.next(self.fields)) == self._layout.body
 
     def _read_unmarked(self, route: Route) -> Reading[bool]:
         """At the very start, only the role or a channel can be the header's, and only if a field follows."""

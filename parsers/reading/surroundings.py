@@ -1,12 +1,15 @@
 """Telling a marker that is being talked about from one that is being used, by the text around it."""
 
 import re
+from unicodedata import east_asian_width
 
 from parsers.markers import Markers
 from parsers.reading.tape import Reading, Tape
 
-_SIGNS = re.compile(r'`+|\\.|["\n\[\]{}]')
-_FENCES = re.compile(r"```+")
+# Three backticks open a block only at the start of a line, or with no more than a language after them.
+_BLOCK = r"(?P<block>^[ \t]*```+|```+(?=[\w+#.-]*[ \t\r]*$))"
+_SIGNS = re.compile(_BLOCK + r'|`+|\\.|["\n\[\]{}]', re.MULTILINE)
+_FENCES = re.compile(_BLOCK + "|```+", re.MULTILINE)
 _BEFORE_A_MENTION = frozenset(" \t`'\"“‘(*")
 _AFTER_A_MENTION = frozenset(" \t`'\"”’).,;:!?*")
 _QUOTE_PAIRS = {"`": "`", '"': '"', "'": "'", "“": "”", "‘": "’"}
@@ -14,6 +17,7 @@ _REST_OF_A_CODE_SPAN = re.compile(r"([^`\n]*)(`?)")
 _TICKS, _NO_TICKS = re.compile("`*"), re.compile("[^`]*")
 _LONGEST_CODE_SPAN = 24
 _LONGEST_QUOTED_BLOCK = 2000
+_MOST_MENTIONS = 8
 
 
 class Surroundings:
@@ -40,9 +44,11 @@ class Surroundings:
             self._is_json = text.lstrip()[0] in "{["
         lines, newline, last_line = text.rpartition("\n")
         # Where brackets tell nothing, only a fence outlasts its line.
-        lasting = _SIGNS if self._is_json or self._has_bare_calls else _FENCES
-        for sign in (*lasting.findall(lines), *_SIGNS.findall(newline + last_line)):
-            self._pass(sign)
+        if self._is_json or self._has_bare_calls:
+            self._pass_all(_SIGNS, lines)
+        elif "```" in lines:
+            self._pass_all(_FENCES, lines)
+        self._pass_all(_SIGNS, newline + last_line)
         return bool(self._fence or self._span) or self._in_string
 
     def in_data(self) -> bool:
@@ -52,6 +58,11 @@ class Surroundings:
     def in_sentence(self) -> bool:
         line = self._line()
         return line.rstrip()[-1:] not in ("", ".", "!", "?") and line[-1] in _BEFORE_A_MENTION
+
+    def after_an_ideograph(self) -> bool:
+        """Chinese and Japanese set no word off with spaces."""
+        before = self._line()[-1:]
+        return before.isalpha() and east_asian_width(before) == "W"
 
     def closing_quote(self) -> str | None:
         """Of a quotation that opens right before the marker."""
@@ -66,12 +77,12 @@ class Surroundings:
 
         Code may be left unclosed, so a marker that is `expected` here must also end its line or its code span.
         """
-        line, after = self._line(), (yield from self._tape.peek(len(marker)))
-        if line.strip() and line[-1] in _BEFORE_A_MENTION and after in _AFTER_A_MENTION:
+        if (yield from self._is_set_off(marker)):
             return True
+        after = yield from self._tape.peek(len(marker))
         return self.in_code() and (after in ("\n", "`") if expected else bool(after))
 
-    def is_quoted(self, marker: str, closers: Markers) -> Reading[bool]:
+    def is_quoted(self, marker: str, openers: Markers, closers: Markers) -> Reading[bool]:
         """The stricter test, for one of the `closers` of reasoning: to take it for text wrongly loses the answer."""
         tape = self._tape
         if quote := self.closing_quote():
@@ -82,7 +93,8 @@ class Surroundings:
         if self._span:
             rest, tick = (yield from tape.look(_REST_OF_A_CODE_SPAN, len(marker) + _LONGEST_CODE_SPAN)).groups()
             return bool(tick) and not rest[-1].isspace()
-        return self.in_sentence() and (yield from self._closes_after_the_sentence(marker, closers))
+        is_in_a_sentence = self.in_sentence() or bool(openers.whole.search(self._line()))
+        return is_in_a_sentence and (yield from self._closes_after_the_sentence(marker, closers))
 
     def _closes_after_the_fence(self, closers: Markers) -> Reading[bool]:
         """Whether the open fence closes soon, and reasoning after it."""
@@ -94,7 +106,7 @@ class Surroundings:
         end_of_block = tape.offset
         # A fence that names a language opens a block: it is the answer's own.
         closes = len(sign) >= len(self._fence) and not (yield from tape.peek()).isalnum()
-        if closes and (yield from tape.until(closers)):
+        if closes and (yield from self._closes_later(closers)):
             self._quoted_until = end_of_block
         tape.rewind(start)
         return start < self._quoted_until
@@ -104,19 +116,38 @@ class Surroundings:
         tape, start = self._tape, self._tape.offset
         tape.take(marker)
         after = yield from tape.peek()
-        goes_on = after in (",", ".", ";", ")") or (after == " " and (yield from tape.peek(1)).islower())
-        closes = goes_on and (yield from tape.until(closers))
+        goes_on = after in (",", ".", ";", ")", "*", '"', "'") or (after == " " and (yield from tape.peek(1)).islower())
+        closes = goes_on and (yield from self._closes_later(closers))
         tape.rewind(start)
-        return bool(closes)
+        return closes
 
-    def _pass(self, sign: str) -> None:
+    def _closes_later(self, closers: Markers) -> Reading[bool]:
+        """Read on to a closer that is not set off as a mention too."""
+        tape = self._tape
+        for _ in range(_MOST_MENTIONS):
+            if not (closer := (yield from tape.until(closers))):
+                return False
+            if not (yield from self._is_set_off(closer)):
+                return True
+            tape.take(closer)
+        return True
+
+    def _is_set_off(self, marker: str) -> Reading[bool]:
+        line = self._line()
+        return bool(line.strip()) and line[-1] in _BEFORE_A_MENTION and (yield from self.words_follow(marker))
+
+    def _pass_all(self, signs: re.Pattern[str], text: str) -> None:
+        for sign in signs.finditer(text):
+            self._pass(sign[0].lstrip(" \t"), may_open_a_block=bool(sign["block"]))
+
+    def _pass(self, sign: str, may_open_a_block: bool) -> None:
         if sign == "\n":
             self._span, self._in_string = "", False
         elif sign == '"':
             self._in_string ^= bool(self._is_json and self._depth)
         elif self._in_string:
             return
-        elif sign in ("`", "``"):
+        elif sign in ("`", "``") or (sign[0] == "`" and not (may_open_a_block or self._fence)):
             if not self._fence and self._span in ("", sign):
                 self._span = "" if self._span else sign
         elif sign[0] == "`":

@@ -123,7 +123,7 @@ class TurnReader:
     def _open_reasoning(self, marker: str) -> Reading[bool]:
         around = self.around
         late = self.content.started and (yield from around.words_follow(marker))
-        if late or around.in_sentence() or around.in_code():
+        if late or around.in_sentence() or around.after_an_ideograph() or around.in_code():
             around.mentions_markup = True
             return False
         self.tape.take(marker)
@@ -131,7 +131,8 @@ class TurnReader:
         return True
 
     def _close_reasoning(self, marker: str) -> Reading[bool]:
-        if (yield from self.around.is_quoted(marker, markers(*self.words.reasoning_closers))):
+        openers, closers = markers(*self.words.reasoning_openers), markers(*self.words.reasoning_closers)
+        if (yield from self.around.is_quoted(marker, openers, closers)):
             return False
         self.reasoning_end = self.tape.offset
         self.tape.take(marker)

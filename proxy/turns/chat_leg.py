@@ -60,7 +60,8 @@ class ChatLeg(Leg):
 
     def finalize(self, finish: str) -> list[Event]:
         forcing, content = self._forcing, "".join(self._content)
-        events = self._settle(is_reasoning=finish == "length") + self._end_thought(finish)
+        was_cut_while_reasoning = finish == "length" and not self._model.server_splits_reasoning
+        events = self._settle(was_cut_while_reasoning) + self._end_thought(finish)
         if forcing and finish == "stop" and is_whole_json(content):
             self._content.append(forcing.closing)
             events += self.session.feed(forcing.closing)

@@ -87,7 +87,7 @@ class ChatSource(Source):
     async def _opens_reasoning(self, conversation: Conversation) -> bool:
         """We never see the prompt, so a short one stands in for it, with the same switches and the same last role."""
         model, renderer = self.model, self.model.renderer
-        if renderer is None or model.server_splits_reasoning:
+        if renderer is None:
             return False
         probe = "call" if conversation.messages[-1]["role"] == "tool" and "call" in renderer.probes else "question"
         tools = TOOLS if probe == "call" and conversation.tools else ()

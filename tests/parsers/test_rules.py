@@ -142,6 +142,44 @@ DRAFTS = [
 ]
 
 QUOTED = [
+    case(
+        "hermes",
+        "Use a ``` block.\n</think>\n\n```\nls\n```\nOr `</think>`.",
+        content="```\nls\n```\nOr `</think>`.",
+        reasoning="Use a ``` block.",
+        prompt=THINKING,
+    ),
+    case(
+        "hermes",
+        "```\nls\n</think>\n\n```\nls\n```\nOr `</think>`.",
+        content="```\nls\n```\nOr `</think>`.",
+        reasoning="```\nls",
+        prompt=THINKING,
+    ),
+    case(
+        "hermes",
+        f"Cut <think>...</think> out, {HERMES} no.\n</think>\n\nOk",
+        content="Ok",
+        reasoning=f"Cut <think>...</think> out, {HERMES} no.",
+        prompt=THINKING,
+    ),
+    case(
+        "hermes",
+        "See **</think>** here.\n</think>\n\nOk",
+        content="Ok",
+        reasoning="See **</think>** here.",
+        prompt=THINKING,
+    ),
+    case(
+        "hermes",
+        'sub(r"<think>.*?</think>", x)\n</think>\n\nOk',
+        content="Ok",
+        reasoning='sub(r"<think>.*?</think>", x)',
+        prompt=THINKING,
+    ),
+    case("hermes", "模型用<think>标签开始思考", content=SAME),
+    case("hermes", f"Use ```json fences.\n{HERMES}\nSo:\n{HERMES}", SAVE, SAVE, content="Use ```json fences.\n\nSo:"),
+    case("hermes", f"Like this: ```xml\n{HERMES}\n``` See?", content=SAME),
     case("hermes", "Wrap it in <tool_call> and </tool_call>, like so.", content=SAME),
     case("hermes", "The tag is <tool_call>", content=SAME),
     case("hermes", "<tool_call> is the opening tag.", content=SAME),
@@ -199,6 +237,13 @@ STRAYS = [
 ]
 
 REPAIRS = [
+    case("harmony", "<|channel|>final_answer json<|message|>{}", content="{}"),
+    case("qwen-xml", qwen("<parameter=path>\na\n</parameter\n"), SAVE),
+    case(
+        "qwen-xml",
+        qwen("<parameter=path>\na\n<parameter>\n<parameter=body>\nb\n</parameter>\n"),
+        ("save", {"path": "a", "body": "b"}),
+    ),
     case(
         "hermes",
         "<tool_call>{'name': 'water', 'arguments': {'zone': 'it\\'s', 'pulse': True}}</tool_call>",
@@ -387,6 +432,7 @@ BARE = [
 ]
 
 DAMAGED = [
+    case("hermes", '<tool_call>{"arguments": {"path": "a"}, "body": "b", "name": "save"}</tool_call>', content=SAME),
     case("qwen-xml", "Wait.\n" + qwen("junk\n<parameter"), content=SAME),
     case("mistral", '[TOOL_CALLS]save[ARGS]{"path": "a"}, "body": "b"}', content=SAME),
     case(

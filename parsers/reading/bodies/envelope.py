@@ -21,7 +21,8 @@ class EnvelopeReader:
         self._values = ValueReader(tape, JSON, pending)
         self._name_is_the_key = _NAME in body.keys
         self._named_by_opener = pending.name is not None
-        self._has_arguments = self._has_strangers = False
+        self._has_arguments = False
+        self._strangers: set[str] = set()
         self._before_the_name: list[str] = []
 
     def read(self) -> Reading[None]:
@@ -29,9 +30,12 @@ class EnvelopeReader:
         if not (yield from self._tape.accept(_BRACE)):
             raise Broken
         yield from self._values.sequence("}", self._member)
-        may_lack_arguments = not (self._has_strangers or (pending.bare and pending.shape.required))
+        may_lack_arguments = not (self._strangers or (pending.bare and pending.shape.required))
         if pending.name is None or not (self._has_arguments or may_lack_arguments):
             raise self._no_call()
+        if self._strangers & pending.shape.keys.keys():
+            # An argument outside the arguments: to skip it would lose it.
+            raise Broken
         if self._before_the_name:
             take_whole_arguments(pending, "".join(self._before_the_name))
         elif not self._has_arguments:
@@ -60,11 +64,9 @@ class EnvelopeReader:
             yield from values.sequence("}", self._member)
         elif role in (_NAME, _ARGUMENTS) or (role == _STRANGER and (pending.bare or self._name_is_the_key)):
             raise self._no_call()
-        elif role == _STRANGER and key in pending.shape.keys:
-            # An argument outside the arguments: to skip it would lose it.
-            raise Broken
         else:
-            self._has_strangers |= role == _STRANGER
+            if role == _STRANGER:
+                self._strangers.add(key)
             yield from values.value(ANYTHING, discard)
 
     def _no_call(self) -> Broken:

@@ -26,6 +26,9 @@ class ValueEnd:
         self._trail = body.closer.removesuffix(body.closer.lstrip())
         """The framing before a value's closer."""
         self._wrong_closers = [tag for tag in header(body.opener).tags if tag.startswith("</")]
+        if (closer := body.closer.strip()).startswith("</") and "{key}" not in closer:
+            garbled = (closer.removesuffix(">"), closer.replace("/", "", 1))
+            self._wrong_closers += [lead + tag for tag in garbled for lead in {"", self._trail}]
 
     def pour(self, key: str, closer: str, framing: str, add: Sink) -> Reading[None]:
         """Pour the value into `add`, and consume its `closer`. Where the opener had `framing`, so should that."""

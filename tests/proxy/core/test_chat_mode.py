@@ -115,6 +115,9 @@ async def test_once_a_server_has_split_reasoning_off_its_content_is_the_answer(t
         await chat.ask(parsed({"reasoning": "Hm"}, {"content": "Yes"}))
         outcome = await chat.ask(Script("", deltas=[{"content": "It is"}], finish="length"))
         assert (outcome.reasoning, outcome.content) == (None, "It is")
+        # Another replica may not split.
+        outcome = await chat.ask(f"Maybe {call()} no.\n</think>\n\nHi")
+        assert (outcome.calls, outcome.content) == ([], "Hi")
 
 
 @pytest.mark.parametrize("format", ["harmony", "onyx", "kimi-k3", "hermes"])
