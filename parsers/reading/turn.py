@@ -147,6 +147,8 @@ class TurnReader:
             return False
         if (yield from self.around.is_mention(marker, frames_the_answer)):
             return False
+        if marker in self.words.reasoning_openers and self.around.in_sentence():
+            return False
         self.tape.take(marker)
         self._pass_structure()
         if frames_the_answer:

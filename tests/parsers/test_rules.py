@@ -144,6 +144,13 @@ DRAFTS = [
 QUOTED = [
     case(
         "hermes",
+        "Cut <think></think> out.</think>Ok",
+        content="Ok",
+        reasoning="Cut <think></think> out.",
+        prompt=THINKING,
+    ),
+    case(
+        "hermes",
         "Use a ``` block.\n</think>\n\n```\nls\n```\nOr `</think>`.",
         content="```\nls\n```\nOr `</think>`.",
         reasoning="Use a ``` block.",
