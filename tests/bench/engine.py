@@ -112,8 +112,10 @@ async def against_transformers(default):
             theirs = {dtype: their_speed(model, prompts) for dtype, model in models.items()}
             ours, ours_exact = await our_speed(default, prompts), await our_speed(exact, prompts)
             best = max(theirs, key=theirs.get)
-            fastest = max(theirs[best], their_speed(models[best], prompts))
-            ours = max(ours, await our_speed(default, prompts))
+            fastest = theirs[best]
+            for _ in range(5):
+                fastest = max(fastest, their_speed(models[best], prompts))
+                ours = max(ours, await our_speed(default, prompts))
             rows.append([len(prompts), "default", ours, best, fastest, ours / fastest])
             rows.append(
                 [len(prompts), "float32", ours_exact, "float32", theirs["float32"], ours_exact / theirs["float32"]]

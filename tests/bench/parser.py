@@ -23,6 +23,8 @@ from tests.outside import SMALL_MODEL
 from tests.parsers.support import tool
 
 TOOLS = [tool("write_file", ["path", "content"], path="string", content="string")]
+ROUNDS = 25
+COLUMNS = ["plain", "thought", "code 2000", "code 20000"]
 PROSE = inspect.getdoc(json) + " ".join(filter(None, (inspect.getdoc(each) for each in vars(argparse).values())))
 CODE = inspect.getsource(argparse)
 LOOKALIKES = 'if a<b: print("<tool <param </p <|x [TOOL <｜ {x} to=")\n' * 4000
@@ -78,17 +80,21 @@ class Workloads:
 
 
 def microseconds(start, tokens):
-    best = float("inf")
-    for _ in range(max(3, 16_000 // len(tokens))):
-        feed, finalize = start()
-        gc.disable()
-        began = time.process_time()
-        for token in tokens:
-            feed(token)
-        finalize()
-        best = min(best, time.process_time() - began)
-        gc.enable()
-    return best / len(tokens) * 1e6
+    feed, finalize = start()
+    gc.disable()
+    began = time.process_time()
+    for token in tokens:
+        feed(token)
+    finalize()
+    spent = time.process_time() - began
+    gc.enable()
+    return spent / len(tokens) * 1e6
+
+
+def best_of_rounds(cells):
+    """A round times every cell once, so that a slow spell of the machine falls on all of them alike."""
+    rounds = [[microseconds(*cell) for cell in cells.values()] for _ in range(ROUNDS)]
+    return dict(zip(cells, map(min, zip(*rounds, strict=True)), strict=True))
 
 
 def ours(format, live):
@@ -109,24 +115,33 @@ def peer(name):
     return start
 
 
+def cells_of(name, format):
+    for workload, tokens in Workloads(format).all().items():
+        session = parsers.open_session(format, TOOLS)
+        message = parsers.collect([e for token in tokens for e in session.feed(token)] + session.finalize())
+        assert bool(message["tool_calls"]) == (workload != "plain" and "text" not in workload), (name, workload)
+        yield (name, "held", workload), (ours(format, False), tokens)
+        if workload in COLUMNS[2:]:
+            yield (name, "live", workload), (ours(format, True), tokens)
+        if workload in COLUMNS and name in PEER_TEMPLATES:
+            yield (name, "peer", workload), (peer(name), tokens)
+
+
 def main():
-    columns = ["plain", "thought", "code 2000", "code 20000"]
+    best = best_of_rounds(dict(cell for each in parsers.FORMATS.items() for cell in cells_of(*each)))
     rows, growth = [], []
+
+    def costs(name, side, workloads):
+        return [best.get((name, side, workload), "") for workload in workloads]
+
     for name, format in parsers.FORMATS.items():
-        work = Workloads(format).all()
-        for workload, tokens in work.items():
-            session = parsers.open_session(format, TOOLS)
-            message = parsers.collect([e for token in tokens for e in session.feed(token)] + session.finalize())
-            assert bool(message["tool_calls"]) == (workload != "plain" and "text" not in workload), (name, workload)
-        held = {workload: microseconds(ours(format, False), tokens) for workload, tokens in work.items()}
-        live = [microseconds(ours(format, True), work[each]) if each in work else "" for each in columns[2:]]
-        rows.append([name, *(held.get(each, "") for each in columns), *live])
+        rows.append([name, *costs(name, "held", COLUMNS), *costs(name, "live", COLUMNS[2:])])
         if name in PEER_TEMPLATES:
-            rows.append(["  transformers", *(microseconds(peer(name), work[each]) for each in columns), "", ""])
+            rows.append(["  transformers", *costs(name, "peer", COLUMNS), "", ""])
         if format.calls:
             kinds = ("code", "lookalike value", "lookalike text")
-            ratios = [held[f"{kind} 20000"] / held[f"{kind} 2000"] for kind in kinds]
-            growth.append([name, *ratios, held["lookalike value 20000"], held["lookalike text 20000"]])
+            short, long = (costs(name, "held", [f"{kind} {size}" for kind in kinds]) for size in (2000, 20_000))
+            growth.append([name, *(large / small for small, large in zip(short, long, strict=True)), *long[1:]])
     header = ["format", "plain text", "reasoning, call", "argument 2,000", "20,000", "live 2,000", "live 20,000"]
     print_table("Parser: µs a token", header, rows, keep_as="parser")
     header = ["format", "code", "lookalikes in a value", "lookalikes in text", "µs in a value", "µs in text"]
