@@ -7,14 +7,15 @@ from parsers.markers import Markers
 from parsers.reading.tape import Reading, Tape
 
 # Three backticks open a block only at the start of a line, or with no more than a language after them.
-_BLOCK = r"(?P<block>^[ \t]*```+|```+(?=[\w+#.-]*[ \t\r]*$))"
+# Tildes need both, and longer runs of them underline headings.
+_BLOCK = r"(?P<block>^[ \t]*```+|(?:```+|^[ \t]*~~~)(?=[\w+#.-]*[ \t\r]*$))"
 _SIGNS = re.compile(_BLOCK + r'|`+|\\.|["\n\[\]{}]', re.MULTILINE)
 _FENCES = re.compile(_BLOCK + "|```+", re.MULTILINE)
 _BEFORE_A_MENTION = frozenset(" \t`'\"“‘(*")
 _AFTER_A_MENTION = frozenset(" \t`'\"”’).,;:!?*")
 _QUOTE_PAIRS = {"`": "`", '"': '"', "'": "'", "“": "”", "‘": "’"}
 _REST_OF_A_CODE_SPAN = re.compile(r"([^`\n]*)(`?)")
-_TICKS, _NO_TICKS = re.compile("`*"), re.compile("[^`]*")
+_GAPS_AND_RUNS = {sign: (re.compile(f"[^{sign}]*"), re.compile(f"{sign}*")) for sign in "`~"}
 _LONGEST_CODE_SPAN = 24
 _LONGEST_QUOTED_BLOCK = 2000
 _MOST_MENTIONS = 8
@@ -27,7 +28,7 @@ class Surroundings:
         self._tape, self._has_bare_calls = tape, has_bare_calls
         self._start = self._scanned = self._quoted_until = tape.offset
         self._fence = self._span = ""
-        """The backticks that opened the block, or the code span, that we are in."""
+        """The signs that opened the block, or the code span, that we are in."""
         self._in_string = False
         self._is_json: bool | None = None
         self._depth = 0
@@ -46,7 +47,7 @@ class Surroundings:
         # Where brackets tell nothing, only a fence outlasts its line.
         if self._is_json or self._has_bare_calls:
             self._pass_all(_SIGNS, lines)
-        elif "```" in lines:
+        elif "```" in lines or "~~~" in lines:
             self._pass_all(_FENCES, lines)
         self._pass_all(_SIGNS, newline + last_line)
         return bool(self._fence or self._span) or self._in_string
@@ -71,6 +72,18 @@ class Surroundings:
 
     def words_follow(self, marker: str) -> Reading[bool]:
         return (yield from self._tape.peek(len(marker))) in _AFTER_A_MENTION
+
+    def deep_in_a_span(self) -> bool:
+        """Other text lies between the opening backtick and the marker, so the backtick may be a stray one."""
+        return bool(self._span) and not self._in_string and not self.closing_quote()
+
+    def span_stays_open(self) -> Reading[bool]:
+        """Whether the paragraph ends before another backtick comes."""
+        tape, start = self._tape, self._tape.offset
+        gap, _ = _GAPS_AND_RUNS["`"]
+        stays_open = "\n\n" in (yield from tape.run(gap, _LONGEST_QUOTED_BLOCK)) or (yield from tape.at_clean_stop())
+        tape.rewind(start)
+        return stays_open
 
     def is_mention(self, marker: str, expected: bool = False) -> Reading[bool]:
         """Set off on both sides, as a word is; or in code that goes on.
@@ -99,10 +112,11 @@ class Surroundings:
     def _closes_after_the_fence(self, closers: Markers) -> Reading[bool]:
         """Whether the open fence closes soon, and reasoning after it."""
         tape, start = self._tape, self._tape.offset
-        sign, limit = "`", start + _LONGEST_QUOTED_BLOCK
+        sign, limit = self._fence[0], start + _LONGEST_QUOTED_BLOCK
+        gap, run = _GAPS_AND_RUNS[sign]
         while sign and len(sign) < len(self._fence) and tape.offset < limit:
-            yield from tape.run(_NO_TICKS, limit - tape.offset)
-            sign = yield from tape.run(_TICKS)
+            yield from tape.run(gap, limit - tape.offset)
+            sign = yield from tape.run(run)
         end_of_block = tape.offset
         # A fence that names a language opens a block: it is the answer's own.
         closes = len(sign) >= len(self._fence) and not (yield from tape.peek()).isalnum()
@@ -150,10 +164,10 @@ class Surroundings:
         elif sign in ("`", "``") or (sign[0] == "`" and not (may_open_a_block or self._fence)):
             if not self._fence and self._span in ("", sign):
                 self._span = "" if self._span else sign
-        elif sign[0] == "`":
-            # A fence is closed only by one at least as long.
+        elif sign[0] in "`~":
+            # A fence is closed only by one of its kind that is at least as long.
             self._span = ""
-            if len(sign) >= len(self._fence):
+            if sign.startswith(self._fence):
                 self._fence = "" if self._fence else sign
         elif sign in "[]{}":
             self._depth = max(self._depth + (1 if sign in "[{" else -1), 0)

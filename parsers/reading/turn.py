@@ -73,14 +73,21 @@ class TurnReader:
         return self._stray(marker)
 
     def draft(self) -> Reading[bool]:
-        """Calls inside reasoning, code or a quotation count only if nothing else follows them and the turn stops."""
+        """Calls inside reasoning, code or a quotation count only if nothing else follows them and the turn stops.
+
+        A backtick that is never matched opens no code.
+        """
         tape, events = self.tape, list[Event]()
         start = end = tape.offset
+        may_be_plain_text = self.channel is self.content and self.around.deep_in_a_span()
         try:
             while (yield from self.tentative_run(events)):
                 end = tape.offset
                 yield from tape.run()
             stands = yield from self._stops_here()
+            if may_be_plain_text and events and not stands:
+                tape.rewind(end)
+                stands = yield from self.around.span_stays_open()
         except Broken:
             stands = False
         text = tape.since(start)

@@ -48,9 +48,8 @@ def mangled(format, rng):
     text, markup = random_turn(format, rng)[0], sorted(lexicon(format).texts)
     for _ in range(rng.randrange(1, 5)):
         at = rng.randrange(len(text) + 1)
-        junk = rng.choice(
-            ["", rng.choice(markup), rng.choice(markup), rng.choice("{}[]\"'\\` \n<,"), text[at // 2 : at]]
-        )
+        sign = rng.choice([*"{}[]\"'\\` \n<,", "\n```\n", "\n~~~\n"])
+        junk = rng.choice(["", rng.choice(markup), rng.choice(markup), sign, text[at // 2 : at]])
         text = text[:at] + junk + text[at + rng.choice([0, 0, 1, 9, 40]) :]
     return text
 

@@ -20,6 +20,7 @@ ATEM = '<atem:function_calls>\n<atem:invoke name="ping">\n</atem:invoke>\n</atem
 K3 = '<|open|>tools<|sep|><|open|>call tool="ping" index="1"<|sep|><|close|>call<|sep|><|close|>tools<|sep|>'
 KIMI = "<|tool_call_begin|>functions.ping:0<|tool_call_argument_begin|>{}<|tool_call_end|>"
 FENCED = "Like:\n```\n<think>a</think>\n```\nSo."
+TILDES = FENCED.replace("`", "~")
 THINKING, START = "<think>\n", "<|start|>assistant"
 BEGIN, END, OPEN, SEP, CLOSE = (
     f"<｜tool▁{word}｜>" for word in ("calls▁begin", "calls▁end", "call▁begin", "sep", "call▁end")
@@ -210,6 +211,19 @@ QUOTED = [
     case("hermes", f"Use ``a ` b`` so: {HERMES} Done.", SAVE, content="Use ``a ` b`` so:  Done."),
     case("hermes", f'Write "{HERMES}" to save.', content=SAME),
     case("hermes", f"A stray ` tick {HERMES}", SAVE, content="A stray ` tick"),
+    case("hermes", f"Saving `a.txt\n{HERMES}\nDone.", SAVE, content="Saving `a.txt\n\nDone."),
+    case("hermes", f"Saving `a.txt{HERMES} Done.", SAVE, content="Saving `a.txt Done."),
+    case("qwen-xml", f"A ` tick {QWEN}\n\nSee `a`.", SAVE, content="A ` tick \n\nSee `a`."),
+    case("hermes", f"Run `echo {HERMES} twice` now.", content=SAME),
+    case("hermes", f"Run `echo {HERMES} twice", content=SAME, finish="length"),
+    case("hermes", f"Write `{HERMES} to save.", content=SAME),
+    case("hermes", f"A ` tick {HERMES} maybe.", reasoning=SAME, prompt=THINKING),
+    case("hermes", f"Like this:\n~~~xml\n{HERMES}\n~~~\nSee?", content=SAME),
+    case("hermes", f"~~~\n```\n{HERMES}\n```\n~~~\nSee?", content=SAME),
+    case("hermes", f"```\n~~~\n{HERMES}\n```\nSee?", content=SAME),
+    case("hermes", f"~~~\nls\n~~~\n{HERMES} Done.", SAVE, content="~~~\nls\n~~~\n Done."),
+    case("hermes", f"Plan\n~~~~\n  ~~~^^\n{HERMES} Done.", SAVE, content="Plan\n~~~~\n  ~~~^^\n Done."),
+    case("hermes", f"{TILDES}</think>Yes", content="Yes", reasoning=TILDES, prompt=THINKING),
     case("hermes", f"The <tool_call> tag starts one.\n{HERMES}", SAVE, content="The <tool_call> tag starts one."),
     case("hermes", '{"tag": "a</think>b"}', content=SAME),
     case("hermes", HERMES, content=SAME, tools=[]),
