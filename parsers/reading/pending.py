@@ -1,7 +1,7 @@
 """A call while it is being read. Body readers name it and write its arguments, as JSON text."""
 
 from parsers.events import Arguments, Call, CallOpened, Emit, Event, IsLive, Note, never_live
-from parsers.reading.tape import Broken, Sink, discard
+from parsers.reading.tape import Broken, Sink, Tape, discard
 from parsers.shape import ANYTHING
 from parsers.toolbox import Toolbox
 
@@ -18,7 +18,7 @@ class PendingCall:
         self.toolbox, self._emit, self._is_live = toolbox, emit, is_live
         self.bare = bare
         """No marker says that this is a call, so only a declared name does."""
-        self.by_id = by_id
+        self._by_id = by_id
         """Its opener came as the marker's own token, so inside a value only such tokens are markers."""
         self.name: str | None = None
         self.shape = ANYTHING
@@ -48,6 +48,10 @@ class PendingCall:
     def declared(self) -> bool:
         """Listed, or taken on trust because the tools are unknown."""
         return self.listed or not self.toolbox.known
+
+    def is_data(self, tape: Tape, marker: str) -> bool:
+        """Whether the marker that comes next inside a value is only spelled like one."""
+        return self._by_id and tape.spelled(marker)
 
     def begin_arguments(self, may_stream: bool = True) -> Sink:
         assert self.name is not None

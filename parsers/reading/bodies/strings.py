@@ -75,11 +75,10 @@ def read_marked(tape: Tape, quote: str, write: Sink, pending: PendingCall) -> Re
         tape.take(quote)
         pending.repairs.add("doubled_tag")
     while (yield from tape.until(wanted, lambda text: write(encode_basestring(text)[1:-1]))):
-        is_closer = not (pending.by_id and tape.spelled(quote))
-        tape.take(quote)
-        if not is_closer:
-            write(escape(quote))
+        if pending.is_data(tape, quote):
+            write(escape(tape.take(quote)))
             continue
+        tape.take(quote)
         if (yield from _is_marker(tape, quote, pending)):
             tape.take(quote)
             pending.repairs.add("doubled_tag")
@@ -88,7 +87,7 @@ def read_marked(tape: Tape, quote: str, write: Sink, pending: PendingCall) -> Re
 
 
 def _is_marker(tape: Tape, quote: str, pending: PendingCall) -> Reading[bool]:
-    return bool((yield from tape.next(markers(quote)))) and not (pending.by_id and tape.spelled(quote))
+    return bool((yield from tape.next(markers(quote)))) and not pending.is_data(tape, quote)
 
 
 def _is_doubled_opener(tape: Tape, quote: str) -> Reading[bool]:

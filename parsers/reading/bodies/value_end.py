@@ -42,7 +42,7 @@ class ValueEnd:
         held: list[str] = []
         sink: Sink = add
         while marker := (yield from tape.until(wanted, sink)):
-            if self._is_data(marker):
+            if self._pending.is_data(tape, marker):
                 pass
             elif marker in own:
                 add("".join(held))
@@ -72,13 +72,10 @@ class ValueEnd:
             tape.take(marker.removesuffix(leads[marker]))
             ends = not leads[marker] or (yield from self._next_key())
             tape.rewind(start)
-            if ends and not self._is_data(marker):
+            if ends and not self._pending.is_data(tape, marker):
                 return
             add(tape.take(marker[0]))
         raise Broken
-
-    def _is_data(self, marker: str) -> bool:
-        return self._pending.by_id and self._tape.spelled(marker)
 
     def _could_end(self, marker: str, is_closer: bool) -> Reading[bool]:
         """Whether what follows this unframed closer, or this call's closer, is what would follow a value's end."""
