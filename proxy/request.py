@@ -13,6 +13,8 @@ class Tool:
     description: str | None = None
     parameters: Json | None = None
     strict: bool = False
+    enforced: Json | None = None
+    """A schema that calls are always held to, in place of `parameters`, which stays what the prompt shows."""
 
 
 @dataclass(frozen=True, slots=True)

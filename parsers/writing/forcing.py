@@ -19,9 +19,17 @@ class Forcing:
     """What the model writes next, for a server that can hold it to a schema."""
     closing: str = ""
     """What such a server will then not let the model write."""
+    grammar: str | None = None
+    """In place of `schema`: GBNF for all that the model writes next, through the closers of the call and its run."""
 
 
-def force_call(format: Format, tools: Mapping[str, Json], earlier: Sequence[WrittenCall], with_schema: bool) -> Forcing:
+def force_call(
+    format: Format,
+    tools: Mapping[str, Json],
+    earlier: Sequence[WrittenCall],
+    with_schema: bool,
+    with_grammar: bool = False,
+) -> Forcing:
     """Through the name, if there is only one tool."""
     layout, call, index = next(layouts(format)), format.calls[0].call, len(earlier)
     body, opener_has_name = call.body, "{name}" in call.opener
