@@ -9,6 +9,7 @@ import pytest
 ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared"
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TOOL_CALLER = "ibm-granite/granite-4.0-350m"
 
 
 def program(name):
