@@ -15,7 +15,7 @@ import torch
 import transformers
 
 from engine_adapter.local.checkpoint import locate
-from engine_adapter.local.options import DEFAULT_MODEL, EngineOptions
+from engine_adapter.local.options import EngineOptions
 from engine_adapter.local.supervisor import Supervisor
 from tests.bench.table import print_table
 
@@ -50,7 +50,8 @@ SCHEMA = {
 }
 CONSTRAINT = {"grammar": f"start: %json {json.dumps(SCHEMA)}"}
 
-FOLDER = locate(DEFAULT_MODEL)
+MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+FOLDER = locate(MODEL)
 TOKENIZER = transformers.AutoTokenizer.from_pretrained(FOLDER, padding_side="left")
 
 
@@ -64,7 +65,7 @@ PROSE = [chat(f"Write a long essay about {topic}.") for topic in TOPICS]
 
 @asynccontextmanager
 async def engine(**options):
-    supervisor = Supervisor(EngineOptions(device="cpu", **options))
+    supervisor = Supervisor(EngineOptions(model=MODEL, device="cpu", **options))
     await supervisor.start()
     try:
         async with aiohttp.ClientSession(
@@ -121,7 +122,7 @@ async def against_transformers(default):
                 [len(prompts), "float32", ours_exact, "float32", theirs["float32"], ours_exact / theirs["float32"]]
             )
     header = ["streams", "our dtype", "our tokens/s", "their dtype", "transformers tokens/s", "ratio"]
-    print_table(f"{DEFAULT_MODEL}, {NEW_TOKENS} new tokens of prose, prompt included", header, rows, "engine")
+    print_table(f"{MODEL}, {NEW_TOKENS} new tokens of prose, prompt included", header, rows, "engine")
 
 
 async def drafts(default, plain):

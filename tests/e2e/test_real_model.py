@@ -1,4 +1,4 @@
-"""The real small model on the bundled engine, as a newcomer meets it."""
+"""Real models on the bundled engine, as a newcomer meets it."""
 
 import asyncio
 import re
@@ -19,9 +19,12 @@ def server():
         yield process
 
 
-def test_the_readme_example_works(server):
-    command = [sys.executable, "-c", pointed_at(server.url, blocks("README.md", "python")[0])]
-    output = subprocess.run(command, capture_output=True, text=True, timeout=120, check=True).stdout
+def test_the_readme_example_works_on_the_default_model():
+    example = blocks("README.md", "python")[0]
+    assert "tool_choice" not in example
+    with child("serve", ready="/readyz") as server:
+        command = [sys.executable, "-c", pointed_at(server.url, example)]
+        output = subprocess.run(command, capture_output=True, text=True, timeout=120, check=True).stdout
     greeting, call, answer = re.split(r"\n( get_weather .*)\n", output, maxsplit=1)
     assert "hello" in greeting.lower()
     assert call == " get_weather {'city': 'Paris'}"
