@@ -62,7 +62,7 @@ def _convert(folder, path, markers):
     }.items():
         if key in config:
             add(config[key])
-    _add_vocabulary(writer, folder, markers)
+    add_vocabulary(writer, folder, markers)
     _add_weights(writer, folder, config["num_hidden_layers"], head_size)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
@@ -70,7 +70,7 @@ def _convert(folder, path, markers):
     writer.close()
 
 
-def _add_vocabulary(writer, folder, markers):
+def add_vocabulary(writer, folder, markers=()):
     tokenizer = json.loads((folder / "tokenizer.json").read_text())
     texts = {id: text for text, id in tokenizer["model"]["vocab"].items()}
     texts |= {token["id"]: token["content"] for token in tokenizer["added_tokens"]}

@@ -6,7 +6,7 @@ root="$here/../.."
 python="$root/.tools/upstreams-python"
 packages='import sysconfig; print(sysconfig.get_path("purelib"))'
 
-"$root/.ci/install" llama.cpp 'llama.cpp=*=cpu*'
+"$root/tests/servers/setup.sh"
 "$root/.ci/install" ollama 'ollama=*=cpu*'
 
 # This environment borrows torch and transformers from the project's.
