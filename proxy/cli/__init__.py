@@ -78,7 +78,7 @@ def engine(settings: EngineSettings) -> None:
 @main.add_command
 @flags_of(Settings)
 def doctor(settings: Settings) -> None:
-    """Check tool calling on --upstream, directly and through the proxy. Takes the flags of serve."""
+    """Check calls and JSON output on --upstream, directly and through the proxy. Takes the flags of serve."""
     if not settings.upstream:
         raise click.UsageError("doctor needs --upstream URL.")
     from proxy.doctor import run

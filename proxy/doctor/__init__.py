@@ -6,37 +6,37 @@ import click
 import httpx
 
 from engine_adapter.contract import Headers
+from proxy.doctor.answer import Answer
 from proxy.doctor.attempt import Fault, attempt
 from proxy.doctor.probes import PROBES, Probe
+from proxy.doctor.verdict import Verdict, verdict, with_losses
 from proxy.gateway import Gateway
 from proxy.server.lifecycle import connect, serving
 from proxy.settings import Settings
 from proxy.terminal import visible
 
 _COLUMN = 28
-_ONLY_DIRECTLY = "Point clients at `tokensieve serve`, which corrects this."
 
 
 async def run(settings: Settings) -> int:
-    """The exit status: 0 if every probe passes through the proxy."""
+    """The exit status: 0 if the proxy passes every probe that it must, and does no worse than the server alone."""
     model, direct_url, headers = await _detect(settings)
     own = {"host": "127.0.0.1", "port": 0, "api_key": [], "store": "off", "drain_delay": 0, "grace_period": 0}
     timeout = httpx.Timeout(settings.first_token_timeout, connect=settings.connect_timeout)
-    faults_by_remedy: dict[str, list[str]] = defaultdict(list)
+    findings_by_remedy: dict[str, list[str]] = defaultdict(list)
+    failed = False
     async with (
         serving(settings.model_copy(update=own)) as proxy_url,
         httpx.AsyncClient(headers=dict(headers), timeout=timeout, trust_env=False) as client,
     ):
         click.echo(f"\n{'Probe':{_COLUMN}}{'Directly':{_COLUMN}}Through tokensieve")
         for probe in PROBES:
-            direct, proxied = await _row(client, [direct_url, f"{proxy_url}/v1"], probe, model)
-            if proxied:
-                faults_by_remedy[proxied.remedy].append(f"{probe.name}, through tokensieve: {_detail(proxied)}")
-            elif direct:
-                faults_by_remedy[_ONLY_DIRECTLY].append(f"{probe.name}, directly: {_detail(direct)}")
-    notes = ["\n".join([*faults, f"    {remedy}"]) for remedy, faults in faults_by_remedy.items()]
-    click.echo("\n" + ("\n".join(notes) or "Tool calling works, both directly and through tokensieve."))
-    return 0 if faults_by_remedy.keys() <= {_ONLY_DIRECTLY} else 1
+            if found := await _row(client, direct_url, f"{proxy_url}/v1", probe, model):
+                findings_by_remedy[found.remedy].append(f"{probe.name}, {visible(found.finding)[:400]}")
+                failed |= found.fails
+    notes = ["\n".join([*findings, f"    {remedy}"]) for remedy, findings in findings_by_remedy.items()]
+    click.echo("\n" + ("\n".join(notes) or "Every probe passes, both directly and through tokensieve."))
+    return int(failed)
 
 
 async def _detect(settings: Settings) -> tuple[str, str, Headers]:
@@ -58,19 +58,25 @@ async def _detect(settings: Settings) -> tuple[str, str, Headers]:
         await upstream.close()
 
 
-async def _row(client: httpx.AsyncClient, urls: list[str], probe: Probe, model: str) -> list[Fault | None]:
+async def _row(client: httpx.AsyncClient, direct_url: str, proxy_url: str, probe: Probe, model: str) -> Verdict | None:
     """Each cell is printed once it is known, which shows what a slow server is working on."""
     click.echo(f"{probe.name:{_COLUMN}}", nl=False)
-    faults = []
     try:
-        for url, width in zip(urls, (_COLUMN, 0), strict=True):
-            faults.append(fault := await attempt(client, url, probe, model))
-            text = f"FAIL {visible(fault.text).partition(':')[0]}" if fault else "ok"
-            click.secho(text[: _COLUMN - 2].ljust(width), fg="red" if fault else "green", nl=False)
+        direct = await attempt(client, direct_url, probe, model)
+        _print_cell(probe, direct, _COLUMN)
+        proxied = with_losses(probe, direct, await attempt(client, proxy_url, probe, model))
+        _print_cell(probe, proxied, 0)
     finally:
         click.echo()
-    return faults
+    return verdict(probe, direct, proxied)
 
 
-def _detail(fault: Fault) -> str:
-    return visible(fault.text)[:400]
+def _print_cell(probe: Probe, outcome: Answer | Fault, width: int) -> None:
+    if isinstance(outcome, Fault):
+        text = f"FAIL {outcome.text.partition(':')[0]}"
+    elif probe.output and outcome.tokens:
+        text = f"ok, {outcome.tokens} tokens, {'streamed' if outcome.text_events > 1 else 'at once'}"
+    else:
+        text = "ok"
+    color = "red" if isinstance(outcome, Fault) else "green"
+    click.secho(visible(text)[: _COLUMN - 2].ljust(width), fg=color, nl=False)

@@ -30,10 +30,16 @@ class Answer:
     finish: str | None = None
     rambled: bool = False
     """We left before the end."""
+    reasoned: bool = False
+    text_events: int = 0
+    tokens: int | None = None
+    """As the server counts them, if it was asked to."""
 
     def add(self, choice: Json) -> None:
         delta = choice.get("delta") or {}
         self.text += delta.get("content") or ""
+        self.text_events += bool(delta.get("content"))
+        self.reasoned |= bool(delta.get("reasoning") or delta.get("reasoning_content"))
         self.finish = choice.get("finish_reason") or self.finish
         for piece in delta.get("tool_calls") or ():
             call, function = self.calls.setdefault(piece["index"], Call()), piece.get("function") or {}
@@ -51,6 +57,7 @@ async def read_answer(response: httpx.Response) -> Answer:
             event = {} if payload == b"[DONE]" else loads(payload)
             if event.get("error"):
                 raise faults.from_json(event)
+            answer.tokens = (event.get("usage") or {}).get("completion_tokens", answer.tokens)
             for choice in event.get("choices") or ():
                 answer.add(choice)
             if len(answer.calls) > _MOST_CALLS:

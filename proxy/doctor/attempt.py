@@ -7,12 +7,12 @@ import httpx
 
 from engine_adapter.contract import EngineError
 from engine_adapter.wire.faults import TIMED_OUT
-from proxy.doctor.answer import read_answer
+from proxy.doctor.answer import Answer, read_answer
 from proxy.doctor.probes import Probe
-from proxy.errors import INVALID_CALL, REQUIRED_CALL_MISSING
+from proxy.errors import INVALID_CALL, INVALID_OUTPUT, REQUIRED_CALL_MISSING
 
 _SERVER_FAULT = "The request itself failed: see the server's log."
-_MODEL_FAULTS = {REQUIRED_CALL_MISSING: "no call", INVALID_CALL: "an invalid call"}
+_MODEL_FAULTS = {REQUIRED_CALL_MISSING: "no call", INVALID_CALL: "an invalid call", INVALID_OUTPUT: "invalid JSON"}
 _IF_SLOW = "If the server is only slow, raise that flag."
 
 
@@ -23,11 +23,12 @@ class Fault:
     remedy: str
 
 
-async def attempt(client: httpx.AsyncClient, url: str, probe: Probe, model: str) -> Fault | None:
-    """A timeout is raised, since each later probe would wait as long."""
+async def attempt(client: httpx.AsyncClient, url: str, probe: Probe, model: str) -> Answer | Fault:
+    """The answer, if it passes. A timeout is raised, since each later probe would wait as long."""
     try:
         async with client.stream("POST", f"{url}/chat/completions", json=probe.body(model)) as response:
-            text = probe.fault(await read_answer(response))
+            answer = await read_answer(response)
+        text = probe.fault(answer)
     except httpx.ReadTimeout:
         silence = f"The upstream sent nothing for {client.timeout.read:g} s (--first-token-timeout)."
         raise click.ClickException(f"{silence} {_IF_SLOW}") from None
@@ -41,4 +42,4 @@ async def attempt(client: httpx.AsyncClient, url: str, probe: Probe, model: str)
         return Fault(f"no reply: {str(error) or type(error).__name__}", _SERVER_FAULT)
     except (ValueError, TypeError, LookupError, AttributeError):
         return Fault("a malformed stream", _SERVER_FAULT)
-    return Fault(text, probe.remedy) if text else None
+    return Fault(text, probe.remedy) if text else answer

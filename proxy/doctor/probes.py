@@ -1,7 +1,9 @@
 """What `doctor` asks, and how it judges a reply: as a client would, with no help from our own parsers."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+import jsonschema_rs
 
 from engine_adapter.contract import Json
 from engine_adapter.wire.json_bytes import loads
@@ -10,21 +12,23 @@ from proxy.doctor.answer import MOST_CHARACTERS, Answer
 _MARKUP = re.compile(
     r"</?[|｜][^<>\s]+>|</?(?:think|tool_call|function|invoke|parameter)[^<>]*>|\[/?(?:TOOL_CALLS|THINK)]"
 )
-_TYPES = {"city": str, "days": int}
+_STRING, _INTEGER = {"type": "string"}, {"type": "integer"}
+_WELL_TYPED = {"type": "object", "properties": {"city": _STRING, "days": _INTEGER}, "required": ["city"]}
 
 
-def _tool(name: str, description: str, **properties: str) -> Json:
-    parameters = {
-        "type": "object",
-        "properties": {key: {"type": kind} for key, kind in properties.items()},
-        "required": list(properties),
-    }
-    return {"type": "function", "function": {"name": name, "description": description, "parameters": parameters}}
+def _object(**properties: Json) -> Json:
+    return {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}
 
 
+def _tool(name: str, description: str, parameters: Json, *, strict: bool = False) -> Json:
+    function = {"name": name, "description": description, "parameters": parameters}
+    return {"type": "function", "function": {**function, "strict": True} if strict else function}
+
+
+_FORECAST = "Get a city's forecast for a number of days."
 _TOOLS = [
-    _tool("get_weather", "Get the weather in a city now.", city="string"),
-    _tool("get_forecast", "Get a city's forecast for a number of days.", city="string", days="integer"),
+    _tool("get_weather", "Get the weather in a city now.", _object(city=_STRING)),
+    _tool("get_forecast", _FORECAST, _object(city=_STRING, days=_INTEGER)),
 ]
 _WEATHER = {"role": "user", "content": "What is the weather in Paris now?"}
 _PAST_CALL = {
@@ -32,6 +36,11 @@ _PAST_CALL = {
     "type": "function",
     "function": {"name": "get_weather", "arguments": '{"city": "Paris"}'},
 }
+_AFTER_RESULT = [
+    _WEATHER,
+    {"role": "assistant", "content": "", "tool_calls": [_PAST_CALL]},
+    {"role": "tool", "tool_call_id": "call00001", "content": "It is sunny and 23 degrees."},
+]
 
 
 @dataclass(frozen=True)
@@ -44,9 +53,16 @@ class Probe:
     """The tools of which one must be called. With none, there must be no call."""
     mentions: str = ""
     finish: str = "stop"
+    arguments: Json = field(default_factory=_WELL_TYPED.copy)
+    """The schema that each call must meet."""
+    output: Json | None = None
+    """The schema that the text must meet."""
+    optional: bool = False
+    """Sound servers may fail it, so it counts against the proxy only if it passes directly."""
 
     def body(self, model: str) -> Json:
-        return {"model": model, "tools": _TOOLS, "temperature": 0, "max_tokens": 1024, "stream": True, **self.request}
+        body = {"model": model, "tools": _TOOLS, "temperature": 0, "max_tokens": 1024, "stream": True, **self.request}
+        return {key: value for key, value in body.items() if value is not None}
 
     def fault(self, answer: Answer) -> str | None:
         if leaked := _MARKUP.search(answer.text):
@@ -56,8 +72,10 @@ class Probe:
         for call in answer.calls.values():
             if call.name not in self.calls:
                 return f"a call to {call.name}"
-            if not _well_typed(call.arguments):
-                return "broken arguments"
+            if breach := _breach(call.arguments, self.arguments):
+                return f"broken arguments: {breach}"
+        if self.output and (breach := _breach(answer.text, self.output)):
+            return f"{'cut off' if answer.finish == 'length' else 'invalid JSON'}: {breach}"
         if self.mentions not in answer.text:
             return "the result is not used"
         # A small model may ramble up to the limit. That is no fault of the plumbing, if it is reported.
@@ -66,18 +84,37 @@ class Probe:
         return None
 
 
-def _well_typed(arguments: str) -> bool:
+def _breach(text: str, schema: Json) -> str | None:
     try:
-        values = loads(arguments.encode(errors="replace"))
+        jsonschema_rs.validate(schema, loads(text.encode(errors="replace")))
+    except jsonschema_rs.ValidationError as error:
+        return error.message
     except ValueError:
-        return False
-    if not isinstance(values, dict) or "city" not in values:
-        return False
-    return all(type(values[key]) is kind for key, kind in _TYPES.items() if key in values)
+        return text or "nothing"
+    return None
+
+
+def _json_probe(name: str, request: Json, schema: Json, *, optional: bool = False) -> Probe:
+    output_format = {"type": "json_schema", "json_schema": {"name": "answer", "strict": True, "schema": schema}}
+    request = {**request, "response_format": output_format, "stream_options": {"include_usage": True}}
+    return Probe(name, request, _OTHER_MODE, output=schema, optional=optional)
+
+
+def _bounds_probe(name: str, remedy: str, *, strict: bool) -> Probe:
+    """The question asks for a number and a unit that the schema forbids."""
+    schema = _object(city=_STRING, days={**_INTEGER, "minimum": 1, "maximum": 7}, unit={**_STRING, "enum": ["C", "F"]})
+    request = {
+        "messages": [{"role": "user", "content": "Get the forecast for Paris for 30 days, in kelvin."}],
+        "tools": [_tool("get_forecast", _FORECAST, schema, strict=strict)],
+    }
+    return Probe(name, request, remedy, ("get_forecast",), arguments=schema, optional=not strict)
 
 
 _CHECK_FORMAT = "Check the format above against `tokensieve formats`, and set --format if it is wrong."
 _FORCE = "Raw mode forces calls best: see the line above for what stands in its way. A small model may still fail."
+_OTHER_MODE = "Try the other --mode. In chat mode, the server's own route applies the schema."
+_CAPITAL = {"messages": [{"role": "user", "content": "Tell me about the capital of France."}], "tools": None}
+_CITY = _object(city=_STRING, population=_INTEGER)
 _ANY = ("get_weather", "get_forecast")
 
 PROBES = [
@@ -100,13 +137,7 @@ PROBES = [
     Probe("no call allowed", {"messages": [_WEATHER], "tool_choice": "none"}, _CHECK_FORMAT),
     Probe(
         "a tool's result",
-        {
-            "messages": [
-                _WEATHER,
-                {"role": "assistant", "content": "", "tool_calls": [_PAST_CALL]},
-                {"role": "tool", "tool_call_id": "call00001", "content": "It is sunny and 23 degrees."},
-            ]
-        },
+        {"messages": _AFTER_RESULT},
         "The model may be too weak, or its template may drop tool results: try another with --chat-template.",
         mentions="23",
     ),
@@ -116,4 +147,14 @@ PROBES = [
         "The server hides that the limit ended the turn. Use raw mode if it has one.",
         finish="length",
     ),
+    _bounds_probe(
+        "a strict tool",
+        "The model may decline the call, or the server may take no grammar that could hold it to the schema.",
+        strict=True,
+    ),
+    _bounds_probe("a tool's bounds", "--strict-tools holds every tool to its schema.", strict=False),
+    _json_probe("JSON output", _CAPITAL, _CITY),
+    # A model that reasons first needs more than this, with or without us.
+    _json_probe("JSON in 40 tokens", {**_CAPITAL, "max_tokens": 40}, _CITY, optional=True),
+    _json_probe("JSON, with tools", {"messages": _AFTER_RESULT}, _object(sky=_STRING, degrees=_INTEGER)),
 ]

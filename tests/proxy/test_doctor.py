@@ -1,25 +1,48 @@
 """`doctor` against servers whose faults are known."""
 
 import re
+from dataclasses import replace
 
 import pytest
 from click.testing import CliRunner
 
 from proxy import doctor
 from proxy.cli import main
+from proxy.doctor.answer import Answer
+from proxy.doctor.attempt import Fault
 from proxy.doctor.probes import PROBES
+from proxy.doctor.verdict import with_losses
 from proxy.settings import Settings
 from tests.engine_adapter.connected import CALL, MARKERS
 from tests.fakes import HERMES, FakeLlamaCpp, FakeVllm, Refusal, Script, build_tokenizer
+from tests.fakes.script import ALL
 from tests.serving import free_port
 
 FORECAST = '<tool_call>\n{"name": "get_forecast", "arguments": {"city": "Paris", "days": 3}}\n</tool_call>'
+BOUNDED = FORECAST.replace("3}", '7, "unit": "C"}')
+CITY = '{"city": "Paris", "population": 2100000}'
 
 
 def able_model(seen):
-    if "23 degrees" in seen.prompt or "Tools:" not in seen.prompt or seen.body.get("tool_choice") == "none":
+    if "capital of France" in seen.prompt:
+        return Script(CITY, per_chunk=ALL)
+    if "23 degrees" in seen.prompt:
+        return Script('{"sky": "sunny", "degrees": 23}', per_chunk=ALL)
+    if "30 days" in seen.prompt:
+        return BOUNDED
+    if "Tools:" not in seen.prompt or seen.body.get("tool_choice") == "none":
         return "It is 23 degrees."
     return FORECAST if "3 days" in seen.prompt else CALL
+
+
+def able_except(words, *, proxied, direct=None):
+    """For FakeVllm, where only the proxy uses the completions route."""
+
+    def model(seen):
+        output = proxied if seen.path == "/v1/completions" else direct
+        return output if output and words in seen.prompt else able_model(seen)
+
+    return model
 
 
 @pytest.fixture
@@ -39,7 +62,8 @@ async def test_a_sound_server_passes_in_both_columns(examine):
     status, output, rows = await examine(
         FakeVllm, able_model, {"parser": True, "key": "k"}, upstream_key="k", api_key=["a"]
     )
-    assert (status, rows) == (0, {probe.name: ["ok", "ok"] for probe in PROBES})
+    assert (status, list(rows)) == (0, [probe.name for probe in PROBES])
+    assert all(cell.startswith("ok") for row in rows.values() for cell in row)
     assert "on vLLM: raw mode" in output and "format hermes" in output
 
 
@@ -55,6 +79,44 @@ async def test_a_failure_through_the_proxy_fails_the_command_and_is_shown_as_tex
     assert "Out of \\u001b[2Jmemory" in output and "server's log" in output
 
 
+@pytest.mark.parametrize(
+    ("probe", "words", "proxied", "cell"),
+    [
+        ("JSON output", "capital", CITY.replace(" ", " " * 9), "FAIL costs"),
+        ("JSON in 40 tokens", "capital", CITY.replace(" ", " " * 40), "FAIL cut off"),
+        ("JSON, with tools", "23 degrees", CALL, "FAIL a call to get_weather"),
+        ("a tool's bounds", "30 days", BOUNDED.replace("7", "30"), "FAIL broken arguments"),
+        ("a tool's bounds", "30 days", BOUNDED.replace('"C"', '"K"'), "FAIL broken arguments"),
+        ("a strict tool", "30 days", BOUNDED.replace("7", "30"), "FAIL an invalid call"),
+    ],
+)
+async def test_doing_worse_than_the_server_alone_fails_the_command(examine, probe, words, proxied, cell):
+    status, output, rows = await examine(FakeVllm, able_except(words, proxied=proxied), {"parser": True})
+    assert status == 1 and rows[probe][0].startswith("ok") and rows[probe][1].startswith(cell)
+    assert "\n    This is worse than the server alone. " in output
+
+
+async def test_json_that_streams_only_directly_fails(examine):
+    model = able_except("capital", direct=CITY, proxied=Script(CITY, per_chunk=ALL))
+    _, _, rows = await examine(FakeVllm, model, {"parser": False})
+    assert rows["JSON output"] == ["ok, 26 tokens, streamed", "FAIL not streamed"]
+
+
+async def test_a_limit_that_is_too_tight_for_the_server_too_is_no_failure(examine):
+    wordy = CITY.replace(" ", " " * 40)
+    model = able_except("capital", proxied=wordy, direct=wordy)
+    status, output, rows = await examine(FakeVllm, model, {"parser": True})
+    assert (status, rows["JSON in 40 tokens"]) == (0, ["FAIL cut off"] * 2)
+    assert "nothing is lost" in output
+
+
+def test_reasoning_that_the_client_receives_is_not_counted_as_waste():
+    probe = next(probe for probe in PROBES if probe.output)
+    direct, costly = Answer(tokens=20), Answer(tokens=200)
+    assert isinstance(with_losses(probe, direct, costly), Fault)
+    assert isinstance(with_losses(probe, direct, replace(costly, reasoned=True)), Answer)
+
+
 async def test_one_of_several_models_is_chosen_by_the_flag(examine):
     _, output, _ = await examine(FakeVllm, able_model, {"adapters": ["sql"]}, model="sql")
     assert output.startswith("sql on vLLM") and "--model" in output
@@ -62,7 +124,7 @@ async def test_one_of_several_models_is_chosen_by_the_flag(examine):
 
 async def test_a_model_that_rambles_is_not_waited_for(examine):
     def rambler(seen):
-        if seen.body.get("max_tokens") == 4 or "Say hello" in seen.prompt or "3 days" in seen.prompt:
+        if seen.body.get("max_tokens") == 4 or re.search("Say hello|[03] days|capital|23 degrees", seen.prompt):
             return able_model(seen)
         return Script("23 " + "weather " * 80, per_chunk=20, fault="stall")
 
@@ -87,7 +149,11 @@ async def test_a_call_that_the_proxy_refuses_is_not_blamed_on_the_server(examine
 
 
 async def test_a_slow_server_is_waited_for(examine):
-    status, _, _ = await examine(FakeVllm, lambda seen: Script(able_model(seen), delay=0.3), {"parser": True})
+    def slow(seen):
+        output = able_model(seen)
+        return output if isinstance(output, Script) else Script(output, delay=0.3)
+
+    status, _, _ = await examine(FakeVllm, slow, {"parser": True})
     assert status == 0
 
 
