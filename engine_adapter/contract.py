@@ -33,6 +33,11 @@ class ApiError(Exception):
 class EngineError(ApiError):
     """The engine refused, failed or could not be reached."""
 
+    @property
+    def is_outage(self) -> bool:
+        """It says nothing about the request, which may work later. A refusal comes as a 400, or even a 500."""
+        return self.status in (401, 403, 408, 429, 502, 503, 504)
+
 
 @dataclass(frozen=True, slots=True)
 class Abilities:
@@ -46,10 +51,16 @@ class Abilities:
     """`complete` obeys `Generation.constraint`."""
     json_schema: bool = False
     """`complete` obeys `Generation.json_schema`, from the first token on."""
+    grammar: bool = False
+    """`complete` obeys `Generation.grammar`, from the first token on."""
+    waits_for_reasoning: bool = False
+    """A schema may bind only once the prompt or the output has closed reasoning."""
     chat: bool = True
     """`chat` works."""
     continues_chat: bool = False
     """`chat` can go on writing a final assistant message."""
+    appends: bool = False
+    """`chat` obeys `Conversation.begun`, if the conversation has no media."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,6 +82,8 @@ class ModelCard:
     """The key under which the server's own chat route sends reasoning."""
     raw_obstacle: str | None = None
     """Why `complete` cannot stand in for the chat route, if it cannot."""
+    holds_tools: Literal["strict", "required", "all"] = "strict"
+    """The calls that the server's own chat route holds to their schema. Each value includes those before it."""
 
 
 @dataclass(frozen=True)
@@ -106,6 +119,11 @@ class Constraint:
     """The most tokens of reasoning."""
 
 
+def thinking_variables(on: bool) -> dict[str, bool]:
+    """Templates know the switch by either name."""
+    return {"enable_thinking": on, "thinking": on}
+
+
 @dataclass(frozen=True, slots=True)
 class Conversation:
     """Messages and tools in the shapes of OpenAI Chat, for a server to render."""
@@ -116,15 +134,21 @@ class Conversation:
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     reasoning_effort: str | None = None
     continue_final: bool = False
+    begun: str | None = None
+    """The model's own raw text, to go after the prompt as it is."""
+    response_format: Json | None = None
+    """For a template that shows it to the model. It binds nothing."""
 
     @property
     def variables(self) -> Json:
-        """For a renderer that knows nothing of effort: `template_kwargs`, and the effort under the names in use."""
+        """For a renderer that takes only variables: `template_kwargs`, and our fields under the names in use."""
+        variables = dict(self.template_kwargs)
+        if self.response_format:
+            variables.setdefault("response_format", self.response_format)
         if (effort := self.reasoning_effort) is None:
-            return dict(self.template_kwargs)
-        switches = dict.fromkeys(("enable_thinking", "thinking"), effort != "none")
+            return variables
         levels = dict.fromkeys(("reasoning_effort", "reasoning_strength"), "low" if effort == "none" else effort)
-        return {**switches, **levels, **self.template_kwargs}
+        return {**thinking_variables(effort != "none"), **levels, **variables}
 
     @property
     def has_media(self) -> bool:
@@ -143,9 +167,17 @@ class Generation:
     """Special tokens that must stay in the text."""
     constraint: Constraint | None = None
     json_schema: Json | None = None
+    grammar: str | None = None
+    """GBNF, whose first rule is `root`."""
+    streams: bool = True
+    """If not, nobody looks at the output before it is whole."""
     extra: Mapping[str, Any] = field(default_factory=dict)
     """Fields of the client's request that we do not know."""
     headers: Headers = field(default_factory=dict)
+
+    @property
+    def is_constrained(self) -> bool:
+        return not (self.constraint is None and self.json_schema is None and self.grammar is None)
 
 
 @dataclass(slots=True)
@@ -175,8 +207,9 @@ class Step:
     ids: Sequence[int] = ()
     """Empty unless the engine `returns_ids`."""
     logprobs: Sequence[Logprob] = ()
+    parsed: bool = False
+    """The server's own parser may have sorted the text into `text`, `reasoning` and `calls`. Ids are always raw."""
     reasoning: str = ""
-    """Only from `chat`, like `calls`."""
     calls: Sequence[CallPiece] = ()
 
 
@@ -206,6 +239,9 @@ class Engine(ABC):
 
     @abstractmethod
     async def describe(self, model: str, headers: Headers) -> ModelCard: ...
+
+    def returns_ids(self, model: ModelCard) -> bool:
+        return self.abilities.returns_ids
 
     @abstractmethod
     def complete(self, prompt: Sequence[int] | str, generation: Generation) -> Stream:

@@ -132,8 +132,8 @@ class Generic(Engine):
         body = self.common_body(generation) | self.conversation_fields(conversation)
         if generation.markers:
             body |= self.raw_chat_fields
-        if conversation.tools and conversation.tool_choice != "auto":
-            body["tool_choice"] = self.tool_choice(conversation.tool_choice)
+        if conversation.tools and (choice := conversation.tool_choice) != "auto":
+            body["tool_choice"] = choice if choice == "none" else self.tool_choice(choice)
         if (top := generation.sampling.logprobs) is not None:
             body |= present(logprobs=True, top_logprobs=top or None)
         return body
@@ -143,7 +143,12 @@ class Generic(Engine):
         if generation.json_schema is not None:
             schema = {"name": "output", "schema": generation.json_schema}
             body["response_format"] = {"type": "json_schema", "json_schema": schema}
+        if generation.grammar is not None:
+            body |= self.grammar_fields(generation.grammar)
         return body | {"stream": True, "stream_options": {"include_usage": True}}
+
+    def grammar_fields(self, grammar: str) -> Json:
+        raise faults.unsupported("grammar", self.name)
 
     def conversation_fields(self, conversation: Conversation) -> Json:
         return present(
@@ -215,6 +220,16 @@ async def after(start: Callable[[], Awaitable[Stream]]) -> Stream:
     async with aclosing(await start()) as stream:
         async for steps in stream:
             yield steps
+
+
+def writes_its_own_syntax(conversation: Conversation, generation: Generation) -> bool:
+    """Whether we can read a chat route's output with the server's parser out of the way.
+
+    Where the server applies a choice or a schema to a whole turn, only it knows what the output will look like.
+    """
+    goes_on = conversation.continue_final or conversation.begun is not None
+    is_free = conversation.tool_choice in ("auto", "none") and (goes_on or not generation.is_constrained)
+    return bool(generation.markers) and is_free
 
 
 def present(**fields: Any) -> Json:

@@ -18,7 +18,9 @@ _LAST_EVENT = ("content", "stop", "stop_type", "tokens_evaluated", "tokens_predi
 
 class LlamaCpp(Generic):
     name = "llama.cpp"
-    abilities = Abilities(takes_ids=True, renders=True, json_schema=True, continues_chat=True)
+    abilities = Abilities(
+        takes_ids=True, renders=True, json_schema=True, grammar=True, continues_chat=True, appends=True
+    )
     locked_route = "/props"
     sampling_names: ClassVar[Mapping[str, str | None]] = {"repetition_penalty": "repeat_penalty"}
 
@@ -33,6 +35,7 @@ class LlamaCpp(Generic):
             special_tokens={key: properties[key] for key in ("bos_token", "eos_token") if properties.get(key)},
             renders_tools=(properties.get("chat_template_caps") or {}).get("supports_tools"),
             reasoning_key="reasoning_content",
+            holds_tools="all",
         )
 
     async def revision(self, entry: Json, headers: Headers) -> object:
@@ -52,6 +55,7 @@ class LlamaCpp(Generic):
             stream=True,
             preserved_tokens=sorted(generation.markers),
             json_schema=generation.json_schema,
+            grammar=generation.grammar,
             n_probs=None if top is None else max(top, 1),
             response_fields=_LAST_EVENT,
         )
@@ -63,9 +67,10 @@ class LlamaCpp(Generic):
             return limit is not None and len(await self.tokenize(generation.model, output, generation.headers)) >= limit
 
         async def go_on() -> Stream:
-            return self.complete(await self.render(generation.model, conversation, generation.headers), generation)
+            prompt = await self._prompt_ids(generation.model, conversation, generation.headers)
+            return self.complete_ids(prompt, generation)
 
-        if conversation.continue_final and not conversation.has_media:
+        if (conversation.continue_final or conversation.begun is not None) and not conversation.has_media:
             return after(go_on)
         return salvaging(self.chat_stream(conversation, _unpooled(generation)), was_cut_off)
 
@@ -74,10 +79,11 @@ class LlamaCpp(Generic):
             return super().chat_body(conversation, generation)
         # The chat route would match a schema against the message so far, and its parser would drop the start of a
         # call that the message has begun. `none` switches the parser off, and keeps the tools in the prompt.
-        return super().chat_body(conversation, replace(generation, json_schema=None)) | {"tool_choice": "none"}
+        free = replace(generation, json_schema=None, grammar=None)
+        return super().chat_body(conversation, free) | {"tool_choice": "none"}
 
     def conversation_fields(self, conversation: Conversation) -> Json:
-        """Its templates are not told of `reasoning_effort`."""
+        """Its templates are not told of `reasoning_effort`, or of `response_format`."""
         return super().conversation_fields(replace(conversation, template_kwargs=conversation.variables))
 
     def tool_choice(self, choice: str | Json) -> str | Json:
@@ -85,8 +91,11 @@ class LlamaCpp(Generic):
         return "required"
 
     async def render(self, model: ModelCard, conversation: Conversation, headers: Headers) -> list[int] | str:
+        return await self._prompt_ids(model, conversation, headers)
+
+    async def _prompt_ids(self, model: ModelCard, conversation: Conversation, headers: Headers) -> list[int]:
         body = {"model": model.id, **self.conversation_fields(conversation)}
-        prompt = await self.ask_text("/apply-template", body, "prompt", headers)
+        prompt = await self.ask_text("/apply-template", body, "prompt", headers) + (conversation.begun or "")
         # The text lacks its BOS where the tokenizer adds one.
         return await self.ask_ids({"model": model.id, "content": prompt, "add_special": True}, headers)
 

@@ -27,7 +27,7 @@ class _Vocabulary:
 
 class Ollama(Generic):
     name = "Ollama"
-    abilities = Abilities(renders=True, json_schema=True, continues_chat=True)
+    abilities = Abilities(renders=True, json_schema=True, continues_chat=True, appends=True)
     sampling_names: ClassVar[Mapping[str, str | None]] = {
         "max_tokens": "num_predict",
         "repetition_penalty": "repeat_penalty",
@@ -59,15 +59,17 @@ class Ollama(Generic):
 
     def chat(self, conversation: Conversation, generation: Generation) -> Stream:
         if conversation.continue_final:
+            *history, last = conversation.messages
+            conversation = replace(conversation, messages=history, begun=last["content"])
+        if conversation.begun is not None:
             return after(lambda: self._continue(conversation, generation))
         return salvaging(self._stream("/api/chat", self._chat_body(conversation, generation), generation))
 
     async def _continue(self, conversation: Conversation, generation: Generation) -> Stream:
         """Whether the chat route leaves a last message open is up to the template, so the prompt is built here."""
-        *history, last = conversation.messages
-        prompt = await self.render(generation.model, replace(conversation, messages=history), generation.headers)
-        images = [image for message in native_messages(history) for image in message.get("images", ())]
-        body = self._body(generation) | present(prompt=f"{prompt}{last['content']}", raw=True, images=images or None)
+        prompt = await self.render(generation.model, conversation, generation.headers)
+        images = [image for message in native_messages(conversation.messages) for image in message.get("images", ())]
+        body = self._body(generation) | present(prompt=f"{prompt}{conversation.begun}", raw=True, images=images or None)
         return self._stream("/api/generate", body, generation)
 
     def complete(self, prompt: Sequence[int] | str, generation: Generation) -> Stream:

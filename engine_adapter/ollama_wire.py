@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 
-from engine_adapter.contract import CallPiece, Conversation, End, EngineError, Json, Step
+from engine_adapter.contract import CallPiece, Conversation, End, EngineError, Json, Step, thinking_variables
 from engine_adapter.generic import present
 from engine_adapter.wire import faults
 from engine_adapter.wire.json_bytes import loads, loads_exactly
 from engine_adapter.wire.readers import Reader, call_pieces, text_of
 
-_THINKING_SWITCHES = ("enable_thinking", "thinking")
+_THINKING_SWITCHES = tuple(thinking_variables(True))
 _LEVELS: dict[str, bool | str] = {"none": False, "minimal": "low", "low": "low", "medium": "medium"}
 
 
@@ -80,6 +80,7 @@ class OllamaReader(Reader):
         message = event.get("message") or event
         step = Step(text_of(message.get("content") or event.get("response")))
         step.reasoning = text_of(message.get("thinking"))
+        step.parsed = "message" in event or bool(step.reasoning)
         if message.get("tool_calls"):
             step.calls = [*map(self._numbered, call_pieces(loads_exactly(payload)["message"]["tool_calls"]))]
         if logprobs := event.get("logprobs"):

@@ -22,9 +22,10 @@ async def salvaging(stream: Stream, was_cut_off: Callable[[str], Awaitable[bool]
         steps = [item for item in seen if isinstance(item, Step)]
         text = "".join(step.text for step in steps)
         if rejected := _REJECTED.match(error.message):
-            last = Step(rejected[1].removeprefix(text))
+            last = Step(rejected[1].removeprefix(text), parsed=True)
         elif (rejected := _REJECTED_ARGUMENTS.match(error.message)) and not any(step.calls for step in steps):
-            last = Step("", calls=[CallPiece(0, None, None, rejected[1])])  # Ollama does not say to which tool.
+            # Ollama does not say to which tool.
+            last = Step("", parsed=True, calls=[CallPiece(0, None, None, rejected[1])])
         else:
             raise
         cut_off = was_cut_off and await was_cut_off("".join(step.reasoning for step in steps) + text + last.text)

@@ -1,25 +1,50 @@
-"""SGLang: vLLM's dialect, but completions ignore the model's sampling defaults, so we must send them."""
+"""SGLang: vLLM's dialect, with two traps.
+
+Its completions route ignores the model's sampling defaults, and no route shows them. Its streaming tool parser
+completes broken JSON. The chat route also takes a prompt of ids, which keeps the defaults and leaves the parser out.
+"""
 
 import asyncio
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import ClassVar
 
-from engine_adapter.contract import Abilities, Conversation, Generation, Headers, Json, ModelCard
+from engine_adapter.contract import (
+    Abilities,
+    Conversation,
+    EngineError,
+    Generation,
+    Headers,
+    Json,
+    ModelCard,
+    Stream,
+    thinking_variables,
+)
 from engine_adapter.folders import readable_folder
-from engine_adapter.generic import Generic, present
+from engine_adapter.generic import Generic, after, present, without, writes_its_own_syntax
+from engine_adapter.token_limit import TokenLimit
 from engine_adapter.wire.json_bytes import loads
+from engine_adapter.wire.readers import ChatReader
 from engine_adapter.wire.transport import Transport
 
 _FROM_GENERATION_CONFIG = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 _DRAFT_MARGIN = 64
 """Speculation reserves room in the context, and a limit that reaches into it is refused."""
-_NO_DEFAULTS = "the model's sampling defaults cannot be read (mount its folder, or give --tokenizer)"
+_ANY_MESSAGES = [{"role": "user", "content": "Hello"}]
 
 
 class Sglang(Generic):
     name = "SGLang"
-    abilities = Abilities(takes_ids=True, returns_ids=True, renders=True, json_schema=True, continues_chat=True)
+    abilities = Abilities(
+        takes_ids=True,
+        returns_ids=True,
+        renders=True,
+        json_schema=True,
+        grammar=True,
+        continues_chat=True,
+        appends=True,
+    )
     raw_fields: ClassVar[Json] = {"skip_special_tokens": False, "return_token_ids": True}
     raw_chat_fields: ClassVar[Json] = {"skip_special_tokens": False}
 
@@ -27,33 +52,67 @@ class Sglang(Generic):
         super().__init__(transport, context_length)
         self._defaults: Json | None = None
         """The chat route's sampling defaults, once known. LoRA adapters share them."""
+        self._always_waits = False
+        """The chat route holds a grammar back until the output closes reasoning, whatever the request says."""
 
     async def describe(self, model: str, headers: Headers) -> ModelCard:
         entry = await self.base_entry(model, headers)
         info = await self.ask_optional("/model_info", headers)
-        # This answer holds the command line, keys included. One field is read, and none is kept.
-        if (await self.ask_optional("/server_info", headers)).get("sampling_defaults") == "openai":
+        # This answer holds the command line, keys included. Two fields are read, and no other is kept.
+        flags = await self.ask_optional("/server_info", headers)
+        if flags.get("sampling_defaults") == "openai":
             self._defaults = {}
         else:
             self._defaults = _read_defaults(await asyncio.to_thread(readable_folder, info.get("model_path")))
-        return ModelCard(
+        card = ModelCard(
             model,
             self.context_length or entry.get("max_model_len"),
             folder=await asyncio.to_thread(readable_folder, info.get("tokenizer_path")),
             model_type=info.get("model_type"),
             reasoning_key="reasoning_content",
-            raw_obstacle=_NO_DEFAULTS if self._defaults is None else None,
+            holds_tools="all" if flags.get("tool_strict_level") == "parameter" else "required",
         )
+        self._always_waits = bool(info.get("reasoning_parser")) and not await self._has_thinking_switch(card, headers)
+        return card
 
     async def revision(self, entry: Json, headers: Headers) -> object:
         """The list shows only the served name, which may outlive the model behind it."""
         info = await self.ask_optional("/model_info", headers)
         return await super().revision(entry, headers), info.get("model_path"), info.get("tokenizer_path")
 
+    def returns_ids(self, model: ModelCard) -> bool:
+        """The chat route streams none."""
+        return self._sampling_defaults(model) is not None
+
+    def complete_ids(self, prompt: Sequence[int], generation: Generation) -> Stream:
+        if self._sampling_defaults(generation.model) is None:
+            return self._complete_by_chat(prompt, generation)
+        return super().complete_ids(prompt, generation)
+
+    def chat(self, conversation: Conversation, generation: Generation) -> Stream:
+        async def unparsed() -> Stream:
+            asked = conversation
+            if conversation.begun:
+                begun = {"role": "assistant", "content": conversation.begun}
+                asked = replace(conversation, messages=[*conversation.messages, begun], continue_final=True)
+            return self._complete_by_chat(
+                await self._prompt_ids(generation.model, asked, generation.headers), generation
+            )
+
+        if writes_its_own_syntax(conversation, generation) and not conversation.has_media:
+            return after(unparsed)
+        return super().chat(conversation, generation)
+
     def completion_body(self, generation: Generation) -> Json:
-        if self._defaults is None:
-            self._defaults = _read_defaults(generation.model.folder)
-        return (self._defaults or {}) | super().completion_body(generation)
+        return (self._sampling_defaults(generation.model) or {}) | super().completion_body(generation)
+
+    def chat_body(self, conversation: Conversation, generation: Generation) -> Json:
+        body = super().chat_body(conversation, generation)
+        # Unstreamed, its parser leaves a broken call as text.
+        return without(body, "stream", "stream_options") if conversation.tools and not generation.streams else body
+
+    def grammar_fields(self, grammar: str) -> Json:
+        return {"ebnf": grammar}
 
     def usable(self, room: int) -> int:
         return room - min(_DRAFT_MARGIN, room // 2)
@@ -69,11 +128,46 @@ class Sglang(Generic):
         return "required"
 
     async def render(self, model: ModelCard, conversation: Conversation, headers: Headers) -> list[int] | str:
-        return await self.ask_ids({"model": model.id, **self.conversation_fields(conversation)}, headers)
+        return await self._prompt_ids(model, conversation, headers)
 
     async def detokenize(self, model: ModelCard, ids: Sequence[int], headers: Headers) -> str:
         body = {"model": model.id, "tokens": ids, "skip_special_tokens": False}
         return await self.ask_text("/detokenize", body, "text", headers)
+
+    async def _prompt_ids(self, model: ModelCard, conversation: Conversation, headers: Headers) -> list[int]:
+        fields = self.conversation_fields(conversation) | present(response_format=conversation.response_format)
+        return await self.ask_ids({"model": model.id, **fields}, headers)
+
+    def _complete_by_chat(self, prompt: Sequence[int], generation: Generation) -> Stream:
+        if generation.is_constrained and self._always_waits:
+            return super().complete_ids(prompt, generation)
+        # The messages are not rendered. The variables only say whether a grammar waits for reasoning to end.
+        variables = thinking_variables(False) if generation.is_constrained else {}
+        body = self.chat_body(Conversation(_ANY_MESSAGES, template_kwargs=variables), generation) | present(
+            input_ids=prompt,
+            separate_reasoning=False,
+            stop_token_ids=sorted(generation.stop_ids) or None,
+            **self.raw_chat_fields,
+        )
+        if wanted := generation.sampling.max_tokens:
+            body["max_tokens"] = TokenLimit(len(prompt), wanted, self.usable).within(generation.model.context_length)
+        reader = ChatReader(generation.sampling.logprobs, parser_is_on=False)
+        return self.transport.stream("/v1/chat/completions", body, generation.headers, reader, self.amend_chat)
+
+    def _sampling_defaults(self, model: ModelCard) -> Json | None:
+        if self._defaults is None:
+            self._defaults = _read_defaults(model.folder)
+        return self._defaults
+
+    async def _has_thinking_switch(self, model: ModelCard, headers: Headers) -> bool:
+        asked = (Conversation(_ANY_MESSAGES, template_kwargs=thinking_variables(on)) for on in (True, False))
+        try:
+            thinking, not_thinking = [await self._prompt_ids(model, each, headers) for each in asked]
+        except EngineError as error:
+            if error.is_outage:
+                raise
+            return False
+        return thinking != not_thinking
 
 
 def _read_defaults(folder: str | None) -> Json | None:

@@ -29,6 +29,7 @@ __all__ = ["MAX_EVENT_BYTES", "Timeouts", "Upstream"]
 _BY_OWNER: dict[str, type[Generic]] = {
     "tokensieve": Bundled,
     "vllm": Vllm,
+    "vllm-frontend-rs": Vllm,
     "sglang": Sglang,
     "llamacpp": LlamaCpp,
     "OVMS": Ovms,

@@ -6,12 +6,20 @@ from typing import ClassVar
 
 from engine_adapter.contract import Abilities, Conversation, EngineError, Generation, Headers, Json, ModelCard
 from engine_adapter.folders import readable_folder
-from engine_adapter.generic import Generic
+from engine_adapter.generic import Generic, present, writes_its_own_syntax
 
 
 class Vllm(Generic):
     name = "vLLM"
-    abilities = Abilities(takes_ids=True, returns_ids=True, renders=True, json_schema=True, continues_chat=True)
+    abilities = Abilities(
+        takes_ids=True,
+        returns_ids=True,
+        renders=True,
+        json_schema=True,
+        grammar=True,
+        waits_for_reasoning=True,
+        continues_chat=True,
+    )
     raw_chat_fields: ClassVar[Json] = {"skip_special_tokens": False, "spaces_between_special_tokens": False}
 
     _has_parser = True
@@ -39,6 +47,7 @@ class Vllm(Generic):
             }
             conversation = replace(conversation, template_kwargs=variables, reasoning_effort=None)
         body = {"model": model.id, **self.conversation_fields(conversation)}
+        body |= present(response_format=conversation.response_format)
         # It also renames this key, which `/tokenize` would ignore.
         body["messages"] = [
             {"reasoning": message["reasoning_content"], **message} if "reasoning_content" in message else message
@@ -54,9 +63,13 @@ class Vllm(Generic):
 
     def chat_body(self, conversation: Conversation, generation: Generation) -> Json:
         body = super().chat_body(conversation, generation)
-        if conversation.tools and not self._has_parser:
+        # Our own constraint takes the place of the one that the server makes for strict tools.
+        if conversation.tools and (not self._has_parser or (conversation.continue_final and generation.is_constrained)):
             body["tool_choice"] = "none"
-        return body
+        return body | {"return_token_ids": True} if writes_its_own_syntax(conversation, generation) else body
+
+    def grammar_fields(self, grammar: str) -> Json:
+        return {"structured_outputs": {"grammar": grammar}}
 
     def amend_chat(self, body: Json, error: EngineError) -> Json | None:
         if "--tool-call-parser" not in error.message:

@@ -4,12 +4,14 @@ from parsers.declaration import Format
 from parsers.detection.choice import detect_format
 from parsers.events import collect
 from parsers.formats import FORMATS, find_format
+from parsers.reading.prompt_end import Position, position_after
 from parsers.session import Session, Vocabulary, open_session
 from parsers.storage import dump_format, load_format
 
 __all__ = [
     "FORMATS",
     "Format",
+    "Position",
     "Session",
     "Vocabulary",
     "collect",
@@ -18,4 +20,5 @@ __all__ = [
     "find_format",
     "load_format",
     "open_session",
+    "position_after",
 ]

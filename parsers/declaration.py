@@ -136,6 +136,8 @@ class Format:
     call_id: str | None = None
     """The only kind of id that the model has seen in its history. `{id}` is nine letters and digits."""
     first_index: int = 0
+    schema_prompt: str | None = None
+    """How the model's maker shows it an output schema, in the system message. It has `{name}` and `{schema}`."""
 
     def __post_init__(self) -> None:
         for section in self.calls:

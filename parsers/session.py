@@ -65,6 +65,10 @@ class Session:
         return self._tape.base + len(self._tape.text)
 
     @property
+    def in_call(self) -> bool:
+        return self._reader.in_call
+
+    @property
     def reasoning_end(self) -> int | None:
         """Where in the output the latest reasoning stopped, once it has."""
         return self._reader.reasoning_end

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from engine_adapter.contract import Engine, Headers, ModelCard
 from parsers import FORMATS, Format, find_format
 from parsers.detection.choice import fitted, format_of
-from parsers.detection.probes import THOUGHT, Rendered
+from parsers.detection.probes import ANSWER, QUESTION, THOUGHT, Rendered
 from parsers.lexicon import lexicon
 from parsers.writing.layout import reasoning_span
 from proxy.errors import ApiError
@@ -45,9 +45,11 @@ class Discovery:
         format = found or fitted(FORMATS["hermes"], probes)
 
         chat_cause = self._chat_cause(renderer, found)
-        codec = Codec() if chat_cause else await self._codec(format, "".join(template_texts))
+        # Chat mode needs tokens only to count them, so it does without where they are not to be had.
+        has_tokens = not chat_cause or self.files or isinstance(renderer, ServerRenderer)
+        codec = await self._codec(format, "".join(template_texts), probes) if has_tokens else Codec()
         format_is_known = found is not None or (teaches and has_chat_route)
-        reasons = _reasons(format, clues, codec)
+        reasons = _reasons(format, self._template or "", probes)
         return Model(self.engine, self.card, format, format_is_known, habits, renderer, codec, chat_cause, reasons)
 
     @property
@@ -88,15 +90,16 @@ class Discovery:
             return "no chat template can be reached (name one with --tokenizer or --chat-template)"
         return None if format else "the server's own parsing is all there is"
 
-    async def _codec(self, format: Format, template_text: str) -> Codec:
+    async def _codec(self, format: Format, template_text: str, probes: Rendered) -> Codec:
         files = self.files
         if not self.engine.abilities.takes_ids:
             return Codec()
-        # A call's closer may end a turn or not, as the model's own settings say.
-        ends = [end for end in format.ends if all(end != section.call.closer for section in format.calls)]
+        ends, texts = format.ends, lexicon(format).texts - {""}
         if files is None:
             codec = ServerCodec(self.engine, self.card)
-            await codec.learn(lexicon(format).texts - {""}, ends, self.headers)
+            await codec.learn(texts, ends, self.headers)
+            if self.engine.abilities.returns_ids:
+                await codec.learn_table(probes.get("answer", "").partition(QUESTION)[2], self.headers)
             return codec
         from proxy.prompting.local_codec import LocalCodec  # Importing `tokenizers` is wasted on the other codecs.
 
@@ -104,10 +107,13 @@ class Discovery:
         return await asyncio.to_thread(LocalCodec, files.tokenizer, lexicon(format).markup, template_text, stop_ids)
 
 
-def _reasons(format: Format, clues: list[str], codec: Codec) -> bool:
-    """Formats are shared by models that reason and ones that do not. Only the first kind has the marker anywhere."""
+def _reasons(format: Format, template: str, probes: Rendered) -> bool:
+    """Formats and vocabularies are shared by models that reason and ones that do not. The template tells them apart."""
     span = reasoning_span(format)
-    if span is None:
-        return False
-    opener, texts = span.opener.strip(), [*clues, *codec.vocabulary.markers.values()]
-    return bool(format.messages) or any(opener in text or THOUGHT in text for text in texts)
+    if span is None or format.messages:
+        return span is not None
+    # A template that knows nothing of reasoning prints this probe's tags as it would any text.
+    echo = probes.get("inline thought")
+    evidence = "".join([template, *(prompt for prompt in probes.values() if prompt is not echo)])
+    hides_thought = echo is not None and ANSWER in echo and THOUGHT not in echo
+    return hides_thought or any(clue in evidence for clue in (span.opener.strip(), span.closer.strip(), THOUGHT))

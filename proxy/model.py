@@ -1,12 +1,10 @@
 """All that is known of one served model."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 
-from cachetools import LRUCache
-
 from engine_adapter.contract import Engine, ModelCard
-from parsers import Format
+from parsers import Format, Position, position_after
 from parsers.lexicon import lexicon
 from proxy.prompting.codec import Codec
 from proxy.prompting.habits import Habits
@@ -14,7 +12,7 @@ from proxy.prompting.renderers import Renderer
 from proxy.prompting.server_codec import token_shapes
 
 
-@dataclass
+@dataclass(frozen=True)
 class Model:
     engine: Engine
     card: ModelCard
@@ -28,10 +26,10 @@ class Model:
     """Why requests go through the server's chat route, if they do."""
     reasons: bool
     """The model may open reasoning of its own accord."""
-    server_splits_reasoning: bool = False
-    """In chat mode: the server has been seen to parse, so content that closes no reasoning is the answer."""
-    opens_reasoning: LRUCache[bytes, bool] = field(default_factory=lambda: LRUCache(64))
-    """In chat mode: whether the server's prompt ends inside reasoning, for each set of switches seen lately."""
+
+    def may_reason_after(self, prompt: str) -> bool:
+        position = position_after(self.format, prompt)
+        return position is Position.REASONING or (position is Position.START and self.reasons)
 
     @cached_property
     def kept_markers(self) -> list[str]:
@@ -55,6 +53,6 @@ class Model:
         summary = f"{found}: raw mode, with {self.renderer.name}; {format}; {context}."
         if not self.engine.abilities.takes_ids:
             return f"{summary} The server takes only text, so markers in a request's text are not shielded."
-        if not self.engine.abilities.returns_ids:
+        if not self.engine.returns_ids(self.card):
             return f"{summary} The server returns only text, so a marker cannot be told from its spelling."
         return summary

@@ -57,6 +57,8 @@ class Request:
     stream: bool = False
     output_schema: Json | None = None
     """The answer must be JSON that fits this schema."""
+    output_label: Mapping[str, str] = field(default_factory=dict)
+    """The schema's `name` and `description`, where the client gave them."""
     prefill: bool = False
     """The last message is the assistant's, and the model goes on writing it."""
     thinking: bool | None = None

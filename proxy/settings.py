@@ -152,6 +152,9 @@ class Parsing(BaseModel):
     stream_arguments: bool = Field(
         False, description="Stream a call's arguments as they are written, instead of sending the call once complete."
     )
+    strict_tools: bool = Field(
+        False, description="Hold every tool to its schema: a call that breaks it is generated again under a grammar."
+    )
     reasoning_key: Literal["reasoning", "reasoning_content"] | None = Field(
         None, description="The Chat field that carries reasoning. By default, the one that the upstream uses."
     )

@@ -97,7 +97,7 @@ class CompletionReader(_ChoiceReader):
         choice = self.choice(payload)
         if choice is None:
             return None
-        step = Step(text_of(choice.get("text")), [*map(operator.index, choice.get("token_ids") or ())])
+        step = Step(text_of(choice.get("text")), _ids(choice))
         if logprobs := choice.get("logprobs"):
             step.logprobs = self.logprobs(logprobs["content"]) if "content" in logprobs else self._columns(logprobs)
         return step if step.text or step.ids or step.logprobs else None
@@ -112,7 +112,11 @@ class CompletionReader(_ChoiceReader):
 
 
 class ChatReader(_ChoiceReader):
-    __slots__ = ()
+    __slots__ = ("_parser_is_on",)
+
+    def __init__(self, top: int | None = None, parser_is_on: bool = True) -> None:
+        super().__init__(top)
+        self._parser_is_on = parser_is_on
 
     def read(self, payload: bytes) -> Step | None:
         choice = self.choice(payload)
@@ -120,13 +124,19 @@ class ChatReader(_ChoiceReader):
             return None
         key = "delta" if "delta" in choice else "message"
         delta = choice.get(key) or {}
-        step = Step(text_of(delta.get("content")))
+        step = Step(text_of(delta.get("content")), _ids(choice))
         step.reasoning = text_of(delta.get("reasoning_content") or delta.get("reasoning"))
         if delta.get("tool_calls"):
             step.calls = call_pieces(loads_exactly(payload)["choices"][0][key]["tool_calls"])
         if logprobs := choice.get("logprobs"):
             step.logprobs = self.logprobs(logprobs.get("content"))
-        return step if step.text or step.reasoning or step.calls or step.logprobs else None
+        # A few of SGLang's parsers cannot be switched off.
+        step.parsed = self._parser_is_on or bool(step.reasoning or step.calls)
+        return step if step.text or step.ids or step.reasoning or step.calls or step.logprobs else None
+
+
+def _ids(choice: Json) -> list[int]:
+    return [*map(operator.index, choice.get("token_ids") or ())]
 
 
 def text_of(value: object) -> str:

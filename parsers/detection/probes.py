@@ -62,6 +62,7 @@ PROBES: dict[str, list[Json]] = {
     "null": _tool_turn(arguments={**ARGUMENTS, TEXT_KEY: None}),
     "nested": _tool_turn(arguments=NESTED_ARGUMENTS),
     "last thought": [_CHAT[0], {**_CHAT[1], "reasoning_content": THOUGHT}],
+    "inline thought": [_CHAT[0], _say("assistant", f"<think>{THOUGHT}</think>{ANSWER}")],
     "thought": _tool_turn(reasoning_content=THOUGHT),
     "thought and answer": _tool_turn(reasoning_content=THOUGHT, content=ANSWER),
     "system": [_say("system", RULE), *_CHAT[:1]],

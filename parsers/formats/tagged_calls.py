@@ -80,6 +80,7 @@ DEEPSEEK_DSML = Format(
     reasoning=(THINK,),
     calls=(_dsml("tool_calls"), _dsml("function_calls"), _dsml("calls", space=" ")),
     ends=(DEEPSEEK_END,),
+    schema_prompt="## Response Format:\n\nYou MUST strictly adhere to the following schema to reply:\n{schema}",
 )
 
 KIMI_K3 = Format(

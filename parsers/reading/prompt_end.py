@@ -1,28 +1,42 @@
-"""What the end of a prompt has already begun. The turn starts there, whatever the request's flags say."""
+"""Where a prompt leaves the model. The turn starts there, whatever the request's flags say."""
 
 import re
+from enum import Enum, auto
 
-from parsers.lexicon import Lexicon
+from parsers.declaration import Format, Messages
+from parsers.lexicon import Lexicon, lexicon
 from parsers.markers import TAG
 
 _ROLE_HEADER = re.compile(r"(?:^|(?:[|｜]>|\])(?:assistant|model|ai)?)\s*$")
 _LONGEST_ENDING = 256
 
 
-def leaves_reasoning_open(prompt: str, words: Lexicon) -> bool:
-    for opener in words.reasoning_openers:
-        if (at := prompt.rfind(opener)) < 0:
-            continue
-        thought = prompt[at + len(opener) :]
-        # Thought that has begun already counts only at the very start of the last turn.
-        begun = _ROLE_HEADER.search(prompt[max(at - 32, 0) : at]) and not TAG.search(thought)
-        if not thought.strip() or (begun and not any(closer in thought for closer in words.reasoning_closers)):
-            return True
-    return False
+class Position(Enum):
+    """A place in the assistant's turn."""
+
+    START = auto()
+    """Nothing is begun, so the model may reason, answer or call."""
+    REASONING = auto()
+    AFTER_REASONING = auto()
+    ANSWER = auto()
+    """The marker that opens an answer is written. Only some formats have one."""
+    AFTER_ANSWER = auto()
+    CALL = auto()
 
 
-def has_closed_reasoning(prompt: str, words: Lexicon) -> bool:
-    return prompt.rstrip().endswith(tuple(words.reasoning_closers))
+def position_after(format: Format, prompt: str) -> Position:
+    if format.messages:
+        return _among_messages(format.messages, prompt)
+    words, answer = lexicon(format), format.answer
+    if _leaves_reasoning_open(prompt, words):
+        return Position.REASONING
+    if prompt.rstrip().endswith(tuple(words.reasoning_closers)):
+        return Position.AFTER_REASONING
+    if begun_call(prompt, words):
+        return Position.CALL
+    if answer and answer.opener and prompt.endswith(answer.opener):
+        return Position.ANSWER
+    return Position.AFTER_ANSWER if answer and answer.closer and prompt.endswith(answer.closer) else Position.START
 
 
 def rests_of_reasoning_openers(prompt: str, words: Lexicon) -> list[str]:
@@ -37,3 +51,27 @@ def begun_call(prompt: str, words: Lexicon) -> str:
     written = ending.rstrip()
     starts = [start for start in words.call_starts.texts - words.bare_starts if written.endswith(start)]
     return ending[len(written) - max(map(len, starts)) :] if starts else ""
+
+
+def _leaves_reasoning_open(prompt: str, words: Lexicon) -> bool:
+    for opener in words.reasoning_openers:
+        if (at := prompt.rfind(opener)) < 0:
+            continue
+        thought = prompt[at + len(opener) :]
+        # Thought that has begun already counts only at the very start of the last turn.
+        begun = _ROLE_HEADER.search(prompt[max(at - 32, 0) : at]) and not TAG.search(thought)
+        if not thought.strip() or (begun and not any(closer in thought for closer in words.reasoning_closers)):
+            return True
+    return False
+
+
+def _among_messages(layout: Messages, prompt: str) -> Position:
+    earlier, found, last = prompt.rpartition(layout.start)
+    route, has_body, text = last.partition(layout.body)
+    if not found or layout.end in text:
+        return Position.START
+    if has_body:
+        return {layout.reasoning: Position.REASONING, layout.answer: Position.ANSWER}.get(route, Position.CALL)
+    previous = earlier.rpartition(layout.start)[2].removesuffix(layout.end)
+    has_reasoned = previous.startswith(layout.reasoning + layout.body) and layout.end not in previous
+    return Position.AFTER_REASONING if has_reasoned else Position.START

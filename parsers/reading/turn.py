@@ -7,6 +7,7 @@ from parsers.markers import Markers, markers
 from parsers.reading import prompt_end
 from parsers.reading.channel import Channel
 from parsers.reading.context import Context
+from parsers.reading.prompt_end import Position
 from parsers.reading.run import CallRun, Doubt
 from parsers.reading.surroundings import Surroundings
 from parsers.reading.tape import Broken, Reading
@@ -33,13 +34,14 @@ class TurnReader:
 
     def begin(self, prompt: str) -> Reading[None]:
         """Take up whatever the end of the prompt has begun."""
-        if prompt_end.leaves_reasoning_open(prompt, self.words):
+        position = prompt_end.position_after(self.context.format, prompt)
+        if position is Position.REASONING:
             self.enter(self.reasoning)
             yield from self.tape.accept(markers(*prompt_end.rests_of_reasoning_openers(prompt, self.words)))
-        elif prompt_end.has_closed_reasoning(prompt, self.words):
+        elif position is Position.AFTER_REASONING:
             self.enter(self.content)
-        elif begun := prompt_end.begun_call(prompt, self.words):
-            yield from self._go_on_from(begun)
+        elif position is Position.CALL:
+            yield from self._go_on_from(prompt_end.begun_call(prompt, self.words))
 
     def read(self, prompt: str) -> Reading[None]:
         tape, watched = self.tape, markers(*self.watched)

@@ -94,6 +94,21 @@ def answer_span(format: Format) -> Between:
     return format.answer or Between("", "")
 
 
+def in_reasoning(format: Format) -> str:
+    """The shortest end of a prompt that leaves the model there. So are the next two."""
+    span = reasoning_span(format)
+    return (format.messages.start if format.messages else "") + span.opener if span else ""
+
+
+def after_reasoning(format: Format) -> str:
+    span = reasoning_span(format)
+    return (span.closer if span else "") + answer_span(format).opener
+
+
+def in_answer(format: Format) -> str:
+    return (format.messages.start if format.messages else "") + answer_span(format).opener
+
+
 def _join(format: Format, layout: Layout, calls: Sequence[WrittenCall]) -> str:
     body, written = format.calls[0].call.body, []
     for index, (name, arguments) in enumerate(calls):

@@ -105,6 +105,12 @@ class ReasoningOptions(Wire):
 class OutputFormat(Wire):
     type: Literal["text", "json_object", "json_schema"] = "text"
     json_schema: Json | None = Field(default=None, alias="schema")
+    name: str | None = None
+    description: str | None = None
+
+    @property
+    def label(self) -> dict[str, str]:
+        return self.model_dump(include={"name", "description"}, exclude_none=True)
 
     def output_schema(self, where: str) -> Json | None:
         if self.type == "json_schema" and self.json_schema is None:

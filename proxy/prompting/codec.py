@@ -5,7 +5,7 @@ from typing import TypeVar
 
 from engine_adapter.contract import Headers
 from parsers import Vocabulary
-from proxy.prompting.detokenizers import Detokenizer, MarkerDetokenizer
+from proxy.prompting.detokenizers import Detokenizer, ServerDetokenizer
 from proxy.prompting.shield import Shield, unshielded
 
 T = TypeVar("T")
@@ -16,6 +16,8 @@ class Codec:
     vocabulary = Vocabulary()
     exact = False
     """Each id's own text is known, so the output can be cut between any two ids."""
+    control_texts: frozenset[str] = frozenset()
+    """Of the vocabulary's `control_ids`, for output that comes without ids."""
 
     def __init__(self, shield: Shield = unshielded) -> None:
         self.shield = shield
@@ -36,4 +38,4 @@ class Codec:
         return tokens
 
     def detokenizer(self) -> Detokenizer:
-        return MarkerDetokenizer(self.vocabulary.markers)
+        return ServerDetokenizer(self.vocabulary.markers)

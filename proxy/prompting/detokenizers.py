@@ -7,12 +7,14 @@ from typing import TYPE_CHECKING, Protocol
 from engine_adapter.contract import Step
 from parsers import Vocabulary
 from proxy.json_text import as_utf8
+from proxy.prompting.token_table import TokenTable
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
 _UNFINISHED = "\ufffd"
 _MOST_HELD = 16
+_USUAL_TOKEN, _LONGEST_TOKEN = 4, 32
 
 
 class Detokenizer(Protocol):
@@ -25,27 +27,36 @@ class Detokenizer(Protocol):
         """Whole characters that were still held when the turn ended."""
 
 
-class MarkerDetokenizer:
-    """With no tokenizer, only markers have a known text. What lies between them goes to the first token there."""
+class ServerDetokenizer:
+    """The server gives a step's text. It is shared out among the ids whose own text we know."""
 
-    def __init__(self, markers: Mapping[int, str]) -> None:
-        self._markers = markers
+    def __init__(self, markers: Mapping[int, str], table: TokenTable | None = None) -> None:
+        self._markers, self._table = markers, table
 
     def texts(self, step: Step) -> list[str]:
         if len(step.ids) == 1:
             return [step.text]
-        rest, texts, first = step.text, [""] * len(step.ids), 0
+        text, known = step.text, self._table.texts if self._table else ()
+        texts, start, unplaced = [""] * len(step.ids), 0, list[int]()
         for at, id in enumerate(step.ids):
-            if id in self._markers:
-                before, found, rest = rest.partition(self._markers[id])
-                texts[first] += before
-                texts[at] += found
-                first = min(at + 1, len(texts) - 1)
-        texts[first] += rest
+            own = self._markers.get(id) or (known[id] if id < len(known) else "")
+            reach = len(text) if id in self._markers else start + len(unplaced) * _LONGEST_TOKEN + len(own)
+            if not own or (found := text.find(own, start, reach)) < 0:
+                unplaced.append(at)
+                continue
+            # What lies between two known tokens goes to the first token there.
+            texts[unplaced[0] if unplaced else at] = text[start:found]
+            texts[at] += own
+            start, unplaced = found + len(own), []
+        texts[unplaced[0] if unplaced else -1] += text[start:]
         return texts
 
     def split(self, text: str) -> Sequence[str]:
-        return (text,)
+        if self._table:
+            return self._table.split(text)
+        # With nothing to go by, a step is one token, unless it is too long to be.
+        size = _USUAL_TOKEN if len(text) > _LONGEST_TOKEN else _LONGEST_TOKEN
+        return [text[at : at + size] for at in range(0, len(text), size)]
 
     def flush(self) -> str:
         return ""

@@ -16,6 +16,10 @@ class Habits:
     shows_parallel_calls: bool = True
     shows_text_beside_thought: bool = True
     shows_calls_beside_text: bool = True
+    shows_last_thought: bool = False
+    """It renders the reasoning of a final assistant message."""
+    keeps_inline_thought: bool = False
+    """It leaves think tags in a final assistant message's content."""
     system: bool = True
     system_before_a_result: bool = True
     late_system: bool = False
@@ -45,6 +49,8 @@ def habits_of(rendered: Rendered) -> Habits:
         shows_results=shows("call", probes.RESULT) and (shows_calls or shows("question", probes.DESCRIPTION)),
         shows_parallel_calls=not shows_calls or shows("two calls", probes.TEXT, probes.TEXT),
         shows_text_beside_thought="thought and answer" in rendered or "thought" not in rendered,
+        shows_last_thought=shows("last thought", probes.THOUGHT),
+        keeps_inline_thought=shows("inline thought", probes.THOUGHT),
         system=shows("system", probes.RULE),
         system_before_a_result=shows("system and result", probes.RULE) or not shows_calls,
         shows_calls_beside_text=shows("call and answer", probes.TEXT),

@@ -25,9 +25,14 @@ _FILLER = {"role": "user", "content": "..."}
 
 
 def chat_messages(
-    messages: Sequence[Message], tools: Sequence[Json], format: Format, habits: Habits, shield: Shield
+    messages: Sequence[Message],
+    tools: Sequence[Json],
+    format: Format,
+    habits: Habits,
+    shield: Shield,
+    schema_prompt: str | None = None,
 ) -> list[Json]:
-    """`tools` are shielded already. The steps that add markers of our own come after the one that shields."""
+    """`tools` and `schema_prompt` are shielded already. Steps that add our own markers come after the shield."""
     chat = list(_in_chat_shape(paired(messages), format, shield))
     if not habits.user_after_user:
         chat = [message for message in chat if message != {"role": "assistant", "content": ""}]
@@ -43,8 +48,8 @@ def chat_messages(
         habits = replace(habits, system=False)
     if not habits.shows_results:
         chat = list(_results_as_text(chat))
-    prompt = tools_prompt(format, tools) if tools and not habits.shows_tools else None
-    chat = list(_with_system(chat, prompt, habits))
+    prompt = tools_prompt(format, tools) if tools and not habits.shows_tools else ""
+    chat = list(_with_system(chat, [prompt, schema_prompt or ""], habits))
     return list(_gaps_filled(chat if habits.user_after_user else _runs_merged(chat), habits))
 
 
@@ -141,10 +146,10 @@ def _results_as_text(chat: list[Json]) -> Iterator[Json]:
             yield from messages
 
 
-def _with_system(chat: list[Json], tools_prompt: str | None, habits: Habits) -> Iterator[Json]:
+def _with_system(chat: list[Json], additions: list[str], habits: Habits) -> Iterator[Json]:
     """One system message, first. A later one stays where it is, so that the prefix before it stays cached."""
     leading = next((at for at, message in enumerate(chat) if message["role"] != "system"), len(chat))
-    system = _joined([*(message["content"] for message in chat[:leading]), tools_prompt or ""])
+    system = _joined([*(message["content"] for message in chat[:leading]), *additions])
     if system or (leading and habits.system):
         yield {"role": "system" if habits.system else "user", "content": system}
     for message in chat[leading:]:

@@ -41,6 +41,7 @@ class LocalCodec(Codec):
         special = {id for id, token in added.items() if token.special}
         control = {id: token for id, token in added.items() if id in special | own.keys() or token.content in template}
         self.vocabulary = Vocabulary(own, frozenset(stop_ids), frozenset(special - own.keys() if markers else ()))
+        self.control_texts = frozenset(added[id].content for id in self.vocabulary.control_ids)
         self._tokenizer, self._ordinary = tokenizer, _without_added_tokens(tokenizer)
         self._control = {token.content: (id, token) for id, token in control.items()}
         self._control_ids = frozenset(control)

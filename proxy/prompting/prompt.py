@@ -4,14 +4,15 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from engine_adapter.contract import Conversation, Headers, Json
-from parsers.lexicon import lexicon
+from engine_adapter.contract import Conversation, EngineError, Headers, Json, thinking_variables
+from parsers import Format, Position, position_after
 from parsers.writing.layout import answer_span, reasoning_span
 from proxy.errors import CONTEXT_LENGTH_EXCEEDED, ApiError, too_long
 from proxy.model import Model
 from proxy.offload import offloaded
 from proxy.prompting.codec import Codec, Tokens
 from proxy.prompting.history import chat_messages
+from proxy.prompting.schema_prompt import response_format_of, schema_prompt
 from proxy.prompting.shield import SEAL, Shield, shield_json
 from proxy.request import Request
 from proxy.settings import Settings
@@ -58,16 +59,19 @@ async def build_conversation(
         raise ApiError(400, message, param="chat_template_kwargs")
     variables = dict(request.template_kwargs)
     if request.thinking is not None:
-        variables = {"enable_thinking": request.thinking, "thinking": request.thinking} | variables
+        variables = thinking_variables(request.thinking) | variables
 
     def shaped(shield: Shield) -> Conversation:
         shielded = shield_json(list(tools), shield)
+        response_format = shield_json(response_format_of(request), shield)
+        note = response_format and schema_prompt(model.format, response_format)
         return Conversation(
-            chat_messages(request.messages, shielded, model.format, model.habits, shield),
+            chat_messages(request.messages, shielded, model.format, model.habits, shield, note),
             shielded if model.habits.shows_tools else (),
             template_kwargs={**settings.chat_template_kwargs, **shield_json(variables, shield)},
             reasoning_effort=request.reasoning_effort and shield(request.reasoning_effort),
             continue_final=request.prefill,
+            response_format=None if note else response_format,
         )
 
     async def shape(shield: Shield) -> Conversation:
@@ -119,23 +123,45 @@ async def _build(
             return Prompt(rendered, text, shield)
         rendered = text
     if last:
-        rendered += _prefill(model, rendered, last)
+        rendered += closed_reasoning(model.format, rendered, last.get("reasoning_content", ""))
+        rendered += answer_opener(model.format, rendered) + last["content"]
     return Prompt(await codec.encode(rendered, headers, most=most), rendered, shield)
 
 
 def _is_sealed(conversation: Conversation) -> bool:
-    parts = [conversation.messages, conversation.tools, conversation.template_kwargs, conversation.reasoning_effort]
-    return SEAL in json.dumps(parts)
+    return SEAL in json.dumps([conversation.messages, conversation.tools, conversation.variables])
 
 
-def leaves_reasoning_open(model: Model, prompt: str) -> bool:
-    return prompt.rstrip().endswith(tuple(lexicon(model.format).reasoning_openers))
+def closed_reasoning(format: Format, prompt: str, reasoning: str) -> str:
+    """What to put after a prompt so that the model has reasoned this, and reasons no more."""
+    span, is_open = reasoning_span(format), position_after(format, prompt) is Position.REASONING
+    return f"{'' if is_open else span.opener}{reasoning}{span.closer}" if span and (reasoning or is_open) else ""
 
 
-def _prefill(model: Model, prompt: str, message: Json) -> str:
-    """The message's reasoning, closed, and then its text as the beginning of the answer."""
-    span, opener = reasoning_span(model.format), answer_span(model.format).opener
-    reasoning, is_open = message.get("reasoning_content", ""), leaves_reasoning_open(model, prompt)
-    if span and (reasoning or is_open):
-        return f"{'' if is_open else span.opener}{reasoning}{span.closer}{opener}{message['content']}"
-    return f"{'' if prompt.endswith(opener) else opener}{message['content']}"
+def answer_opener(format: Format, prompt: str) -> str:
+    """What to put after a prompt so that the model's next token is the answer's."""
+    return "" if position_after(format, prompt) is Position.ANSWER else answer_span(format).opener
+
+
+def empty_answer(format: Format, prompt: str) -> str:
+    """What to put after a prompt so that a call can follow, in a format whose calls come only after an answer."""
+    is_due = format.always_answers and position_after(format, prompt) is not Position.AFTER_ANSWER
+    return answer_opener(format, prompt) + answer_span(format).closer if is_due else ""
+
+
+async def prompt_ending(model: Model, conversation: Conversation, headers: Headers) -> str:
+    """The end of the prompt that a chat route will render, if we can tell and it can matter."""
+    if not (model.renderer and model.reasons):
+        return ""
+    messages = [message | {"content": _text_of(message["content"])} for message in conversation.messages]
+    try:
+        prompt = await model.renderer.render(replace(conversation, messages=messages), headers)
+    except ApiError as error:
+        if isinstance(error, EngineError) and error.is_outage:
+            raise
+        return ""  # The chat route may still take it.
+    return prompt if isinstance(prompt, str) else await model.codec.decode(prompt[-_ENDING_TOKENS:], headers)
+
+
+def _text_of(content: str | list[Json]) -> str:
+    return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)

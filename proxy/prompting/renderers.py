@@ -13,8 +13,6 @@ from proxy.errors import ApiError
 from proxy.offload import offloaded
 from proxy.prompting.codec import Tokens
 
-_NOT_THE_TEMPLATES_DOING = (401, 403, 408, 429, 502, 503, 504)
-
 
 @dataclass(frozen=True)
 class LocalRenderer:
@@ -72,8 +70,8 @@ class ServerRenderer:
                 )
                 return prompt if isinstance(prompt, str) else await engine.detokenize(card, prompt, headers)
             except EngineError as error:
-                # A template's refusal comes as a 400 or a 500. An outage must not be remembered as one.
-                if error.status in _NOT_THE_TEMPLATES_DOING:
+                # An outage must not be remembered as the template's refusal.
+                if error.is_outage:
                     raise
                 return ""
 

@@ -6,14 +6,17 @@ No route lists the control tokens, so we ask about each string in a request that
 import asyncio
 import re
 from collections.abc import Awaitable, Callable, Collection, Sequence
+from dataclasses import replace
 from itertools import accumulate, groupby, pairwise
 
 from engine_adapter.contract import Engine, Headers, ModelCard
 from parsers import Vocabulary
 from proxy.offload import offloaded
 from proxy.prompting.codec import Codec, T, Tokens
+from proxy.prompting.detokenizers import Detokenizer, ServerDetokenizer
 from proxy.prompting.id_cache import IdCache
 from proxy.prompting.shield import SEAL, Shield, shield_against
+from proxy.prompting.token_table import TokenTable, token_texts
 
 _TOKEN_SHAPE = re.compile(
     r"<[^<>\s]{1,64}>"
@@ -21,6 +24,10 @@ _TOKEN_SHAPE = re.compile(
     r"|｜\w{1,32}｜"  # DeepSeek
     r"|[\[\]][a-z!]?~[a-z!]{0,2}[\[\]]"  # MiniMax
 )
+_SPECIAL = re.compile(
+    r"<[|｜][^<>]*>|<[^<>]*[|｜]>|</?s>|<(?:pad|unk|bos|eos|mask|unused\d+|SPECIAL_\d+)>|\[control_\d+\]"
+)
+"""No route says which tokens are special. These shapes are, in the vocabularies that have them."""
 _LONGEST_TOKEN = 80
 _SHAPES_A_QUESTION = 2048
 _MOST_REMEMBERED = 65_536
@@ -57,6 +64,7 @@ class ServerCodec(Codec):
         self._separator: tuple[str, int] | None = None
         self._ordinary: set[str] = set()
         self._cache = IdCache()
+        self._table: TokenTable | None = None
 
     async def learn(self, markers: Collection[str], ends: Collection[str], headers: Headers) -> None:
         shapes = {shape for marker in markers for shape in token_shapes(marker)} | set(markers)
@@ -64,6 +72,24 @@ class ServerCodec(Codec):
         stop_ids = frozenset(ids[end] for end in ends if end in ids)
         self._separator = next(((end, ids[end]) for end in ends if end in ids and _TOKEN_SHAPE.fullmatch(end)), None)
         self.vocabulary = Vocabulary({id: text for text, id in ids.items()}, stop_ids)
+
+    async def learn_table(self, role_headers: str, headers: Headers) -> None:
+        """For a server that puts several tokens in a step, and shows special ones. `learn` comes first."""
+        if self._separator is None:
+            return
+        texts = await token_texts(lambda ids: self.decode(ids, headers), *self._separator)
+        markers, scaffolding = self.vocabulary.markers, token_shapes(role_headers)
+        control = {
+            id: text
+            for id, text in enumerate(texts)
+            if (text in scaffolding or _SPECIAL.fullmatch(text)) and id not in markers
+        }
+        self.vocabulary = replace(self.vocabulary, control_ids=frozenset(control))
+        self.control_texts = frozenset(control.values())
+        self._table = TokenTable(texts, {*self.control_texts, *markers.values()}) if texts else None
+
+    def detokenizer(self) -> Detokenizer:
+        return ServerDetokenizer(self.vocabulary.markers, self._table)
 
     async def shielded(self, build: Callable[[Shield], Awaitable[T]], headers: Headers) -> tuple[T, Shield]:
         """The tokens known so far nearly always do. Only a request that shows a new one is built again."""

@@ -1,32 +1,66 @@
-"""Chat mode: the server renders the prompt, and may parse the output first. We check and repair what it passes on."""
+"""Chat mode: the server renders the prompt, and may parse the output first. We check and repair what it passes on.
 
-import asyncio
+A further generation continues the assistant's message where the server can, and otherwise asks again.
+"""
+
 from contextlib import aclosing, suppress
 from dataclasses import replace
-from hashlib import sha256
 
-from engine_adapter.contract import Conversation, End, Generation, Headers, Json, Sampling
-from parsers.detection.probes import PROBES, TOOLS
-from parsers.writing.schemas import expressible
+from engine_adapter.contract import Conversation, End, Generation, Headers, Json, Sampling, Stream, thinking_variables
+from parsers.writing.layout import after_reasoning, in_answer, reasoning_span
 from proxy.errors import ApiError
-from proxy.json_text import dumps
 from proxy.model import Model
-from proxy.prompting.prompt import build_conversation, leaves_reasoning_open
+from proxy.prompting.prompt import answer_opener, build_conversation, closed_reasoning, empty_answer, prompt_ending
 from proxy.prompting.shield import unshielded
-from proxy.turns.chat_leg import ChatLeg
-from proxy.turns.goal import Goal
-from proxy.turns.leg import Allowance, Leg
+from proxy.turns.output import Output, Start
+from proxy.turns.retry import Retry
 from proxy.turns.source import Source
 
 
 class ChatSource(Source):
     async def prepare(self) -> None:
-        model = self.model
-        self._conversation, _ = await build_conversation(
-            model, self.request, self.policy.shown_tools, self.settings, self.headers
-        )
-        if self.request.prefill and not model.engine.abilities.continues_chat:
+        model, request, abilities = self.model, self.request, self.model.engine.abilities
+        conversation, _ = await build_conversation(model, request, self.policy.shown_tools, self.settings, self.headers)
+        if request.prefill and not abilities.continues_chat:
             raise ApiError(400, f"{model.engine.name} cannot continue an assistant's message.", param="messages")
+        self._conversation = conversation
+        self._ending = (
+            in_answer(model.format) if request.prefill else await prompt_ending(model, conversation, self.headers)
+        )
+        self._continues = (
+            abilities.continues_chat and model.format_is_known and not (model.format.messages or request.prefill)
+        )
+        self._appends = abilities.appends and model.renderer is not None and not conversation.has_media
+
+    @property
+    def resumes_under_schema(self) -> bool:
+        return self._continues and (self._appends or not self.model.reasons or self._template_takes_reasoning)
+
+    async def first(self, generation: Generation) -> tuple[Stream, Start]:
+        conversation = self._conversation
+        # Where reasoning could not be carried into a second generation, the server's own handling is the best there is.
+        waits_for_reasoning = self.model.may_reason_after(self._ending) and self.resumes_under_schema
+        if self.policy.answer_schema is None or self.policy.permitted or waits_for_reasoning:
+            return self._chat(conversation, Start(self._ending), generation)
+        return self._chat(conversation, Start("", is_json=True), await self.under_answer_schema(generation))
+
+    async def again(self, after: Output, retry: Retry, generation: Generation) -> tuple[Stream, Start]:
+        conversation, reasoning, forcing = self._conversation, after.reasoning(), None
+        if retry.goal == "json":
+            conversation = replace(conversation, tool_choice="none")
+            generation = await self.under_answer_schema(generation)
+        if retry.forces_a_call and not (self._continues and not (retry.is_second_try and conversation.tools)):
+            names = list(self.candidates(retry))
+            choice: str | Json = {"type": "function", "function": {"name": names[0]}} if len(names) == 1 else "required"
+            return await self._ask_again(replace(conversation, tool_choice=choice), reasoning, retry, generation)
+        if retry.forces_a_call:
+            forcing, generation = await self.forced(retry, unshielded, generation)
+        elif not (self.resumes_under_schema and (reasoning or self._appends)):
+            return await self._ask_again(conversation, reasoning, retry, generation)
+        go_on = self._appended if self._appends else self._as_final_message
+        conversation, ending = go_on(conversation, reasoning, forcing.lead if forcing else None)
+        start = Start(ending, reasoning=reasoning, forcing=forcing, is_json=retry.goal == "json")
+        return self._chat(conversation, start, generation)
 
     async def late_count(self) -> int:
         with suppress(ApiError):
@@ -46,60 +80,49 @@ class ChatSource(Source):
                     return steps[-1].prompt_tokens
         raise ApiError(501, f"{model.engine.name} does not say how many tokens a prompt has.")
 
-    async def first(self, allowance: Allowance) -> Leg:
-        # With tools or reasoning, a schema from the first token on would shut those out.
-        at_once = not self.policy.permitted and not self.model.reasons
-        return await self._leg(self._conversation, await self._answering(allowance, at_once), allowance)
+    @property
+    def _template_takes_reasoning(self) -> bool:
+        """A server that can append does not give the final message to the template."""
+        habits, span = self.model.habits, reasoning_span(self.model.format)
+        is_inline = habits.keeps_inline_thought and span is not None and span.opener.strip() == "<think>"
+        return (habits.shows_last_thought or is_inline) and not self.model.engine.abilities.appends
 
-    async def again(self, after: Leg, goal: Goal, allowance: Allowance) -> Leg:
-        assert isinstance(after, ChatLeg)
-        model, conversation, tries = self.model, self._conversation, 1 + goal.second_try
-        if model.engine.abilities.renders and (after.reasoning or model.reasons):
-            # The client has had the reasoning already.
-            variables = {**conversation.template_kwargs, "enable_thinking": False, "thinking": False}
-            conversation = replace(conversation, template_kwargs=variables, reasoning_effort=None)
-        if goal.kind == "answer":
-            conversation = replace(
-                conversation, tools=() if self.policy.answer_schema is not None else conversation.tools
-            )
-            return await self._leg(conversation, await self._answering(allowance, True), allowance)
-        can_continue = model.engine.abilities.continues_chat and model.format_is_known and not model.format.messages
-        if can_continue and not self.request.prefill and not (goal.second_try and conversation.tools):
-            forcing = await asyncio.to_thread(self.forcing, goal, unshielded, with_schema=not conversation.tools)
-            message: Json = {"role": "assistant", "content": forcing.lead}
-            if after.reasoning:
-                message["reasoning_content"] = "".join(after.reasoning)
-            conversation = replace(conversation, messages=[*conversation.messages, message], continue_final=True)
-            generation = self.generation(allowance, json_schema=forcing.schema, tries=tries)
-            return ChatLeg(self, conversation, generation, allowance, forcing=forcing)
-        names = list(self.candidates(goal))
-        choice: str | Json = {"type": "function", "function": {"name": names[0]}} if len(names) == 1 else "required"
-        return await self._leg(
-            replace(conversation, tool_choice=choice), self.generation(allowance, tries=tries), allowance
+    def _appended(self, conversation: Conversation, reasoning: str, call: str | None) -> tuple[Conversation, str]:
+        """The conversation with the turn so far after its prompt, and the end of that prompt before the `call`."""
+        format = self.model.format
+        begun = closed_reasoning(format, self._ending, reasoning)
+        begun += (answer_opener if call is None else empty_answer)(format, self._ending + begun)
+        return replace(conversation, begun=begun + (call or "")), self._ending + begun
+
+    def _as_final_message(
+        self, conversation: Conversation, reasoning: str, call: str | None
+    ) -> tuple[Conversation, str]:
+        """The same, by way of the server's template."""
+        message: Json = {"role": "assistant", "content": call or ""}
+        if not (reasoning and self._template_takes_reasoning):
+            conversation = self._without_thinking(conversation, reasoning)
+        elif self.model.habits.shows_last_thought:
+            message["reasoning_content"] = reasoning
+        else:
+            message["content"] = closed_reasoning(self.model.format, "", reasoning) + message["content"]
+        continued = replace(conversation, messages=[*conversation.messages, message], continue_final=True)
+        return continued, "" if call else after_reasoning(self.model.format)
+
+    async def _ask_again(
+        self, conversation: Conversation, reasoning: str, retry: Retry, generation: Generation
+    ) -> tuple[Stream, Start]:
+        conversation, is_json = self._without_thinking(conversation, reasoning), retry.goal == "json"
+        ending = "" if is_json else await prompt_ending(self.model, conversation, self.headers)
+        return self._chat(conversation, Start(ending, is_json=is_json), generation)
+
+    def _without_thinking(self, conversation: Conversation, reasoning: str) -> Conversation:
+        """The client has had the reasoning already."""
+        if not (self.model.engine.abilities.renders and (reasoning or self.model.reasons)):
+            return conversation
+        variables = {**conversation.template_kwargs, **thinking_variables(False)}
+        return replace(conversation, template_kwargs=variables, reasoning_effort=None)
+
+    def _chat(self, conversation: Conversation, start: Start, generation: Generation) -> tuple[Stream, Start]:
+        return self.model.engine.chat(conversation, generation), replace(
+            start, is_constrained=generation.is_constrained
         )
-
-    async def _leg(self, conversation: Conversation, generation: Generation, allowance: Allowance) -> Leg:
-        # Under a schema the first token is the answer's, whatever the prompt left open.
-        may_reason = self.model.reasons and not conversation.continue_final and generation.json_schema is None
-        opens_reasoning = may_reason and await self._opens_reasoning(conversation)
-        return ChatLeg(self, conversation, generation, allowance, opens_reasoning)
-
-    async def _opens_reasoning(self, conversation: Conversation) -> bool:
-        """We never see the prompt, so a short one stands in for it, with the same switches and the same last role."""
-        model, renderer = self.model, self.model.renderer
-        if renderer is None:
-            return False
-        probe = "call" if conversation.messages[-1]["role"] == "tool" and "call" in renderer.probes else "question"
-        tools = TOOLS if probe == "call" and conversation.tools else ()
-        key = sha256(dumps([probe, bool(tools), conversation.template_kwargs, conversation.reasoning_effort])).digest()
-        if (opens := model.opens_reasoning.get(key)) is None:
-            stand_in = replace(conversation, messages=PROBES[probe], tools=tools, tool_choice="auto")
-            prompt = await renderer.render(stand_in, self.headers)
-            if not isinstance(prompt, str):
-                prompt = await model.engine.detokenize(model.card, prompt, self.headers)
-            opens = model.opens_reasoning[key] = leaves_reasoning_open(model, prompt)
-        return opens
-
-    async def _answering(self, allowance: Allowance, with_schema: bool) -> Generation:
-        schema = self.policy.answer_schema if with_schema else None
-        return self.generation(allowance, json_schema=schema and await asyncio.to_thread(expressible, schema))

@@ -1,5 +1,6 @@
 """The rules that a request sets for calls and for its answer. One policy serves every dialect and every engine."""
 
+import sys
 from collections import Counter
 
 from engine_adapter.contract import Json
@@ -12,16 +13,17 @@ from proxy.turns.schema_check import check_schema
 from proxy.turns.validation import Check, compile_schema
 
 BUDGET_WITHOUT_A_LIMIT = 8192
+LONGEST_PREAMBLE = 32
 
 
 class Policy:
+    """A request's tools, `tool_choice` and output format, checked and ready to judge what a model writes."""
+
     def __init__(self, request: Request, settings: Settings) -> None:
         _check_request(request, settings)
         choice = request.tool_choice
         self.tools = [_as_chat_tool(tool) for tool in request.tools]
-        self.schemas: dict[str, Json] = {
-            tool["function"]["name"]: tool["function"]["parameters"] for tool in self.tools
-        }
+        self.schemas: dict[str, Json] = {tool.name: tool.enforced or _parameters(tool) for tool in request.tools}
         if unknown := sorted((choice.names or set()) - self.schemas.keys()):
             raise ApiError(400, f"tool_choice names {unknown[0]!r}, which is not among the tools.", param="tool_choice")
         named = self.schemas.keys() if choice.names is None else choice.names
@@ -33,14 +35,17 @@ class Policy:
         self.strict = {
             tool.name: compile_schema(self.schemas[tool.name], f"the tool {tool.name!r}", "tools")
             for tool in request.tools
-            if tool.strict
+            if tool.strict or tool.enforced
         }
+        self.strict_tools = settings.strict_tools
         self.answer_schema = None if self.required else request.output_schema
         if self.answer_schema is not None and request.prefill:
             raise ApiError(400, "An output format cannot be combined with a prefilled answer.", param="response_format")
         self.check_answer: Check | None = None
         if self.answer_schema is not None:
             self.check_answer = compile_schema(self.answer_schema, "the output format", "response_format")
+        self.preamble_tokens = _preamble_tokens(request) if self.permitted and self.check_answer else 0
+        """Under an output schema, how much prose may yet turn out to lead to a call."""
         self._asked_budget = request.reasoning_budget
 
     @property
@@ -65,6 +70,16 @@ class Policy:
         fault = self.strict[call.name](call.arguments) if call.name in self.strict else None
         return fault and f"its arguments break the strict schema ({fault})"
 
+    def breaks_its_schema(self, call: Call) -> bool:
+        """For a tool that is not strict. Its schema need not be valid, and one that is not holds it to nothing."""
+        if call.name in self.strict or call.name not in self.schemas:
+            return False
+        try:
+            check = compile_schema(self.schemas[call.name], "a tool", "tools")
+        except ApiError:
+            return False
+        return check(call.arguments) is not None
+
     def reasoning_budget(self, limit: int | None, room: int | None) -> int | None:
         """`room` is what the context has left. A required call keeps a quarter of the tokens for itself."""
         if not self.required:
@@ -88,10 +103,19 @@ def _check_request(request: Request, settings: Settings) -> None:
             raise ApiError(400, f"Two tools are both named {name!r}.", param="tools")
 
 
+def _preamble_tokens(request: Request) -> int:
+    """Some models say a few words before a call. One whose calls so far came with none is taken not to."""
+    callers = [message for message in request.messages if message.calls]
+    if callers and not any(message.content for message in callers):
+        return 0
+    return min(LONGEST_PREAMBLE, (request.sampling.max_tokens or sys.maxsize) // 10)
+
+
+def _parameters(tool: Tool) -> Json:
+    return tool.parameters or {"type": "object", "properties": {}}
+
+
 def _as_chat_tool(tool: Tool) -> Json:
     """Templates read a description and parameters without looking whether they are there."""
-    parameters = tool.parameters or {"type": "object", "properties": {}}
-    return {
-        "type": "function",
-        "function": {"name": tool.name, "description": tool.description or "", "parameters": parameters},
-    }
+    function = {"name": tool.name, "description": tool.description or "", "parameters": _parameters(tool)}
+    return {"type": "function", "function": function | {"strict": True} if tool.strict else function}

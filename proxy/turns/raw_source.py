@@ -1,22 +1,20 @@
 """Raw mode: we send the prompt and read tokens. A further generation continues from the prompt and the output."""
 
-import asyncio
+from dataclasses import replace
 
-from engine_adapter.contract import Constraint, Headers
+from engine_adapter.contract import Constraint, Generation, Headers, Stream
 from parsers.writing.grammar import Demand
-from parsers.writing.layout import answer_span, reasoning_span, write_calls
-from parsers.writing.schemas import expressible
+from parsers.writing.layout import reasoning_span, write_calls
 from proxy.json_text import as_utf8
 from proxy.model import Model
-from proxy.prompting.prompt import Prompt, leaves_reasoning_open
+from proxy.prompting.prompt import Prompt, answer_opener, empty_answer
 from proxy.request import Request
 from proxy.settings import Settings
-from proxy.turns.constraint import constraint_for, demand_of
-from proxy.turns.goal import Goal
-from proxy.turns.leg import Allowance, Leg
+from proxy.turns.constraint import constraint_for, first_demand
+from proxy.turns.output import Output, Start
 from proxy.turns.policy import Policy
-from proxy.turns.raw_leg import Context, RawLeg
-from proxy.turns.source import Source
+from proxy.turns.retry import Retry
+from proxy.turns.source import Source, written
 
 
 class RawSource(Source):
@@ -24,88 +22,102 @@ class RawSource(Source):
         self, model: Model, request: Request, policy: Policy, settings: Settings, headers: Headers, prompt: Prompt
     ) -> None:
         super().__init__(model, request, policy, settings, headers)
-        self._prompt = prompt
+        self._start, self._shield = Start(prompt.text, prompt.tokens), prompt.shield
+        self._abilities = model.engine.abilities
+        self._may_reason = model.may_reason_after(prompt.text) and not request.prefill
+        self._demand = first_demand(policy, model.format) if self._abilities.constraint else None
         self._constraint: Constraint | None = None
-        self._may_reason = model.reasons and not request.prefill
         if not isinstance(prompt.tokens, str):
             self.prompt_tokens = len(prompt.tokens)
 
+    @property
+    def resumes_under_schema(self) -> bool:
+        return self._abilities.json_schema or self._abilities.constraint
+
     async def prepare(self) -> None:
-        if self.model.engine.abilities.constraint and (demand := demand_of(self.policy, self.model.format)):
-            self._constraint = await constraint_for(
-                self.model, demand, self._prompt.text, self._may_reason, self.budget
-            )
+        if self._demand:
+            text = self._start.text
+            self._constraint = await constraint_for(self.model, self._demand, text, self._may_reason, self.budget)
             self.enforces_budget = True
 
-    async def first(self, allowance: Allowance) -> Leg:
-        context = Context(self._prompt.tokens, self._prompt.text)
+    async def first(self, generation: Generation) -> tuple[Stream, Start]:
         # With tools or reasoning, a schema from the first token on would shut those out.
-        only_answers = not (
-            self.policy.permitted or self._may_reason or leaves_reasoning_open(self.model, context.ending)
-        )
-        if self._takes_answer_schema and not self._constraint and only_answers:
-            return await self._answer(context, allowance)
-        return RawLeg(self, context, self.generation(allowance, self._constraint), allowance)
+        only_answers = self.policy.answer_schema is not None and not self.policy.permitted
+        if only_answers and not (self._may_reason or self._constraint):
+            return await self._json(self._start, generation)
+        start = replace(self._start, is_json=only_answers and self._constraint is not None)
+        return self._complete(start, replace(generation, constraint=self._constraint))
 
-    async def again(self, after: Leg, goal: Goal, allowance: Allowance) -> Leg:
-        assert isinstance(after, RawLeg)
-        context = await self._kept(after, goal)
-        if goal.kind == "answer":
-            return await self._answer(context, allowance)
-        if goal.kind == "words":
-            return await self._constrained(context, Demand(prose=True), allowance)
-        return await self._call(context, goal, allowance)
+    async def again(self, after: Output, retry: Retry, generation: Generation) -> tuple[Stream, Start]:
+        start = await self._kept(after, retry)
+        if retry.forces_a_call:
+            return await self._call(start, retry, generation)
+        if retry.goal == "json":
+            return await self._json(start, generation)
+        demand = Demand(prose=True) if retry.goal == "prose" else self._demand
+        return await self._under(demand, start, generation) if demand else self._complete(start, generation)
 
-    @property
-    def _takes_answer_schema(self) -> bool:
-        return self.policy.answer_schema is not None and self.model.engine.abilities.json_schema
+    async def _call(self, start: Start, retry: Retry, generation: Generation) -> tuple[Stream, Start]:
+        format = self.model.format
+        start = await self._extended(start, empty_answer(format, start.text))
+        if self._abilities.constraint and retry.is_constrained:
+            if retry.earlier:
+                start = await self._extended(start, write_calls(format, written(retry, self._shield)) + "\n")
+            demand = Demand(self.candidates(retry), parallel=self.policy.parallel and retry.goal == "call")
+            return await self._under(demand, start, generation)
+        forcing, generation = await self.forced(retry, self._shield, generation)
+        tokens = (await self._extended(start, forcing.lead)).tokens
+        return self._complete(replace(start, tokens=tokens, forcing=forcing), generation)
 
-    async def _call(self, context: Context, goal: Goal, allowance: Allowance) -> Leg:
-        format, shield, tries = self.model.format, self._prompt.shield, 1 + goal.second_try
-        if format.always_answers and not context.ending.endswith((answer := answer_span(format)).closer):
-            context = await self._extended(await self._with_answer_open(context), answer.closer)
-        if self.model.engine.abilities.constraint:
-            if goal.earlier:
-                context = await self._extended(context, write_calls(format, goal.written(shield)) + "\n")
-            demand = Demand(self.candidates(goal), parallel=self.policy.parallel and goal.kind == "call")
-            return await self._constrained(context, demand, allowance, tries)
-        forcing = await asyncio.to_thread(self.forcing, goal, shield)
-        # The session reads the forced opening as output, so it is not part of the ending.
-        context = Context((await self._extended(context, forcing.lead)).tokens, context.ending)
-        return RawLeg(self, context, self.generation(allowance, None, forcing.schema, tries), allowance, forcing)
+    async def _json(self, start: Start, generation: Generation) -> tuple[Stream, Start]:
+        format, span = self.model.format, reasoning_span(self.model.format)
+        if self._abilities.constraint:
+            demand = Demand(answer_schema=self.policy.answer_schema)
+            return await self._under(demand, replace(start, is_json=True), generation)
+        if span and self._abilities.waits_for_reasoning and self.model.may_reason_after(start.text):
+            start = await self._extended(start, span.opener + span.closer)
+        start = await self._extended(start, answer_opener(format, start.text))
+        if not self._abilities.json_schema:
+            return self._complete(start, generation)
+        return self._complete(replace(start, is_json=True), await self.under_answer_schema(generation))
 
-    async def _answer(self, context: Context, allowance: Allowance) -> Leg:
-        if self._constraint and (demand := demand_of(self.policy, self.model.format)):
-            return await self._constrained(context, demand, allowance)
-        schema = None
-        if self.policy.answer_schema is not None:
-            context = await self._with_answer_open(context)
-            if self._takes_answer_schema:
-                schema = await asyncio.to_thread(expressible, self.policy.answer_schema)
-        return RawLeg(self, context, self.generation(allowance, json_schema=schema), allowance)
+    async def _under(self, demand: Demand, start: Start, generation: Generation) -> tuple[Stream, Start]:
+        constraint = await constraint_for(self.model, demand, start.text, may_reason=False, budget=None)
+        return self._complete(start, replace(generation, constraint=constraint))
 
-    async def _constrained(self, context: Context, demand: Demand, allowance: Allowance, tries: int = 0) -> Leg:
-        constraint = await constraint_for(self.model, demand, context.ending, may_reason=False, budget=None)
-        return RawLeg(self, context, self.generation(allowance, constraint, tries=tries), allowance)
+    def _complete(self, start: Start, generation: Generation) -> tuple[Stream, Start]:
+        stream = self.model.engine.complete(start.tokens, generation)
+        return stream, replace(start, is_constrained=generation.is_constrained)
 
-    async def _kept(self, leg: RawLeg, goal: Goal) -> Context:
-        """The leg's prompt and as much of its output as stands, with reasoning closed."""
-        output, session = "".join(leg.pieces), leg.session
-        reasoning_end = len(output) if session.in_reasoning else session.reasoning_end
-        if reasoning_end is None or (goal.kind == "repair" and goal.start > reasoning_end):
-            kept, closer = output[: max(goal.start, 0)], ""
+    async def _kept(self, output: Output, retry: Retry) -> Start:
+        """The output's prompt and as much of the output as stands, with reasoning closed."""
+        text, span = "".join(output.pieces), reasoning_span(self.model.format)
+        reasoning_end = len(text) if output.in_reasoning else output.session.reasoning_end
+        if reasoning_end is None or (retry.goal == "repair" and retry.start > reasoning_end):
+            kept, closer = text[: max(retry.start, 0)], ""
         else:
-            span = reasoning_span(self.model.format)
-            kept, closer = output[: max(reasoning_end, 0)].rstrip(), span.closer if span else ""
-        context, length = leg.context_within(len(kept))
-        return await self._extended(context, kept[length:] + closer)
+            kept, closer = text[: max(reasoning_end, 0)].rstrip(), span.closer if span else ""
+        start, length = self._with_own_ids(output, len(kept))
+        return await self._extended(start, kept[length:] + closer)
 
-    async def _with_answer_open(self, context: Context) -> Context:
-        opener = answer_span(self.model.format).opener
-        return context if context.ending.endswith(opener) else await self._extended(context, opener)
+    def _with_own_ids(self, output: Output, most: int) -> tuple[Start, int]:
+        """The prompt and the whole tokens among the output's first `most` characters, and their length in characters.
 
-    async def _extended(self, context: Context, text: str) -> Context:
+        The model's own ids keep the server's cache, and keep a spelled marker spelled.
+        """
+        text, tokens = output.start.text, output.start.tokens
+        if isinstance(tokens, str) or not (output.ids and self.model.codec.exact):
+            return Start(text, tokens), 0
+        length = count = 0
+        for seen, piece in enumerate(output.pieces, 1):
+            if length + len(piece) > most:
+                break
+            if piece:  # An id with no text yet is part of a character, and is kept only with the rest of it.
+                length, count = length + len(piece), seen
+        return Start(text + "".join(output.pieces[:count]), tokens + output.ids[:count]), length
+
+    async def _extended(self, start: Start, text: str) -> Start:
         if not text:
-            return context
+            return start
         more = await self.model.codec.encode(as_utf8(text), self.headers, continues=True)
-        return Context(context.tokens + more, context.ending + text)  # type: ignore[operator]  # Both are text, or ids.
+        return Start(start.text + text, start.tokens + more)  # type: ignore[operator]  # Both are text, or ids.

@@ -1,111 +1,174 @@
-"""A turn drives one choice: it generates, generates again where the policy is unmet, and says how it ended."""
+"""A turn drives one choice: generate, read, filter, emit, and decide whether to go on. All its I/O is here."""
 
-from engine_adapter.contract import EngineError
-from parsers.events import never_live
-from proxy.errors import CONTEXT_LENGTH_EXCEEDED, INVALID_CALL, INVALID_OUTPUT, REQUIRED_CALL_MISSING, TurnFailure
-from proxy.reply import Emit, Finished, FinishReason, Report
-from proxy.turns.delivery import Delivery, Fault
-from proxy.turns.goal import Goal
-from proxy.turns.leg import Allowance, Leg
-from proxy.turns.pump import Pump
+import asyncio
+from contextlib import aclosing, suppress
+from dataclasses import replace
+from time import monotonic
+
+from engine_adapter.contract import End, EngineError, Step, Stream
+from parsers.events import Reasoning, never_live
+from proxy.errors import CONTEXT_LENGTH_EXCEEDED, ApiError
+from proxy.reply import Emit, Finished, FinishReason, Logprobs, ReplyEvent, Report
+from proxy.turns.filter import Filter
+from proxy.turns.output import Output
+from proxy.turns.retry import Progress, Retry, next_retry
 from proxy.turns.source import Source
 
-MOST_FORCED_CALLS = 2
-MOST_REPAIRS = 4
+_WAIT_FOR_THE_END = 0.25
+"""Seconds after a stop token. An engine that stops there too sends its counts, and keeps its connection."""
 
 
 class Turn:
+    """One choice of a reply. It takes one generation, or more where the first leaves the policy unmet."""
+
     def __init__(self, source: Source, index: int, report: Report, emit: Emit) -> None:
-        self._source, self._policy, self._index, self._report, self._emit = source, source.policy, index, report, emit
-        self._delivery = Delivery(self._policy, source.request.stop, report)
-        self._pump = Pump(self._delivery, index, report, emit, source.settings)
+        self._source, self._index, self._report, self._emit = source, index, report, emit
+        self._filter = Filter(source.policy, source.leeway, source.request.stop, report)
+        self._retries: list[Retry] = []
+        self._own: Output
+        """The latest output that the model was free to write. Retries go on from it."""
+        self._unsent: list[ReplyEvent] = []
+        self._held_characters = 0
         self._out_of_tokens = False
-        self._fault: Fault | None = None
-        """The first call that the model wrote of its own accord and that could not be delivered."""
-        self._attempted: str | None = None
-        """The tool of the latest such call, forced or not."""
         report.usage.prompt_tokens = source.prompt_tokens
 
     async def run(self) -> None:
-        source, policy, delivery = self._source, self._policy, self._delivery
-        leg = await source.first(self._allowance(None if source.enforces_budget else source.budget))
-        await self._read(leg, None)
-        if leg.over_budget and not policy.required:
-            leg = await self._go_on(leg, Goal("answer"), "reasoning_budget")
-        if delivery.only_tried_to_call and source.model.engine.abilities.constraint:
-            await self._go_on(leg, Goal("words"), "forbidden_call")
-        if policy.required and not self._fault:
-            await self._force_call(leg)
-        if self._answer_fault() and (delivery.holds_answer or not delivery.answer):
-            delivery.discard_answer()
-            await self._go_on(leg, Goal("answer"), "structured_output")
-        self._fail_if_unmet()
+        await self._generate(None)
+        while retry := self._decide():
+            self._retries.append(retry)
+            await self._go_on(retry)
         await self._finish()
 
-    async def _read(self, leg: Leg, goal: Goal | None) -> None:
-        """Read a generation, mend the calls that the model chose to make, and pass on what waited behind them."""
-        delivery = self._delivery
-        delivery.begin(goal, leg.constrained)
-        self._out_of_tokens |= await self._pump.run(leg)
-        faults, delivery.faults = delivery.faults, []
-        for number, fault in enumerate(faults):
-            self._attempted = fault.goal.name
-            if not (goal and goal.forces_a_call):
-                self._fault = self._fault or fault
-                if number < MOST_REPAIRS and (self._policy.parallel or not delivery.calls):
-                    await self._go_on(leg, fault.goal, "damaged_call")
-            delivery.resume(fault)
-
-    async def _go_on(self, after: Leg, goal: Goal, cause: str) -> Leg:
-        allowance = self._allowance(None)
-        self._out_of_tokens |= allowance.max_tokens is not None and allowance.max_tokens <= 0
-        if self._out_of_tokens or self._delivery.stop_string is not None:
-            return after
-        self._report.recoveries[cause] += 1
+    async def _generate(self, retry: Retry | None) -> None:
+        source, filter = self._source, self._filter
+        generation = source.generation(self._index, self._tokens_left(), retry)
+        stream, start = await (source.again(self._own, retry, generation) if retry else source.first(generation))
+        budget = None if retry or source.enforces_budget else source.budget
+        is_live = filter.may_stream if source.request.stream and source.settings.stream_arguments else never_live
+        output = Output(source.model, source.request, source.policy.tools, start, budget, is_live)
+        filter.begin(retry, start.is_constrained)
+        if not (retry and retry.forces_a_call):
+            self._own = output
         try:
-            leg = await self._source.again(after, goal, allowance)
-            await self._read(leg, goal)
-        except EngineError as error:
-            self._out_of_tokens |= error.code == CONTEXT_LENGTH_EXCEEDED
-            # A repair that cannot be had must not cost the turn its sound calls.
-            if self._out_of_tokens or (goal.kind == "repair" and self._delivery.sound):
-                return after
-            raise
-        return leg
+            async with aclosing(stream):
+                async for steps in stream:
+                    self._read(output, steps)
+                    if self._unsent or self._report.first_token_at is None:
+                        self._report.first_token_at = self._report.first_token_at or monotonic()
+                        events, self._unsent = self._unsent, []
+                        await self._emit(self._index, events)
+                    if output.is_over or filter.halted:
+                        break
+                if output.stopped and output.end is None:
+                    output.end = await _end_after_stop(stream)
+            self._close(output, retry)
+        finally:
+            self._account(output)
 
-    async def _force_call(self, leg: Leg) -> None:
-        for tries in range(MOST_FORCED_CALLS):
-            if not self._delivery.calls:
-                goal = Goal("call", self._attempted, second_try=tries > 0)
-                await self._go_on(leg, goal, "reasoning_budget" if leg.over_budget else "missing_call")
+    def _read(self, output: Output, steps: list[Step | End]) -> None:
+        """Whatever one read brought leaves in one write."""
+        filter, unsent = self._filter, self._unsent
+        for step in steps:
+            if isinstance(step, End):
+                output.end = step
+            elif not (output.is_over or filter.halted):
+                tokens_before, events_before = output.tokens, len(unsent)
+                for events in output.read(step):
+                    unsent += filter.take(events)
+                    if filter.halted:
+                        break
+                self._held_characters = 0 if len(unsent) > events_before else self._held_characters + _size(step)
+                if step.logprobs:
+                    # The token at which we halted was not passed on.
+                    count = output.tokens - tokens_before if step.ids else len(step.logprobs)
+                    unsent.append(Logprobs(step.logprobs[: count - filter.halted]))
+        if self._held_characters > (most := self._source.settings.max_held_chars):
+            message = f"The model wrote more than {most} characters that we could not pass on yet."
+            raise ApiError(502, message, code="output_too_large")
 
-    def _answer_fault(self) -> str | None:
-        check, delivery = self._policy.check_answer, self._delivery
-        if check is None or delivery.calls or self._fault or self._out_of_tokens:
+    def _close(self, output: Output, retry: Retry | None) -> None:
+        """Pass on what the session still holds. Of a generation that we cut short, only reasoning is owed."""
+        if self._filter.halted:
+            output.finalize("length")
+        elif output.over_budget:
+            self._unsent += [event for event in output.finalize("length") if isinstance(event, Reasoning)]
+        else:
+            finish = "stop" if output.stopped or output.end is None else output.end.reason
+            self._unsent += self._filter.take_last(output.finalize(finish))
+            if finish == "length" and self._filter.answer.stop_string is None:
+                self._run_out(retry)
+
+    def _decide(self) -> Retry | None:
+        filter = self._filter
+        is_over = self._out_of_tokens or filter.answer.stop_string is not None
+        self._unsent += filter.settle(may_repair=not is_over)
+        if is_over or filter.answer.stop_string is not None:
             return None
-        return check(delivery.whole_answer)
+        progress = Progress(
+            self._retries,
+            repair=filter.repair,
+            has_called=bool(filter.calls or filter.first_refusal),
+            last_refused=filter.last_refused,
+            in_reasoning=self._own.in_reasoning,
+            over_budget=self._own.over_budget,
+            lacks_json=filter.lacks_json,
+            lacks_prose=filter.lacks_prose and self._source.model.engine.abilities.constraint,
+        )
+        return next_retry(self._source.policy, progress)
 
-    def _fail_if_unmet(self) -> None:
-        if self._delivery.calls or self._out_of_tokens:
-            return
-        if self._fault:
-            raise TurnFailure(INVALID_CALL, self._fault.description)
-        if self._policy.required:
-            raise TurnFailure(REQUIRED_CALL_MISSING, "The request requires a tool call, and the model made none.")
-        if fault := self._answer_fault():
-            answer = self._delivery.whole_answer[:2000]
-            raise TurnFailure(INVALID_OUTPUT, f"The model's answer does not fit the output format ({fault}): {answer}")
+    async def _go_on(self, retry: Retry) -> None:
+        if self._tokens_left() == 0:
+            return self._run_out(retry)
+        self._report.recoveries[retry.cause] += retry.is_constrained
+        try:
+            await self._generate(retry)
+        except EngineError as error:
+            is_refusal = error.status == 400
+            if error.code == CONTEXT_LENGTH_EXCEEDED:
+                self._run_out(retry)
+            elif is_refusal and retry.forces_a_call and retry.is_constrained:
+                # The server may not take this grammar. The call is checked either way.
+                await self._go_on(replace(retry, is_constrained=False))
+            elif not (self._filter.has_a_call_to_deliver or (is_refusal and retry.cause == "unclosed_reasoning")):
+                raise
 
     async def _finish(self) -> None:
-        delivery, usage = self._delivery, self._report.usage
-        delivery.release()
+        filter, usage = self._filter, self._report.usage
+        if not self._out_of_tokens and (failure := filter.failure()):
+            raise failure
+        self._unsent += filter.answer.release()
         usage.prompt_tokens = usage.prompt_tokens or await self._source.late_count()
-        reason: FinishReason = "length" if self._out_of_tokens else "tool_calls" if delivery.calls else "stop"
+        reason: FinishReason = "length" if self._out_of_tokens else "tool_calls" if filter.calls else "stop"
         self._report.finish = reason
-        await self._emit(self._index, [*delivery.out, Finished(reason, usage, delivery.stop_string)])
+        await self._emit(self._index, [*self._unsent, Finished(reason, usage, filter.answer.stop_string)])
 
-    def _allowance(self, reasoning_budget: int | None) -> Allowance:
-        request, delivery = self._source.request, self._delivery
-        limit, live = request.sampling.max_tokens, request.stream and self._source.settings.stream_arguments
-        left = limit and limit - self._report.usage.completion_tokens
-        return Allowance(self._index, left, reasoning_budget, delivery.may_stream if live else never_live, delivery)
+    def _tokens_left(self) -> int | None:
+        limit = self._source.request.sampling.max_tokens
+        return limit and max(limit - self._report.usage.completion_tokens, 0)
+
+    def _run_out(self, retry: Retry | None) -> None:
+        """A repair that we can do without must not make a whole turn look cut off."""
+        self._out_of_tokens |= not (retry and retry.fallback)
+
+    def _account(self, output: Output) -> None:
+        usage, end = self._report.usage, output.end
+        if end and not usage.completion_tokens:
+            usage.prompt_tokens = usage.prompt_tokens or end.prompt_tokens or 0
+            usage.cached_tokens = end.cached_tokens or 0
+        # Without ids our count is an estimate. The server's is better, unless it includes tokens that we dropped.
+        trusts_server = not (output.counts_ids or output.is_over or self._filter.halted)
+        usage.completion_tokens += (trusts_server and end and end.completion_tokens) or output.tokens
+        usage.reasoning_tokens = min(usage.reasoning_tokens + output.reasoning_tokens, usage.completion_tokens)
+        if self._source.settings.capture:
+            self._report.attempts.append(output.attempt())
+
+
+def _size(step: Step) -> int:
+    return len(step.text) or len(step.reasoning) + sum(len(piece.arguments) for piece in step.calls) or len(step.ids)
+
+
+async def _end_after_stop(stream: Stream) -> End | None:
+    with suppress(TimeoutError, EngineError, StopAsyncIteration):
+        last = (await asyncio.wait_for(anext(stream), _WAIT_FOR_THE_END))[-1]
+        return last if isinstance(last, End) else None
+    return None

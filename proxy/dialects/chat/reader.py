@@ -100,6 +100,7 @@ def read(data: Json) -> Translation:
         stop=body.stop,
         stream=body.stream,
         output_schema=output.output_schema(_SCHEMA),
+        output_label=output.label,
         thinking=_first(body.thinking.enabled, body.reasoning.enabled),
         reasoning_effort=body.reasoning_effort or body.reasoning.effort,
         reasoning_budget=_first(body.thinking.budget_tokens, body.thinking_token_budget, body.reasoning.max_tokens),

@@ -106,6 +106,7 @@ def _translate(data: Json, body: _Body, earlier: list[Json], items: list[Json], 
         stop=body.stop,
         stream=body.stream,
         output_schema=body.text.format.output_schema("text.format"),
+        output_label=body.text.format.label,
         reasoning_effort=body.reasoning.effort,
         template_kwargs=body.chat_template_kwargs,
     )

@@ -109,15 +109,15 @@ async def test_a_prompt_may_open_reasoning_after_a_question_and_not_after_a_resu
             assert cut_short.content and not cut_short.reasoning
 
 
-async def test_once_a_server_has_split_reasoning_off_its_content_is_the_answer(tmp_path):
+async def test_no_reply_depends_on_an_earlier_request(tmp_path):
     template = HERMES.replace("<|im_start|>assistant\n", "<|im_start|>assistant\n<think>\n")
     async with rig(tokenizer_for(tmp_path, template=template), mode="chat") as chat:
-        await chat.ask(parsed({"reasoning": "Hm"}, {"content": "Yes"}))
-        outcome = await chat.ask(Script("", deltas=[{"content": "It is"}], finish="length"))
-        assert (outcome.reasoning, outcome.content) == (None, "It is")
-        # Another replica may not split.
-        outcome = await chat.ask(f"Maybe {call()} no.\n</think>\n\nHi")
-        assert (outcome.calls, outcome.content) == ([], "Hi")
+        for _ in range(2):
+            outcome = await chat.ask(Script("Let me think", finish="length"))
+            assert (outcome.reasoning, outcome.content) == ("Let me think", None)
+            outcome = await chat.ask(f"Maybe {call()} no.\n</think>\n\nHi")
+            assert (outcome.calls, outcome.content) == ([], "Hi")
+            await chat.ask(parsed({"reasoning": "Hm"}, {"content": "Yes"}))
 
 
 @pytest.mark.parametrize("format", ["harmony", "onyx", "kimi-k3", "hermes"])

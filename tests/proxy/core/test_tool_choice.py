@@ -164,20 +164,6 @@ async def test_a_server_without_ids_is_continued_from_text(hermes_folder):
         assert raw.added().startswith("<think>\nA 🦩\n</think>\n\n<tool_call>")
 
 
-async def test_an_answer_schema_never_binds_reasoning(raw):
-    good = await raw.ask('<think>\nSo\n</think>\n\n{"city": "a</think>b"}', output_schema=CITY, tools=[])
-    assert (good.content, [schema_of(each) for each in raw.fake.generations]) == ('{"city": "a</think>b"}', [None])
-
-    again = await raw.ask("<think>\nSo\n</think>\n\nIt is Oslo.", '{"city": "Oslo"}', output_schema=CITY)
-    assert (again.reasoning, json.loads(again.content)) == ("So", {"city": "Oslo"})
-    assert (raw.added(), schema_of(raw.fake.generations[1])["required"]) == ("<think>\nSo\n</think>\n\n", ["city"])
-
-    with_call = await raw.ask("Let me look." + call(), output_schema=CITY)
-    assert (with_call.content, with_call.calls) == ("Let me look.", [OSLO])
-    with pytest.raises(TurnFailure, match="output format"):
-        await raw.ask("Oslo.", output_schema=CITY)
-
-
 async def test_the_bundled_engine_is_asked_for_a_constraint_only_where_one_is_needed(hermes_folder):
     async with rig(hermes_folder, FakeBundled) as raw:
         await raw.ask(call())

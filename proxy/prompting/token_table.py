@@ -1,0 +1,61 @@
+"""Each token's text, learnt from a server whose model files we cannot read.
+
+With it, a step of several tokens can be read token by token, and a special token can be told from text.
+"""
+
+import re
+from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
+
+from engine_adapter.contract import EngineError
+from parsers.markers import Markers
+
+_IDS_A_REQUEST = 8192
+_MOST_IDS = 2**20
+_LONGEST_TOKEN = 32
+_PART_OF_A_CHARACTER = "\ufffd"
+
+
+class TokenTable:
+    def __init__(self, texts: Sequence[str], special: Collection[str]) -> None:
+        self.texts = texts
+        """By id. It is empty for a token that holds part of a character."""
+        self._known = frozenset(texts)
+        self._special = re.compile(f"({Markers(special).whole.pattern})")
+
+    def split(self, text: str) -> Sequence[str]:
+        """Without ids, the longest token that fits stands for the one that the model wrote."""
+        if text in self._known:
+            return (text,)
+        parts = enumerate(self._special.split(text))
+        return [token for at, part in parts for token in ([part] if at % 2 else self._longest_first(part))]
+
+    def _longest_first(self, text: str) -> Iterator[str]:
+        start = 0
+        while start < len(text):
+            ends = range(min(start + _LONGEST_TOKEN, len(text)), start + 1, -1)
+            end = next((end for end in ends if text[start:end] in self._known), start + 1)
+            yield text[start:end]
+            start = end
+
+
+async def token_texts(decode: Callable[[list[int]], Awaitable[str]], separator: str, separator_id: int) -> list[str]:
+    """No route gives the vocabulary or its size, so ids are decoded in order until they run out."""
+    texts, count = list[str](), _IDS_A_REQUEST
+    while count and len(texts) < _MOST_IDS:
+        ids = range(len(texts), len(texts) + count)
+        others = [id for id in ids if id != separator_id]
+        try:
+            found = (await decode([each for id in others for each in (separator_id, id)])).split(separator)[1:]
+        except EngineError as error:
+            if error.is_outage:
+                raise
+            found = []
+        if len(found) != len(others):
+            count //= 2  # Some servers refuse an id past the last. Others skip it.
+            continue
+        if separator_id in ids:
+            found.insert(separator_id - ids.start, separator)
+        if not any(found):
+            break
+        texts += ["" if _PART_OF_A_CHARACTER in text else text for text in found]
+    return texts

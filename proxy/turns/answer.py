@@ -1,0 +1,45 @@
+"""The text of a reply, on its way to the client."""
+
+from collections.abc import Sequence
+
+from parsers.events import Content
+from proxy.turns.stops import Stops
+
+
+class Answer:
+    """The client's stop strings end it. Text that an output schema has yet to judge is held."""
+
+    def __init__(self, stop: Sequence[str]) -> None:
+        self._stops = Stops(stop) if stop else None
+        self.has_stops = bool(stop)
+        self.has_begun = False
+        self.pieces: list[str] = []
+        """Kept only where a schema will judge them."""
+        self.is_held = False
+
+    @property
+    def stop_string(self) -> str | None:
+        return self._stops.fired if self._stops else None
+
+    @property
+    def whole(self) -> str:
+        """The kept pieces, as the client gets them."""
+        text = "".join(self.pieces)
+        return self._stops.cut(text) if self._stops else text
+
+    def keep(self, text: str) -> list[Content]:
+        self.pieces.append(text)
+        return [] if self.is_held else self.say(text)
+
+    def say(self, text: str) -> list[Content]:
+        self.has_begun = True
+        text = self._stops.sift(text) if self._stops else text
+        return [Content(text)] if text else []
+
+    def release(self) -> list[Content]:
+        """All that was held, because a call or the end of the turn comes next."""
+        events = self.say("".join(self.pieces)) if self.is_held else []
+        self.is_held = False
+        if self._stops and (begun := self._stops.release()):
+            events.append(Content(begun))
+        return events

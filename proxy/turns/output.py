@@ -1,0 +1,197 @@
+"""Reading one generation. Every token of a step goes through the session, in order. This is the per-token path."""
+
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from engine_adapter.contract import End, Step
+from parsers import Vocabulary, collect, open_session
+from parsers.events import Call, Damaged, Event, IsLive, Note
+from parsers.toolbox import Tools
+from parsers.writing.forcing import Forcing, is_whole_json
+from proxy.model import Model
+from proxy.prompting.codec import Tokens
+from proxy.prompting.shield import SEAL
+from proxy.reply import Attempt
+from proxy.request import Request
+from proxy.turns.parsed_reply import ParsedReply
+
+_RECENT_PIECES = 16
+
+
+@dataclass(frozen=True)
+class Start:
+    """What a generation goes on from."""
+
+    text: str
+    """The prompt, or at least its end, which tells a session how the turn begins."""
+    tokens: Tokens = ""
+    """The whole prompt, in raw mode."""
+    reasoning: str = ""
+    """The reasoning of earlier generations that the prompt holds, in chat mode."""
+    forcing: Forcing | None = None
+    """The opening of a call that we wrote for the model. The session reads it as output, so `text` lacks it."""
+    is_constrained: bool = False
+    is_json: bool = False
+    """Only the answer can follow, so nothing in it is a call."""
+
+
+class Output:
+    """Turns one generation's steps into parser events, and counts its tokens. It does no I/O."""
+
+    def __init__(
+        self, model: Model, request: Request, tools: Tools, start: Start, budget: int | None, is_live: IsLive
+    ) -> None:
+        self.start, self._format, self._codec = start, model.format, model.codec
+        self._tools, self._is_live = () if start.is_json else tools, is_live
+        self._budget = sys.maxsize if budget is None else budget
+        self._detokenizer = model.codec.detokenizer()
+        self._opening = start.forcing.alone.replace(SEAL, "") if start.forcing else ""
+        self._call_ends = [end for end in self._format.ends if any(end == s.call.closer for s in self._format.calls)]
+        self.ids: list[int] = []
+        self.pieces: list[str] = []
+        """The text of each token. With `ids`, there is one for each."""
+        self._rest = ""
+        self._parsed: ParsedReply | None = None
+        self.tokens = self.reasoning_tokens = self._parsed_ids = 0
+        self.stopped = self.over_budget = self.is_over = self._stopped_at_text = False
+        """A stop token came; the reasoning budget is spent; either."""
+        self.end: End | None = None
+        self._finish: str | None = None
+        vocabulary = model.codec.vocabulary
+        if request.extra.get("ignore_eos"):
+            vocabulary = replace(vocabulary, stop_ids=(), control_ids={*vocabulary.control_ids, *vocabulary.stop_ids})
+        self._open(vocabulary if model.engine.abilities.returns_ids else None)
+
+    @property
+    def counts_ids(self) -> bool:
+        """Otherwise `tokens` is an estimate."""
+        return bool(self.ids or self._parsed_ids)
+
+    @property
+    def in_reasoning(self) -> bool:
+        return (self._parsed or self.session).in_reasoning
+
+    def read(self, step: Step) -> Iterator[list[Event]]:
+        """Each token's events. A token is read, and counted, only when the events before it have been taken."""
+        # Ids are raw, but without the model's own tokenizer they need the step's text.
+        if step.ids and not self._parsed and (self._codec.exact or not step.parsed):
+            return self._read_ids(step)
+        if self.ids and self._codec.exact:
+            return iter(())  # Text that comes after its ids has been read from them already.
+        if self._vocabulary and not self.ids:
+            self._open(None)
+        if step.parsed and not self._parsed:
+            self._parsed = ParsedReply(self._format, self._tools, self._is_live, self.session, bool(self._opening))
+        return self._read_parsed(step, self._parsed) if self._parsed else self._read_text(step.text)
+
+    def finalize(self, finish: str) -> list[Event]:
+        self._finish, forcing = finish, self.start.forcing
+        if self._stopped_at_text:
+            return []
+        # A server that holds the arguments to a schema does not let the model close the call.
+        is_whole = forcing and finish == "stop" and is_whole_json("".join(self.pieces))
+        closing = forcing.closing.replace(SEAL, "") if forcing and is_whole else ""
+        held = self._detokenizer.flush() if self.ids else ""
+        self._rest = held + closing
+        if self._parsed:
+            return self._parsed.feed(closing) + self._parsed.finalize(finish)
+        return self.session.feed(held) + self.session.feed_written(closing) + self.session.finalize(finish)
+
+    def reasoning(self) -> str:
+        """All that the turn has reasoned so far."""
+        if self._parsed and self._parsed.reasoning:
+            return self.start.reasoning or "".join(self._parsed.reasoning)
+        session = open_session(self._format, (), self.start.text)
+        text = "".join(self.pieces)[: None if self.in_reasoning else self.session.reasoning_end or 0]
+        return self.start.reasoning or collect(session.feed(text) + session.finalize())["reasoning_content"] or ""
+
+    def attempt(self) -> Attempt:
+        pieces = [self._opening, *self.pieces, self._rest]
+        if self._parsed and self._parsed.reasoning:
+            return Attempt("", [*filter(None, [*self._parsed.reasoning_as_written(), *pieces])], self._finish)
+        markers = list(self._vocabulary.markers.values()) if self._vocabulary else []
+        return Attempt(self.start.text.replace(SEAL, ""), [*filter(None, pieces)], self._finish, markers)
+
+    def _open(self, vocabulary: Vocabulary | None) -> None:
+        self._vocabulary, self._notable_ids = vocabulary, vocabulary.notable_ids if vocabulary else frozenset()
+        self.session = open_session(
+            self._format, self._tools, self.start.text, vocabulary=vocabulary, is_live=self._is_live
+        )
+        self.session.feed_written(self._opening)
+
+    def _read_ids(self, step: Step) -> Iterator[list[Event]]:
+        session = self.session
+        for id, text in zip(step.ids, self._detokenizer.texts(step)):  # noqa: B905 (a keyword makes zip twice as slow)
+            self.tokens += 1
+            if id in self._notable_ids:
+                before = session.length
+                events, is_stop, _ = session.feed_token(id, text)
+                if is_stop:
+                    self.stopped = self.is_over = True
+                    return
+                # The session's offsets must hold for the pieces too.
+                text = text if session.length > before else ""
+            else:
+                events = session.feed(text)
+            self.ids.append(id)
+            self.pieces.append(text)
+            if session.in_reasoning:
+                self._count_reasoning()
+            if events:
+                yield events
+            if self.is_over:
+                return
+
+    def _read_text(self, text: str) -> Iterator[list[Event]]:
+        for piece in self._detokenizer.split(text) if text else ():
+            self.tokens += not self.ids
+            yield self._feed(piece)
+            if self.is_over:
+                return
+
+    def _read_parsed(self, step: Step, parsed: ParsedReply) -> Iterator[list[Event]]:
+        # What follows our own opening is the call, wherever a server's parser files it.
+        reasoning, text = ("", step.reasoning + step.text) if self._opening else (step.reasoning, step.text)
+        thought, said = (self._detokenizer.split(each) if each else () for each in (reasoning, text))
+        self._parsed_ids += len(step.ids)
+        if step.ids:
+            # The tokens that show no text, such as markers, count first.
+            self.tokens = max(self._parsed_ids - len(thought) - len(said), 0)
+        for at, piece in enumerate([*thought, *said]):
+            self.tokens += 1
+            yield self._feed(piece, is_reasoning=at < len(thought))
+            if self.is_over:
+                return
+        if step.calls:
+            self.tokens += 0 if step.ids else sum(len(self._detokenizer.split(p.arguments or " ")) for p in step.calls)
+            yield parsed.feed_calls(step.calls)
+
+    def _feed(self, piece: str, is_reasoning: bool = False) -> list[Event]:
+        """Read one token that came without its id."""
+        reader = self._parsed or self.session
+        if piece in self._codec.control_texts and not reader.in_call:
+            return []
+        if self._parsed and is_reasoning:
+            events = self._parsed.feed_reasoning(piece)
+        else:
+            self.pieces.append(piece)
+            events = reader.feed(piece)
+        if reader.in_reasoning:
+            self._count_reasoning()
+        return self._up_to_the_end_of_the_turn(events) if events and self._call_ends else events
+
+    def _up_to_the_end_of_the_turn(self, events: list[Event]) -> list[Event]:
+        """Where a call's closer ends the turn, a server may not know that. The model would invent the tool's result."""
+        recent = "".join(self.pieces[-_RECENT_PIECES:])
+        for at, event in enumerate(events):
+            is_call = isinstance(event, Call | Damaged) or (isinstance(event, Note) and event.dropped)
+            if is_call and any(end in recent for end in self._call_ends):
+                self.stopped = self.is_over = self._stopped_at_text = True
+                return events[: at + 1]
+        return events
+
+    def _count_reasoning(self) -> None:
+        self.reasoning_tokens += 1
+        if self.reasoning_tokens >= self._budget:
+            self.over_budget = self.is_over = True
