@@ -32,6 +32,7 @@ _FROM_GENERATION_CONFIG = ("temperature", "top_p", "top_k", "min_p", "repetition
 _DRAFT_MARGIN = 64
 """Speculation reserves room in the context, and a limit that reaches into it is refused."""
 _ANY_MESSAGES = [{"role": "user", "content": "Hello"}]
+_NO_DEFAULTS = "the model's sampling defaults cannot be read (mount its folder, or give --tokenizer)"
 
 
 class Sglang(Generic):
@@ -43,7 +44,6 @@ class Sglang(Generic):
         json_schema=True,
         grammar=True,
         continues_chat=True,
-        appends=True,
     )
     raw_fields: ClassVar[Json] = {"skip_special_tokens": False, "return_token_ids": True}
     raw_chat_fields: ClassVar[Json] = {"skip_special_tokens": False}
@@ -52,8 +52,8 @@ class Sglang(Generic):
         super().__init__(transport, context_length)
         self._defaults: Json | None = None
         """The chat route's sampling defaults, once known. LoRA adapters share them."""
-        self._always_waits = False
-        """The chat route holds a grammar back until the output closes reasoning, whatever the request says."""
+        self._chat_takes_ids = self._always_waits = False
+        """The second: the chat route holds a grammar back until the output closes reasoning, whatever we say."""
 
     async def describe(self, model: str, headers: Headers) -> ModelCard:
         entry = await self.base_entry(model, headers)
@@ -64,16 +64,24 @@ class Sglang(Generic):
             self._defaults = {}
         else:
             self._defaults = _read_defaults(await asyncio.to_thread(readable_folder, info.get("model_path")))
-        card = ModelCard(
+        # A server that ignored `input_ids` would answer the wrong prompt, so we see that it does not.
+        self._chat_takes_ids = await self._rendered(model, headers, input_ids=[1, 2]) == [1, 2]
+        if info.get("reasoning_parser"):
+            switched = [
+                await self._rendered(model, headers, chat_template_kwargs=thinking_variables(on))
+                for on in (True, False)
+            ]
+            self._always_waits = switched[0] == switched[1]
+        self.abilities = replace(Sglang.abilities, appends=self._chat_takes_ids)
+        return ModelCard(
             model,
             self.context_length or entry.get("max_model_len"),
             folder=await asyncio.to_thread(readable_folder, info.get("tokenizer_path")),
             model_type=info.get("model_type"),
             reasoning_key="reasoning_content",
             holds_tools="all" if flags.get("tool_strict_level") == "parameter" else "required",
+            raw_obstacle=_NO_DEFAULTS if self._defaults is None and not self._chat_takes_ids else None,
         )
-        self._always_waits = bool(info.get("reasoning_parser")) and not await self._has_thinking_switch(card, headers)
-        return card
 
     async def revision(self, entry: Json, headers: Headers) -> object:
         """The list shows only the served name, which may outlive the model behind it."""
@@ -82,12 +90,12 @@ class Sglang(Generic):
 
     def returns_ids(self, model: ModelCard) -> bool:
         """The chat route streams none."""
-        return self._sampling_defaults(model) is not None
+        return self._sampling_defaults(model) is not None or not self._chat_takes_ids
 
     def complete_ids(self, prompt: Sequence[int], generation: Generation) -> Stream:
-        if self._sampling_defaults(generation.model) is None:
-            return self._complete_by_chat(prompt, generation)
-        return super().complete_ids(prompt, generation)
+        if self.returns_ids(generation.model):
+            return super().complete_ids(prompt, generation)
+        return self._complete_by_chat(prompt, generation)
 
     def chat(self, conversation: Conversation, generation: Generation) -> Stream:
         async def unparsed() -> Stream:
@@ -99,7 +107,7 @@ class Sglang(Generic):
                 await self._prompt_ids(generation.model, asked, generation.headers), generation
             )
 
-        if writes_its_own_syntax(conversation, generation) and not conversation.has_media:
+        if self._chat_takes_ids and writes_its_own_syntax(conversation, generation) and not conversation.has_media:
             return after(unparsed)
         return super().chat(conversation, generation)
 
@@ -159,15 +167,13 @@ class Sglang(Generic):
             self._defaults = _read_defaults(model.folder)
         return self._defaults
 
-    async def _has_thinking_switch(self, model: ModelCard, headers: Headers) -> bool:
-        asked = (Conversation(_ANY_MESSAGES, template_kwargs=thinking_variables(on)) for on in (True, False))
+    async def _rendered(self, model: str, headers: Headers, **fields: object) -> list[int] | None:
         try:
-            thinking, not_thinking = [await self._prompt_ids(model, each, headers) for each in asked]
+            return await self.ask_ids({"model": model, "messages": _ANY_MESSAGES, **fields}, headers)
         except EngineError as error:
             if error.is_outage:
                 raise
-            return False
-        return thinking != not_thinking
+            return None
 
 
 def _read_defaults(folder: str | None) -> Json | None:
