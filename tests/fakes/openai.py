@@ -104,7 +104,7 @@ class FakeOpenAi(FakeServer):
 
     def ending(self, body, output):
         usage = {"prompt_tokens": output.prompt_tokens, "completion_tokens": len(output.tokens)}
-        wanted = (body.get("stream_options") or {}).get("include_usage")
+        wanted = (body.get("stream_options") or {}).get("include_usage") or "stream" not in body
         return [*([{"choices": [], "usage": usage}] if wanted else []), "[DONE]"]
 
 
