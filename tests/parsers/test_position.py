@@ -1,0 +1,39 @@
+"""Where a prompt leaves the model."""
+
+import pytest
+
+import parsers
+from parsers import Position, position_after
+from parsers.writing.layout import after_reasoning, in_reasoning
+
+TURN = "<|start|>user<|message|>Hi<|end|><|start|>assistant"
+
+
+@pytest.mark.parametrize(
+    ("format", "prompt", "position"),
+    [
+        ("hermes", "<|im_start|>user\n<think> is a tag<|im_end|>\n<|im_start|>assistant\n", Position.START),
+        ("hermes", "<|im_start|>assistant\n<think>\nOkay, ", Position.REASONING),
+        ("hermes", "<|im_start|>assistant\n<think>\n\n</think>\n\n", Position.AFTER_REASONING),
+        ("hermes", "<|im_start|>assistant\n<tool_call>\n", Position.CALL),
+        ("kimi-k3", "<|close|>think<|sep|><|open|>response<|sep|>", Position.ANSWER),
+        ("kimi-k3", "<|open|>response<|sep|><|close|>response<|sep|>", Position.AFTER_ANSWER),
+        ("harmony", TURN, Position.START),
+        ("harmony", f"{TURN}<|channel|>analysis<|message|>Hm<|end|><|start|>assistant", Position.AFTER_REASONING),
+        ("harmony", f"{TURN}<|channel|>analysis<|message|>Hm<|end|>{TURN}", Position.START),
+        ("harmony", f"{TURN}<|channel|>final<|message|>", Position.ANSWER),
+        ("none", "<think>", Position.START),
+    ],
+)
+def test_positions(format, prompt, position):
+    assert position_after(parsers.find_format(format), prompt) is position
+
+
+@pytest.mark.parametrize("format", [f for f in parsers.FORMATS.values() if f.calls], ids=lambda format: format.name)
+def test_a_session_starts_where_the_position_says(format):
+    for prompt in (in_reasoning(format), in_reasoning(format) + "Hm" + after_reasoning(format)):
+        session = parsers.open_session(format, [], prompt)
+        message = parsers.collect(session.feed("Some words.") + session.finalize("length"))
+        is_reasoning = position_after(format, prompt) is Position.REASONING
+        assert is_reasoning == (prompt == in_reasoning(format))
+        assert message["reasoning_content" if is_reasoning else "content"] == "Some words."

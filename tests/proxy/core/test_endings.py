@@ -1,0 +1,61 @@
+"""A turn ends where the model's own syntax says, and never as an empty success that one more try would fill."""
+
+import pytest
+
+from proxy.request import Message
+from tests.fakes import ALL, CHATML, HERMES, FakeLlamaCpp, FakeMinimal, FakeOpenAi, FakeVllm, Refusal, Script
+from tests.proxy.core.support import REQUIRED, call, rig, tokenizer_for
+
+OSLO = ("weather", '{"city": "Oslo"}')
+
+
+@pytest.mark.parametrize("server", [FakeVllm, FakeLlamaCpp])
+async def test_a_turn_that_stops_inside_reasoning_has_it_closed_and_goes_on(hermes_folder, server):
+    async with rig(hermes_folder, server) as raw:
+        outcome = await raw.ask("<think>\nI should look", call())
+    assert (outcome.reasoning, outcome.calls) == ("I should look", [OSLO])
+    assert (raw.added(), outcome.report.recoveries) == (
+        "<think>\nI should look\n</think>\n\n",
+        {"unclosed_reasoning": 1},
+    )
+
+
+async def test_it_goes_on_only_once_and_only_with_tokens_left(raw):
+    outcome = await raw.ask("<think>\nHm")
+    assert (outcome.reasoning, outcome.reason, len(raw.fake.generations)) == ("Hm", "stop", 2)
+    outcome = await raw.ask("<think>\nHm", max_tokens=len(raw.fake.vocabulary.encode("<think>\nHm")) + 1)
+    assert (outcome.reason, len(raw.fake.generations)) == ("length", 1)
+
+
+async def test_a_call_left_in_reasoning_needs_no_more(raw):
+    assert ((await raw.ask("<think>\nSo\n" + call())).calls, len(raw.fake.generations)) == ([OSLO], 1)
+
+
+async def test_a_server_that_cannot_go_on_leaves_the_reply_as_it_was(hermes_folder):
+    async with rig(hermes_folder, FakeOpenAi) as chat:
+        outcome = await chat.ask(Script(deltas=[{"reasoning": "Hm"}]), Refusal(400))
+    assert (outcome.reasoning, outcome.reason) == ("Hm", "stop")
+
+
+@pytest.mark.parametrize("size", [1, 5, ALL])
+@pytest.mark.parametrize(
+    ("server", "options", "mode"), [(FakeVllm, {}, "raw"), (FakeMinimal, {"ids": False}, "raw"), (FakeVllm, {}, "chat")]
+)
+async def test_harmonys_call_marker_ends_the_turn_whatever_the_checkpoint_says(tmp_path, server, options, mode, size):
+    folder = tokenizer_for(tmp_path, "harmony", CHATML)
+    made = '<|channel|>commentary to=functions.weather<|message|>{"city": "Oslo"}<|call|>'
+    invented = "<|start|>functions.weather to=assistant<|channel|>commentary<|message|>Sunny<|end|>"
+    async with rig(folder, server, options, format="harmony", mode=mode, tokenizer=str(folder)) as rigged:
+        outcome = await rigged.ask(Script(made + invented, per_chunk=size))
+    assert (outcome.calls, outcome.content, outcome.reason) == ([OSLO], None, "tool_calls")
+    assert outcome.finished.usage.completion_tokens == len(rigged.fake.vocabulary.encode(made))
+
+
+async def test_a_thought_that_the_template_begins_is_open_for_every_purpose(tmp_path):
+    template = HERMES[: HERMES.index("{% if enable_thinking")] + "<think>\nOkay, {% endif %}"
+    async with rig(tokenizer_for(tmp_path, template=template)) as raw:
+        begun = [Message("user", "Greet."), Message("assistant", "Hello")]
+        outcome = await raw.ask(" world", messages=begun, prefill=True)
+        assert (outcome.reasoning, outcome.content) == (None, " world")
+        await raw.ask("so", '{"name": "clock", "arguments": {}}', tool_choice=REQUIRED)
+        assert raw.added() == "so\n</think>\n\n<tool_call>\n"
