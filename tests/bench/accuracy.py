@@ -24,9 +24,12 @@ from tests.serving import CLIENT, child
 
 MAX_TOKENS = 384
 THREADS = os.environ.get("OMP_NUM_THREADS") or str(len(os.sched_getaffinity(0)))
+ONE_SLOT = ["--parallel", 1, "--cache-ram", 0]
+WITHOUT_AVX = ["--flash-attn", "off", "--cache-type-k", "f32", "--cache-type-v", "f32"]
+"""conda-forge builds llama.cpp without AVX. It then decodes twice as fast if attention needs no 16-bit floats."""
 ENGINES = {
     "vllm": partial(launch, "vllm", GRANITE),
-    "llama.cpp": partial(launch, "llama.cpp", GRANITE, "--threads", THREADS, "--parallel", 1, "--cache-ram", 0),
+    "llama.cpp": partial(launch, "llama.cpp", GRANITE, "--threads", THREADS, *ONE_SLOT, *WITHOUT_AVX),
     "bundled": partial(child, "engine", "--model", GRANITE.source),
 }
 PROXY_FLAGS = {"through tokensieve": [], "with --strict-tools": ["--strict-tools"]}
