@@ -33,7 +33,7 @@ class Metrics:
         self._finishes = counter("finishes", "Choices that have finished.", "reason")
         self._repairs = counter("repairs", "Repairs made to the model's output.", "kind")
         self._dropped = counter("dropped", "Calls and text that were withheld.", "kind")
-        self._recoveries = counter("recoveries", "Continuations started to get a sound or required call.", "cause")
+        self._recoveries = counter("recoveries", "Further generations of a turn.", "cause")
         self._failures = counter("turn_failures", "Requests that failed despite those continuations.", "code")
         self._upstream_errors = counter("upstream_errors", "Requests that the engine refused or failed.", "status")
         gauge("requests_in_progress", "Requests being served.").set_function(lambda: len(in_progress))
