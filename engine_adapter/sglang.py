@@ -52,15 +52,15 @@ class Sglang(Generic):
         super().__init__(transport, context_length)
         self._defaults: Json | None = None
         """The chat route's sampling defaults, once known. LoRA adapters share them."""
-        self._chat_takes_ids = self._always_waits = False
-        """The second: the chat route holds a grammar back until the output closes reasoning, whatever we say."""
+        self._chat_takes_ids = False
+        self._always_waits = False
+        """The chat route holds a grammar back until the output closes reasoning, whatever we say."""
 
     async def describe(self, model: str, headers: Headers) -> ModelCard:
         entry = await self.base_entry(model, headers)
         info = await self.ask_optional("/model_info", headers)
-        # This answer holds the command line, keys included. Two fields are read, and no other is kept.
-        flags = await self.ask_optional("/server_info", headers)
-        if flags.get("sampling_defaults") == "openai":
+        # This answer holds the command line, keys included. One field is read, and none is kept.
+        if (await self.ask_optional("/server_info", headers)).get("sampling_defaults") == "openai":
             self._defaults = {}
         else:
             self._defaults = _read_defaults(await asyncio.to_thread(readable_folder, info.get("model_path")))
@@ -79,7 +79,7 @@ class Sglang(Generic):
             folder=await asyncio.to_thread(readable_folder, info.get("tokenizer_path")),
             model_type=info.get("model_type"),
             reasoning_key="reasoning_content",
-            holds_tools="all" if flags.get("tool_strict_level") == "parameter" else "required",
+            holds_tools="required",
             raw_obstacle=_NO_DEFAULTS if self._defaults is None and not self._chat_takes_ids else None,
         )
 
