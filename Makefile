@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: setup run lint test test-clients test-upstreams test-deploy test-gpu soak bench bench-gpu
+.PHONY: setup run lint test test-servers test-clients test-upstreams test-deploy test-gpu soak bench bench-gpu
 
 setup: $(READY)
 
@@ -23,9 +23,17 @@ lint: $(READY)
 test: lint
 	$(BIN)/pytest
 
-test-clients test-upstreams test-deploy: test-%: $(READY)
+test-clients test-deploy: test-%: $(READY)
 	tests/$*/setup.sh
 	$(BIN)/pytest tests/$*
+
+test-servers: $(READY)
+	tests/servers/setup.sh vllm llama.cpp
+	$(BIN)/pytest tests/servers -m 'not slow'
+
+test-upstreams: $(READY)
+	tests/upstreams/setup.sh
+	$(BIN)/pytest tests/upstreams tests/servers
 
 test-gpu: $(READY)
 	$(BIN)/pytest tests/gpu

@@ -11,6 +11,7 @@ Until `play` is called, vLLM and llama.cpp run the checkpoint's real weights, if
 import subprocess
 import tempfile
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 
 import pytest
@@ -20,7 +21,7 @@ from tests.outside import ROOT
 from tests.servers.models import CONTEXT_LENGTH, write_weightless, write_weightless_gguf
 from tests.servers.player import Player, listening
 from tests.servers.script import Vocabulary
-from tests.serving import Child, environment, free_port
+from tests.serving import CLIENT, Child, environment, free_port
 
 PLUGS = Path(__file__).with_name("plugs")
 STAY_ON_THIS_MACHINE = {
@@ -47,6 +48,10 @@ class Server(Child):
         """Forget past generations, and give each new one the next of `texts`; the last repeats. A text may be a list
         of ids. `delay` is the seconds that a token takes. With no texts, the real model writes."""
         self._player.play(*texts, delay=delay)
+
+    @cached_property
+    def model_id(self):
+        return CLIENT.get(f"{self.url}/v1/models").json()["data"][0]["id"]
 
     @property
     def generations(self):

@@ -26,6 +26,10 @@ class Model:
     template: str | None = None
     """A file in templates/. Such a model has only the checkpoint's tokenizer, and always needs a script."""
 
+    @property
+    def name(self):
+        return Path(self.template).stem if self.template else Path(self.source).name
+
     def download(self, weights):
         patterns = [*TOKENIZER_FILES, "config.json", "*.jinja", *(["model*.safetensors*"] if weights else [])]
         return Path(snapshot_download(self.source, allow_patterns=patterns))

@@ -107,14 +107,14 @@ def resume_at(text, turn):
 
 
 def rest_of_closing_tag(turn):
-    """What is still to be written of the innermost tag's closer. Only that ends a value in a tag format."""
-    open_tags = []
-    for slash, name in TAG.findall(turn):
+    """What is still to be written of the innermost tag's closer, once any JSON in it is closed."""
+    open_tags, outside_strings = [], re.sub(rb'"[^"]*"', b"", turn)
+    for slash, name in TAG.findall(outside_strings):
         if not slash:
             open_tags.append(name)
         elif name in open_tags:
             open_tags.remove(name)
-    if not open_tags or (open_tags[-1] == b"tool_call" and b"<function" not in turn):
+    if not open_tags or outside_strings.count(b"{") > outside_strings.count(b"}"):
         return b""
     closer = b"\n</%s>" % open_tags[-1]
     return closer[max(size for size in range(len(closer)) if turn.endswith(closer[:size])) :]

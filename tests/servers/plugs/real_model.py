@@ -41,7 +41,8 @@ class RealModel:
         return output.logits[0, -1].float()
 
     def _longest_cached_prefix(self, tokens):
-        shared, source = max(((len(commonprefix([tokens, seen])), seen) for seen in self.key_values), default=(0, ()))
+        prefixes = ((len(commonprefix([tokens, seen])), seen) for seen in self.key_values)  # noqa: RUF071 (not paths)
+        shared, source = max(prefixes, default=(0, ()))
         if not shared:
             return DynamicCache(config=self.model.config)
         cache = copy.deepcopy(self.key_values[source])

@@ -40,6 +40,20 @@ def begin(request):
     send("begin", request.rid, prompt=list(request.origin_input_ids), sampling=sampling, constraint=constraint or None)
 
 
+def writes(request):
+    """Before the choices of `n > 1`, SGLang runs their prompt alone, to cache it."""
+    return request.sampling_params.max_new_tokens != 0
+
+
+def logits_of(request, vocabulary_size):
+    if not writes(request):
+        return torch.zeros(vocabulary_size)
+    if not request.output_ids:
+        begin(request)
+    logits = scripted_logits(request.rid, vocabulary_size)
+    return torch.zeros(vocabulary_size) if logits is None else logits
+
+
 def run_scheduler(*arguments, **options):
     from sglang.srt.layers.logits_processor import LogitsProcessorOutput
     from sglang.srt.layers.sampler import Sampler
@@ -50,15 +64,13 @@ def run_scheduler(*arguments, **options):
     real_step = TpModelWorker.forward_batch_generation
 
     def step(worker, batch, *arguments, **options):
-        for request in batch.reqs:
-            if not request.output_ids:
-                begin(request)
-        rows = [scripted_logits(request.rid, worker.model_config.vocab_size) for request in batch.reqs]
+        rows = [logits_of(request, worker.model_config.vocab_size) for request in batch.reqs]
         output = ModelRunnerOutput(LogitsProcessorOutput(next_token_logits=torch.stack(rows)), can_run_graph=False)
         ModelRunner.forward = lambda *_, **__: output
         result = real_step(worker, batch, *arguments, **options)
         for request, token in zip(batch.reqs, result.next_token_ids.tolist(), strict=True):
-            send("wrote", request.rid, token=token)
+            if writes(request):
+                send("wrote", request.rid, token=token)
         return result
 
     TpModelWorker.forward_batch_generation = step
