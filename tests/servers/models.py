@@ -12,6 +12,8 @@ from tests.engine_adapter.gguf_model import add_vocabulary
 from tests.outside import TOOL_CALLER
 
 TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "generation_config.json"]
+SPARE_TOKEN, HARMONY_CALL_END = b"<|reserved_special_token_20|>", b"<|call|>"
+"""A scripted model has this token, and its settings do not name it as an end. Some gpt-oss checkpoints are like that."""
 WIDTH = 32
 CONTEXT_LENGTH = 4096
 
@@ -46,7 +48,7 @@ def write_weightless(model, folder):
     source = model.download(weights=False)
     folder.mkdir()
     for name in TOKENIZER_FILES:
-        (folder / name).symlink_to(source / name)
+        (folder / name).write_bytes((source / name).read_bytes().replace(SPARE_TOKEN, HARMONY_CALL_END))
     template = Path(__file__).with_name("templates") / model.template if model.template else None
     (folder / "chat_template.jinja").symlink_to(template or source / "chat_template.jinja")
     real = json.loads((source / "config.json").read_text())

@@ -66,8 +66,9 @@ def test_the_engine_samples_alike(compare, given):
 
 
 def test_special_tokens_stay_out_of_the_text(compare):
-    direct, ours = compare.both("a<|start_header_id|>b<|python_tag|>c", **NO_THINKING)
-    assert ours.reply == direct.reply == Choice("abc")
+    """Directly, that depends on the server's parsers: vLLM's for Qwen3's reasoning lets them through."""
+    _, ours = compare.both("a<|start_header_id|>b<|python_tag|>c", **NO_THINKING)
+    assert ours.reply == Choice("abc")
 
 
 def test_pace_changes_neither_the_reply_nor_its_usage(compare):
