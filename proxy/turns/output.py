@@ -139,7 +139,7 @@ class Output:
             if session.in_reasoning:
                 self._count_reasoning()
             if events:
-                yield events
+                yield self._up_to_the_end_of_the_turn(events) if self._call_ends else events
             if self.is_over:
                 return
 
