@@ -5,8 +5,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from parsers.declaration import EnvelopeBody, Format, JsonBody
+from parsers.writing.argument_rules import arguments_rule
+from parsers.writing.gbnf import Gbnf
 from parsers.writing.layout import WrittenCall, layouts, write_lead, write_part
-from parsers.writing.schemas import Json, expressible_arguments
+from parsers.writing.rules import either
+from parsers.writing.schemas import Json, expressible_arguments, has_grammar, tidy_arguments, without_grammars
+
+_CHARACTERS_A_TOOL, _CHARACTERS_IN_ALL = 100_000, 600_000
 
 
 @dataclass(frozen=True)
@@ -30,25 +35,45 @@ def force_call(
     with_schema: bool,
     with_grammar: bool = False,
 ) -> Forcing:
-    """Through the name, if there is only one tool."""
+    """Through the name, if there is only one tool.
+
+    A schema is preferred where it says it all, since it asks no grammar engine to match a special token.
+    """
     layout, call, index = next(layouts(format)), format.calls[0].call, len(earlier)
     body, opener_has_name = call.body, "{name}" in call.opener
-    schema, closing = None, ""
+    with_schema = with_schema and not (with_grammar and any(map(has_grammar, tools.values())))
+    schema, closing, name = None, "", ""
     if len(tools) == 1:
-        (name,) = tools
-        opener = write_part(format, layout.before, name, index)
+        (name,), head = tools, layout.before
         if with_schema and isinstance(body, JsonBody | EnvelopeBody):
-            schema = expressible_arguments(tools)[name]
+            schema = without_grammars(expressible_arguments(tools)[name])
             closing = write_part(format, layout.after, name, index) + layout.closing
     elif isinstance(body, EnvelopeBody) and (with_schema or layout.opening or call.opener) and not opener_has_name:
-        opener = write_part(format, layout.before.removesuffix(body.before), "", index)
+        head = layout.before.removesuffix(body.before)
         if with_schema:
             schema, closing = _any_envelope(body, tools), layout.after.removeprefix(body.after) + layout.closing
     else:
-        opener = write_part(format, layout.before.partition("{name}")[0], "", index)
+        head = layout.before.partition("{name}")[0]
+    opener = write_part(format, head, name, index)
     # A space belongs to the token after it, so a prompt that ends in one is unlike any that the model has seen.
-    lead, alone = ((write_lead(format, calls) + opener).rstrip(" ") for calls in (earlier, ()))
-    return Forcing(lead, alone, schema, closing)
+    written = write_lead(format, earlier) + opener
+    lead, alone = written.rstrip(" "), (write_lead(format, ()) + opener).rstrip(" ")
+    grammar = None
+    if with_grammar and schema is None:
+        grammar = _rest_of_call(format, tools, written[len(lead) :] + layout.before.removeprefix(head), index)
+    return Forcing(lead, alone, schema, closing, grammar)
+
+
+def _rest_of_call(format: Format, tools: Mapping[str, Json], before: str, index: int) -> str:
+    rules, layout, calls = Gbnf(), next(layouts(format)), []
+    # The engine samples the stop token itself, once the grammar is satisfied.
+    after = "" if layout.after in format.ends else layout.after
+    allowance = min(_CHARACTERS_A_TOOL, _CHARACTERS_IN_ALL // len(tools))
+    for name, schema in tools.items():
+        arguments = arguments_rule(rules, format.calls[0].call.body, tidy_arguments(schema), allowance)
+        start, end = (rules.markup(write_part(format, part, name, index)) for part in (before, after + layout.closing))
+        calls.append(f"{start} {arguments} {end}")
+    return rules.text(rules.rule(either(calls)))
 
 
 def is_whole_json(text: str) -> bool:
@@ -62,6 +87,7 @@ def is_whole_json(text: str) -> bool:
 def _any_envelope(body: EnvelopeBody, tools: Mapping[str, Json]) -> Json:
     envelopes, definitions = [], dict[str, Json]()
     for name, arguments in expressible_arguments(tools).items():
+        arguments = without_grammars(arguments)
         definitions |= arguments.pop("$defs", {})
         members = {
             key.replace("{name}", name): arguments if role is None else {"const": name}

@@ -9,14 +9,16 @@ from llguidance import LLMatcher, regex_to_lark
 from parsers.declaration import EnvelopeBody, Format, JsonBody
 from parsers.header import HOLE, header
 from parsers.writing.argument_rules import arguments_rule
-from parsers.writing.lark import ANY_TEXT, Lark, either, quoted
+from parsers.writing.lark import ANY_TEXT, Lark
 from parsers.writing.layout import Layout, answer_span, layouts, reasoning_span
-from parsers.writing.schemas import Json, expressible, expressible_arguments
+from parsers.writing.rules import either
+from parsers.writing.schemas import Json, expressible, expressible_arguments, has_grammar, without_grammars
 
 _SPACE = r"/[ \n]{1,4}/?"
 # A model that would go on in prose must be able to begin to. Else its newline commits it to one more call, for ever.
 _FIRST_WORD_OF_PROSE = r"/[ \n]{0,4}([A-Za-z`#*-]{1,8})?/"
 MOST_CALLS = 32
+_CHARACTERS_A_TOOL = 1_000_000
 _HOLES = {"index": "/[0-9]{1,4}/", "id": "/[A-Za-z0-9]{9}/"}
 
 
@@ -41,14 +43,17 @@ def build_grammar(format: Format, demand: Demand, marker_ids: Mapping[str, int],
     """`marker_ids` are the markers that are single tokens. `answer_open` says that the prompt opened the answer."""
     demand = replace(demand, tools=expressible_arguments(demand.tools))
     grammar = _build(format, demand, marker_ids, answer_open)
-    # JSON bodies hold the very schemas that were just compiled.
-    is_checked = not demand.tools or isinstance(format.calls[0].call.body, JsonBody | EnvelopeBody)
+    # JSON bodies hold the very schemas that were just compiled, unless a string has a grammar of its own.
+    is_json = bool(demand.tools) and isinstance(format.calls[0].call.body, JsonBody | EnvelopeBody)
+    is_checked = not demand.tools or (is_json and not any(map(has_grammar, demand.tools.values())))
     if is_checked or not LLMatcher.validate_grammar(grammar):
         return grammar
 
     def held(name: str, schema: Json) -> Json:
-        refused = LLMatcher.validate_grammar(_build(format, Demand({name: schema}), marker_ids, answer_open))
-        return {"type": "object"} if refused else schema
+        for attempt in (schema, without_grammars(schema)):
+            if not LLMatcher.validate_grammar(_build(format, Demand({name: attempt}), marker_ids, answer_open)):
+                return attempt
+        return {"type": "object"}
 
     # One schema that cannot be expressed in this syntax must not take the other tools' with it.
     tools = {name: held(name, schema) for name, schema in demand.tools.items()}
@@ -60,11 +65,15 @@ def _build(format: Format, demand: Demand, marker_ids: Mapping[str, int], answer
     opener = "" if answer_open else lark.markup(answer.opener)
     options = []
     if demand.answer_schema is not None:
-        options.append(f"{opener} {lark.json(expressible(demand.answer_schema))} {lark.markup(answer.closer)}")
+        options.append(
+            f"{opener} {lark.json(without_grammars(expressible(demand.answer_schema)))} {lark.markup(answer.closer)}"
+        )
     if demand.tools:
         empty_answer = f"{opener} {lark.markup(answer.closer)}" if format.always_answers else ""
         body = format.calls[0].call.body
-        arguments = {name: lark.rule(arguments_rule(lark, body, schema)) for name, schema in demand.tools.items()}
+        arguments = {
+            name: arguments_rule(lark, body, schema, _CHARACTERS_A_TOOL) for name, schema in demand.tools.items()
+        }
         runs = [_Run(lark, format, layout, arguments, demand.parallel) for layout in layouts(format)]
         calls = either(run.rule() for run in runs)
         if not demand.prose or format.messages or format.answer:
@@ -128,5 +137,5 @@ class _Run:
         return self._lark.rule(either(calls))
 
     def _filled(self, text: str, name: str) -> str:
-        holes = {**_HOLES, "name": quoted(name)}
+        holes = {**_HOLES, "name": self._lark.quoted(name)}
         return " ".join(holes[part] if at % 2 else self._lark.markup(part) for at, part in enumerate(HOLE.split(text)))

@@ -1,69 +1,89 @@
-"""Building an llguidance Lark grammar, rule by rule."""
+"""llguidance's Lark, which knows tokens, compiles JSON Schema itself, and can intersect terminals."""
 
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
-from parsers.writing.schemas import Json, for_guidance
+from llguidance import regex_to_lark
+
+from parsers.writing.regular import SURROGATES, Chars
+from parsers.writing.rules import Detail, Rules, either
+from parsers.writing.scalars import FORMATS, strings_of
+from parsers.writing.schemas import GRAMMAR, Json, for_guidance, has_grammar
 
 ANY_TEXT = "/(?s:.*)/"
+_STRING_KEYWORDS = {"pattern", "format", "minLength", "maxLength"}
 
 
-def quoted(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f") if text else ""
+class Lark(Rules):
+    details = (Detail(),)
 
-
-def either(options: Iterable[str]) -> str:
-    return "(" + " | ".join(option or '""' for option in dict.fromkeys(options)) + ")"
-
-
-class Lark:
     def __init__(self, marker_ids: Mapping[str, int]) -> None:
+        super().__init__()
         self._ids = marker_ids
         self._splitter = re.compile(
             f"({'|'.join(map(re.escape, sorted(marker_ids, key=len, reverse=True))) or '(?!)'})"
         )
-        self._rules: dict[str, str] = {}
-        self._names: dict[tuple[str, str], str] = {}
 
     def text(self, start: str) -> str:
         return "".join(f"{name}: {body}\n" for name, body in {"start": start, **self._rules}.items())
 
-    def reserve(self) -> str:
-        """A name for a rule that may refer to itself."""
-        self._rules[name := f"r{len(self._rules)}"] = ""
-        return name
+    def quoted(self, text: str) -> str:
+        return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f") if text else ""
 
-    def define(self, name: str, body: str) -> str:
-        self._rules[name] = body.strip() or '""'
-        return name
+    def characters(self, allowed: Chars) -> str:
+        return "/[" + "".join(rf"\x{{{low:x}}}-\x{{{high:x}}}" for low, high in (allowed - SURROGATES).ranges) + "]/"
 
-    def rule(self, body: str, kind: str = "r{}") -> str:
-        if (body, kind) not in self._names:
-            self._names[body, kind] = self.define(kind.format(len(self._rules)), body).removesuffix("[lazy]")
-        return self._names[body, kind]
-
-    def terminal(self, body: str) -> str:
-        return self.rule(body, "T{}")
-
-    def json(self, schema: Json) -> str:
-        return self.rule(f"%json {for_guidance(schema)}")
+    def json(self, schema: Json) -> str | None:
+        return None if has_grammar(schema) else self.rule(f"%json {for_guidance(schema)}")
 
     def markup(self, text: str) -> str:
-        """Our own text, in which a marker is its own token."""
+        """A marker is its own token."""
         parts = enumerate(self._splitter.split(text))
-        return " ".join(f"<[{self._ids[part]}]>" if at % 2 else quoted(part) for at, part in parts if part)
+        return " ".join(f"<[{self._ids[part]}]>" if at % 2 else self.quoted(part) for at, part in parts if part)
 
-    def split_at_token(self, text: str) -> tuple[str, str]:
+    def string(self, node: Json, quote: str, closer: str = "") -> str:
+        if GRAMMAR in node or not node.keys() & _STRING_KEYWORDS:
+            return super().string(node, quote, closer)
+        if quote == '"':
+            return self.rule(
+                f"%json {for_guidance({key: node[key] for key in node.keys() & {'type', *_STRING_KEYWORDS}})}"
+            )
+        return self.terminal(rf""""'" ({self._raw_text(node)} & /[^'\\\x00-\x1f]*/) "'" """)
+
+    def raw(self, node: Json, closer: str) -> str:
+        return self.up_to(closer, self._raw_text(node))
+
+    def unclosed(self, node: Json, opener: str) -> str:
+        """The lexer cannot back out of a spelled marker, so the text must not begin one."""
+        text, (spelled, _) = self._raw_text(node), self._split_at_token(opener)
+        return self.terminal(f"({text}) & ~({ANY_TEXT} {self.quoted(spelled[0])} {ANY_TEXT})" if spelled else text)
+
+    def up_to(self, closer: str, text: str = ANY_TEXT) -> str:
+        """Text that matches the terminal expression `text`, then `closer`, which it does not contain."""
+        lead, rest = self._split_at_token(closer)
+        if rest:
+            return f"{self.terminal(f'({text}) {self.quoted(lead)}')} {self.markup(rest)}"
+        if text != ANY_TEXT:
+            text = self.terminal(f"({text}) & ~({ANY_TEXT} {self.quoted(closer.strip())} {ANY_TEXT})")
+        return self.rule(f"{text} {self.quoted(closer)}", "r{}[lazy]")
+
+    def _split_at_token(self, text: str) -> tuple[str, str]:
         """The ordinary text that markup begins with, and the rest."""
         lead = self._splitter.split(text, maxsplit=1)[0]
         return lead, text[len(lead) :]
 
-    def up_to(self, closer: str, text: str = ANY_TEXT) -> str:
-        """Text that matches the terminal expression `text`, then `closer`, which it does not contain."""
-        lead, rest = self.split_at_token(closer)
-        if rest:
-            return f"{self.terminal(f'({text}) {quoted(lead)}')} {self.markup(rest)}"
-        if text != ANY_TEXT:
-            text = self.terminal(f"({text}) & ~({ANY_TEXT} {quoted(closer.strip())} {ANY_TEXT})")
-        return self.rule(f"{text} {quoted(closer)}", "r{}[lazy]")
+    def _raw_text(self, node: Json) -> str:
+        """A terminal expression for a string that is written with no escapes."""
+        if "enum" in node:
+            return either(map(self.quoted, node["enum"]))
+        parts = [self.regular(strings_of(node))] if GRAMMAR in node else []
+        if pattern := node.get("pattern"):
+            start, end = "" if pattern.startswith("^") else "(?s:.*)", "" if pattern.endswith("$") else "(?s:.*)"
+            unanchored = re.sub(r"(?<![\\\[])\^|(?<!\\)\$(?![^\[]*\])", "", pattern)
+            parts.append(f"/{start}(?:{regex_to_lark(unanchored, 'dw')}){end}/")
+        if node.get("format") in FORMATS:
+            parts.append(f"/{regex_to_lark(FORMATS[node['format']])}/")
+        if "minLength" in node or "maxLength" in node:
+            parts.append(f"/(?s:.{{{node.get('minLength', 0)},{node.get('maxLength', '')}}})/")
+        return " & ".join(parts) or ANY_TEXT

@@ -71,7 +71,7 @@ def write_arguments(body: Body, arguments: Mapping[str, Any]) -> str:
     if isinstance(body, TagsBody):
         return body.separator.join(_write_parameter(body, key, value) for key, value in arguments.items())
     if isinstance(body, LiteralBody):
-        return _write_literal(arguments, body.quote)
+        return write_literal(arguments, body.quote)
     if isinstance(body, PythonBody):
         return ", ".join(f"{key}={value!r}" for key, value in arguments.items())
     return json.dumps(arguments, ensure_ascii=False)
@@ -125,12 +125,12 @@ def _write_parameter(body: TagsBody, key: str, value: Any) -> str:
     return fill(body.opener, key=key, type=stated_type(body, kind_of(value))) + text + fill(body.closer, key=key)
 
 
-def _write_literal(value: Any, quote: str) -> str:
+def write_literal(value: Any, quote: str) -> str:
     if isinstance(value, str):
         return quote + value + quote
     if isinstance(value, Mapping):
-        members = (f"{key}:{_write_literal(value[key], quote)}" for key in sorted(value, key=str.lower))
+        members = (f"{key}:{write_literal(value[key], quote)}" for key in sorted(value, key=str.lower))
         return "{" + ",".join(members) + "}"
     if isinstance(value, list):
-        return "[" + ",".join(_write_literal(item, quote) for item in value) + "]"
+        return "[" + ",".join(write_literal(item, quote) for item in value) + "]"
     return json.dumps(value)

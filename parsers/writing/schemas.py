@@ -2,15 +2,17 @@
 
 import json
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from functools import lru_cache
 from typing import Any
 
 from llguidance import LLMatcher
 
-from parsers.shape import KINDS, Schema, kind_of, resolve
+from parsers.shape import KINDS, Schema, resolve
 
 Json = dict[str, Any]
+GRAMMAR = "x-lark"
+"""Our own keyword: a Lark grammar that a string must follow."""
 
 _ONE = ("items", "additionalProperties")
 _LIST = ("anyOf", "oneOf", "allOf", "prefixItems")
@@ -22,15 +24,13 @@ _FINE_POINTS = {"pattern", "format", "multipleOf", "patternProperties", "minProp
 _VALUE_TYPES: dict[str, tuple[type, ...]] = {
     **dict.fromkeys(("properties", "patternProperties"), (dict,)),
     **dict.fromkeys(("required", "enum", *_LIST), (list,)),
-    **dict.fromkeys(("$ref", "pattern", "format"), (str,)),
+    **dict.fromkeys(("$ref", "pattern", "format", GRAMMAR), (str,)),
     **dict.fromkeys((*_RANGE, "multipleOf"), (int, float)),
     **dict.fromkeys((*_COUNTS, "minProperties", "maxProperties"), (int,)),
     **dict.fromkeys(_ONE, (dict, bool)),
 }
 _NAMES_KEYS = {"additionalProperties", "patternProperties", "minProperties", "$ref", "anyOf", "oneOf", "allOf"}
 _CACHED_BYTES = 32 * 1024
-_DEEPEST_MERGE = 8
-_MOST_ALTERNATIVES = 64
 
 # At most one space after a comma or a colon, so that a model cannot stall in whitespace.
 _GUIDANCE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?", "lenient": True}
@@ -48,8 +48,22 @@ def expressible(schema: Json) -> Json:
 
 def expressible_arguments(tools: Mapping[str, Json]) -> dict[str, Json]:
     """The same for each tool's parameters. No two tools' definitions share a name."""
-    schemas = [_gathered(_as_arguments(schema), prefix=f"t{at}_") for at, schema in enumerate(tools.values())]
+    schemas = [tidy_arguments(schema, prefix=f"t{at}_") for at, schema in enumerate(tools.values())]
     return dict(zip(tools, _fitted(schemas), strict=True))
+
+
+def tidy_arguments(schema: Json, prefix: str = "d") -> Json:
+    """A tool's parameters with only keywords that make sense, and with its references gathered in `$defs`."""
+    return _gathered(_as_arguments(schema), prefix)
+
+
+def has_grammar(schema: Json) -> bool:
+    return GRAMMAR in json.dumps(schema) and without_grammars(schema) != schema
+
+
+def without_grammars(schema: Json) -> Json:
+    plain: Json = _mapped(schema, lambda node: {key: node[key] for key in node if key != GRAMMAR})
+    return plain
 
 
 def _expressible(text: str) -> str:
@@ -150,41 +164,3 @@ def _mapped(node: Schema, change: Callable[[Json], Json], into_definitions: bool
         elif key in ("properties", "patternProperties", "$defs"):
             node[key] = {name: _mapped(each, change, into_definitions) for name, each in value.items()}
     return node
-
-
-def alternatives(node: Schema, root: Json, depth: int = 0) -> list[Json]:
-    """The schema as a choice among plain ones, each with one `type` and no combinators at its top."""
-    if node is False:
-        return []
-    node = node if isinstance(node, dict) and depth < _DEEPEST_MERGE else {}
-    plain = [{key: node[key] for key in node if key not in ("$ref", "$defs", "anyOf", "oneOf", "allOf")}]
-    choices = [[part] for part in node.get("allOf", ())] + [node[key] for key in ("anyOf", "oneOf") if key in node]
-    if "$ref" in node:
-        choices.append([resolve(node["$ref"], root)])
-    plain = list(_by_type(plain[0]))
-    for choice in choices:
-        others = [other for part in choice for other in alternatives(part, root, depth + 1)]
-        plain = [both for one in plain for other in others if (both := _merged(one, other))][:_MOST_ALTERNATIVES]
-    return plain
-
-
-def _by_type(node: Json) -> Iterator[Json]:
-    named = node.get("type", KINDS)
-    values = [node["const"]] if "const" in node else node.get("enum")
-    for kind in [named] if isinstance(named, str) else named:
-        if values is None:
-            yield {**node, "type": kind}
-        elif fitting := [value for value in values if kind_of(value) in (kind, kind == "number" and "integer")]:
-            yield {**node, "type": kind, "enum": fitting}
-
-
-def _merged(one: Json, other: Json) -> Json | None:
-    kinds = {one["type"], other["type"]}
-    if len(kinds) > 1 and kinds != {"integer", "number"}:
-        return None
-    merged = one | other | {"type": min(kinds)}
-    if "properties" in one and "properties" in other:
-        merged["properties"] = one["properties"] | other["properties"]
-    if "required" in one and "required" in other:
-        merged["required"] = list(dict.fromkeys(one["required"] + other["required"]))
-    return merged

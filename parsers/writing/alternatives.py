@@ -1,0 +1,63 @@
+"""A schema as a choice among plain ones, each with one `type` and no combinators at its top."""
+
+from collections.abc import Callable, Iterator
+
+from parsers.shape import KINDS, Schema, kind_of, resolve
+from parsers.writing.schemas import Json
+
+_DEEPEST_MERGE = 8
+_MOST_PAIRS = 16_384
+
+
+class Alternatives:
+    def __init__(self, root: Json, spend: Callable[[int], None]) -> None:
+        """`spend` is told of the work, and may raise to end it."""
+        self.root, self._spend = root, spend
+        # Each entry keeps its schema alive, so that the id is not used again.
+        self._known: dict[tuple[int, int], tuple[Schema, list[Json]]] = {}
+
+    def of(self, node: Schema, depth: int = 0) -> list[Json]:
+        if node is False:
+            return []
+        if (id(node), depth) not in self._known:
+            plain = self._expanded(node if isinstance(node, dict) and depth < _DEEPEST_MERGE else {}, depth)
+            self._known[id(node), depth] = node, plain
+        known = self._known[id(node), depth][1]
+        self._spend(len(known))
+        return known
+
+    def _expanded(self, node: Json, depth: int) -> list[Json]:
+        own = {key: node[key] for key in node if key not in ("$ref", "$defs", "anyOf", "oneOf", "allOf")}
+        choices = [[part] for part in node.get("allOf", ())] + [node[key] for key in ("anyOf", "oneOf") if key in node]
+        if "$ref" in node:
+            choices.append([resolve(node["$ref"], self.root)])
+        plain = list(_by_type(own))
+        for choice in choices:
+            others = [other for part in choice for other in self.of(part, depth + 1)]
+            # To skip a choice allows more than the schema does. To cut it short would forbid valid values.
+            if len(plain) * len(others) <= _MOST_PAIRS:
+                self._spend(len(plain) * len(others))
+                plain = [both for one in plain for other in others if (both := _merged(one, other))]
+        return plain
+
+
+def _by_type(node: Json) -> Iterator[Json]:
+    named = node.get("type", KINDS)
+    values = [node["const"]] if "const" in node else node.get("enum")
+    for kind in [named] if isinstance(named, str) else named:
+        if values is None:
+            yield {**node, "type": kind}
+        elif fitting := [value for value in values if kind_of(value) in (kind, kind == "number" and "integer")]:
+            yield {**node, "type": kind, "enum": fitting}
+
+
+def _merged(one: Json, other: Json) -> Json | None:
+    kinds = {one["type"], other["type"]}
+    if len(kinds) > 1 and kinds != {"integer", "number"}:
+        return None
+    merged = one | other | {"type": min(kinds)}
+    if "properties" in one and "properties" in other:
+        merged["properties"] = one["properties"] | other["properties"]
+    if "required" in one and "required" in other:
+        merged["required"] = list(dict.fromkeys(one["required"] + other["required"]))
+    return merged

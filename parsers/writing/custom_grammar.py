@@ -1,0 +1,210 @@
+"""A custom tool's Lark grammar, read as a regular expression so that it can be put in any format's quotes.
+
+Recursion is unrolled, and below that any text will do. The input is matched against the real grammar afterwards.
+"""
+
+import json
+import re
+from functools import cache, lru_cache
+
+from parsers.writing.patterns import read_pattern
+from parsers.writing.regular import (
+    ANY_CHARACTER,
+    EMPTY,
+    Chars,
+    Choice,
+    Regular,
+    Repeat,
+    Series,
+    choice,
+    repeat,
+    rewritten,
+    series,
+)
+
+_LONGEST_GRAMMAR = 32 * 1024
+_DEEPEST_RECURSION = 8
+_TOKEN = re.compile(
+    r"""[ \t\r]+ | (?://|\#).* | ( "(?:\\.|[^"\\\n])*"i? | /(?:\\.|[^/\\\n])+/[is]* | %?\w+ | -> | \.\. | (?s:.) )""",
+    re.VERBOSE,
+)
+_REPEATS = {"?": (0, 1), "*": (0, None), "+": (1, None)}
+_FLOAT = r"\d+[eE][+-]?\d+|(\d+\.\d*|\.\d+)([eE][+-]?\d+)?"
+_COMMON = {
+    "DIGIT": r"\d",
+    "HEXDIGIT": r"[\da-fA-F]",
+    "INT": r"\d+",
+    "SIGNED_INT": r"[+-]?\d+",
+    "DECIMAL": r"\d+\.\d*|\.\d+",
+    "FLOAT": _FLOAT,
+    "SIGNED_FLOAT": rf"[+-]?({_FLOAT})",
+    "NUMBER": rf"\d+|{_FLOAT}",
+    "SIGNED_NUMBER": rf"[+-]?(\d+|{_FLOAT})",
+    "ESCAPED_STRING": r'"([^"\\]|\\.)*"',
+    "LCASE_LETTER": "[a-z]",
+    "UCASE_LETTER": "[A-Z]",
+    "LETTER": "[A-Za-z]",
+    "WORD": "[A-Za-z]+",
+    "CNAME": r"[A-Za-z_]\w*",
+    "WS_INLINE": r"[ \t]+",
+    "WS": r"[ \t\f\r\n]+",
+    "CR": r"\r",
+    "LF": r"\n",
+    "NEWLINE": r"(\r?\n)+",
+}
+
+
+@lru_cache(maxsize=16)
+def read_lark(definition: str) -> Regular:
+    """Raises ValueError for a grammar that is malformed, too large, or beyond this reader."""
+    if len(definition) > _LONGEST_GRAMMAR:
+        raise ValueError("the grammar is too long")
+    try:
+        reader = _Reader(definition)
+        return _unrolled(reader.rules, {placeholder: name for name, placeholder in reader.references.items()})
+    except (LookupError, RecursionError) as error:
+        raise ValueError(f"the grammar cannot be read: {error!r}") from None
+
+
+class _Reader:
+    def __init__(self, definition: str) -> None:
+        self._tokens = [token for token in reversed(_TOKEN.findall(definition + "\n")) if token]
+        self.rules: dict[str, Regular] = {}
+        self.references: dict[str, Regular] = {}
+        """A placeholder for each name."""
+        self._ignored: list[Regular] = []
+        self._gap = self._reference("%ignore")
+        self._in_rule = False
+        while self._tokens:
+            if not self._take("\n"):
+                self._statement()
+        self.rules["%ignore"] = repeat(choice(*self._ignored))
+
+    def _statement(self) -> None:
+        self._in_rule = False
+        if self._take("%ignore"):
+            self._ignored.append(self._choice())
+        elif self._take("%import"):
+            self._import()
+        else:
+            self._take("?", "!")
+            name = self._tokens.pop()
+            self._expect(":")
+            self._in_rule = not name.isupper()
+            self.rules[name] = _as_loops(self._choice(), self._reference(name))
+        self._expect("\n")
+
+    def _import(self) -> None:
+        self._expect("common")
+        while self._take(".", "(", ","):
+            name = self._tokens.pop()
+            self.rules[self._tokens.pop() if self._take("->") else name] = read_pattern(_COMMON[name])
+        self._take(")")
+
+    def _choice(self) -> Regular:
+        options = [self._series()]
+        while self._next_option():
+            options.append(self._series())
+        return choice(*options)
+
+    def _next_option(self) -> bool:
+        while self._tokens[-2:] in (["\n", "\n"], ["|", "\n"]):
+            self._tokens.pop()
+        return bool(self._take("|"))
+
+    def _series(self) -> Regular:
+        parts = []
+        while self._tokens[-1] not in ("\n", "|", ")", "]", "->"):
+            parts.append(self._repeated(self._atom()))
+        if self._take("->"):
+            self._tokens.pop()
+        return series(*parts)
+
+    def _repeated(self, part: Regular) -> Regular:
+        if sign := self._take(*_REPEATS):
+            return repeat(part, *_REPEATS[sign])
+        if not (sign := self._take("~", "{")):
+            return part
+        least = int(self._tokens.pop())
+        most = least if not self._take("..", ",") else None if self._tokens[-1] == "}" else int(self._tokens.pop())
+        self._take("}")
+        return repeat(part, least, None if most is None else max(least, most))
+
+    def _atom(self) -> Regular:
+        token = self._tokens.pop()
+        if token in ("(", "["):
+            inside = self._choice()
+            self._expect(")" if token == "(" else "]")
+            return inside if token == "(" else repeat(inside, 0, 1)
+        if token.isidentifier():
+            atom = self._reference(token)
+        elif token[0] == "/":
+            pattern, _, flags = token[1:].rpartition("/")
+            atom = read_pattern(f"(?{flags}:{pattern})")
+        elif self._take(".."):
+            atom = read_pattern(f"[{_escaped(token)}-{_escaped(self._tokens.pop())}]")
+        else:
+            atom = read_pattern(f"(?{'i' * token.endswith('i')}:{_escaped(token.removesuffix('i'))})")
+        is_terminal = token.isupper() or not token.isidentifier()
+        return series(atom, self._gap) if self._in_rule and is_terminal else atom
+
+    def _reference(self, name: str) -> Regular:
+        return self.references.setdefault(name, Chars(ANY_CHARACTER.ranges))
+
+    def _take(self, *wanted: str) -> str:
+        return self._tokens.pop() if self._tokens[-1] in wanted else ""
+
+    def _expect(self, token: str) -> None:
+        if not self._take(token):
+            raise ValueError(f"the grammar lacks a {token!r}")
+
+
+def _escaped(string: str) -> str:
+    if not string.startswith('"'):
+        raise ValueError(f"the grammar has a stray {string!r}")
+    return re.escape(str(json.loads(string, strict=False)))
+
+
+def _as_loops(body: Regular, itself: Regular) -> Regular:
+    """A rule that begins or ends with itself is a loop, which need not be unrolled."""
+    before, middle, after = [], [], []
+    for option in body.parts if isinstance(body, Choice) else [body]:
+        parts = option.parts if isinstance(option, Series) and option is not EMPTY else (option,)
+        if parts[0] is itself:
+            after.append(series(*parts[1:]))
+        elif parts[-1] is itself:
+            before.append(series(*parts[:-1]))
+        else:
+            middle.append(option)
+    return series(repeat(choice(*before)), choice(*middle), repeat(choice(*after)))
+
+
+def _unrolled(rules: dict[str, Regular], names: dict[Regular, str]) -> Regular:
+    bottom = repeat(ANY_CHARACTER)
+    unfinished: set[tuple[str, int]] = set()
+
+    @cache
+    def expanded(name: str, depth: int) -> Regular:
+        if (name, depth) in unfinished:
+            return expanded(name, depth + 1)
+        if depth == _DEEPEST_RECURSION:
+            return bottom
+        unfinished.add((name, depth))
+        rule = rewritten(rules[name], lambda node: expanded(names[node], depth) if node in names else None)
+        unfinished.remove((name, depth))
+        if depth == 0 and opens_at_bottom(rule):
+            raise ValueError("the grammar is left-recursive through several rules")
+        return rule
+
+    @cache
+    def opens_at_bottom(node: Regular) -> bool:
+        if node is bottom or isinstance(node, Chars):
+            return node is bottom
+        for part in [node.part] if isinstance(node, Repeat) else node.parts:
+            if opens_at_bottom(part):
+                return True
+            if isinstance(node, Series) and not part.nullable:
+                break
+        return False
+
+    return series(expanded("%ignore", 0), expanded("start", 0))

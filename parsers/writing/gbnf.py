@@ -1,0 +1,107 @@
+"""GBNF, in the part of it that llama.cpp, xgrammar and llguidance read alike.
+
+No rule is recursive. llguidance's lexer never backs up, so it reads GBNF rightly only if all of it is one terminal.
+"""
+
+import re
+import string
+import sys
+
+from parsers.markers import TAG
+from parsers.writing.regular import (
+    ANY_TEXT,
+    NOTHING,
+    SURROGATES,
+    Chars,
+    Choice,
+    Regular,
+    choice,
+    repeat,
+    rewritten,
+    series,
+    without,
+)
+from parsers.writing.rules import Detail, Rules, either
+from parsers.writing.scalars import strings_of
+from parsers.writing.schemas import Json
+
+_ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "\n": "\\n", "\r": "\\r", "\t": "\\t"})
+_UNPRINTABLE = re.compile("([\x00-\x08\x0b\x0c\x0e-\x1f\x7f\ud800-\udfff])")
+# llama.cpp ignores a whole grammar that has a count near 2,000.
+_MOST_CHARACTERS = 1500
+# xgrammar tries every token of the vocabulary at each step of a counted choice.
+_MOST_CHOICES = 100
+_NEVER_WRITTEN = "\x01"
+
+
+class Gbnf(Rules):
+    details = (Detail(levels=10, orders=128), Detail(levels=5, orders=16), Detail(levels=3), Detail(levels=1))
+
+    def text(self, start: str) -> str:
+        return "".join(f"{name} ::= {body}\n" for name, body in {"root": start, **self._rules}.items())
+
+    def quoted(self, text: str) -> str:
+        parts = enumerate(_UNPRINTABLE.split(text))
+        return " ".join(
+            f"[{_in_class(ord(part))}]" if at % 2 else f'"{part.translate(_ESCAPES)}"' for at, part in parts if part
+        )
+
+    def characters(self, allowed: Chars) -> str:
+        negated = chr(sys.maxunicode) in allowed
+        ranges = ((~allowed if negated else allowed) - SURROGATES).ranges or ((0, 0),)
+        text = ""
+        for low, high in ranges:
+            # xgrammar would read a digit as part of an escape before it.
+            follows_escape = text[-4:-2] == "\\x" and chr(low) in string.hexdigits
+            text += f"\\x{low:02x}" if follows_escape else _in_class(low)
+            text += f"-{_in_class(high)}" if high > low else ""
+        return f"[{'^' * negated}{text}]"
+
+    def markup(self, text: str) -> str:
+        """llguidance turns a marker that is forced whole into its special token, and then refuses that token.
+
+        A second way on from the marker's first character, which no model takes, has it spelled instead.
+        """
+        parts = enumerate(TAG.split(text))
+        spelled = (self._unforced(part) if at % 2 else self.quoted(part) for at, part in parts if part)
+        return " ".join(spelled)
+
+    def regular(self, root: Regular) -> str:
+        return super().regular(rewritten(root, repeated=_affordable))
+
+    def raw(self, node: Json, closer: str) -> str:
+        return f"{self._without(node, closer.strip() or closer)} {self.markup(closer)}"
+
+    def unclosed(self, node: Json, opener: str) -> str:
+        return self._without(node, opener[0])
+
+    def _unforced(self, marker: str) -> str:
+        return self.terminal(f"{self.quoted(marker[0])} {either(map(self.quoted, (marker[1:], _NEVER_WRITTEN)))}")
+
+    def _without(self, node: Json, marker: str) -> str:
+        text: Regular = without(strings_of(node), marker)
+        return self.regular(without(ANY_TEXT, marker) if text is NOTHING else text)
+
+
+def _affordable(part: Regular, least: int, most: int | None) -> Regular:
+    """A repeat in the form that xgrammar masks a thousand times faster: runs of one class, with the rest between."""
+    limit = _MOST_CHARACTERS if isinstance(part, Chars) else _MOST_CHOICES
+    least = min(least, limit)
+    if isinstance(part, Choice) and isinstance(part.parts[0], Choice):
+        part = choice(*part.parts[0].parts, *part.parts[1:])
+    if _within(most, limit) is not None or not (isinstance(part, Choice) and isinstance(part.parts[0], Chars)):
+        return repeat(part, least, _within(most, limit))
+    plain, rest = part.parts[0], choice(*part.parts[1:])
+    first_run = repeat(plain, 0, _within(most and most - least, _MOST_CHARACTERS))
+    return series(repeat(part, least, least), first_run, repeat(series(rest, repeat(plain))))
+
+
+def _within(count: int | None, limit: int) -> int | None:
+    return count if count is not None and count <= limit else None
+
+
+def _in_class(code: int) -> str:
+    """llguidance misreads `\\u`, so what is beyond a byte is written as it is."""
+    if code > 0xFF:
+        return "\ufffd" if chr(code) in SURROGATES else chr(code)
+    return chr(code) if code < 0x80 and chr(code).isalnum() else f"\\x{code:02x}"

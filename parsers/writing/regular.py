@@ -1,0 +1,197 @@
+"""Regular expressions as trees, which can be rewritten and then written out as any grammar's rules.
+
+A tree may share its branches, so nodes are compared by identity and every walk remembers where it has been.
+"""
+
+import sys
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass
+from functools import cache
+from itertools import pairwise
+
+Ranges = tuple[tuple[int, int], ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Chars:
+    ranges: Ranges
+    """Code points, in order, both ends included."""
+    nullable = False
+
+    def __contains__(self, character: str) -> bool:
+        return any(low <= ord(character) <= high for low, high in self.ranges)
+
+    def __invert__(self) -> "Chars":
+        edges = [-1, *(edge for pair in self.ranges for edge in pair), sys.maxunicode + 1]
+        return chars((before + 1, after - 1) for before, after in zip(edges[::2], edges[1::2], strict=True))
+
+    def __sub__(self, other: "Chars") -> "Chars":
+        return ~chars((*(~self).ranges, *other.ranges))
+
+
+@dataclass(frozen=True, eq=False)
+class Series:
+    parts: tuple["Regular", ...]
+    nullable: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Choice:
+    parts: tuple["Regular", ...]
+    nullable: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Repeat:
+    part: "Regular"
+    least: int
+    most: int | None
+    nullable: bool
+
+
+Regular = Chars | Series | Choice | Repeat
+EMPTY, NOTHING = Series((), True), Choice((), False)
+
+
+def chars(ranges: Iterable[tuple[int, int]]) -> Chars:
+    merged: list[tuple[int, int]] = []
+    for low, high in sorted(pair for pair in ranges if pair[0] <= pair[1]):
+        if merged and low <= merged[-1][1] + 1:
+            low, high = merged[-1][0], max(high, merged.pop()[1])
+        merged.append((low, high))
+    return Chars(tuple(merged))
+
+
+def one_of(characters: Iterable[str]) -> Chars:
+    return chars((code, code) for code in map(ord, characters))
+
+
+def literal(text: str) -> Regular:
+    return series(*map(one_of, text))
+
+
+def series(*parts: Regular) -> Regular:
+    if any(map(_is_impossible, parts)):
+        return NOTHING
+    parts = tuple(part for part in parts if part is not EMPTY)
+    return Series(parts, all(part.nullable for part in parts)) if len(parts) > 1 else (*parts, EMPTY)[0]
+
+
+def choice(*parts: Regular) -> Regular:
+    parts = tuple(part for part in dict.fromkeys(parts) if not _is_impossible(part))
+    return Choice(parts, any(part.nullable for part in parts)) if len(parts) > 1 else (*parts, NOTHING)[0]
+
+
+def repeat(part: Regular, least: int = 0, most: int | None = None) -> Regular:
+    if part.nullable and most is None:
+        # llama.cpp refuses a loop that can go round without reading anything.
+        part, least = _loop_body(part), 0
+    if _is_impossible(part) or part is EMPTY or most == 0:
+        return EMPTY if least == 0 or part is EMPTY else NOTHING
+    return part if least == most == 1 else Repeat(part, least, most, least == 0 or part.nullable)
+
+
+def _is_impossible(node: Regular) -> bool:
+    return node is NOTHING or (isinstance(node, Chars) and not node.ranges)
+
+
+def _loop_body(root: Regular) -> Regular:
+    """What repeats to the same texts as `root` does, and is never empty."""
+
+    @cache
+    def body(node: Regular) -> Regular:
+        if isinstance(node, Chars) or not node.nullable:
+            return node
+        return body(node.part) if isinstance(node, Repeat) else choice(*map(body, node.parts))
+
+    return body(root)
+
+
+ANY_CHARACTER = ~one_of("")
+ANY_TEXT = repeat(ANY_CHARACTER)
+SURROGATES = chars([(0xD800, 0xDFFF)])
+_CONTROLS, _BEYOND_ASCII = chars([(0, 0x1F)]), chars([(0x80, sys.maxunicode)])
+_LONGEST_WORD = 63
+_HEX = one_of("0123456789abcdefABCDEF")
+_ESCAPES = {"\n": "n", "\r": "r", "\t": "t", "\b": "b", "\f": "f", "\\": "\\"}
+
+
+def rewritten(
+    root: Regular,
+    change: Callable[[Regular], Regular | None] = lambda _: None,
+    repeated: Callable[[Regular, int, int | None], Regular] = repeat,
+) -> Regular:
+    """`change` replaces a node, or returns None to have its parts looked at. `repeated` builds each repeat again."""
+
+    @cache
+    def visit(node: Regular) -> Regular:
+        if (changed := change(node)) or isinstance(node, Chars):
+            return changed or node
+        if isinstance(node, Repeat):
+            return repeated(visit(node.part), node.least, node.most)
+        return (series if isinstance(node, Series) else choice)(*map(visit, node.parts))
+
+    return visit(root)
+
+
+def in_quotes(text: Regular, quote: str) -> Regular:
+    """The same texts as string literals, with the escapes that JSON and Python share."""
+
+    def spellings(node: Regular) -> Regular | None:
+        if not isinstance(node, Chars):
+            return None
+        letters = one_of(letter for character, letter in {**_ESCAPES, quote: quote}.items() if character in node)
+        code = NOTHING if (_BEYOND_ASCII - node).ranges else series(literal("u"), *[_HEX] * 4)
+        return choice(node - _CONTROLS - one_of(quote + "\\"), series(literal("\\"), choice(letters, code)))
+
+    return series(literal(quote), rewritten(text, spellings), literal(quote))
+
+
+def without(text: Regular, marker: str) -> Regular:
+    """The same texts, but that no run of a character class spells `marker`. Counts become approximate."""
+    if not marker:
+        return text
+    # Up to where its first character recurs, a marker cannot overlap itself.
+    marker = marker[0] + marker[1:].partition(marker[0])[0]
+
+    def run(node: Regular) -> Regular | None:
+        if not (isinstance(node, Repeat) and isinstance(allowed := node.part, Chars)):
+            return None
+        if not all(character in allowed for character in marker):
+            return node
+        others = allowed - one_of(marker[0])
+        if len(marker) == 1:
+            return repeat(others, node.least, node.most)
+        starts, strays = _departures(marker, others)
+        unit = choice(others, series(repeat(starts), strays))
+        return series(repeat(unit, node.least, node.most), repeat(starts))
+
+    return rewritten(text, run)
+
+
+def _departures(marker: str, others: Chars) -> tuple[Regular, Regular]:
+    """The marker's unfinished beginnings, and those that go on with a character that it does not have there."""
+    starts: Regular = NOTHING
+    strays: Regular = NOTHING
+    for character, following in reversed(list(pairwise(marker))):
+        starts = series(literal(character), repeat(starts, 0, 1))
+        strays = series(literal(character), choice(others - one_of(following), strays))
+    return starts, strays
+
+
+def other_than(words: Collection[str], first: Chars, later: Chars) -> Regular:
+    """Any word that begins with one of `first` and goes on in `later`, but for these."""
+    tail = repeat(later, 0, _LONGEST_WORD)
+
+    def rest(endings: Collection[str], allowed: Chars) -> Regular:
+        branches: dict[str, list[str]] = {}
+        for ending in endings:
+            if ending and ending[0] in allowed:
+                branches.setdefault(ending[0], []).append(ending[1:])
+        options = [
+            series(literal(character), choice(rest(shorter, later), NOTHING if "" in shorter else EMPTY))
+            for character, shorter in branches.items()
+        ]
+        return choice(series(allowed - one_of(branches), tail), *options)
+
+    return rest(words, first)
