@@ -11,6 +11,7 @@ from pydantic import PlainValidator
 from pydantic_core import PydanticCustomError
 
 from engine_adapter.contract import Json
+from parsers.writing.schemas import GRAMMAR
 from proxy.dialects.wire import Name, Wire, invalid
 from proxy.request import Tool
 
@@ -63,18 +64,19 @@ class Toolbox:
         self._by_namespace: dict[str | None, list[str]] = {}
 
     def add_function(self, tool: FunctionTool, namespace: str | None = None) -> None:
-        self._add(Origin(tool.name, namespace), tool.description, tool.parameters, tool.strict)
+        origin = Origin(tool.name, namespace)
+        self._add(origin, Tool(origin.flat_name, tool.description, tool.parameters, tool.strict))
 
     def add_custom(
         self, name: str, description: str | None, grammar: Grammar | None, namespace: str | None = None
     ) -> None:
-        text: Json = {"type": "string"}
+        origin, shown, enforced = Origin(name, namespace, is_custom=True), _taking(), None
         if grammar and grammar.syntax == "regex":
-            text["pattern"] = f"^(?:{grammar.definition})$"
+            shown = _taking(pattern=f"^(?:{grammar.definition})$")
         elif grammar:
-            text["description"] = f"Text that follows this Lark grammar:\n{grammar.definition}"
-        schema = {"type": "object", "properties": {"input": text}, "required": ["input"], "additionalProperties": False}
-        self._add(Origin(name, namespace, is_custom=True), description, schema, strict=True)
+            shown = _taking(description=f"Text that follows this Lark grammar:\n{grammar.definition}")
+            enforced = _taking(**{GRAMMAR: grammar.definition})
+        self._add(origin, Tool(origin.flat_name, description, shown, strict=True, enforced=enforced))
 
     def origin(self, flat_name: str) -> Origin:
         return self._offers[flat_name][0] if flat_name in self._offers else Origin(flat_name)
@@ -87,15 +89,20 @@ class Toolbox:
     def flat_names_in(self, namespace: str) -> list[str]:
         return self._by_namespace.get(namespace, [])
 
-    def _add(self, origin: Origin, description: str | None, parameters: Json | None, strict: bool) -> None:
-        name = origin.flat_name
-        tool = Tool(name, description, parameters, strict)
+    def _add(self, origin: Origin, tool: Tool) -> None:
+        name = tool.name
         if self._offers.get(name) == (origin, tool):
             return  # A search for tools finds the same one again. Two that differ are left for the policy to refuse.
         self._offers[name] = origin, tool
         self.tools.append(tool)
         self._by_own_name.setdefault(origin.name, []).append(name)
         self._by_namespace.setdefault(origin.namespace, []).append(name)
+
+
+def _taking(**keywords: str) -> Json:
+    """A custom tool's parameters: one string, with these keywords."""
+    text = {"type": "string", **keywords}
+    return {"type": "object", "properties": {"input": text}, "required": ["input"], "additionalProperties": False}
 
 
 def check_hosted(tool: Json, where: str) -> None:

@@ -1,82 +1,89 @@
-"""Checking a model's JSON against a schema that is enforced. No schema makes us fetch anything."""
+"""Checking a model's JSON against a schema that is enforced. No schema makes us fetch anything.
+
+A check runs in this process only if its work is known to be small. Any other runs in a child process with limits on
+time and memory, because native code cannot be interrupted.
+"""
 
 import json
+import os
+import subprocess
+import sys
+import threading
 from collections.abc import Callable
 from functools import lru_cache
-from typing import Any, NoReturn
-
-import jsonschema_rs
+from typing import Any
 
 from engine_adapter.contract import Json
-from parsers.shape import resolve
+from parsers.writing.schemas import GRAMMAR
 from proxy.json_text import loads_utf8
+from proxy.turns import checker
+from proxy.turns.check_cost import compiles_quickly, cost_of, most_checks
 from proxy.turns.schema_check import unusable
 
 Check = Callable[[str], str | None]
-"""Says what is wrong with a JSON text, if anything is."""
+"""Says what is wrong with a JSON text, if anything is. Unless `is_quick`, it waits for a child process."""
 
-# Look-arounds need backtracking, so a schema that has them gets it, within a bound.
-_REGEX_ENGINES = (jsonschema_rs.RegexOptions(), jsonschema_rs.FancyRegexOptions(backtrack_limit=100_000))
-_SAME_VALUE = {"allOf", "anyOf", "oneOf", "not", "if", "then", "else"}
+TOO_COSTLY = "it cannot be checked within the limits on time and memory"
 MOST_CHECKS = 50_000
+_MOST_STEPS = 2_000_000
+_STEPS_AN_ERROR = 100
 _CACHED_BYTES = 64 * 1024
+_WAITING_SECONDS = 30
+_children = threading.BoundedSemaphore(2)
 
 
 def compile_schema(schema: Json, what: str, param: str) -> Check:
     text = json.dumps(schema)
     try:
-        return (_cached if len(text) < _CACHED_BYTES else _compile)(text)
+        return (_cached if len(text) < _CACHED_BYTES else _Check)(text)
     except (ValueError, RecursionError) as error:
         raise unusable(error, what, param) from None
 
 
-def _compile(text: str) -> Check:
-    schema, errors = json.loads(text), []
-    if _most_checks(schema) > MOST_CHECKS:
-        raise ValueError(f"its references expand to more than {MOST_CHECKS} checks of one value")
-    # Clients write draft 7's tuples without naming that draft.
-    for make in (jsonschema_rs.validator_for, jsonschema_rs.Draft7Validator):
-        for engine in _REGEX_ENGINES:
-            try:
-                validator = make(schema, pattern_options=engine, retriever=_refuse)
-            except ValueError as error:
-                errors.append(error)
-            else:
-                return lambda output: _first_fault(validator, output)
-    raise errors[1]
+def is_quick(check: Check, output: str) -> bool:
+    """Whether the check may run on the event loop. If not, it belongs in a thread."""
+    return not isinstance(check, _Check) or check.is_quick(output)
 
 
-_cached = lru_cache(maxsize=2048)(_compile)
+class _Check:
+    def __init__(self, text: str) -> None:
+        self._schema = json.loads(text)
+        self._keyword = GRAMMAR if GRAMMAR in text else None
+        self._cost, self._validator = cost_of(self._schema), None
+        if self._cost.visits > MOST_CHECKS and most_checks(self._schema) > MOST_CHECKS:
+            raise ValueError(f"its references expand to more than {MOST_CHECKS} checks of one value")
+        if compiles_quickly(text, self._schema):
+            self._validator = checker.validator_for(self._schema)
+
+    def is_quick(self, output: str) -> bool:
+        return self._validator is not None and self._cost.of(output) <= _MOST_STEPS
+
+    def __call__(self, output: str) -> str | None:
+        try:
+            value = loads_utf8(output)
+            if self._validator is None or not self.is_quick(output):
+                return self._in_a_child(value)
+            if self._validator.is_valid(value):
+                return None
+            if self._cost.of(output, _STEPS_AN_ERROR) > _MOST_STEPS:
+                return checker.UNFIT
+            return checker.first_fault(self._validator, value)
+        except (ValueError, RecursionError) as error:
+            return checker.described(error)
+
+    def _in_a_child(self, value: Any) -> str | None:
+        job = json.dumps([self._schema, value, self._keyword]).encode()
+        command = [sys.executable, "-S", "-P", "-m", checker.__name__]
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+        try:
+            with _children:
+                said = subprocess.run(
+                    command, input=job, capture_output=True, env=environment, timeout=_WAITING_SECONDS
+                ).stdout
+        except (OSError, subprocess.TimeoutExpired):
+            said = b""
+        verdict: str | None = json.loads(said.splitlines()[-1]) if said else TOO_COSTLY
+        return verdict
 
 
-def _most_checks(root: Json) -> int:
-    """A few lines of `$ref` can double the work of validating at every step."""
-    counts: dict[int, int] = {}
-
-    def checks(node: Any) -> int:
-        if not isinstance(node, dict | list):
-            return 0
-        if id(node) not in counts:
-            counts[id(node)] = 0
-            parts = node if isinstance(node, list) else [node[key] for key in node.keys() & _SAME_VALUE]
-            if isinstance(node, dict) and isinstance(node.get("$ref"), str):
-                parts.append(resolve(node["$ref"], root))
-            counts[id(node)] = 1 + sum(map(checks, parts))
-        return counts[id(node)]
-
-    nodes: list[Any] = [root]
-    for node in nodes:
-        nodes += node.values() if isinstance(node, dict) else node if isinstance(node, list) else ()
-    return max(map(checks, nodes))
-
-
-def _first_fault(validator: Any, output: str) -> str | None:
-    try:
-        validator.validate(loads_utf8(output))
-    except (ValueError, RecursionError) as error:
-        return str(getattr(error, "message", error))[:300]
-    return None
-
-
-def _refuse(address: str) -> NoReturn:
-    raise ValueError("a remote $ref is never fetched")
+_cached = lru_cache(maxsize=2048)(_Check)

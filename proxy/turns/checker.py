@@ -1,0 +1,81 @@
+"""The validator itself, and the child process that runs it where its work has no known bound.
+
+A child starts for one check, so this module imports little.
+"""
+
+import json
+import resource
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any, NoReturn
+
+import jsonschema_rs
+
+UNFIT = "it does not fit the schema"
+CPU_SECONDS, DESCRIBING_SECONDS = 1.0, 0.05
+_MOST_BYTES = 512 * 2**20
+# Look-arounds need backtracking, so a schema that has them gets it, within a bound.
+_REGEX_ENGINES = (jsonschema_rs.RegexOptions(), jsonschema_rs.FancyRegexOptions(backtrack_limit=100_000))
+
+
+def validator_for(schema: Any, keywords: dict[str, Any] | None = None) -> Any:
+    errors = []
+    # Clients write draft 7's tuples without naming that draft.
+    for make in (jsonschema_rs.validator_for, jsonschema_rs.Draft7Validator):
+        for engine in _REGEX_ENGINES:
+            try:
+                return make(schema, pattern_options=engine, retriever=_refuse, keywords=keywords)
+            except ValueError as error:
+                errors.append(error)
+    raise errors[1]
+
+
+def first_fault(validator: Any, value: Any) -> str | None:
+    """Far dearer than `is_valid`: it builds an error for every branch that fails."""
+    try:
+        validator.validate(value)
+    except ValueError as error:
+        return described(error)
+    return None
+
+
+def described(error: Exception) -> str:
+    return str(getattr(error, "message", error))[:300]
+
+
+def _refuse(address: str) -> NoReturn:
+    raise ValueError("a remote $ref is never fetched")
+
+
+def _verdicts(schema: Any, value: Any, grammar_keyword: str | None) -> Iterator[str | None]:
+    """Each is better than the one before, which stands if the process is killed meanwhile."""
+    validator = validator_for(schema)
+    if validator.is_valid(value):
+        yield None
+        if grammar_keyword:
+            from proxy.turns.lark_check import FollowsGrammar
+
+            yield first_fault(validator_for(schema, {grammar_keyword: FollowsGrammar}), value)
+    else:
+        yield UNFIT
+        signal.setitimer(signal.ITIMER_PROF, DESCRIBING_SECONDS)
+        yield first_fault(validator, value)
+
+
+def main() -> None:
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    with suppress(ValueError, OSError):  # macOS has no such limit.
+        resource.setrlimit(resource.RLIMIT_DATA, (_MOST_BYTES, _MOST_BYTES))
+    # Nothing handles this timer's signal, so it ends the process even inside native code.
+    signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)
+    try:
+        for verdict in _verdicts(*json.load(sys.stdin.buffer)):
+            print(json.dumps(verdict), flush=True)
+    except ValueError as error:
+        print(json.dumps(described(error)))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,116 @@
+"""No schema and no value may take a check past its bounds, and valid calls still pass."""
+
+import json
+import subprocess
+import time
+
+import pytest
+
+from proxy.dialects.toolbox import Grammar, Toolbox
+from proxy.errors import ApiError
+from proxy.turns.validation import TOO_COSTLY, compile_schema, is_quick
+from tests.parsers.forced import EDIT, EDIT_GRAMMAR, SCHEMAS, one_of
+
+TERM = {"$ref": "#/$defs/Term"}
+
+
+def checking(schema):
+    return compile_schema(schema, "the tool", "tools")
+
+
+def operations(term=TERM, **more):
+    """The discriminator comes last, so each branch goes all the way down before it fails."""
+    return [{"type": "object", "properties": {"left": term, "op": {"const": sign}}, **more} for sign in "+-*/"]
+
+
+def terms(term):
+    return {**TERM, "$defs": {"Term": term}}
+
+
+def nested(depth, leaf):
+    return '{"op": "/", "left": ' * depth + json.dumps(leaf) + "}" * depth
+
+
+def layers(count):
+    steps = {f"d{at}": {"anyOf": operations({"$ref": f"#/$defs/d{at + 1}"})} for at in range(count)}
+    return {"$ref": "#/$defs/d0", "$defs": steps | {f"d{count}": {"type": "number"}}}
+
+
+NUMBER = {"type": "number"}
+RECURSIVE = {
+    "anyOf": terms({"anyOf": [*operations(), NUMBER]}),
+    "oneOf": terms({"oneOf": [*operations(), NUMBER]}),
+    "allOf": terms({"type": ["object", "number"], "allOf": [{"properties": {"left": TERM}}] * 4}),
+    "if": terms({"if": operations()[3], "then": operations()[3], "else": NUMBER}),
+    "unevaluated": terms({"anyOf": [*operations(unevaluatedProperties=False), NUMBER]}),
+}
+COSTLY = {
+    "layers": (layers(30), nested(30, "x")),
+    "unique": ({"uniqueItems": True}, json.dumps([10**30 + at for at in range(20_000)])),
+    "counted": ({"pattern": "(a|b)*a(a|b){2000}c"}, json.dumps("aab" * 50_000)),
+    "pattern": ({"pattern": "(?=.*b)(?=.*c)a"}, json.dumps("a" * 500_000)),
+}
+
+
+def timed(check, text):
+    start = time.process_time()
+    fault = check(text)
+    assert time.process_time() - start < 0.2
+    return fault
+
+
+@pytest.mark.parametrize("name", RECURSIVE)
+def test_a_deep_call_gets_the_right_verdict(name):
+    check = checking(RECURSIVE[name])
+    assert timed(check, nested(200, 1)) is None
+    assert timed(check, nested(200, "x")) not in (None, TOO_COSTLY)
+
+
+@pytest.mark.timeout(60)
+@pytest.mark.parametrize("name", COSTLY)
+def test_a_costly_check_runs_elsewhere_and_ends(name):
+    schema, text = COSTLY[name]
+    assert not is_quick(checking(schema), text)
+    timed(checking(schema), text)
+
+
+def test_a_usual_check_starts_no_process(monkeypatch):
+    monkeypatch.delattr(subprocess, "run")
+    book, plant = checking(SCHEMAS["book"]), checking(SCHEMAS["plant"])
+    assert book('{"days": 3, "tag": "ab"}') is None and plant('{"bed": "07", "count": 1, "code": "AB-1"}') is None
+    assert book('{"days": 30}') == "30 is greater than the maximum of 7"
+    assert checking(one_of({"type": "string"}))(json.dumps({"input": "x = [1, 2]\n" * 20_000})) is None
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [{"$ref": "other.json"}, {"pattern": "("}, {"minimum": "1"}],
+)
+def test_an_invalid_schema_is_refused(schema):
+    with pytest.raises(ApiError, match="cannot be used"):
+        checking(schema)
+
+
+def custom(definition, syntax="lark"):
+    toolbox = Toolbox()
+    toolbox.add_custom("edit", None, Grammar(syntax=syntax, definition=definition))
+    (tool,) = toolbox.tools
+    assert "x-lark" not in str(tool.parameters)
+    check = checking(tool.enforced or tool.parameters)
+    return lambda text: check(json.dumps({"input": text}))
+
+
+def test_a_custom_tool_is_held_to_its_grammar():
+    check = custom(EDIT_GRAMMAR)
+    assert check(EDIT) is None and check(EDIT.replace("DROP", "+a line\n" * 5000 + "DROP")) is None
+    assert check(EDIT.replace("DROP", "LOSE")) == "the input leaves its grammar in the line 'LOSE c'"
+    assert check(EDIT.removesuffix("END")) == "the input ends before its grammar does"
+    assert check(EDIT + "\nmore") and check(7)
+    assert custom(r"\d+", "regex")("12") is None and custom(r"\d+", "regex")("12a")
+
+
+@pytest.mark.parametrize(
+    "definition", ["start: missing", "%import other.A\nstart: A", 'start: s\ns: s s | s s s | "a"']
+)
+def test_a_grammar_that_cannot_be_compiled_or_afforded_is_not_enforced(definition):
+    assert timed(custom(definition), "a" * 5000 + "b") is None
