@@ -20,10 +20,12 @@ from parsers.writing.regular import (
     repeat,
     rewritten,
     series,
+    shortest,
 )
 
 _LONGEST_GRAMMAR = 32 * 1024
 _DEEPEST_RECURSION = 8
+_LONGEST_SHORTEST_TEXT = 10_000
 _TOKEN = re.compile(
     r"""[ \t\r]+ | (?://|\#).* | ( "(?:\\.|[^"\\\n])*"i? | /(?:\\.|[^/\\\n])+/[is]* | %?\w+ | -> | \.\. | (?s:.) )""",
     re.VERBOSE,
@@ -207,4 +209,7 @@ def _unrolled(rules: dict[str, Regular], names: dict[Regular, str]) -> Regular:
                 break
         return False
 
-    return series(expanded("%ignore", 0), expanded("start", 0))
+    text = expanded("start", 0)
+    if shortest(text) > _LONGEST_SHORTEST_TEXT:
+        raise ValueError("no model could write so much")
+    return text

@@ -9,8 +9,6 @@ import sys
 
 from parsers.markers import TAG
 from parsers.writing.regular import (
-    ANY_TEXT,
-    NOTHING,
     SURROGATES,
     Chars,
     Choice,
@@ -19,10 +17,8 @@ from parsers.writing.regular import (
     repeat,
     rewritten,
     series,
-    without,
 )
 from parsers.writing.rules import Detail, Rules, either
-from parsers.writing.scalars import strings_of
 from parsers.writing.schemas import Json
 
 _ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "\n": "\\n", "\r": "\\r", "\t": "\\t"})
@@ -70,17 +66,13 @@ class Gbnf(Rules):
         return super().regular(rewritten(root, repeated=_affordable))
 
     def raw(self, node: Json, closer: str) -> str:
-        return f"{self._without(node, closer.strip() or closer)} {self.markup(closer)}"
+        return f"{self.free_of(node, closer.strip() or closer)} {self.markup(closer)}"
 
     def unclosed(self, node: Json, opener: str) -> str:
-        return self._without(node, opener[0])
+        return self.free_of(node, opener[0])
 
     def _unforced(self, marker: str) -> str:
         return self.terminal(f"{self.quoted(marker[0])} {either(map(self.quoted, (marker[1:], _NEVER_WRITTEN)))}")
-
-    def _without(self, node: Json, marker: str) -> str:
-        text: Regular = without(strings_of(node), marker)
-        return self.regular(without(ANY_TEXT, marker) if text is NOTHING else text)
 
 
 def _affordable(part: Regular, least: int, most: int | None) -> Regular:

@@ -8,7 +8,7 @@ from llguidance import regex_to_lark
 
 from parsers.writing.regular import SURROGATES, Chars
 from parsers.writing.rules import Detail, Rules, either
-from parsers.writing.scalars import FORMATS, strings_of
+from parsers.writing.scalars import FORMATS
 from parsers.writing.schemas import GRAMMAR, Json, for_guidance, has_grammar
 
 ANY_TEXT = "/(?s:.*)/"
@@ -52,20 +52,26 @@ class Lark(Rules):
         return self.terminal(rf""""'" ({self._raw_text(node)} & /[^'\\\x00-\x1f]*/) "'" """)
 
     def raw(self, node: Json, closer: str) -> str:
-        return self.up_to(closer, self._raw_text(node))
+        if GRAMMAR in node:
+            # To intersect a client's grammar with anything can use up the lexer's fuel, which fails the request.
+            return self.up_to(closer, self.free_of(node, closer.strip() or closer))
+        text = self._raw_text(node)
+        if text != ANY_TEXT and not self._split_at_token(closer)[1]:
+            text = self.terminal(f"({text}) & ~({ANY_TEXT} {self.quoted(closer.strip())} {ANY_TEXT})")
+        return self.up_to(closer, text)
 
     def unclosed(self, node: Json, opener: str) -> str:
         """The lexer cannot back out of a spelled marker, so the text must not begin one."""
         text, (spelled, _) = self._raw_text(node), self._split_at_token(opener)
+        if GRAMMAR in node:
+            return self.free_of(node, spelled[:1])
         return self.terminal(f"({text}) & ~({ANY_TEXT} {self.quoted(spelled[0])} {ANY_TEXT})" if spelled else text)
 
     def up_to(self, closer: str, text: str = ANY_TEXT) -> str:
-        """Text that matches the terminal expression `text`, then `closer`, which it does not contain."""
+        """Text that matches the terminal expression `text`, up to the first `closer` after it."""
         lead, rest = self._split_at_token(closer)
         if rest:
             return f"{self.terminal(f'({text}) {self.quoted(lead)}')} {self.markup(rest)}"
-        if text != ANY_TEXT:
-            text = self.terminal(f"({text}) & ~({ANY_TEXT} {self.quoted(closer.strip())} {ANY_TEXT})")
         return self.rule(f"{text} {self.quoted(closer)}", "r{}[lazy]")
 
     def _split_at_token(self, text: str) -> tuple[str, str]:
@@ -77,7 +83,7 @@ class Lark(Rules):
         """A terminal expression for a string that is written with no escapes."""
         if "enum" in node:
             return either(map(self.quoted, node["enum"]))
-        parts = [self.regular(strings_of(node))] if GRAMMAR in node else []
+        parts = []
         if pattern := node.get("pattern"):
             start, end = "" if pattern.startswith("^") else "(?s:.*)", "" if pattern.endswith("$") else "(?s:.*)"
             unanchored = re.sub(r"(?<![\\\[])\^|(?<!\\)\$(?![^\[]*\])", "", pattern)

@@ -134,6 +134,18 @@ def rewritten(
     return visit(root)
 
 
+def shortest(root: Regular) -> int:
+    """The length of the shortest text."""
+
+    @cache
+    def length(node: Regular) -> int:
+        if isinstance(node, Chars | Repeat):
+            return 1 if isinstance(node, Chars) else node.least * length(node.part)
+        return sum(map(length, node.parts)) if isinstance(node, Series) else min(map(length, node.parts), default=0)
+
+    return length(root)
+
+
 def in_quotes(text: Regular, quote: str) -> Regular:
     """The same texts as string literals, with the escapes that JSON and Python share."""
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cache
 from itertools import groupby
 
-from parsers.writing.regular import Chars, Choice, Regular, Repeat, Series, in_quotes, without
+from parsers.writing.regular import ANY_TEXT, NOTHING, Chars, Choice, Regular, Repeat, Series, in_quotes, without
 from parsers.writing.scalars import numbers_of, strings_of
 from parsers.writing.schemas import Json
 
@@ -121,6 +121,11 @@ class Rules(ABC):
     def string(self, node: Json, quote: str, closer: str = "") -> str:
         """A string that fits `node`, in quotes and with escapes. It stands in a value that `closer` would end."""
         return self.regular(in_quotes(without(strings_of(node), closer), quote))
+
+    def free_of(self, node: Json, marker: str) -> str:
+        """A string that fits `node`, with no escapes, and that does not run on past `marker`."""
+        text = without(strings_of(node), marker)
+        return self.regular(without(ANY_TEXT, marker) if text is NOTHING else text)
 
     def number(self, node: Json) -> str:
         return self.json({key: node[key] for key in node if "$ref" not in str(node[key])}) or self.regular(

@@ -1,11 +1,11 @@
 """An upper bound on the work of validating, to tell the checks that are safe to run in this process.
 
-Recursion has no bound here, nor have the keywords whose work cannot be told from the schema alone.
+Recursion that branches has no bound here, nor have the keywords whose work cannot be told from the schema alone.
 """
 
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from engine_adapter.contract import Json
@@ -40,16 +40,19 @@ class Cost:
     """How many states of patterns one of its characters can be tried against."""
     pairs: float = 0
     """How often two of its values can be compared."""
+    descents: int = 0
+    """In how many ways a recursion can reach one value. With more than one, the work is exponential."""
 
     def __add__(self, other: "Cost") -> "Cost":
-        return Cost(self.visits + other.visits, self.states + other.states, self.pairs + other.pairs)
+        visits, states = self.visits + other.visits, self.states + other.states
+        return Cost(visits, states, self.pairs + other.pairs, self.descents + other.descents)
 
     def of(self, text: str, steps_a_visit: int = 1) -> float:
         values = 1 + sum(map(text.count, ",:["))
         size = values + len(text) / _CHARACTERS_A_STEP
-        return (self.visits * steps_a_visit + self.pairs * values * _CHARACTERS_A_STEP) * size + self.states * (
-            len(text) + 1
-        )
+        # The native stack grows with a recursion's depth, so only small values may recur here.
+        visits = self.visits * (steps_a_visit + self.descents * values)
+        return (visits + self.pairs * values * _CHARACTERS_A_STEP) * size + self.states * (len(text) + 1)
 
 
 UNBOUNDED = Cost(math.inf)
@@ -62,14 +65,14 @@ def cost_of(root: Json) -> Cost:
         if not isinstance(node, dict | list):
             return Cost(1)
         if id(node) not in known:
-            known[id(node)] = UNBOUNDED
+            known[id(node)] = Cost(descents=1)
             known[id(node)] = sum(map(cost, node), Cost()) if isinstance(node, list) else own(node)
         return known[id(node)]
 
     def own(node: Json) -> Cost:
         # Below another base, or by an anchor, a reference may lead elsewhere than we think.
         has_base = node is not root and ("$id" in node or "id" in node)
-        if has_base or node.keys() & _UNBOUNDED or not str(node.get("$ref", "#/")).startswith("#/"):
+        if has_base or node.keys() & _UNBOUNDED or str(node.get("$ref", "#")).partition("/")[0] != "#":
             return UNBOUNDED
         total = Cost(sum(len(str(node.get(key, ""))) for key in ("enum", "const", "required", "dependentRequired")) / 4)
         total += Cost(1 + _CHARACTERS_A_STEP * ("multipleOf" in node), 0, bool(node.get("uniqueItems")))
@@ -79,12 +82,17 @@ def cost_of(root: Json) -> Cost:
         patterns = [node["pattern"]] if "pattern" in node else []
         for key in node.keys() & _NAMED_SUBSCHEMAS:
             named = node[key] if isinstance(node[key], dict) else {}
-            parts += named.values()
+            if key == "properties":
+                # A member has only one name, so these descents exclude each other.
+                members = list(map(cost, named.values()))
+                total += replace(sum(members, Cost()), descents=max((each.descents for each in members), default=0))
+            else:
+                parts += named.values()
             patterns += named if key == "patternProperties" else ()
         return sum(map(cost, parts), total) + Cost(states=sum(map(_states, map(str, patterns))))
 
     try:
-        return cost(root)
+        return total if (total := cost(root)).descents <= 1 else UNBOUNDED
     except RecursionError:
         return UNBOUNDED
 

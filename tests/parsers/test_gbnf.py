@@ -155,6 +155,7 @@ atom: INT | "(" sum ")" | "pi"i | "a".."c" ~ 2..3
         (ARITHMETIC, ["1" + " + 2*3" * 30, "((PI) - abc)", "(" * 20 + "1" + ")" * 20], ["1 +", "(1", "a", "1 2"]),
         ('start: ["x"] W{2}\nW: /[a\\/]/ "\\""', ['xa"/"', 'a"a"'], ['a"', "xx"]),
         ('start: a "x"\na: start "y" | "z"', ["zxyx", "left recursion is loosened"], []),
+        ('start: ("a" ~ 1000) ~ 1000', ["too long to write"], []),
         ("start: %json {}", ["beyond this reader"], []),
         ("start: missing (", ["malformed"], []),
     ],

@@ -1,15 +1,20 @@
 """No schema and no value may take a check past its bounds, and valid calls still pass."""
 
 import json
+import random
 import subprocess
 import time
 
 import pytest
 
+import parsers
 from proxy.dialects.toolbox import Grammar, Toolbox
 from proxy.errors import ApiError
+from proxy.turns.lark_check import FollowsGrammar
 from proxy.turns.validation import TOO_COSTLY, compile_schema, is_quick
-from tests.parsers.forced import EDIT, EDIT_GRAMMAR, SCHEMAS, one_of
+from tests.parsers.forced import EDIT, EDIT_GRAMMAR, SCHEMAS, following, forced, matcher_of, one_of
+from tests.parsers.test_gbnf import ARITHMETIC
+from tests.parsers.test_grammar import speller
 
 TERM = {"$ref": "#/$defs/Term"}
 
@@ -62,6 +67,7 @@ def timed(check, text):
 @pytest.mark.parametrize("name", RECURSIVE)
 def test_a_deep_call_gets_the_right_verdict(name):
     check = checking(RECURSIVE[name])
+    assert not is_quick(check, nested(2, 1))
     assert timed(check, nested(200, 1)) is None
     assert timed(check, nested(200, "x")) not in (None, TOO_COSTLY)
 
@@ -79,6 +85,7 @@ def test_a_usual_check_starts_no_process(monkeypatch):
     book, plant = checking(SCHEMAS["book"]), checking(SCHEMAS["plant"])
     assert book('{"days": 3, "tag": "ab"}') is None and plant('{"bed": "07", "count": 1, "code": "AB-1"}') is None
     assert book('{"days": 30}') == "30 is greater than the maximum of 7"
+    assert checking(SCHEMAS["plant_tree"])('{"root": {"label": "a", "children": [{"label": "b"}]}}') is None
     assert checking(one_of({"type": "string"}))(json.dumps({"input": "x = [1, 2]\n" * 20_000})) is None
 
 
@@ -114,3 +121,15 @@ def test_a_custom_tool_is_held_to_its_grammar():
 )
 def test_a_grammar_that_cannot_be_compiled_or_afforded_is_not_enforced(definition):
     assert timed(custom(definition), "a" * 5000 + "b") is None
+
+
+@pytest.mark.parametrize("definition", [EDIT_GRAMMAR, ARITHMETIC], ids=["edit", "arithmetic"])
+def test_what_our_reading_of_a_grammar_writes_llguidance_accepts(definition):
+    format, tools, rng = parsers.FORMATS["harmony"], {"f": following(definition)}, random.Random(2)
+    forcing, words = forced(format, tools), speller(format, False)
+    start, keyword = matcher_of(format, forcing), FollowsGrammar({}, definition, [])
+    # An escape by number could spell any character, so our reading is looser there.
+    texts = [text for _ in range(200) if (text := words.walk(start.deep_copy(), rng)) and "\\u" not in text]
+    assert len(texts) > 2
+    for text in texts:
+        keyword.validate(json.loads(text)["input"])
