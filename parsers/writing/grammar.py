@@ -40,7 +40,7 @@ def announces_calls(format: Format) -> bool:
 
 
 def build_grammar(format: Format, demand: Demand, marker_ids: Mapping[str, int], answer_open: bool = False) -> str:
-    """`marker_ids` are the markers that are single tokens. `answer_open` says that the prompt opened the answer."""
+    """`marker_ids` are the markers that are single tokens. `answer_open` says that the answer starts at once."""
     demand = replace(demand, tools=expressible_arguments(demand.tools))
     grammar = _build(format, demand, marker_ids, answer_open)
     # JSON bodies hold the very schemas that were just compiled, unless a string has a grammar of its own.
@@ -87,7 +87,7 @@ def _build(format: Format, demand: Demand, marker_ids: Mapping[str, int], answer
         call_start = regex_to_lark(re.escape((layout.opening + layout.before).lstrip()[0]))
         text = rf"/\s{{0,4}}[^\s{call_start}](?s:.*)/"
         options.append(f"{opener} {lark.up_to(answer.closer, text) if answer.closer else text}")
-    spaced = not (format.messages or (demand.prose and not format.answer))
+    spaced = not (format.messages or answer_open or (demand.prose and not format.answer))
     ends = [lark.markup(end) for end in format.ends if format.always_answers and end not in marker_ids]
     return lark.text(f"{_SPACE if spaced else ''} {either(options)} {either([*ends, ''])}")
 

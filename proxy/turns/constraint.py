@@ -10,7 +10,7 @@ from cachetools import LRUCache
 from engine_adapter.contract import Constraint
 from parsers import Format, Position, position_after
 from parsers.writing.grammar import Demand, announces_calls, build_grammar
-from parsers.writing.layout import reasoning_span
+from parsers.writing.layout import answer_span, reasoning_span
 from proxy.model import Model
 from proxy.turns.policy import Policy
 
@@ -37,7 +37,8 @@ async def constraint_for(model: Model, demand: Demand, prompt: str, may_reason: 
     format, span, position = model.format, reasoning_span(model.format), position_after(model.format, prompt)
     if position is Position.AFTER_ANSWER:
         format = replace(format, always_answers=False)
-    grammar = await _grammar(model, format, demand, answer_open=position is Position.ANSWER)
+    starts_json = demand.answer_schema is not None and not (may_reason or answer_span(format).opener)
+    grammar = await _grammar(model, format, demand, answer_open=starts_json or position is Position.ANSWER)
     if span is None or not may_reason:
         return Constraint(grammar)
 

@@ -13,6 +13,7 @@ from proxy.request import ToolCall
 from proxy.turns.answer import Answer
 from proxy.turns.policy import Policy
 from proxy.turns.retry import Retry
+from proxy.turns.validation import Check
 
 MOST_REPAIRS = 4
 _QUOTED_CHARACTERS = 2000
@@ -74,15 +75,21 @@ class Filter:
             if policy.takes_any_text and not answer.has_stops:
                 self._unjudged.add(Content)
 
+    def passes(self, events: list[Event]) -> bool:
+        """Whether `take` would return these events as they are. Nearly every token's are."""
+        return len(events) == 1 and type(events[0]) in self._unjudged
+
+    def is_quick(self, events: list[Event]) -> bool:
+        """If not, `take` may wait for a check."""
+        checks = ((self._check_for(event), event.arguments) for event in events if isinstance(event, Call))
+        return all(check is None or check.is_quick(arguments) for check, arguments in checks)
+
     def take(self, events: list[Event]) -> Events:
-        if len(events) == 1 and type(events[0]) in self._unjudged:
-            return events  # type: ignore[return-value]
         return [passed for event in events if not self.halted for passed in self._judge(event)]
 
-    def take_last(self, events: list[Event]) -> Events:
-        """The generation has ended by itself, so there is nothing left to save by interrupting it."""
+    def stop_interrupting(self) -> None:
+        """The generation has ended by itself, so no token is left to save."""
         self._interrupts = False
-        return self.take(events)
 
     def settle(self, may_repair: bool) -> Events:
         """After a generation: pass on what waits, up to the next bad call that is to be repaired."""
@@ -117,19 +124,15 @@ class Filter:
         return bool(self._sound) or any(isinstance(item, Retry) and item.fallback for item in waiting)
 
     @property
-    def lacks_json(self) -> bool:
-        """An output schema is unmet, and the client has seen none of the answer."""
-        check, answer = self._policy.check_answer, self.answer
-        if check is None or (answer.pieces and not answer.is_held):
-            return False
-        return self.halted or check(answer.whole) is not None
+    def answer_is_unsent(self) -> bool:
+        return self.answer.is_held or not self.answer.pieces
 
     @property
     def lacks_prose(self) -> bool:
         """No call is permitted, the model wrote one anyway, and so the client would get an empty reply."""
         return self._tried_to_call and not (self._policy.check_answer or self.answer.has_begun)
 
-    def failure(self) -> TurnFailure | None:
+    def failure(self, answer_fault: str | None) -> TurnFailure | None:
         """Why the turn may not end in success."""
         if self.calls:
             return None
@@ -137,9 +140,11 @@ class Filter:
             return TurnFailure(INVALID_CALL, self.first_refusal)
         if self._policy.required:
             return TurnFailure(REQUIRED_CALL_MISSING, "The request requires a tool call, and the model made none.")
-        if (check := self._policy.check_answer) and (fault := check(answer := self.answer.whole)):
-            message = f"The model's answer does not fit the output format ({fault}): {answer[:_QUOTED_CHARACTERS]}"
-            return TurnFailure(INVALID_OUTPUT, message)
+        if answer_fault:
+            answer = self.answer.whole[:_QUOTED_CHARACTERS]
+            return TurnFailure(
+                INVALID_OUTPUT, f"The model's answer does not fit the output format ({answer_fault}): {answer}"
+            )
         return None
 
     @property
@@ -158,7 +163,7 @@ class Filter:
                 self._live_id = _new_id()
                 return [*self.answer.release(), CallBegan(self._live_id, name, "")]
             case Damaged(text, start):
-                self._refuse("damaged_call", start, event.name, f"it cannot be read: {text}")
+                return self._refuse("damaged_call", start, event.name, f"it cannot be read: {text}")
             case Note(kind, dropped):
                 (self._report.dropped if dropped else self._report.repairs)[kind] += 1
                 if dropped and self._live_id:
@@ -193,15 +198,17 @@ class Filter:
         return len(tokens) >= self._leeway.preamble_tokens
 
     def _call(self, call: Call) -> Events:
-        policy, repair = self._policy, self.repair
-        if objection := policy.objection(call):
-            cause = f"{objection}: {call.name} {call.arguments}"
-            self._refuse("forbidden_call", call.start, call.name, cause, keeps_tool=call.name in policy.permitted)
+        policy, repair, check = self._policy, self.repair, self._check_for(call)
+        fault = check(call.arguments) if check else None
+        if not policy.permits(call.name):
+            cause = f"the tool {call.name!r} is not permitted: {call.name} {call.arguments}"
+            return self._refuse("forbidden_call", call.start, call.name, cause)
+        if fault and call.name in policy.strict:
+            cause = f"its arguments break the strict schema ({fault}): {call.name} {call.arguments}"
+            return self._refuse("forbidden_call", call.start, call.name, cause, keeps_tool=True)
+        if repair and (self._stands_already(call) or (repair.fallback and (fault or call.name != repair.tool))):
             return ()
-        if repair and (self._stands_already(call) or (repair.fallback and not self._mends(repair.fallback, call))):
-            return ()
-        may_be_withheld = self._leeway.holds_every_tool and not (self._is_forced or self._live_id)
-        if may_be_withheld and policy.breaks_its_schema(call):
+        if fault:
             self._wait_for(Retry("repair", "broken_schema", call.name, call.start, self._earlier(call.start), call))
             return ()
         self._sound.append(call)
@@ -216,8 +223,11 @@ class Filter:
         """A model that is asked again may repeat an earlier call, and no tool may run twice for that."""
         return any(call.name == other.name and same_json(call.arguments, other.arguments) for other in self._sound)
 
-    def _mends(self, first_written: Call, call: Call) -> bool:
-        return call.name == first_written.name and not self._policy.breaks_its_schema(call)
+    def _check_for(self, call: Call) -> Check | None:
+        """A tool that is not strict is checked only while a bad call could still be exchanged for a better one."""
+        is_exchangeable = (self.repair and self.repair.fallback) or not (self._is_forced or self._live_id)
+        is_held = call.name in self._policy.strict or (self._leeway.holds_every_tool and is_exchangeable)
+        return self._policy.check_for(call.name) if is_held else None
 
     def _send(self, call: Call) -> Events:
         if not self._takes_another_call:
@@ -228,7 +238,7 @@ class Filter:
         ended = CallEnded(ToolCall(id, call.name, call.arguments))
         return [ended] if was_live else [*self.answer.release(), CallBegan(id, call.name, call.arguments), ended]
 
-    def _refuse(self, kind: str, start: int, name: str | None, cause: str, keeps_tool: bool = False) -> None:
+    def _refuse(self, kind: str, start: int, name: str | None, cause: str, keeps_tool: bool = False) -> Events:
         self._report.dropped[kind] += 1
         description = f"The model wrote a tool call, but {cause}"[:_QUOTED_CHARACTERS]
         if self._live_id:
@@ -239,6 +249,7 @@ class Filter:
         elif not self._is_forced:
             self.first_refusal = self.first_refusal or description
             self._wait_for(Retry("repair", "damaged_call", name if keeps_tool else None, start, self._earlier(start)))
+        return ()
 
     def _wait_for(self, repair: Retry) -> None:
         self._waiting.append(repair)

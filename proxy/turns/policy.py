@@ -5,7 +5,6 @@ from collections import Counter
 
 from engine_adapter.contract import Json
 from parsers import Format
-from parsers.events import Call
 from proxy.errors import ApiError
 from proxy.request import Request, Tool
 from proxy.settings import Settings
@@ -63,22 +62,17 @@ class Policy:
         if self.required and not format.calls:
             raise ApiError(400, f"The format {format.name} has no calls, so none can be required.", param="tool_choice")
 
-    def objection(self, call: Call) -> str | None:
-        """Why this call may not be delivered."""
-        if call.name not in self.permitted and not self._any_name:
-            return f"the tool {call.name!r} is not permitted"
-        fault = self.strict[call.name](call.arguments) if call.name in self.strict else None
-        return fault and f"its arguments break the strict schema ({fault})"
+    def permits(self, name: str) -> bool:
+        return self._any_name or name in self.permitted
 
-    def breaks_its_schema(self, call: Call) -> bool:
-        """For a tool that is not strict. Its schema need not be valid, and one that is not holds it to nothing."""
-        if call.name in self.strict or call.name not in self.schemas:
-            return False
+    def check_for(self, name: str) -> Check | None:
+        """The schema of a tool that is not strict need not be valid. One that is not holds the tool to nothing."""
+        if name in self.strict or name not in self.schemas:
+            return self.strict.get(name)
         try:
-            check = compile_schema(self.schemas[call.name], "a tool", "tools")
+            return compile_schema(self.schemas[name], "a tool", "tools")
         except ApiError:
-            return False
-        return check(call.arguments) is not None
+            return None
 
     def reasoning_budget(self, limit: int | None, room: int | None) -> int | None:
         """`room` is what the context has left. A required call keeps a quarter of the tokens for itself."""

@@ -6,13 +6,14 @@ from dataclasses import replace
 from time import monotonic
 
 from engine_adapter.contract import End, EngineError, Step, Stream
-from parsers.events import Reasoning, never_live
+from parsers.events import Event, Reasoning, never_live
 from proxy.errors import CONTEXT_LENGTH_EXCEEDED, ApiError
 from proxy.reply import Emit, Finished, FinishReason, Logprobs, ReplyEvent, Report
-from proxy.turns.filter import Filter
+from proxy.turns.filter import Events, Filter
 from proxy.turns.output import Output
 from proxy.turns.retry import Progress, Retry, next_retry
 from proxy.turns.source import Source
+from proxy.turns.validation import off_the_loop
 
 _WAIT_FOR_THE_END = 0.25
 """Seconds after a stop token. An engine that stops there too sends its counts, and keeps its connection."""
@@ -29,12 +30,13 @@ class Turn:
         """The latest output that the model was free to write. Retries go on from it."""
         self._unsent: list[ReplyEvent] = []
         self._held_characters = 0
+        self._answer_fault: str | None = None
         self._out_of_tokens = False
         report.usage.prompt_tokens = source.prompt_tokens
 
     async def run(self) -> None:
         await self._generate(None)
-        while retry := self._decide():
+        while retry := await self._decide():
             self._retries.append(retry)
             await self._go_on(retry)
         await self._finish()
@@ -52,7 +54,7 @@ class Turn:
         try:
             async with aclosing(stream):
                 async for steps in stream:
-                    self._read(output, steps)
+                    await self._read(output, steps)
                     if self._unsent or self._report.first_token_at is None:
                         self._report.first_token_at = self._report.first_token_at or monotonic()
                         events, self._unsent = self._unsent, []
@@ -61,11 +63,11 @@ class Turn:
                         break
                 if output.stopped and output.end is None:
                     output.end = await _end_after_stop(stream)
-            self._close(output, retry)
+            await self._close(output, retry)
         finally:
             self._account(output)
 
-    def _read(self, output: Output, steps: list[Step | End]) -> None:
+    async def _read(self, output: Output, steps: list[Step | End]) -> None:
         """Whatever one read brought leaves in one write."""
         filter, unsent = self._filter, self._unsent
         for step in steps:
@@ -74,7 +76,7 @@ class Turn:
             elif not (output.is_over or filter.halted):
                 tokens_before, events_before = output.tokens, len(unsent)
                 for events in output.read(step):
-                    unsent += filter.take(events)
+                    unsent += events if filter.passes(events) else await self._filtered(events)  # type: ignore[arg-type]
                     if filter.halted:
                         break
                 self._held_characters = 0 if len(unsent) > events_before else self._held_characters + _size(step)
@@ -86,7 +88,11 @@ class Turn:
             message = f"The model wrote more than {most} characters that we could not pass on yet."
             raise ApiError(502, message, code="output_too_large")
 
-    def _close(self, output: Output, retry: Retry | None) -> None:
+    async def _filtered(self, events: list[Event]) -> Events:
+        filter = self._filter
+        return filter.take(events) if filter.is_quick(events) else await off_the_loop(lambda: filter.take(events))
+
+    async def _close(self, output: Output, retry: Retry | None) -> None:
         """Pass on what the session still holds. Of a generation that we cut short, only reasoning is owed."""
         if self._filter.halted:
             output.finalize("length")
@@ -94,14 +100,16 @@ class Turn:
             self._unsent += [event for event in output.finalize("length") if isinstance(event, Reasoning)]
         else:
             finish = "stop" if output.stopped or output.end is None else output.end.reason
-            self._unsent += self._filter.take_last(output.finalize(finish))
+            self._filter.stop_interrupting()
+            self._unsent += await self._filtered(output.finalize(finish))
             if finish == "length" and self._filter.answer.stop_string is None:
                 self._run_out(retry)
 
-    def _decide(self) -> Retry | None:
+    async def _decide(self) -> Retry | None:
         filter = self._filter
         is_over = self._out_of_tokens or filter.answer.stop_string is not None
         self._unsent += filter.settle(may_repair=not is_over)
+        self._answer_fault = await self._check_answer()
         if is_over or filter.answer.stop_string is not None:
             return None
         progress = Progress(
@@ -111,10 +119,19 @@ class Turn:
             last_refused=filter.last_refused,
             in_reasoning=self._own.in_reasoning,
             over_budget=self._own.over_budget,
-            lacks_json=filter.lacks_json,
+            lacks_json=filter.answer_is_unsent and self._answer_fault is not None,
             lacks_prose=filter.lacks_prose and self._source.model.engine.abilities.constraint,
         )
         return next_retry(self._source.policy, progress)
+
+    async def _check_answer(self) -> str | None:
+        check, filter = self._source.policy.check_answer, self._filter
+        if check is None or filter.calls or self._out_of_tokens:
+            return None
+        if filter.halted and filter.answer.is_held:
+            return "it was interrupted"
+        answer = filter.answer.whole
+        return check(answer) if check.is_quick(answer) else await off_the_loop(lambda: check(answer))
 
     async def _go_on(self, retry: Retry) -> None:
         if self._tokens_left() == 0:
@@ -134,7 +151,7 @@ class Turn:
 
     async def _finish(self) -> None:
         filter, usage = self._filter, self._report.usage
-        if not self._out_of_tokens and (failure := filter.failure()):
+        if not self._out_of_tokens and (failure := filter.failure(self._answer_fault)):
             raise failure
         self._unsent += filter.answer.release()
         usage.prompt_tokens = usage.prompt_tokens or await self._source.late_count()

@@ -4,14 +4,15 @@ A check runs in this process only if its work is known to be small. Any other ru
 time and memory, because native code cannot be interrupted.
 """
 
+import asyncio
 import json
 import os
 import subprocess
 import sys
-import threading
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
-from typing import Any
+from typing import Any, TypeVar
 
 from engine_adapter.contract import Json
 from parsers.writing.schemas import GRAMMAR
@@ -20,8 +21,7 @@ from proxy.turns import checker
 from proxy.turns.check_cost import compiles_quickly, cost_of, most_checks
 from proxy.turns.schema_check import unusable
 
-Check = Callable[[str], str | None]
-"""Says what is wrong with a JSON text, if anything is. Unless `is_quick`, it waits for a child process."""
+T = TypeVar("T")
 
 TOO_COSTLY = "it cannot be checked within the limits on time and memory"
 MOST_CHECKS = 50_000
@@ -29,23 +29,26 @@ _MOST_STEPS = 2_000_000
 _STEPS_AN_ERROR = 100
 _CACHED_BYTES = 64 * 1024
 _WAITING_SECONDS = 30
-_children = threading.BoundedSemaphore(2)
+_waiters = ThreadPoolExecutor(2, "check")
+"""Their own threads, so that a queue of slow checks holds up nothing else."""
 
 
-def compile_schema(schema: Json, what: str, param: str) -> Check:
+def compile_schema(schema: Json, what: str, param: str) -> "Check":
     text = json.dumps(schema)
     try:
-        return (_cached if len(text) < _CACHED_BYTES else _Check)(text)
+        return (_cached if len(text) < _CACHED_BYTES else Check)(text)
     except (ValueError, RecursionError) as error:
         raise unusable(error, what, param) from None
 
 
-def is_quick(check: Check, output: str) -> bool:
-    """Whether the check may run on the event loop. If not, it belongs in a thread."""
-    return not isinstance(check, _Check) or check.is_quick(output)
+async def off_the_loop(work: Callable[[], T]) -> T:
+    """For work that runs a check which is not quick."""
+    return await asyncio.get_running_loop().run_in_executor(_waiters, work)
 
 
-class _Check:
+class Check:
+    """Says what is wrong with a JSON text, if anything is. Unless `is_quick`, it waits for a child process."""
+
     def __init__(self, text: str) -> None:
         self._schema = json.loads(text)
         self._keyword = GRAMMAR if GRAMMAR in text else None
@@ -76,14 +79,12 @@ class _Check:
         command = [sys.executable, "-S", "-P", "-m", checker.__name__]
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
         try:
-            with _children:
-                said = subprocess.run(
-                    command, input=job, capture_output=True, env=environment, timeout=_WAITING_SECONDS
-                ).stdout
+            child = subprocess.run(command, input=job, capture_output=True, env=environment, timeout=_WAITING_SECONDS)
+            said = child.stdout
         except (OSError, subprocess.TimeoutExpired):
             said = b""
         verdict: str | None = json.loads(said.splitlines()[-1]) if said else TOO_COSTLY
         return verdict
 
 
-_cached = lru_cache(maxsize=2048)(_Check)
+_cached = lru_cache(maxsize=2048)(Check)

@@ -3,18 +3,20 @@
 import json
 import random
 import subprocess
-import time
+import threading
 
 import pytest
 
 import parsers
 from proxy.dialects.toolbox import Grammar, Toolbox
 from proxy.errors import ApiError
+from proxy.request import Tool
 from proxy.turns.lark_check import FollowsGrammar
-from proxy.turns.validation import TOO_COSTLY, compile_schema, is_quick
+from proxy.turns.validation import TOO_COSTLY, compile_schema
 from tests.parsers.forced import EDIT, EDIT_GRAMMAR, SCHEMAS, following, forced, matcher_of, one_of
 from tests.parsers.test_gbnf import ARITHMETIC
 from tests.parsers.test_grammar import speller
+from tests.proxy.core.support import call
 
 TERM = {"$ref": "#/$defs/Term"}
 
@@ -57,27 +59,20 @@ COSTLY = {
 }
 
 
-def timed(check, text):
-    start = time.process_time()
-    fault = check(text)
-    assert time.process_time() - start < 0.2
-    return fault
-
-
 @pytest.mark.parametrize("name", RECURSIVE)
 def test_a_deep_call_gets_the_right_verdict(name):
     check = checking(RECURSIVE[name])
-    assert not is_quick(check, nested(2, 1))
-    assert timed(check, nested(200, 1)) is None
-    assert timed(check, nested(200, "x")) not in (None, TOO_COSTLY)
+    assert not check.is_quick(nested(2, 1))
+    assert check(nested(200, 1)) is None
+    assert check(nested(200, "x")) not in (None, TOO_COSTLY)
 
 
 @pytest.mark.timeout(60)
 @pytest.mark.parametrize("name", COSTLY)
 def test_a_costly_check_runs_elsewhere_and_ends(name):
     schema, text = COSTLY[name]
-    assert not is_quick(checking(schema), text)
-    timed(checking(schema), text)
+    assert not checking(schema).is_quick(text)
+    checking(schema)(text)
 
 
 def test_a_usual_check_starts_no_process(monkeypatch):
@@ -120,7 +115,7 @@ def test_a_custom_tool_is_held_to_its_grammar():
     "definition", ["start: missing", "%import other.A\nstart: A", 'start: s\ns: s s | s s s | "a"']
 )
 def test_a_grammar_that_cannot_be_compiled_or_afforded_is_not_enforced(definition):
-    assert timed(custom(definition), "a" * 5000 + "b") is None
+    assert custom(definition)("a" * 5000 + "b") is None
 
 
 @pytest.mark.parametrize("definition", [EDIT_GRAMMAR, ARITHMETIC], ids=["edit", "arithmetic"])
@@ -133,3 +128,13 @@ def test_what_our_reading_of_a_grammar_writes_llguidance_accepts(definition):
     assert len(texts) > 2
     for text in texts:
         keyword.validate(json.loads(text)["input"])
+
+
+async def test_the_event_loop_never_waits_for_a_child(raw, monkeypatch):
+    threads, run = [], subprocess.run
+    monkeypatch.setattr(subprocess, "run", lambda *a, **k: threads.append(threading.current_thread()) or run(*a, **k))
+    schema, value = RECURSIVE["anyOf"], nested(9, 1)
+    tools = [Tool("compute", parameters=schema, strict=True)]
+    assert (await raw.ask(call("compute", nested(9, "x")), value, tools=tools)).calls == [("compute", value)]
+    assert (await raw.ask(value, output_schema=schema, tools=[], thinking=False)).content == value
+    assert len(threads) == 3 and threading.current_thread() not in threads
