@@ -44,9 +44,10 @@ def test_with_tools_and_a_schema_it_answers_from_a_result(compare):
 @pytest.mark.slow
 @pytest.mark.models(SMOLLM3, servers=["vllm"])
 def test_a_reasoner_reasons_first_and_then_streams_json(server, proxies):
+    """Nothing tells the model of the schema. Bound after a blank line, it writes `{` and then spaces without end."""
     messages = [{"role": "system", "content": "Think briefly."}, {"role": "user", "content": "What is 2 + 3?"}]
     schema = object_of(sum={"type": "integer"})
     compare = Comparison(server, proxies(ROUTES[0]), stream=True)
-    ours = compare.ours(messages=messages, response_format=json_format(schema), temperature=0, max_tokens=600)
+    ours = compare.ours(messages=messages, response_format=json_format(schema), temperature=0, max_tokens=220)
     assert ours.reply.reasoning and json.loads(ours.reply.text) == {"sum": 5}
     assert ours.text_events >= 3
