@@ -13,7 +13,7 @@ from tests.outside import TOOL_CALLER
 
 TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "generation_config.json"]
 SPARE_TOKEN, HARMONY_CALL_END = b"<|reserved_special_token_20|>", b"<|call|>"
-"""A scripted model has this token, and its settings do not name it as an end. Some gpt-oss checkpoints are like that."""
+"""A scripted model has this token, but its settings do not name it as an end."""
 WIDTH = 32
 CONTEXT_LENGTH = 4096
 
