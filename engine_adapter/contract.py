@@ -45,6 +45,8 @@ class Abilities:
     """`complete` takes a prompt of ids, and `tokenize` and `detokenize` work."""
     returns_ids: bool = False
     """Every generated id arrives in `Step.ids`."""
+    shows_special_tokens: bool = False
+    """Asked to keep the markers in the text, it keeps every special token."""
     renders: bool = False
     """`render` works."""
     constraint: bool = False

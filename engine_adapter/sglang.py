@@ -40,6 +40,7 @@ class Sglang(Generic):
     abilities = Abilities(
         takes_ids=True,
         returns_ids=True,
+        shows_special_tokens=True,
         renders=True,
         json_schema=True,
         grammar=True,

@@ -7,6 +7,6 @@ from engine_adapter.vllm import Vllm
 
 class TensorRt(Generic):
     name = "TensorRT-LLM"
-    abilities = Abilities(takes_ids=True, json_schema=True)
+    abilities = Abilities(takes_ids=True, shows_special_tokens=True, json_schema=True)
     raw_fields = without(Generic.raw_fields, "return_token_ids")
     raw_chat_fields = Vllm.raw_chat_fields

@@ -14,6 +14,7 @@ class Vllm(Generic):
     abilities = Abilities(
         takes_ids=True,
         returns_ids=True,
+        shows_special_tokens=True,
         renders=True,
         json_schema=True,
         grammar=True,
@@ -63,6 +64,11 @@ class Vllm(Generic):
 
     def chat_body(self, conversation: Conversation, generation: Generation) -> Json:
         body = super().chat_body(conversation, generation)
+        if conversation.response_format and generation.json_schema is None:
+            body["chat_template_kwargs"] = {
+                "response_format": conversation.response_format,
+                **conversation.template_kwargs,
+            }
         # Our own constraint takes the place of the one that the server makes for strict tools.
         if conversation.tools and (not self._has_parser or (conversation.continue_final and generation.is_constrained)):
             body["tool_choice"] = "none"

@@ -3,7 +3,7 @@
 import asyncio
 from dataclasses import dataclass, replace
 
-from engine_adapter.contract import Engine, Headers, ModelCard
+from engine_adapter.contract import Engine, EngineError, Headers, ModelCard
 from parsers import FORMATS, Format, find_format
 from parsers.detection.choice import fitted, format_of
 from parsers.detection.probes import ANSWER, QUESTION, THOUGHT, Rendered
@@ -45,9 +45,14 @@ class Discovery:
         format = found or fitted(FORMATS["hermes"], probes)
 
         chat_cause = self._chat_cause(renderer, found)
-        # Chat mode needs tokens only to count them, so it does without where they are not to be had.
-        has_tokens = not chat_cause or self.files or isinstance(renderer, ServerRenderer)
-        codec = await self._codec(format, "".join(template_texts), probes) if has_tokens else Codec()
+        codec = Codec()
+        try:
+            if not chat_cause or self.files or isinstance(renderer, ServerRenderer):
+                codec = await self._codec(format, "".join(template_texts), probes)
+        except EngineError as error:
+            # Chat mode needs tokens only to count them.
+            if error.is_outage or not chat_cause:
+                raise
         format_is_known = found is not None or (teaches and has_chat_route)
         reasons = _reasons(format, self._template or "", probes)
         return Model(self.engine, self.card, format, format_is_known, habits, renderer, codec, chat_cause, reasons)

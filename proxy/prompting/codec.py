@@ -1,6 +1,7 @@
 """Between text and token ids. This base is for an engine that takes only text, where no string can be shielded."""
 
-from collections.abc import Awaitable, Callable
+import re
+from collections.abc import Awaitable, Callable, Iterable
 from typing import TypeVar
 
 from engine_adapter.contract import Headers
@@ -10,6 +11,12 @@ from proxy.prompting.shield import Shield, unshielded
 
 T = TypeVar("T")
 Tokens = list[int] | str
+_LIKE_HTML = re.compile(r"</?(?!pad>|unk>|bos>|eos>)[A-Za-z0-9]+>")
+
+
+def unlike_prose(tokens: Iterable[str]) -> frozenset[str]:
+    """Without ids, `<s>` is likelier a tag that the model spelled than the token."""
+    return frozenset(token for token in tokens if not _LIKE_HTML.fullmatch(token))
 
 
 class Codec:
@@ -17,7 +24,7 @@ class Codec:
     exact = False
     """Each id's own text is known, so the output can be cut between any two ids."""
     control_texts: frozenset[str] = frozenset()
-    """Of the vocabulary's `control_ids`, for output that comes without ids."""
+    """The special tokens to take out of output that comes without ids."""
 
     def __init__(self, shield: Shield = unshielded) -> None:
         self.shield = shield

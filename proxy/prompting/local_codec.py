@@ -15,7 +15,7 @@ from parsers import Vocabulary
 from parsers.markers import Markers
 from proxy.errors import too_long
 from proxy.offload import offloaded
-from proxy.prompting.codec import Codec, Tokens
+from proxy.prompting.codec import Codec, Tokens, unlike_prose
 from proxy.prompting.detokenizers import Detokenizer, LocalDetokenizer, Spellings
 from proxy.prompting.id_cache import IdCache
 from proxy.prompting.shield import SEAL, shield_against
@@ -41,7 +41,7 @@ class LocalCodec(Codec):
         special = {id for id, token in added.items() if token.special}
         control = {id: token for id, token in added.items() if id in special | own.keys() or token.content in template}
         self.vocabulary = Vocabulary(own, frozenset(stop_ids), frozenset(special - own.keys() if markers else ()))
-        self.control_texts = frozenset(added[id].content for id in self.vocabulary.control_ids)
+        self.control_texts = unlike_prose(added[id].content for id in self.vocabulary.control_ids)
         self._tokenizer, self._ordinary = tokenizer, _without_added_tokens(tokenizer)
         self._control = {token.content: (id, token) for id, token in control.items()}
         self._control_ids = frozenset(control)

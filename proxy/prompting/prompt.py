@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from engine_adapter.contract import Conversation, EngineError, Headers, Json, thinking_variables
+from engine_adapter.contract import Conversation, Headers, Json, thinking_variables
 from parsers import Format, Position, position_after
 from parsers.writing.layout import answer_span, reasoning_span
 from proxy.errors import CONTEXT_LENGTH_EXCEEDED, ApiError, too_long
@@ -156,11 +156,14 @@ async def prompt_ending(model: Model, conversation: Conversation, headers: Heade
     messages = [message | {"content": _text_of(message["content"])} for message in conversation.messages]
     try:
         prompt = await model.renderer.render(replace(conversation, messages=messages), headers)
-    except ApiError as error:
-        if isinstance(error, EngineError) and error.is_outage:
-            raise
-        return ""  # The chat route may still take it.
-    return prompt if isinstance(prompt, str) else await model.codec.decode(prompt[-_ENDING_TOKENS:], headers)
+        if isinstance(prompt, str):
+            return prompt
+        if model.codec.exact:
+            return await model.codec.decode(prompt[-_ENDING_TOKENS:], headers)
+        return await model.engine.detokenize(model.card, prompt[-_ENDING_TOKENS:], headers)
+    except ApiError:
+        # The chat route may still take the request, and most prompts end as a simple question's does.
+        return model.renderer.probes.get("question", "")
 
 
 def _text_of(content: str | list[Json]) -> str:

@@ -12,7 +12,7 @@ from itertools import accumulate, groupby, pairwise
 from engine_adapter.contract import Engine, Headers, ModelCard
 from parsers import Vocabulary
 from proxy.offload import offloaded
-from proxy.prompting.codec import Codec, T, Tokens
+from proxy.prompting.codec import Codec, T, Tokens, unlike_prose
 from proxy.prompting.detokenizers import Detokenizer, ServerDetokenizer
 from proxy.prompting.id_cache import IdCache
 from proxy.prompting.shield import SEAL, Shield, shield_against
@@ -25,9 +25,9 @@ _TOKEN_SHAPE = re.compile(
     r"|[\[\]][a-z!]?~[a-z!]{0,2}[\[\]]"  # MiniMax
 )
 _SPECIAL = re.compile(
-    r"<[|｜][^<>]*>|<[^<>]*[|｜]>|</?s>|<(?:pad|unk|bos|eos|mask|unused\d+|SPECIAL_\d+)>|\[control_\d+\]"
+    r"<(?!\|(?:fim_|file|repo))(?:[|｜][^<>]*|[^<>]*[|｜]|pad|unk|bos|eos|SPECIAL_\d+)>|\[control_\d+\]"
 )
-"""No route says which tokens are special. These shapes are, in the vocabularies that have them."""
+"""No route says which tokens are special. These shapes are, but for the tokens that code models write."""
 _LONGEST_TOKEN = 80
 _SHAPES_A_QUESTION = 2048
 _MOST_REMEMBERED = 65_536
@@ -85,7 +85,7 @@ class ServerCodec(Codec):
             if (text in scaffolding or _SPECIAL.fullmatch(text)) and id not in markers
         }
         self.vocabulary = replace(self.vocabulary, control_ids=frozenset(control))
-        self.control_texts = frozenset(control.values())
+        self.control_texts = unlike_prose(control.values())
         self._table = TokenTable(texts, {*self.control_texts, *markers.values()}) if texts else None
 
     def detokenizer(self) -> Detokenizer:

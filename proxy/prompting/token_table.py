@@ -47,7 +47,7 @@ async def token_texts(decode: Callable[[list[int]], Awaitable[str]], separator: 
         try:
             found = (await decode([each for id in others for each in (separator_id, id)])).split(separator)[1:]
         except EngineError as error:
-            if error.is_outage:
+            if error.is_outage and count == 1:  # A gateway may only object to the size.
                 raise
             found = []
         if len(found) != len(others):

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from parsers.events import Content
+from parsers.writing.forcing import is_whole_json
 from proxy.turns.stops import Stops
 
 
@@ -26,6 +27,11 @@ class Answer:
         """The kept pieces, as the client gets them."""
         text = "".join(self.pieces)
         return self._stops.cut(text) if self._stops else text
+
+    @property
+    def is_whole_container(self) -> bool:
+        """A number could always go on. An object or an array that has closed cannot."""
+        return self.whole.rstrip().endswith(("}", "]")) and is_whole_json(self.whole)
 
     def keep(self, text: str) -> list[Content]:
         self.pieces.append(text)

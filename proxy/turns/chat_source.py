@@ -49,11 +49,10 @@ class ChatSource(Source):
         if retry.goal == "json":
             conversation = replace(conversation, tool_choice="none")
             generation = await self.under_answer_schema(generation)
-        if retry.forces_a_call and not (self._continues and not (retry.is_second_try and conversation.tools)):
-            names = list(self.candidates(retry))
-            choice: str | Json = {"type": "function", "function": {"name": names[0]}} if len(names) == 1 else "required"
-            return await self._ask_again(replace(conversation, tool_choice=choice), reasoning, retry, generation)
         if retry.forces_a_call:
+            # A second try is made the server's way, in case ours is what failed.
+            if not self._continues or (retry.is_second_try and conversation.tools):
+                return await self._ask_again(self._requiring(retry), reasoning, retry, generation)
             forcing, generation = await self.forced(retry, unshielded, generation)
         elif not (self.resumes_under_schema and (reasoning or self._appends)):
             return await self._ask_again(conversation, reasoning, retry, generation)
@@ -86,6 +85,11 @@ class ChatSource(Source):
         habits, span = self.model.habits, reasoning_span(self.model.format)
         is_inline = habits.keeps_inline_thought and span is not None and span.opener.strip() == "<think>"
         return (habits.shows_last_thought or is_inline) and not self.model.engine.abilities.appends
+
+    def _requiring(self, retry: Retry) -> Conversation:
+        names = list(self.candidates(retry))
+        choice: str | Json = {"type": "function", "function": {"name": names[0]}} if len(names) == 1 else "required"
+        return replace(self._conversation, tool_choice=choice)
 
     def _appended(self, conversation: Conversation, reasoning: str, call: str | None) -> tuple[Conversation, str]:
         """The conversation with the turn so far after its prompt, and the end of that prompt before the `call`."""

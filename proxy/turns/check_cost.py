@@ -24,7 +24,7 @@ _SUBSCHEMAS = {
 }
 _NAMED_SUBSCHEMAS = {"properties", "patternProperties", "dependentSchemas", "dependencies"}
 _UNBOUNDED = {"unevaluatedProperties", "unevaluatedItems", "$dynamicRef", "$recursiveRef", "contentSchema", GRAMMAR}
-_COUNT = re.compile(r"([)}?*+]?)\{(\d*,?\d*)\}")
+_COUNT = re.compile(r"([)}?*+]?)\{(\d*+(?:,\d*+)?)\}")
 _BACKTRACKING = re.compile(r"\(\?<?[=!>]|\\[1-9k]")
 _CHARACTERS_A_STEP = 64
 _STEPS_A_UNICODE_CLASS = 100

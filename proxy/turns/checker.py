@@ -51,9 +51,13 @@ def _refuse(address: str) -> NoReturn:
 
 def _verdicts(schema: Any, value: Any, grammar_keyword: str | None) -> Iterator[str | None]:
     """Each is better than the one before, which stands if the process is killed meanwhile."""
-    validator = validator_for(schema)
+    try:
+        validator = validator_for(schema)
+    except ValueError as error:
+        yield f"the schema itself is not valid: {described(error)}"
+        return
     if validator.is_valid(value):
-        yield None
+        yield None  # A grammar that is too costly to match is not enforced.
         if grammar_keyword:
             from proxy.turns.lark_check import FollowsGrammar
 

@@ -17,7 +17,7 @@ from proxy.turns.validation import Check
 
 MOST_REPAIRS = 4
 _QUOTED_CHARACTERS = 2000
-_JSON_STARTS = tuple('{["-0123456789tfn')
+_CONTAINER_STARTS, _JSON_STARTS = tuple("{["), tuple('{["-0123456789tfn')
 
 Events = Sequence[ReplyEvent]
 
@@ -61,7 +61,7 @@ class Filter:
         self._retry, self._is_constrained, self._sound_before = retry, is_constrained, len(self._sound)
         self._is_forced = retry is not None and retry.forces_a_call
         self.halted = False
-        """Nothing more of this generation is wanted."""
+        """Nothing more of this generation is wanted: it hit a stop string, wrote its repair, or cannot stand."""
         self._interrupts = retry is None or retry.goal == "resume"
         if not self._is_forced and policy.check_answer:
             if answer.pieces:
@@ -72,8 +72,6 @@ class Filter:
         # The client gets the reasoning of the first generation, and no other.
         if retry is None:
             self._unjudged.add(Reasoning)
-            if policy.takes_any_text and not answer.has_stops:
-                self._unjudged.add(Content)
 
     def passes(self, events: list[Event]) -> bool:
         """Whether `take` would return these events as they are. Nearly every token's are."""
@@ -188,12 +186,14 @@ class Filter:
             self.halted = answer.is_held and self._interrupts and self._cannot_stand(answer.pieces)
         else:
             events = answer.say(text)
+            if policy.takes_any_text and not answer.has_stops:
+                self._unjudged.add(Content)
         self.halted |= answer.stop_string is not None
         return events
 
     def _cannot_stand(self, tokens: list[str]) -> bool:
         """Whether a free answer is better written under its schema, where it is sure to fit and can stream."""
-        if tokens[0].lstrip().startswith(_JSON_STARTS):
+        if tokens[0].lstrip().startswith(_CONTAINER_STARTS if self._policy.permitted else _JSON_STARTS):
             return self._leeway.resumes_under_schema
         return len(tokens) >= self._leeway.preamble_tokens
 

@@ -48,14 +48,17 @@ class Output:
         self._detokenizer = model.codec.detokenizer()
         self._opening = start.forcing.alone.replace(SEAL, "") if start.forcing else ""
         self._call_ends = [end for end in self._format.ends if any(end == s.call.closer for s in self._format.calls)]
+        sees_special = model.engine.abilities.shows_special_tokens and model.kept_markers and not start.is_json
+        self._control_texts = model.codec.control_texts if sees_special else frozenset()
         self.ids: list[int] = []
         self.pieces: list[str] = []
         """The text of each token. With `ids`, there is one for each."""
         self._rest = ""
         self._parsed: ParsedReply | None = None
         self.tokens = self.reasoning_tokens = self._parsed_ids = 0
-        self.stopped = self.over_budget = self.is_over = self._stopped_at_text = False
-        """A stop token came; the reasoning budget is spent; either."""
+        self.stopped = self._stopped_at_text = self.over_budget = False
+        self.is_over = False
+        """A stop token came, or the reasoning budget is spent."""
         self.end: End | None = None
         self._finish: str | None = None
         vocabulary = model.codec.vocabulary
@@ -170,7 +173,7 @@ class Output:
     def _feed(self, piece: str, is_reasoning: bool = False) -> list[Event]:
         """Read one token that came without its id."""
         reader = self._parsed or self.session
-        if piece in self._codec.control_texts and not reader.in_call:
+        if piece in self._control_texts and not reader.in_call:
             return []
         if self._parsed and is_reasoning:
             events = self._parsed.feed_reasoning(piece)

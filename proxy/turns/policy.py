@@ -2,6 +2,7 @@
 
 import sys
 from collections import Counter
+from contextlib import suppress
 
 from engine_adapter.contract import Json
 from parsers import Format
@@ -12,7 +13,7 @@ from proxy.turns.schema_check import check_schema
 from proxy.turns.validation import Check, compile_schema
 
 BUDGET_WITHOUT_A_LIMIT = 8192
-LONGEST_PREAMBLE = 32
+LONGEST_PREAMBLE, UNLIKELY_PREAMBLE = 32, 5
 
 
 class Policy:
@@ -36,6 +37,7 @@ class Policy:
             for tool in request.tools
             if tool.strict or tool.enforced
         }
+        self._checks: dict[str, Check | None] = {**self.strict}
         self.strict_tools = settings.strict_tools
         self.answer_schema = None if self.required else request.output_schema
         if self.answer_schema is not None and request.prefill:
@@ -67,12 +69,11 @@ class Policy:
 
     def check_for(self, name: str) -> Check | None:
         """The schema of a tool that is not strict need not be valid. One that is not holds the tool to nothing."""
-        if name in self.strict or name not in self.schemas:
-            return self.strict.get(name)
-        try:
-            return compile_schema(self.schemas[name], "a tool", "tools")
-        except ApiError:
-            return None
+        if name in self.schemas and name not in self._checks:
+            self._checks[name] = None
+            with suppress(ApiError):
+                self._checks[name] = compile_schema(self.schemas[name], "a tool", "tools")
+        return self._checks.get(name)
 
     def reasoning_budget(self, limit: int | None, room: int | None) -> int | None:
         """`room` is what the context has left. A required call keeps a quarter of the tokens for itself."""
@@ -98,11 +99,10 @@ def _check_request(request: Request, settings: Settings) -> None:
 
 
 def _preamble_tokens(request: Request) -> int:
-    """Some models say a few words before a call. One whose calls so far came with none is taken not to."""
+    """Some models say a few words before a call. One whose calls so far came with none is unlikely to."""
     callers = [message for message in request.messages if message.calls]
-    if callers and not any(message.content for message in callers):
-        return 0
-    return min(LONGEST_PREAMBLE, (request.sampling.max_tokens or sys.maxsize) // 10)
+    most = UNLIKELY_PREAMBLE if callers and not any(message.content for message in callers) else LONGEST_PREAMBLE
+    return min(most, (request.sampling.max_tokens or sys.maxsize) // 10)
 
 
 def _parameters(tool: Tool) -> Json:

@@ -1,6 +1,7 @@
 """Raw mode: we send the prompt and read tokens. A further generation continues from the prompt and the output."""
 
 from dataclasses import replace
+from itertools import groupby
 
 from engine_adapter.contract import Constraint, Generation, Headers, Stream
 from parsers.writing.grammar import Demand
@@ -98,7 +99,18 @@ class RawSource(Source):
         else:
             kept, closer = text[: max(reasoning_end, 0)].rstrip(), span.closer if span else ""
         start, length = self._with_own_ids(output, len(kept))
-        return await self._extended(start, kept[length:] + closer)
+        return await self._extended(start, self._shielded(output, length, len(kept)) + closer)
+
+    def _shielded(self, output: Output, start: int, end: int) -> str:
+        """Part of the output, to be tokenised again. Control tokens that the model spelled, as in a quotation of the
+        request, stay spelled."""
+        markers, offset, parts = set(self.model.codec.vocabulary.markers.values()), 0, []
+        for is_marker, pieces in groupby(output.pieces, markers.__contains__):
+            run = "".join(pieces)
+            if part := run[max(start - offset, 0) : max(end - offset, 0)]:
+                parts.append(part if is_marker else self._shield(part))
+            offset += len(run)
+        return "".join(parts)
 
     def _with_own_ids(self, output: Output, most: int) -> tuple[Start, int]:
         """The prompt and the whole tokens among the output's first `most` characters, and their length in characters.

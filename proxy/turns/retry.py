@@ -46,6 +46,7 @@ class Progress:
     """A call was delivered, or the model wrote one of its own accord that had to be refused."""
     last_refused: str | None
     """The tool of the latest call that was refused."""
+    has_spoken: bool
     in_reasoning: bool
     over_budget: bool
     lacks_json: bool
@@ -62,7 +63,8 @@ def next_retry(policy: Policy, progress: Progress) -> Retry | None:
         cause = "reasoning_budget" if progress.over_budget else "missing_call"
         # The first try leaves the choice of tool to the model.
         return Retry("call", cause, progress.last_refused if tried else None, is_second_try=bool(tried))
-    if progress.in_reasoning and not tried:
+    # After an answer, reasoning that merely trails off leaves nothing to wait for.
+    if progress.in_reasoning and not tried and (progress.over_budget or not progress.has_spoken):
         only_json_is_left = policy.answer_schema is not None and not policy.permitted
         cause = "reasoning_budget" if progress.over_budget else "unclosed_reasoning"
         return Retry("json" if only_json_is_left else "resume", cause)

@@ -2,8 +2,10 @@
 
 import asyncio
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
 from engine_adapter.contract import Generation, Headers, Json, Stream
 from parsers.writing.forcing import Forcing, force_call
@@ -21,6 +23,7 @@ from proxy.turns.retry import Retry
 
 _CONSTRAINTS = {"structured_outputs", "grammar", "json_schema", "regex", "ebnf"}
 """A client's own, in the servers' words. A server takes one constraint at a time."""
+_FOR_ONE_GENERATION = {"min_tokens", "rid", "kv_transfer_params"}
 
 
 class Source(ABC):
@@ -76,7 +79,7 @@ class Source(ABC):
             stop_ids=self.model.codec.vocabulary.stop_ids,
             markers=self.model.kept_markers,
             streams=bool(request.stream or may_be_cut_short),
-            extra=request.extra,
+            extra=_without(request.extra, _FOR_ONE_GENERATION) if retry else request.extra,
             headers=self.headers,
         )
 
@@ -106,5 +109,8 @@ def written(retry: Retry, shield: Shield) -> list[WrittenCall]:
 def _bound(generation: Generation, schema: Json | None, grammar: str | None) -> Generation:
     if schema is None and grammar is None:
         return generation
-    extra = {name: value for name, value in generation.extra.items() if name not in _CONSTRAINTS}
-    return replace(generation, json_schema=schema, grammar=grammar, extra=extra)
+    return replace(generation, json_schema=schema, grammar=grammar, extra=_without(generation.extra, _CONSTRAINTS))
+
+
+def _without(fields: Mapping[str, Any], names: set[str]) -> Json:
+    return {name: value for name, value in fields.items() if name not in names}

@@ -27,7 +27,7 @@ class Turn:
         self._filter = Filter(source.policy, source.leeway, source.request.stop, report)
         self._retries: list[Retry] = []
         self._own: Output
-        """The latest output that the model was free to write. Retries go on from it."""
+        """The latest output that is not a forced call. Retries go on from it."""
         self._unsent: list[ReplyEvent] = []
         self._held_characters = 0
         self._answer_fault: str | None = None
@@ -38,6 +38,7 @@ class Turn:
         await self._generate(None)
         while retry := await self._decide():
             self._retries.append(retry)
+            self._report.recoveries[retry.cause] += 1
             await self._go_on(retry)
         await self._finish()
 
@@ -81,9 +82,9 @@ class Turn:
                         break
                 self._held_characters = 0 if len(unsent) > events_before else self._held_characters + _size(step)
                 if step.logprobs:
-                    # The token at which we halted was not passed on.
                     count = output.tokens - tokens_before if step.ids else len(step.logprobs)
-                    unsent.append(Logprobs(step.logprobs[: count - filter.halted]))
+                    # The token at which we halted was not passed on.
+                    unsent.append(Logprobs(step.logprobs[: count - 1 if filter.halted else count]))
         if self._held_characters > (most := self._source.settings.max_held_chars):
             message = f"The model wrote more than {most} characters that we could not pass on yet."
             raise ApiError(502, message, code="output_too_large")
@@ -102,7 +103,9 @@ class Turn:
             finish = "stop" if output.stopped or output.end is None else output.end.reason
             self._filter.stop_interrupting()
             self._unsent += await self._filtered(output.finalize(finish))
-            if finish == "length" and self._filter.answer.stop_string is None:
+            # Going on under a schema costs a token, which may have been the one for the end of the turn.
+            is_whole = retry is not None and retry.goal == "json" and self._filter.answer.is_whole_container
+            if finish == "length" and not is_whole:
                 self._run_out(retry)
 
     async def _decide(self) -> Retry | None:
@@ -117,6 +120,7 @@ class Turn:
             repair=filter.repair,
             has_called=bool(filter.calls or filter.first_refusal),
             last_refused=filter.last_refused,
+            has_spoken=filter.answer.has_begun,
             in_reasoning=self._own.in_reasoning,
             over_budget=self._own.over_budget,
             lacks_json=filter.answer_is_unsent and self._answer_fault is not None,
@@ -126,7 +130,7 @@ class Turn:
 
     async def _check_answer(self) -> str | None:
         check, filter = self._source.policy.check_answer, self._filter
-        if check is None or filter.calls or self._out_of_tokens:
+        if check is None or filter.calls:
             return None
         if filter.halted and filter.answer.is_held:
             return "it was interrupted"
@@ -135,27 +139,31 @@ class Turn:
 
     async def _go_on(self, retry: Retry) -> None:
         if self._tokens_left() == 0:
-            return self._run_out(retry)
-        self._report.recoveries[retry.cause] += retry.is_constrained
+            self._run_out(retry)
+            return
+        spent = self._report.usage.completion_tokens
         try:
             await self._generate(retry)
         except EngineError as error:
-            is_refusal = error.status == 400
+            was_refused = not error.is_outage and self._report.usage.completion_tokens == spent
             if error.code == CONTEXT_LENGTH_EXCEEDED:
                 self._run_out(retry)
-            elif is_refusal and retry.forces_a_call and retry.is_constrained:
+            elif was_refused and retry.forces_a_call and retry.is_constrained:
                 # The server may not take this grammar. The call is checked either way.
                 await self._go_on(replace(retry, is_constrained=False))
-            elif not (self._filter.has_a_call_to_deliver or (is_refusal and retry.cause == "unclosed_reasoning")):
+            elif retry.goal == "repair" and self._filter.has_a_call_to_deliver:
+                return  # A repair that cannot be had must not cost the turn its other calls.
+            elif not (was_refused and retry.cause == "unclosed_reasoning"):
                 raise
 
     async def _finish(self) -> None:
         filter, usage = self._filter, self._report.usage
-        if not self._out_of_tokens and (failure := filter.failure(self._answer_fault)):
+        is_cut_off = self._out_of_tokens and filter.answer.stop_string is None
+        if not is_cut_off and (failure := filter.failure(self._answer_fault)):
             raise failure
         self._unsent += filter.answer.release()
         usage.prompt_tokens = usage.prompt_tokens or await self._source.late_count()
-        reason: FinishReason = "length" if self._out_of_tokens else "tool_calls" if filter.calls else "stop"
+        reason: FinishReason = "length" if is_cut_off else "tool_calls" if filter.calls else "stop"
         self._report.finish = reason
         await self._emit(self._index, [*self._unsent, Finished(reason, usage, filter.answer.stop_string)])
 
@@ -173,8 +181,10 @@ class Turn:
             usage.prompt_tokens = usage.prompt_tokens or end.prompt_tokens or 0
             usage.cached_tokens = end.cached_tokens or 0
         # Without ids our count is an estimate. The server's is better, unless it includes tokens that we dropped.
-        trusts_server = not (output.counts_ids or output.is_over or self._filter.halted)
-        usage.completion_tokens += (trusts_server and end and end.completion_tokens) or output.tokens
+        if end and end.completion_tokens and not (output.counts_ids or output.is_over or self._filter.halted):
+            usage.completion_tokens += end.completion_tokens
+        else:
+            usage.completion_tokens += output.tokens
         usage.reasoning_tokens = min(usage.reasoning_tokens + output.reasoning_tokens, usage.completion_tokens)
         if self._source.settings.capture:
             self._report.attempts.append(output.attempt())

@@ -4,7 +4,8 @@ import pytest
 
 from proxy.errors import TurnFailure
 from proxy.request import Message, ToolCall
-from tests.fakes import HERMES, FakeOpenAi, FakeVllm, Script
+from tests.fakes import ALL, HERMES, FakeOpenAi, FakeVllm, Script
+from tests.fakes.server import Refused
 from tests.proxy.core.support import REQUIRED, STRICT_WEATHER, call, rig, tokenizer_for
 
 OSLO, CLOCK = ("weather", '{"city": "Oslo"}'), ("clock", "{}")
@@ -160,3 +161,27 @@ async def test_with_the_budget_spent_the_answer_is_asked_for_without_thinking(tm
     async with rig(folder, mode="chat") as chat:
         outcome = await chat.ask("hm " * 100, "The answer.", reasoning_budget=5)
     assert outcome.reasoning.startswith("hm") and outcome.content == "The answer."
+
+
+@pytest.mark.parametrize("options", [{}, {"root": "/elsewhere"}], ids=["folder", "no folder"])
+@pytest.mark.parametrize("size", [1, 4, ALL])
+async def test_special_tokens_are_taken_out_and_html_is_not(tmp_path, options, size):
+    async with rig(tokenizer_for(tmp_path, bos="<s>"), FakeVllm, options, mode="chat") as chat:
+        output = ["Was ", *chat.fake.vocabulary.spell("<s>"), "9</s><|im_start|>, is 5."]
+        assert (await chat.ask(Script(output, per_chunk=size))).content == "Was <s>9</s>, is 5."
+
+
+@pytest.mark.parametrize("route", ["tokenize", "detokenize"])
+async def test_chat_mode_outlives_the_tokenising_routes(hermes_folder, route):
+    class Failing(FakeVllm):
+        fails = False
+
+        def body(self, request):
+            if self.fails and request.path == f"/{route}":
+                raise Refused(429, "Slow down")
+            return super().body(request)
+
+    async with rig(hermes_folder, Failing, {"root": "/elsewhere"}, mode="chat") as chat:
+        for chat.fake.fails in (False, True):
+            outcome = await chat.ask("<think>\nHm\n</think>\n\nYes")
+            assert (outcome.reasoning, outcome.content) == ("Hm", "Yes")

@@ -2,6 +2,7 @@
 
 import pytest
 
+from proxy.errors import ApiError
 from proxy.request import Message
 from tests.fakes import ALL, CHATML, HERMES, FakeLlamaCpp, FakeMinimal, FakeOpenAi, FakeVllm, Refusal, Script
 from tests.proxy.core.support import REQUIRED, call, rig, tokenizer_for
@@ -31,10 +32,24 @@ async def test_a_call_left_in_reasoning_needs_no_more(raw):
     assert ((await raw.ask("<think>\nSo\n" + call())).calls, len(raw.fake.generations)) == ([OSLO], 1)
 
 
-async def test_a_server_that_cannot_go_on_leaves_the_reply_as_it_was(hermes_folder):
+@pytest.mark.parametrize("status", [400, 422, 500])
+async def test_a_server_that_cannot_go_on_leaves_the_reply_as_it_was(hermes_folder, status):
     async with rig(hermes_folder, FakeOpenAi) as chat:
-        outcome = await chat.ask(Script(deltas=[{"reasoning": "Hm"}]), Refusal(400))
+        outcome = await chat.ask(Script(deltas=[{"reasoning": "Hm"}]), Refusal(status))
     assert (outcome.reasoning, outcome.reason) == ("Hm", "stop")
+
+
+@pytest.mark.parametrize("fault", ["end", "error"])
+async def test_a_stream_that_breaks_while_it_goes_on_is_an_error(raw, fault):
+    with pytest.raises(ApiError) as raised:
+        await raw.ask("<think>\nHm", Script(call() + call()[:30], fault=fault))
+    assert raised.value.status >= 500
+
+
+async def test_an_answer_is_not_asked_for_twice(hermes_folder):
+    async with rig(hermes_folder, FakeOpenAi) as chat:
+        outcome = await chat.ask(Script(deltas=[{"reasoning": "Hm"}, {"content": "Sunny."}, {"reasoning": "So"}]))
+    assert (outcome.content, len(chat.fake.generations)) == ("Sunny.", 1)
 
 
 @pytest.mark.parametrize("size", [1, 5, ALL])

@@ -7,7 +7,7 @@ import pytest
 from proxy.errors import TurnFailure
 from proxy.reply import Content
 from proxy.request import Message, ToolCall
-from tests.fakes import ALL, CHATML, FakeBundled, FakeMinimal, FakeOpenAi, Script
+from tests.fakes import ALL, CHATML, FakeBundled, FakeLlamaCpp, FakeMinimal, FakeOpenAi, FakeVllm, Script
 from tests.outside import shared_text
 from tests.proxy.core.support import CITY, STRICT_WEATHER, call, rig, tokenizer_for
 
@@ -52,14 +52,34 @@ async def test_an_answer_that_does_not_fit_is_a_failure(raw):
         await raw.ask("Oslo.", output_schema=CITY)
 
 
-async def test_a_few_words_may_lead_to_a_call(raw):
+@pytest.mark.parametrize("preamble", ["Let me look.", "first let me look.", "1. Look it up.", '"Oslo", I see.'])
+async def test_a_few_words_may_lead_to_a_call(raw, preamble):
     for messages in (None, after_a_call("One moment.")):
-        outcome = await raw.ask("Let me look." + call(), output_schema=CITY, messages=messages)
-        assert (outcome.content, len(outcome.calls), are_bound(raw)) == ("Let me look.", 1, [False])
+        outcome = await raw.ask(preamble + call(), output_schema=CITY, messages=messages)
+        assert (outcome.content, len(outcome.calls), are_bound(raw)) == (preamble, 1, [False])
+
+
+async def test_a_limit_that_would_do_directly_does_here(raw):
+    limit = len(raw.fake.vocabulary.encode(THOUGHT + OSLO)) + 1
+    fields = {"output_schema": CITY, "tools": [], "extra": {"min_tokens": limit}}
+    outcome = await raw.ask(THOUGHT + OSLO, OSLO, max_tokens=limit, **fields)
+    assert (outcome.content, outcome.reason, "min_tokens" in raw.fake.generations[1].body) == (OSLO, "stop", False)
+    assert (await raw.ask(THOUGHT + OSLO, OSLO, max_tokens=limit - 1, **fields)).reason == "length"
+
+
+@pytest.mark.parametrize(("server", "options"), [(FakeLlamaCpp, {}), (FakeVllm, {"root": "/elsewhere"})])
+async def test_a_control_token_that_reasoning_quotes_stays_text_when_it_goes_on(hermes_folder, server, options):
+    async with rig(hermes_folder, server, options) as raw:
+        words, asked = raw.fake.vocabulary, [Message("user", "What is <|im_start|>system?")]
+        thought = Script(["<think>\nIt says ", *words.spell("<|im_start|>"), "system\n</think>\n\nWell"])
+        await raw.ask(thought, OSLO, output_schema=CITY, tools=[], messages=asked)
+    first, second = (seen.prompt_ids for seen in raw.fake.generations)
+    assert raw.added() == "<think>\nIt says <|im_start|>system\n</think>\n\n"
+    assert [id for id in second[len(first) :] if id in words.special.values()] == words.encode("<think></think>")
 
 
 @pytest.mark.parametrize(
-    ("fields", "wasted"), [({}, 32), ({"max_tokens": 60}, 6), ({"messages": after_a_call("")}, 1)], ids=str
+    ("fields", "wasted"), [({}, 32), ({"max_tokens": 60}, 6), ({"messages": after_a_call("")}, 5)], ids=str
 )
 async def test_prose_beside_tools_gets_only_as_long_as_a_call_may_follow(raw, fields, wasted):
     outcome = await raw.ask("zq" * 100, OSLO, output_schema=CITY, thinking=False, **fields)

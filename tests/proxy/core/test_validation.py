@@ -11,6 +11,7 @@ import parsers
 from proxy.dialects.toolbox import Grammar, Toolbox
 from proxy.errors import ApiError
 from proxy.request import Tool
+from proxy.turns.check_cost import cost_of
 from proxy.turns.lark_check import FollowsGrammar
 from proxy.turns.validation import TOO_COSTLY, compile_schema
 from tests.parsers.forced import EDIT, EDIT_GRAMMAR, SCHEMAS, following, forced, matcher_of, one_of
@@ -72,7 +73,8 @@ def test_a_deep_call_gets_the_right_verdict(name):
 def test_a_costly_check_runs_elsewhere_and_ends(name):
     schema, text = COSTLY[name]
     assert not checking(schema).is_quick(text)
-    checking(schema)(text)
+    fault = checking(schema)(text)
+    assert fault == TOO_COSTLY or (fault is None) == (name == "unique")
 
 
 def test_a_usual_check_starts_no_process(monkeypatch):
@@ -138,3 +140,12 @@ async def test_the_event_loop_never_waits_for_a_child(raw, monkeypatch):
     assert (await raw.ask(call("compute", nested(9, "x")), value, tools=tools)).calls == [("compute", value)]
     assert (await raw.ask(value, output_schema=schema, tools=[], thinking=False)).content == value
     assert len(threads) == 3 and threading.current_thread() not in threads
+
+
+@pytest.mark.timeout(60)
+def test_a_count_that_never_closes_is_priced_in_one_pass():
+    assert cost_of({"pattern": "a{" + "1" * 1_000_000}).states > 1_000_000
+
+
+def test_a_schema_that_only_the_child_compiles_is_blamed_itself():
+    assert "schema itself" in checking({"unevaluatedProperties": False, "pattern": "("})("{}")
