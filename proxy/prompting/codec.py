@@ -4,7 +4,7 @@ import re
 from collections.abc import Awaitable, Callable, Iterable
 from typing import TypeVar
 
-from engine_adapter.contract import Headers
+from engine_adapter.contract import Headers, Stream
 from parsers import Vocabulary
 from proxy.prompting.detokenizers import Detokenizer, ServerDetokenizer
 from proxy.prompting.shield import Shield, unshielded
@@ -43,6 +43,10 @@ class Codec:
     async def decode(self, tokens: Tokens, headers: Headers) -> str:
         assert isinstance(tokens, str)
         return tokens
+
+    def unparsed(self, stream: Stream, headers: Headers) -> Stream:
+        """A chat route's steps with the text of their ids, where our detokenizer needs that and can be given it."""
+        return stream
 
     def detokenizer(self) -> Detokenizer:
         return ServerDetokenizer(self.vocabulary.markers)

@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable, Collection, Sequence
 from dataclasses import replace
 from itertools import accumulate, groupby, pairwise
 
-from engine_adapter.contract import Engine, Headers, ModelCard
+from engine_adapter.contract import Engine, Headers, ModelCard, Stream
 from parsers import Vocabulary
 from proxy.offload import offloaded
 from proxy.prompting.codec import Codec, T, Tokens, unlike_prose
@@ -87,6 +87,16 @@ class ServerCodec(Codec):
         self.vocabulary = replace(self.vocabulary, control_ids=frozenset(control))
         self.control_texts = unlike_prose(control.values())
         self._table = TokenTable(texts, {*self.control_texts, *markers.values()}) if texts else None
+
+    def unparsed(self, stream: Stream, headers: Headers) -> Stream:
+        if not (self._table and (separator := self._separator)):
+            return stream
+
+        async def decode(ids: list[int]) -> str:
+            # A decoder may drop the space at the start of a text.
+            return (await self.decode([separator[1], *ids], headers)).removeprefix(separator[0])
+
+        return self._table.unparsed(stream, decode)
 
     def detokenizer(self) -> Detokenizer:
         return ServerDetokenizer(self.vocabulary.markers, self._table)

@@ -5,22 +5,58 @@ With it, a step of several tokens can be read token by token, and a special toke
 
 import re
 from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
+from contextlib import aclosing
 
-from engine_adapter.contract import EngineError
+from cachetools import LRUCache
+
+from engine_adapter.contract import End, EngineError, Step, Stream
 from parsers.markers import Markers
 
 _IDS_A_REQUEST = 8192
 _MOST_IDS = 2**20
 _LONGEST_TOKEN = 32
 _PART_OF_A_CHARACTER = "\ufffd"
+_MOST_PARTS = 16
+
+Decode = Callable[[list[int]], Awaitable[str]]
 
 
 class TokenTable:
+    """A vocabulary's texts."""
+
     def __init__(self, texts: Sequence[str], special: Collection[str]) -> None:
         self.texts = texts
         """By id. It is empty for a token that holds part of a character."""
         self._known = frozenset(texts)
         self._special = re.compile(f"({Markers(special).whole.pattern})")
+        self._characters = LRUCache[tuple[int, ...], str](65_536)
+
+    async def unparsed(self, stream: Stream, decode: Decode) -> Stream:
+        """Each step that has ids gets their text, in place of what the server's parser made of it."""
+        parts, has_ids = list[int](), False
+        async with aclosing(stream):
+            async for items in stream:
+                steps: list[Step | End] = []
+                for item in items:
+                    if isinstance(item, Step) and item.ids:
+                        text, has_ids = "".join([await self._text(id, parts, decode) for id in item.ids]), True
+                        steps.append(Step(text, item.ids, item.logprobs))
+                    elif isinstance(item, End) or not has_ids:
+                        steps.append(item)
+                if steps:
+                    yield steps
+
+    async def _text(self, id: int, parts: list[int], decode: Decode) -> str:
+        """`parts` holds the ids of an unfinished character. Only the server can put those together."""
+        if not parts and id < len(self.texts) and self.texts[id]:
+            return self.texts[id]
+        parts.append(id)
+        if (text := self._characters.get(key := tuple(parts))) is None:
+            text = self._characters[key] = await decode(parts)
+        if text.endswith(_PART_OF_A_CHARACTER) and len(parts) < _MOST_PARTS:
+            return ""
+        parts.clear()
+        return text
 
     def split(self, text: str) -> Sequence[str]:
         """Without ids, the longest token that fits stands for the one that the model wrote."""
@@ -38,7 +74,7 @@ class TokenTable:
             start = end
 
 
-async def token_texts(decode: Callable[[list[int]], Awaitable[str]], separator: str, separator_id: int) -> list[str]:
+async def token_texts(decode: Decode, separator: str, separator_id: int) -> list[str]:
     """No route gives the vocabulary or its size, so ids are decoded in order until they run out."""
     texts, count = list[str](), _IDS_A_REQUEST
     while count and len(texts) < _MOST_IDS:

@@ -57,7 +57,7 @@ class ChatSource(Source):
         elif not (self.resumes_under_schema and (reasoning or self._appends)):
             return await self._ask_again(conversation, reasoning, retry, generation)
         go_on = self._appended if self._appends else self._as_final_message
-        conversation, ending = go_on(conversation, reasoning, forcing.lead if forcing else None)
+        conversation, ending = go_on(conversation, retry, reasoning, forcing.lead if forcing else "")
         start = Start(ending, reasoning=reasoning, forcing=forcing, is_json=retry.goal == "json")
         return self._chat(conversation, start, generation)
 
@@ -91,26 +91,30 @@ class ChatSource(Source):
         choice: str | Json = {"type": "function", "function": {"name": names[0]}} if len(names) == 1 else "required"
         return replace(self._conversation, tool_choice=choice)
 
-    def _appended(self, conversation: Conversation, reasoning: str, call: str | None) -> tuple[Conversation, str]:
+    def _appended(
+        self, conversation: Conversation, retry: Retry, reasoning: str, call: str
+    ) -> tuple[Conversation, str]:
         """The conversation with the turn so far after its prompt, and the end of that prompt before the `call`."""
-        format = self.model.format
-        begun = closed_reasoning(format, self._ending, reasoning)
-        begun += (answer_opener if call is None else empty_answer)(format, self._ending + begun)
-        return replace(conversation, begun=begun + (call or "")), self._ending + begun
+        format, begun = self.model.format, self._closed(retry, self._ending, reasoning)
+        begun += (empty_answer if retry.forces_a_call else answer_opener)(format, self._ending + begun)
+        return replace(conversation, begun=begun + call), self._ending + begun
 
     def _as_final_message(
-        self, conversation: Conversation, reasoning: str, call: str | None
+        self, conversation: Conversation, retry: Retry, reasoning: str, call: str
     ) -> tuple[Conversation, str]:
         """The same, by way of the server's template."""
-        message: Json = {"role": "assistant", "content": call or ""}
+        message: Json = {"role": "assistant", "content": call}
         if not (reasoning and self._template_takes_reasoning):
             conversation = self._without_thinking(conversation, reasoning)
         elif self.model.habits.shows_last_thought:
             message["reasoning_content"] = reasoning
         else:
-            message["content"] = closed_reasoning(self.model.format, "", reasoning) + message["content"]
+            message["content"] = self._closed(retry, "", reasoning) + call
         continued = replace(conversation, messages=[*conversation.messages, message], continue_final=True)
-        return continued, "" if call else after_reasoning(self.model.format)
+        return continued, "" if retry.forces_a_call else after_reasoning(self.model.format)
+
+    def _closed(self, retry: Retry, prompt: str, reasoning: str) -> str:
+        return retry.closer(closed_reasoning(self.model.format, prompt, reasoning))
 
     async def _ask_again(
         self, conversation: Conversation, reasoning: str, retry: Retry, generation: Generation
@@ -127,6 +131,5 @@ class ChatSource(Source):
         return replace(conversation, template_kwargs=variables, reasoning_effort=None)
 
     def _chat(self, conversation: Conversation, start: Start, generation: Generation) -> tuple[Stream, Start]:
-        return self.model.engine.chat(conversation, generation), replace(
-            start, is_constrained=generation.is_constrained
-        )
+        stream = self.model.codec.unparsed(self.model.engine.chat(conversation, generation), self.headers)
+        return stream, replace(start, is_constrained=generation.is_constrained)

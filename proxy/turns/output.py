@@ -55,7 +55,7 @@ class Output:
         """The text of each token. With `ids`, there is one for each."""
         self._rest = ""
         self._parsed: ParsedReply | None = None
-        self.tokens = self.reasoning_tokens = self._parsed_ids = 0
+        self.tokens = self.reasoning_tokens = 0
         self.stopped = self._stopped_at_text = self.over_budget = False
         self.is_over = False
         """A stop token came, or the reasoning budget is spent."""
@@ -65,11 +65,6 @@ class Output:
         if request.extra.get("ignore_eos"):
             vocabulary = replace(vocabulary, stop_ids=(), control_ids={*vocabulary.control_ids, *vocabulary.stop_ids})
         self._open(vocabulary if model.engine.abilities.returns_ids else None)
-
-    @property
-    def counts_ids(self) -> bool:
-        """Otherwise `tokens` is an estimate."""
-        return bool(self.ids or self._parsed_ids)
 
     @property
     def in_reasoning(self) -> bool:
@@ -157,17 +152,13 @@ class Output:
         # What follows our own opening is the call, wherever a server's parser files it.
         reasoning, text = ("", step.reasoning + step.text) if self._opening else (step.reasoning, step.text)
         thought, said = (self._detokenizer.split(each) if each else () for each in (reasoning, text))
-        self._parsed_ids += len(step.ids)
-        if step.ids:
-            # The tokens that show no text, such as markers, count first.
-            self.tokens = max(self._parsed_ids - len(thought) - len(said), 0)
         for at, piece in enumerate([*thought, *said]):
             self.tokens += 1
             yield self._feed(piece, is_reasoning=at < len(thought))
             if self.is_over:
                 return
         if step.calls:
-            self.tokens += 0 if step.ids else sum(len(self._detokenizer.split(p.arguments or " ")) for p in step.calls)
+            self.tokens += sum(len(self._detokenizer.split(p.arguments or " ")) for p in step.calls)
             yield parsed.feed_calls(step.calls)
 
     def _feed(self, piece: str, is_reasoning: bool = False) -> list[Event]:

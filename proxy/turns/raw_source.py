@@ -93,11 +93,14 @@ class RawSource(Source):
     async def _kept(self, output: Output, retry: Retry) -> Start:
         """The output's prompt and as much of the output as stands, with reasoning closed."""
         text, span = "".join(output.pieces), reasoning_span(self.model.format)
-        reasoning_end = len(text) if output.in_reasoning else output.session.reasoning_end
-        if reasoning_end is None or (retry.goal == "repair" and retry.start > reasoning_end):
+        end = len(text) if output.in_reasoning else output.session.reasoning_end
+        if span is None or end is None or (retry.goal == "repair" and retry.start > end):
             kept, closer = text[: max(retry.start, 0)], ""
+        elif text.startswith(marker := span.closer.strip(), end := max(end, 0)):
+            kept, closer = text[: end + len(marker)], span.closer.partition(marker)[2]
         else:
-            kept, closer = text[: max(reasoning_end, 0)].rstrip(), span.closer if span else ""
+            kept, closer = text[:end].rstrip(), span.closer
+        closer = closer if self._abilities.constraint else retry.closer(closer)
         start, length = self._with_own_ids(output, len(kept))
         return await self._extended(start, self._shielded(output, length, len(kept)) + closer)
 

@@ -34,6 +34,10 @@ class Retry:
     def forces_a_call(self) -> bool:
         return self.goal in ("call", "repair")
 
+    def closer(self, text: str) -> str:
+        """A server binds a schema right after the marker that ends reasoning, and we want the answer that it gives."""
+        return text.rstrip() if self.goal == "json" else text
+
 
 @dataclass(frozen=True)
 class Progress:

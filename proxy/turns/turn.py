@@ -181,7 +181,7 @@ class Turn:
             usage.prompt_tokens = usage.prompt_tokens or end.prompt_tokens or 0
             usage.cached_tokens = end.cached_tokens or 0
         # Without ids our count is an estimate. The server's is better, unless it includes tokens that we dropped.
-        if end and end.completion_tokens and not (output.counts_ids or output.is_over or self._filter.halted):
+        if end and end.completion_tokens and not (output.ids or output.is_over or self._filter.halted):
             usage.completion_tokens += end.completion_tokens
         else:
             usage.completion_tokens += output.tokens

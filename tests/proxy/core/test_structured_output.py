@@ -35,7 +35,8 @@ async def test_think_tags_in_the_vocabulary_do_not_make_a_reasoner(tmp_path):
 @pytest.mark.parametrize("free_answer", [PROSE, OSLO], ids=["prose", "json"])
 async def test_after_reasoning_the_answer_costs_one_more_token_and_streams(raw, free_answer, size):
     outcome = await raw.ask(Script(THOUGHT + free_answer, per_chunk=size), OSLO, output_schema=CITY, tools=[])
-    assert (outcome.reasoning, outcome.content, are_bound(raw), raw.added()) == ("So", OSLO, [False, True], THOUGHT)
+    assert (outcome.reasoning, outcome.content, are_bound(raw)) == ("So", OSLO, [False, True])
+    assert raw.added() == THOUGHT.rstrip()
     count = len(raw.fake.vocabulary.encode(THOUGHT + "I")) + len(raw.fake.vocabulary.encode(OSLO)) + 1
     assert outcome.finished.usage.completion_tokens == count
     assert sum(isinstance(event, Content) for event in outcome.events) > 3
@@ -74,7 +75,7 @@ async def test_a_control_token_that_reasoning_quotes_stays_text_when_it_goes_on(
         thought = Script(["<think>\nIt says ", *words.spell("<|im_start|>"), "system\n</think>\n\nWell"])
         await raw.ask(thought, OSLO, output_schema=CITY, tools=[], messages=asked)
     first, second = (seen.prompt_ids for seen in raw.fake.generations)
-    assert raw.added() == "<think>\nIt says <|im_start|>system\n</think>\n\n"
+    assert raw.added() == "<think>\nIt says <|im_start|>system\n</think>"
     assert [id for id in second[len(first) :] if id in words.special.values()] == words.encode("<think></think>")
 
 

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from engine_adapter.contract import EngineError, Step
+from engine_adapter.contract import End, EngineError, Step
 from proxy.prompting.detokenizers import ServerDetokenizer
 from proxy.prompting.token_table import TokenTable, token_texts
 from tests.fakes import Vocabulary
@@ -56,3 +56,21 @@ async def test_each_whole_token_gets_the_text_that_the_tokenizer_gives_it(words)
         assert [each for each in detokenizer.split(text) if each in words.special] == [
             texts[id] for id in ids if texts[id] in words.special
         ]
+
+
+async def test_a_chat_routes_ids_give_the_text_that_its_parser_hid(words):
+    text, asked = "<think>Hi é🦩 é</think>Yes", []
+
+    async def parsed():
+        for id in words.encode(text):
+            yield [Step("", [id], parsed=True, reasoning="?")]
+        yield [Step("late", parsed=True), End("stop")]
+
+    async def decode(ids):
+        asked.append(tuple(ids))
+        return words.decode(ids)
+
+    table = TokenTable(await texts_of(words), words.special)
+    *steps, end = [item async for items in table.unparsed(parsed(), decode) for item in items]
+    assert ("".join(step.text for step in steps), end) == (text, End("stop"))
+    assert not any(step.parsed or step.reasoning for step in steps) and len(asked) == len(set(asked))
