@@ -40,7 +40,7 @@ class Vllm(Generic):
 
     async def render(self, model: ModelCard, conversation: Conversation, headers: Headers) -> list[int] | str:
         if effort := conversation.reasoning_effort:
-            # The chat route makes these two variables of the field, which `/tokenize` lacks.
+            # The chat route makes these two variables of the field, which `/tokenize` lacks in older versions.
             variables = {
                 "enable_thinking": effort != "none",
                 **conversation.template_kwargs,

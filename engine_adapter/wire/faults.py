@@ -13,7 +13,8 @@ UNREACHABLE = "upstream_unreachable"
 
 _OVERFLOW_WORDS = re.compile(
     r"maximum (?:context|model) length|context length of|(?:longer than|exceeds?) [^.]{0,40}context"
-    r"|max_model_len|max(?:imum)? model length|model max length|model takes at most|prompt is too long",
+    r"|max_model_len|max(?:imum)? model length|model max length|model takes at most|prompt is too long"
+    r"|exceeds the maximum allowed length|max_completion_tokens is too large",
     re.IGNORECASE,
 )
 _LONGEST_PAGE = 200

@@ -170,7 +170,7 @@ async def test_raw_output_keeps_markers_and_the_prompt_has_one_bos(server, herme
     assert link.fake.generations[0].prompt == "<s>Hello"
 
 
-@each(CHAT, "vllm", "sglang", "llamacpp", "ollama")
+@each(CHAT, "sglang", "ollama")
 @pytest.mark.parametrize("variables", [{}, {"enable_thinking": False}])
 async def test_the_rendered_prompt_is_the_chat_routes(server, hermes_folder, variables):
     call = {"id": "a", "type": "function", "function": {"name": "get_weather", "arguments": '{"city": "Paris"}'}}
@@ -207,7 +207,7 @@ async def test_what_a_server_parses_is_passed_on_and_every_tool_stays_in_the_pro
     async with connected(server(hermes_folder, parser=True)) as link:
         link.fake.script(f"<think>\nHm\n</think>\n\nLooking.{CALL}{CALL}")
         reply = await read(link.engine.chat(Conversation(QUESTION, TOOLS, choice), link.generation(markers=())))
-    assert (reply.reasoning, reply.text, reply.end.reason) == ("Hm", "Looking.", "stop")
+    assert (reply.reasoning, reply.text, reply.end.reason) == ("Hm", "\n\nLooking.", "stop")
     for index in (0, 1):
         pieces = [piece for piece in reply.calls if piece.index == index]
         assert pieces[0].name == "get_weather"

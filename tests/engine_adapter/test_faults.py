@@ -29,6 +29,8 @@ def test_every_shape_gives_the_message(body):
         ("max_tokens=99 cannot be greater than max_model_len=8. Please request fewer output tokens.", True),
         ("The input (9 tokens) is longer than the model's context length (8 tokens).", True),
         ("request (601 tokens) exceeds the available context size (512 tokens), try increasing it", True),
+        ("Input length (9 tokens) exceeds the maximum allowed length (8 tokens). Use a shorter input", True),
+        ("max_completion_tokens is too large: 99.This model supports at most 8 completion tokens.", True),
         ("the input length exceeds the context length", True),
         ("The prompt has 9 tokens, but the model takes at most 8, prompt and answer together.", True),
         ("temperature must be non-negative, got -1.", False),

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import pytest
+from aiohttp import web
 
 from engine_adapter.contract import Constraint, Conversation, EngineError, Generation, Sampling
 from tests import fakes
@@ -54,20 +55,32 @@ async def test_a_minimal_server_needs_neither_ids_nor_usage(hermes_folder):
     assert (reply.text, reply.ids, reply.end.completion_tokens) == ("Hello!", [], None)
 
 
-@pytest.mark.parametrize(
-    ("options", "wanted", "sent"), [({}, None, 0.6), ({}, 0, 0), ({"sampling_defaults": "openai"}, None, None)]
-)
+@pytest.mark.parametrize(("options", "wanted", "sent"), [({}, 0, 0), ({"sampling_defaults": "openai"}, None, None)])
 async def test_sglang_samples_as_its_chat_route_would(hermes_folder, options, wanted, sent):
     async with connected(FakeSglang(hermes_folder, **options)) as link:
         await read(link.complete(temperature=wanted))
     assert link.fake.generations[0].body.get("temperature") == sent
 
 
-async def test_sglang_needs_a_folder_for_its_sampling_defaults(hermes_folder):
-    async with connected(FakeSglang(hermes_folder, root="/models/elsewhere")) as link:
+async def test_sglang_needs_a_folder_if_its_chat_route_takes_no_ids(hermes_folder):
+    class Older(FakeSglang):
+        tokenize = FakeVllm.tokenize
+
+    async with connected(Older(hermes_folder, root="/models/elsewhere")) as link:
         assert "--tokenizer" in link.card.raw_obstacle
         await read(link.engine.complete([1], Generation(replace(link.card, folder=str(hermes_folder)))))
     assert link.fake.generations[0].body["temperature"] == 0.6
+
+
+async def test_sglang_binds_by_the_completions_route_where_its_chat_route_would_wait(tmp_path):
+    class AlwaysReasoning(FakeSglang):
+        async def model_info(self, _):
+            return web.json_response({"model_path": "/models/elsewhere", "reasoning_parser": "deepseek-r1"})
+
+    async with connected(AlwaysReasoning(fakes.build_tokenizer(tmp_path))) as link:
+        for grammar in (None, 'root ::= "a"'):
+            await read(link.engine.complete([1], Generation(link.card, grammar=grammar)))
+    assert [seen.path for seen in link.fake.generations] == ["/v1/chat/completions", "/v1/completions"]
 
 
 async def test_ollama_gets_native_messages_and_options(hermes_folder):

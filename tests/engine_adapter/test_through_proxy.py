@@ -31,6 +31,9 @@ SETUPS = {
     "tensorrt": (fakes.FakeTensorRt, {"format": "hermes"}),
     "openai": (fakes.FakeOpenAi, {}),
 }
+on_servers_that_ci_does_not_run = pytest.mark.parametrize(
+    "setup", [name for name in SETUPS if not name.startswith(("vllm", "llama.cpp"))], indirect=True
+)
 
 
 @asynccontextmanager
@@ -78,6 +81,7 @@ def call_when_pressed(seen):
     return CALL.removeprefix(written[written.find("<tool_call>") :]) if "<tool_call>" in written else CALL
 
 
+@on_servers_that_ci_does_not_run
 @pytest.mark.parametrize("choice", ["required", "get_weather"])
 async def test_a_demanded_call_is_made_or_the_turn_fails(setup, choice):
     fake, ask = setup
@@ -89,6 +93,7 @@ async def test_a_demanded_call_is_made_or_the_turn_fails(setup, choice):
     assert (await ask(tools=[WEATHER, CLOCK], choice=choice)).ending == "error"
 
 
+@on_servers_that_ci_does_not_run
 async def test_a_cut_off_call_is_not_delivered(setup):
     fake, ask = setup
     fake.script(Script(CALL + CALL.partition("ris")[0], finish="length"))

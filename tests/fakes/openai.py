@@ -1,5 +1,7 @@
 """OpenAI's two stream shapes, and a server that takes OpenAI's chat fields and no others."""
 
+from itertools import zip_longest
+
 from aiohttp import web
 
 from tests.fakes.parser import parse
@@ -52,7 +54,7 @@ class FakeOpenAi(FakeServer):
         return await self.generate_chat(request, self.vocabulary.render(body["messages"], body.get("tools")))
 
     async def generate_chat(self, request, prompt, *, keep_special=False, parses=None):
-        body, prompt_ids = request[SEEN].body, self.vocabulary.encode(prompt)
+        body, prompt_ids = request[SEEN].body, self.vocabulary.encode(prompt) if isinstance(prompt, str) else prompt
         self.check_fit(prompt_ids, body.get("max_tokens"))
         parses = self.parser if parses is None else parses
 
@@ -64,6 +66,9 @@ class FakeOpenAi(FakeServer):
                 choices = [
                     {"delta": {"content": text}, "logprobs": chat_logprobs(body, chunk)} for chunk, text in texts
                 ]
+            if body.get("return_token_ids") and not output.script.deltas:
+                ids = [{"token_ids": [id for id, _ in chunk]} for chunk, _ in texts]
+                choices = [{"delta": {}} | a | b for a, b in zip_longest(choices, ids, fillvalue={})]
             choices = [{"delta": {"role": "assistant"}}, *choices, *({"delta": d} for d in output.script.deltas)]
             called = output.finish == "stop" and any("tool_calls" in choice["delta"] for choice in choices)
             last = {"delta": {}, "finish_reason": "tool_calls" if called else output.finish}
@@ -104,7 +109,9 @@ class FakeOpenAi(FakeServer):
 
     def ending(self, body, output):
         usage = {"prompt_tokens": output.prompt_tokens, "completion_tokens": len(output.tokens)}
-        wanted = (body.get("stream_options") or {}).get("include_usage") or "stream" not in body
+        wanted = (body.get("stream_options") or {}).get("include_usage") or (
+            "messages" in body and "stream" not in body
+        )
         return [*([{"choices": [], "usage": usage}] if wanted else []), "[DONE]"]
 
 

@@ -3,7 +3,7 @@
 import re
 
 _PARTS = re.compile(
-    r"<think>\n?(?P<thought>.*?)(?:\n?</think>\s*|\Z)"
+    r"<think>\n?(?P<thought>.*?)(?:\n?</think>|\Z)"
     r'|<tool_call>\s*\{"name": "(?P<name>[^"]*)", "arguments": (?P<arguments>.*?)(?:\}\s*</tool_call>\s*|\Z)'
     r"|(?P<unfinished><tool_call>.*)"
     r"|(?P<text>.[^<]*)",

@@ -13,7 +13,7 @@ class FakeSglang(FakeVllm):
     reasoning_key = "reasoning_content"
     public = ("/health", "/metrics")
 
-    def __init__(self, folder, *, reserved=4, sampling_defaults="model", **options):
+    def __init__(self, folder, *, reserved=6, sampling_defaults="model", **options):
         super().__init__(folder, **options)
         self.reserved, self.sampling_defaults = reserved, sampling_defaults
 
@@ -32,9 +32,7 @@ class FakeSglang(FakeVllm):
         return web.json_response({"model_path": self.root, "tokenizer_path": self.root, "model_type": "llama"})
 
     async def server_info(self, _):
-        return web.json_response(
-            {"version": "0.5.23", "api_key": self.key, "sampling_defaults": self.sampling_defaults}
-        )
+        return web.json_response({"version": "1.0.1", "api_key": self.key, "sampling_defaults": self.sampling_defaults})
 
     def error_body(self, status, message):
         return {"object": "error", "message": message, "type": "BadRequestError", "param": None, "code": status}
@@ -45,9 +43,7 @@ class FakeSglang(FakeVllm):
     def check_fit(self, prompt_ids, limit):
         taken, context = len(prompt_ids) + self.reserved, self.context_length
         if taken >= context:
-            raise Refused(
-                400, f"The input ({taken} tokens) is longer than the model's context length ({context} tokens)."
-            )
+            raise Refused(400, f"Input length ({taken} tokens) exceeds the maximum allowed length ({context} tokens).")
         if taken + (limit or 0) > context:
             raise Refused(400, f"Requested token count exceeds the model's maximum context length of {context} tokens.")
 
@@ -59,6 +55,10 @@ class FakeSglang(FakeVllm):
             request[SEEN].body = body | {"add_special_tokens": True}  # Only `/tokenize` has this field.
         return await super().completions(request)
 
+    async def tokenize(self, request):
+        given = self.body(request).get("input_ids")
+        return web.json_response({"tokens": given}) if given else await super().tokenize(request)
+
     async def detokenize(self, request):
         body = self.body(request)
         return web.json_response(
@@ -69,13 +69,16 @@ class FakeSglang(FakeVllm):
         body = self.body(request)
         if body.get("return_token_ids"):
             raise Refused(400, "return_token_ids is not supported with streaming")
+        if (limit := body.get("max_tokens") or 0) > self.context_length:
+            raise Refused(400, f"max_completion_tokens is too large: {limit}.")
         tools = offered_tools(body)
         keep_special = bool(tools) or body.get("skip_special_tokens") is False
-        return await self.generate_chat(request, self.render(body, tools), keep_special=keep_special)
+        parses = self.parser and (bool(tools) or body.get("separate_reasoning", True))
+        prompt = body.get("input_ids") or self.render(body, tools)
+        return await self.generate_chat(request, prompt, keep_special=keep_special, parses=parses)
 
     def _check_conversation(self, body):
-        if "add_generation_prompt" in body:
-            raise Refused(400, "add_generation_prompt is supported only with a Jinja chat template.")
+        """It continues a message with no `add_generation_prompt`."""
 
 
 def offered_tools(body):

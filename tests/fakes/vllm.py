@@ -69,7 +69,9 @@ class FakeVllm(FakeMinimal):
         adapters = [{"id": name, "root": f"/lora/{name}", "parent": self.model} for name in self.adapters]
         return [base | {"max_model_len": self.context_length}, *(base | a | {"max_model_len": None} for a in adapters)]
 
-    def render(self, body, tools, **variables):
+    def render(self, body, tools):
+        effort = body.get("reasoning_effort")
+        variables = {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}
         return self.vocabulary.render(
             [message | {"reasoning_content": message.get(self.reasoning_key)} for message in body["messages"]],
             tools,
@@ -92,14 +94,10 @@ class FakeVllm(FakeMinimal):
     async def chat(self, request):
         body = self.body(request)
         self._check_conversation(body)
-        if body.get("tools") == []:
-            raise Refused(400, "`tools` must not be an empty array.")
         if body.get("tools") and body.get("tool_choice") != "none" and not self.parser:
             raise Refused(400, "This tool choice requires --enable-auto-tool-choice and --tool-call-parser to be set")
         body = body | {"messages": [{"reasoning": m.get("reasoning_content"), **m} for m in body["messages"]]}
-        effort = body.get("reasoning_effort")
-        variables = {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}
-        prompt = self.render(body, body.get("tools"), **variables)
+        prompt = self.render(body, body.get("tools"))
         return await self.generate_chat(request, prompt, keep_special=body.get("skip_special_tokens") is False)
 
     def _check_conversation(self, body):

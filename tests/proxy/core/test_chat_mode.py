@@ -90,7 +90,8 @@ async def test_reasoning_that_the_prompt_opened_is_found_whether_or_not_the_serv
     for script, reasoning in [
         ("Hm\n</think>\n\nYes", "Hm"),
         (parsed({"reasoning": "Hm"}, {"content": "Yes"}), "Hm"),
-        ("Yes", None),
+        (parsed({"content": "Hm\n</think>\n\nYes"}), "Hm"),
+        (parsed({"content": "Yes"}), None),
     ]:
         async with rig(folder, mode="chat") as chat:
             outcome = await chat.ask(script)
