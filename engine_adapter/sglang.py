@@ -31,6 +31,11 @@ from engine_adapter.wire.transport import Transport
 _FROM_GENERATION_CONFIG = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 _DRAFT_MARGIN = 64
 """Speculation reserves room in the context, and a limit that reaches into it is refused."""
+_LEAVE_ARGUMENTS_FREE = {
+    *("apertus2509", "deepseekv3", "deepseekv31", "flint", "glm47", "hermes", "hunyuan", "inkling", "inkling2"),
+    *("interns1", "kimi_k2", "kimi_k3", "llama3", "mistral", "muse", "qwen", "qwen4", "spark25", "trinity", "xing4_0"),
+}
+"""The tool parsers of 1.0.1 that hold a required call to its schema only if the tool is strict."""
 _ANY_MESSAGES = [{"role": "user", "content": "Hello"}]
 _NO_DEFAULTS = "the model's sampling defaults cannot be read (mount its folder, or give --tokenizer)"
 
@@ -80,7 +85,7 @@ class Sglang(Generic):
             folder=await asyncio.to_thread(readable_folder, info.get("tokenizer_path")),
             model_type=info.get("model_type"),
             reasoning_key="reasoning_content",
-            holds_tools="required",
+            holds_tools="strict" if info.get("tool_call_parser") in _LEAVE_ARGUMENTS_FREE else "required",
             raw_obstacle=_NO_DEFAULTS if self._defaults is None and not self._chat_takes_ids else None,
         )
 

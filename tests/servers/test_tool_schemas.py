@@ -38,6 +38,11 @@ def test_with_neither_the_call_ends_as_it_does_directly(compare, model):
     assert ours.reply.calls == [forecast(3 if compare.server.name == "llama.cpp" else 30)]
 
 
+def test_so_does_a_required_one(compare, model):
+    direct, ours = compare.both(after_thought(written(model, forecast(30))), tools=[LOOSE], tool_choice="required")
+    assert ours.reply.calls == direct.reply.calls
+
+
 def test_a_valid_call_is_untouched_and_costs_nothing(compare, model):
     assert compare.same(after_thought(written(model, forecast(5))), tools=[STRICT]).calls == [forecast(5)]
 
