@@ -75,7 +75,7 @@ class Toolbox:
             shown = _taking(pattern=f"^(?:{grammar.definition})$")
         elif grammar:
             shown = _taking(description=f"Text that follows this Lark grammar:\n{grammar.definition}")
-            enforced = _taking(**{GRAMMAR: grammar.definition})
+            enforced = _taking(**{GRAMMAR: grammar.definition.removeprefix("\ufeff")})
         self._add(origin, Tool(origin.flat_name, description, shown, strict=True, enforced=enforced))
 
     def origin(self, flat_name: str) -> Origin:

@@ -149,3 +149,9 @@ def test_a_count_that_never_closes_is_priced_in_one_pass():
 
 def test_a_schema_that_only_the_child_compiles_is_blamed_itself():
     assert "schema itself" in checking({"unevaluatedProperties": False, "pattern": "("})("{}")
+
+
+@pytest.mark.parametrize("saved", ["\ufeff{}\n{}", "{}\r\n{}\r\n"], ids=["byte-order mark", "CRLF"])
+def test_a_grammar_holds_however_its_file_was_saved(saved):
+    check = custom(saved.format('start: "wait " DAYS', "DAYS: /[1-7]/"))
+    assert check("wait 3") is None and check("wait 30")
