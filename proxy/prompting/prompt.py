@@ -153,9 +153,10 @@ async def prompt_ending(model: Model, conversation: Conversation, headers: Heade
     """The end of the prompt that a chat route will render, if we can tell and it can matter."""
     if not (model.renderer and model.reasons):
         return ""
-    messages = [message | {"content": _text_of(message["content"])} for message in conversation.messages]
+    messages = [message | {"content": _text_of(message["content"])} for message in _deciding(conversation.messages)]
     try:
-        prompt = await model.renderer.render(replace(conversation, messages=messages), headers)
+        short = replace(conversation, messages=messages, tools=conversation.tools[:1], tool_choice="auto")
+        prompt = await model.renderer.render(short, headers)
         if isinstance(prompt, str):
             return prompt
         if model.codec.exact:
@@ -164,6 +165,16 @@ async def prompt_ending(model: Model, conversation: Conversation, headers: Heade
     except ApiError:
         # The chat route may still take the request, and most prompts end as a simple question's does.
         return model.renderer.probes.get("question", "")
+
+
+def _deciding(messages: Sequence[Json]) -> list[Json]:
+    """The messages that can change how a prompt ends: the system's, the last question, and the last step since."""
+    last = {message["role"]: at for at, message in enumerate(messages)}
+    question = last.get("user", 0)
+    since = max(last.get("assistant", 0), question)
+    return [
+        each for at, each in enumerate(messages) if at == question or at >= since or (at, each["role"]) == (0, "system")
+    ]
 
 
 def _text_of(content: str | list[Json]) -> str:

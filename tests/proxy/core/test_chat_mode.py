@@ -111,6 +111,17 @@ async def test_a_prompt_may_open_reasoning_after_a_question_and_not_after_a_resu
             assert cut_short.content and not cut_short.reasoning
 
 
+async def test_a_switch_in_the_system_message_is_seen_however_long_the_history(tmp_path):
+    opening = "<|im_start|>assistant\n{% if '/no_think' not in messages[0].content %}<think>\n{% endif %}"
+    folder = tokenizer_for(tmp_path, template=HERMES.replace("<|im_start|>assistant\n", opening))
+    history = [Message(role, "Earlier") for role in ("user", "assistant") * 20] + [Message("user", "Now")]
+    async with rig(folder, mode="chat") as chat:
+        for rule, thinks in ("Be brief.", True), ("Be brief. /no_think", False):
+            outcome = await chat.ask("It is noon here", max_tokens=2, messages=[Message("system", rule), *history])
+            assert (bool(outcome.reasoning), bool(outcome.content)) == (thinks, not thinks)
+        assert not any("Earlier" in str(seen.body) for seen in chat.fake.requests if seen.path == "/tokenize")
+
+
 async def test_no_reply_depends_on_an_earlier_request(tmp_path):
     template = HERMES.replace("<|im_start|>assistant\n", "<|im_start|>assistant\n<think>\n")
     async with rig(tokenizer_for(tmp_path, template=template), mode="chat") as chat:
