@@ -47,7 +47,7 @@ def serving(folder, mode):
 
 
 def milliseconds(engine, proxy, work):
-    engine.script(work.script)
+    engine.script(*filter(None, [work.script, work.retry]))
     engine.requests.clear()
     engine.generations.clear()
     before = proxy.cpu_seconds()

@@ -23,6 +23,8 @@ class Work:
     body: dict
     script: Script | str = "Done."
     expected: str = "Done"
+    retry: str | None = None
+    """The output of a second generation."""
 
 
 @dataclass
@@ -117,6 +119,22 @@ def choices(size):
     return Work(CHAT, request_body(CHAT, passage(40_000), n=size, stream=True), prose(1))
 
 
+def json_answer(size):
+    line = {"type": "object", "properties": {"text": {"type": "string"}}, "required": ["text"]}
+    schema = {"type": "object", "properties": {"lines": {"type": "array", "items": line}}}
+    format = {"type": "json_schema", "json_schema": {"name": "lines", "schema": schema}}
+    answer = json.dumps({"lines": [{"text": text} for text in prose(size).splitlines()]})
+    body = request_body(CHAT, limit=NO_LIMIT, stream=True) | {"response_format": format}
+    return Work(CHAT, body, thought("So.") + answer, retry=answer)
+
+
+def patch(size):
+    grammar = {"syntax": "lark", "definition": 'start: "Begin\\n" ("+" /.*/ "\\n")+ "End"'}
+    custom = {"type": "custom", "custom": {"name": "edit", "format": {"type": "grammar", "grammar": grammar}}}
+    text = "Begin\n" + "".join(f"+{line}\n" for line in prose(size).splitlines()) + "End"
+    return Work(CHAT, request_body(CHAT, limit=NO_LIMIT) | {"tools": [custom]}, call("edit", input=text))
+
+
 WORKLOADS = [
     Workload("Tools", 100, tools("auto")),
     Workload("Tools, strict", 100, tools("auto", strict=True)),
@@ -135,6 +153,8 @@ WORKLOADS = [
     ),
     Workload("KB of text, logprobs", 10, reply(CHAT, prose, stream=True, logprobs=True, top_logprobs=2)),
     Workload("KB of one argument", 10, reply(CHAT, argument, stream=True)),
+    Workload("KB of JSON after reasoning", 10, json_answer),
+    Workload("KB for a Lark grammar", 10, patch),
     Workload("Parallel calls", 50, reply(RESPONSES, calls, stream=True)),
     Workload("Choices of a 40 KB prompt", 12, choices),
 ]
