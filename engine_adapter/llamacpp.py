@@ -67,7 +67,7 @@ class LlamaCpp(Generic):
             return limit is not None and len(await self.tokenize(generation.model, output, generation.headers)) >= limit
 
         async def go_on() -> Stream:
-            prompt = await self._prompt_ids(generation.model, conversation, generation.headers)
+            prompt = await self.render(generation.model, conversation, generation.headers)
             return self.complete_ids(prompt, generation)
 
         if (conversation.continue_final or conversation.begun is not None) and not conversation.has_media:
@@ -90,10 +90,7 @@ class LlamaCpp(Generic):
         """A name would be read as `auto`."""
         return "required"
 
-    async def render(self, model: ModelCard, conversation: Conversation, headers: Headers) -> list[int] | str:
-        return await self._prompt_ids(model, conversation, headers)
-
-    async def _prompt_ids(self, model: ModelCard, conversation: Conversation, headers: Headers) -> list[int]:
+    async def render(self, model: ModelCard, conversation: Conversation, headers: Headers) -> list[int]:
         body = {"model": model.id, **self.conversation_fields(conversation)}
         prompt = await self.ask_text("/apply-template", body, "prompt", headers) + (conversation.begun or "")
         # The text lacks its BOS where the tokenizer adds one.

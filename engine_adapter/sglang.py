@@ -109,9 +109,7 @@ class Sglang(Generic):
             if conversation.begun:
                 begun = {"role": "assistant", "content": conversation.begun}
                 asked = replace(conversation, messages=[*conversation.messages, begun], continue_final=True)
-            return self._complete_by_chat(
-                await self._prompt_ids(generation.model, asked, generation.headers), generation
-            )
+            return self._complete_by_chat(await self.render(generation.model, asked, generation.headers), generation)
 
         if self._chat_takes_ids and writes_its_own_syntax(conversation, generation) and not conversation.has_media:
             return after(unparsed)
@@ -141,16 +139,13 @@ class Sglang(Generic):
         """A name would leave only that tool in the prompt."""
         return "required"
 
-    async def render(self, model: ModelCard, conversation: Conversation, headers: Headers) -> list[int] | str:
-        return await self._prompt_ids(model, conversation, headers)
+    async def render(self, model: ModelCard, conversation: Conversation, headers: Headers) -> list[int]:
+        fields = self.conversation_fields(conversation) | present(response_format=conversation.response_format)
+        return await self.ask_ids({"model": model.id, **fields}, headers)
 
     async def detokenize(self, model: ModelCard, ids: Sequence[int], headers: Headers) -> str:
         body = {"model": model.id, "tokens": ids, "skip_special_tokens": False}
         return await self.ask_text("/detokenize", body, "text", headers)
-
-    async def _prompt_ids(self, model: ModelCard, conversation: Conversation, headers: Headers) -> list[int]:
-        fields = self.conversation_fields(conversation) | present(response_format=conversation.response_format)
-        return await self.ask_ids({"model": model.id, **fields}, headers)
 
     def _complete_by_chat(self, prompt: Sequence[int], generation: Generation) -> Stream:
         if generation.is_constrained and self._always_waits:

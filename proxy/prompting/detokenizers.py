@@ -7,14 +7,12 @@ from typing import TYPE_CHECKING, Protocol
 from engine_adapter.contract import Step
 from parsers import Vocabulary
 from proxy.json_text import as_utf8
-from proxy.prompting.token_table import TokenTable
+from proxy.prompting.token_table import LONGEST_TOKEN, MOST_HELD, UNFINISHED, TokenTable
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
-_UNFINISHED = "\ufffd"
-_MOST_HELD = 16
-_USUAL_TOKEN, _LONGEST_TOKEN = 4, 32
+_USUAL_TOKEN = 4
 
 
 class Detokenizer(Protocol):
@@ -40,7 +38,7 @@ class ServerDetokenizer:
         texts, start, unplaced = [""] * len(step.ids), 0, list[int]()
         for at, id in enumerate(step.ids):
             own = self._markers.get(id) or (known[id] if id < len(known) else "")
-            reach = len(text) if id in self._markers else start + len(unplaced) * _LONGEST_TOKEN + len(own)
+            reach = len(text) if id in self._markers else start + len(unplaced) * LONGEST_TOKEN + len(own)
             if not own or (found := text.find(own, start, reach)) < 0:
                 unplaced.append(at)
                 continue
@@ -55,7 +53,7 @@ class ServerDetokenizer:
         if self._table:
             return self._table.split(text)
         # With nothing to go by, a step is one token, unless it is too long to be.
-        size = _USUAL_TOKEN if len(text) > _LONGEST_TOKEN else _LONGEST_TOKEN
+        size = _USUAL_TOKEN if len(text) > LONGEST_TOKEN else LONGEST_TOKEN
         return [text[at : at + size] for at in range(0, len(text), size)]
 
     def flush(self) -> str:
@@ -101,16 +99,16 @@ class LocalDetokenizer:
     def flush(self) -> str:
         text = self._spellings.decode(self._held)
         really_written = self._spellings.tokenizer.encode(text, add_special_tokens=False).ids == self._held
-        return text if really_written else text.rstrip(_UNFINISHED)
+        return text if really_written else text.rstrip(UNFINISHED)
 
     def _decode(self, id: int) -> str:
         if id in self._spellings.stop_ids:
             return ""
         self._held.append(id)
         text = self._spellings.decode(self._held)
-        if text.endswith(_UNFINISHED) and len(self._held) < _MOST_HELD:
+        if text.endswith(UNFINISHED) and len(self._held) < MOST_HELD:
             return ""
-        if len(self._held) == 1 and _UNFINISHED not in text:
+        if len(self._held) == 1 and UNFINISHED not in text:
             self._whole[id] = text
         self._held = []
         return text

@@ -14,9 +14,10 @@ from parsers.markers import Markers
 
 _IDS_A_REQUEST = 8192
 _MOST_IDS = 2**20
-_LONGEST_TOKEN = 32
-_PART_OF_A_CHARACTER = "\ufffd"
-_MOST_PARTS = 16
+LONGEST_TOKEN = 32
+UNFINISHED = "\ufffd"
+"""What part of a character decodes to."""
+MOST_HELD = 16
 
 Decode = Callable[[list[int]], Awaitable[str]]
 
@@ -53,7 +54,7 @@ class TokenTable:
         parts.append(id)
         if (text := self._characters.get(key := tuple(parts))) is None:
             text = self._characters[key] = await decode(parts)
-        if text.endswith(_PART_OF_A_CHARACTER) and len(parts) < _MOST_PARTS:
+        if text.endswith(UNFINISHED) and len(parts) < MOST_HELD:
             return ""
         parts.clear()
         return text
@@ -68,7 +69,7 @@ class TokenTable:
     def _longest_first(self, text: str) -> Iterator[str]:
         start = 0
         while start < len(text):
-            ends = range(min(start + _LONGEST_TOKEN, len(text)), start + 1, -1)
+            ends = range(min(start + LONGEST_TOKEN, len(text)), start + 1, -1)
             end = next((end for end in ends if text[start:end] in self._known), start + 1)
             yield text[start:end]
             start = end
@@ -93,5 +94,5 @@ async def token_texts(decode: Decode, separator: str, separator_id: int) -> list
             found.insert(separator_id - ids.start, separator)
         if not any(found):
             break
-        texts += ["" if _PART_OF_A_CHARACTER in text else text for text in found]
+        texts += ["" if UNFINISHED in text else text for text in found]
     return texts

@@ -40,7 +40,7 @@ class ChatSource(Source):
         conversation = self._conversation
         # Where reasoning could not be carried into a second generation, the server's own handling is the best there is.
         waits_for_reasoning = self.model.may_reason_after(self._ending) and self.resumes_under_schema
-        if self.policy.answer_schema is None or self.policy.permitted or waits_for_reasoning:
+        if waits_for_reasoning or not self.policy.takes_only_json:
             return self._chat(conversation, Start(self._ending), generation)
         return self._chat(conversation, Start("", is_json=True), await self.under_answer_schema(generation))
 

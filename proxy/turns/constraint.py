@@ -25,7 +25,7 @@ def first_demand(policy: Policy, format: Format) -> Demand | None:
     if policy.required:
         return Demand(tools, policy.parallel)
     # Beside tools it starts free: offered only calls and JSON, a model that wants prose makes up a call.
-    if policy.answer_schema is not None and not policy.permitted:
+    if policy.takes_only_json:
         return Demand(answer_schema=policy.answer_schema)
     if policy.strict.keys() & tools.keys() and announces_calls(format):
         held = {name: schema if name in policy.strict else _ANY_ARGUMENTS for name, schema in tools.items()}

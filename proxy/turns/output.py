@@ -98,11 +98,13 @@ class Output:
 
     def reasoning(self) -> str:
         """All that the turn has reasoned so far."""
+        if self.start.reasoning:
+            return self.start.reasoning
         if self._parsed and self._parsed.reasoning:
-            return self.start.reasoning or "".join(self._parsed.reasoning)
+            return "".join(self._parsed.reasoning)
         session = open_session(self._format, (), self.start.text)
         text = "".join(self.pieces)[: None if self.in_reasoning else self.session.reasoning_end or 0]
-        return self.start.reasoning or collect(session.feed(text) + session.finalize())["reasoning_content"] or ""
+        return collect(session.feed(text) + session.finalize())["reasoning_content"] or ""
 
     def attempt(self) -> Attempt:
         pieces = [self._opening, *self.pieces, self._rest]
@@ -177,10 +179,9 @@ class Output:
 
     def _up_to_the_end_of_the_turn(self, events: list[Event]) -> list[Event]:
         """Where a call's closer ends the turn, a server may not know that. The model would invent the tool's result."""
-        recent = "".join(self.pieces[-_RECENT_PIECES:])
         for at, event in enumerate(events):
             is_call = isinstance(event, Call | Damaged) or (isinstance(event, Note) and event.dropped)
-            if is_call and any(end in recent for end in self._call_ends):
+            if is_call and any(end in "".join(self.pieces[-_RECENT_PIECES:]) for end in self._call_ends):
                 self.stopped = self.is_over = self._stopped_at_text = True
                 return events[: at + 1]
         return events

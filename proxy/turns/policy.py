@@ -55,6 +55,11 @@ class Policy:
         return self.tools if self.permitted else []
 
     @property
+    def takes_only_json(self) -> bool:
+        """There is an output schema, and no call could stand in for the answer."""
+        return self.answer_schema is not None and not self.permitted
+
+    @property
     def takes_any_text(self) -> bool:
         """No rule depends on what the model says, or on whether it says anything."""
         forbids_calls = self.tools and not self.permitted

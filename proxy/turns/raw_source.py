@@ -43,10 +43,9 @@ class RawSource(Source):
 
     async def first(self, generation: Generation) -> tuple[Stream, Start]:
         # With tools or reasoning, a schema from the first token on would shut those out.
-        only_answers = self.policy.answer_schema is not None and not self.policy.permitted
-        if only_answers and not (self._may_reason or self._constraint):
+        if self.policy.takes_only_json and not (self._may_reason or self._constraint):
             return await self._json(self._start, generation)
-        start = replace(self._start, is_json=only_answers and self._constraint is not None)
+        start = replace(self._start, is_json=self.policy.takes_only_json and self._constraint is not None)
         return self._complete(start, replace(generation, constraint=self._constraint))
 
     async def again(self, after: Output, retry: Retry, generation: Generation) -> tuple[Stream, Start]:

@@ -69,9 +69,8 @@ def next_retry(policy: Policy, progress: Progress) -> Retry | None:
         return Retry("call", cause, progress.last_refused if tried else None, is_second_try=bool(tried))
     # After an answer, reasoning that merely trails off leaves nothing to wait for.
     if progress.in_reasoning and not tried and (progress.over_budget or not progress.has_spoken):
-        only_json_is_left = policy.answer_schema is not None and not policy.permitted
         cause = "reasoning_budget" if progress.over_budget else "unclosed_reasoning"
-        return Retry("json" if only_json_is_left else "resume", cause)
+        return Retry("json" if policy.takes_only_json else "resume", cause)
     if progress.lacks_json and "json" not in tried:
         return Retry("json", "structured_output")
     if progress.lacks_prose and "prose" not in tried:
