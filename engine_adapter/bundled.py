@@ -1,22 +1,32 @@
 """Our own engine: vLLM's completions with a constraint. It has no chat route, and no field that we do not know."""
 
 import asyncio
+from collections.abc import Mapping
 from dataclasses import asdict
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from engine_adapter.contract import Abilities, Conversation, EngineError, Generation, Headers, Json, ModelCard, Stream
+from engine_adapter.fields import for_a_raw_route
 from engine_adapter.folders import readable_folder
 from engine_adapter.generic import Generic
 from engine_adapter.wire import faults
 
-SALT_HEADER = "x-cache-salt"
-"""Requests share cached prompts only if they agree on this header, and on `cache_salt`."""
+_HONOURED = {"cache_salt", "ignore_eos", "stop_token_ids"}
+_DONE_BY_THE_PROXY = {
+    *("return_token_ids", "skip_special_tokens", "include_stop_str_in_output", "no_stop_trim"),
+    *("separate_reasoning", "stream_reasoning", "reasoning_format"),
+}
+_CHANGE_NO_ANSWER = {
+    *("request_id", "rid", "session_id", "priority", "stream_interval"),
+    *("spaces_between_special_tokens", "truncation_side", "length_penalty"),
+}
 
 
 class Bundled(Generic):
     name = "the bundled engine"
     abilities = Abilities(takes_ids=True, returns_ids=True, constraint=True, chat=False)
     raw_fields: ClassVar[Json] = {"add_special_tokens": False, "skip_special_tokens": False, "return_token_ids": True}
+    lowest_limit = 1
 
     async def describe(self, model: str, headers: Headers) -> ModelCard:
         entry = await self.entry(model, headers)
@@ -26,9 +36,13 @@ class Bundled(Generic):
             folder=await asyncio.to_thread(readable_folder, entry.get("root")),
         )
 
-    def completion_body(self, generation: Generation) -> Json:
-        for field in generation.extra.keys() - {"cache_salt"}:
+    def chat_only(self, fields: Mapping[str, Any]) -> list[str]:
+        asking = {name for name, value in for_a_raw_route(fields).items() if value}
+        for field in (*super().chat_only(fields), *sorted(asking - _HONOURED - _DONE_BY_THE_PROXY - _CHANGE_NO_ANSWER)):
             raise faults.unsupported(field, self.name)
+        return []
+
+    def completion_body(self, generation: Generation) -> Json:
         body = super().completion_body(generation)
         return body | {"constraint": asdict(generation.constraint)} if generation.constraint else body
 

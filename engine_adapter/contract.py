@@ -8,6 +8,8 @@ from collections.abc import AsyncGenerator, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from engine_adapter.fields import CONSTRAINTS, for_the_chat_route
+
 Json = dict[str, Any]
 Headers = Mapping[str, str]
 
@@ -63,6 +65,10 @@ class Abilities:
     """`chat` can go on writing a final assistant message."""
     appends: bool = False
     """`chat` obeys `Conversation.begun`, if the conversation has no media."""
+    stop_key: str | None = None
+    """The key under which a choice names the stop string that ended it. With one, `Generation.stop` is obeyed."""
+    salts: bool = False
+    """It keeps cached prompts apart by `cache_salt`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -157,6 +163,21 @@ class Conversation:
         return any(isinstance(message.get("content"), list) for message in self.messages)
 
 
+@dataclass(slots=True)
+class Receipt:
+    """What a server said of one choice besides its output, in the shapes of OpenAI Chat. An adapter fills it in."""
+
+    headers: Sequence[tuple[str, str]] = ()
+    id: str | None = None
+    reply: Json = field(default_factory=dict)
+    choice: Json = field(default_factory=dict)
+    message: Json = field(default_factory=dict)
+    usage: Json = field(default_factory=dict)
+    """Each holds the server's own further fields at that level."""
+    reasoning_keys: Collection[str] = ()
+    """Those under which it sent reasoning."""
+
+
 @dataclass(frozen=True, slots=True)
 class Generation:
     """How to generate one choice."""
@@ -171,15 +192,26 @@ class Generation:
     json_schema: Json | None = None
     grammar: str | None = None
     """GBNF, whose first rule is `root`."""
+    stop: Sequence[str] = ()
+    """The client's stop strings, which stay in the text. A server that ends on one counts that as a success."""
+    stop_is_final: bool = False
+    """If not, a match may turn out not to count, so `stop` is sent only where ids return to go on from."""
     streams: bool = True
     """If not, nobody looks at the output before it is whole."""
     extra: Mapping[str, Any] = field(default_factory=dict)
-    """Fields of the client's request that we do not know."""
+    """The servers' own fields in the client's request."""
+    verbatim: bool = False
+    """One of them is for the chat route alone, so that route is asked as the client would ask it."""
     headers: Headers = field(default_factory=dict)
+    receipt: Receipt = field(default_factory=Receipt)
+
+    @property
+    def has_our_constraint(self) -> bool:
+        return not (self.constraint is None and self.json_schema is None and self.grammar is None)
 
     @property
     def is_constrained(self) -> bool:
-        return not (self.constraint is None and self.json_schema is None and self.grammar is None)
+        return self.has_our_constraint or any(self.extra.get(name) for name in CONSTRAINTS)
 
 
 @dataclass(slots=True)
@@ -187,6 +219,8 @@ class Logprob:
     token: str
     logprob: float
     top: Sequence[tuple[str, float]] = ()
+    token_bytes: Sequence[list[int] | None] = field(default=(), compare=False)
+    """For the token and then each of `top`, if the server gave them. Part of a character has no text of its own."""
 
 
 @dataclass(slots=True)
@@ -223,6 +257,10 @@ class End:
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
     cached_tokens: int | None = None
+    stopped_at: str | int | None = None
+    """The string or the id that ended the generation, where the server says."""
+    cut_off_by: str | None = None
+    """The server's own finish reason, where `length` stands for another cause, such as `content_filter`."""
 
 
 Stream = AsyncGenerator[list[Step | End], None]
@@ -245,6 +283,10 @@ class Engine(ABC):
     def returns_ids(self, model: ModelCard) -> bool:
         return self.abilities.returns_ids
 
+    def chat_only(self, fields: Mapping[str, Any]) -> list[str]:
+        """Those of a client's fields that only `chat` can honour. One that nothing can is refused."""
+        return for_the_chat_route(fields)
+
     @abstractmethod
     def complete(self, prompt: Sequence[int] | str, generation: Generation) -> Stream:
         """Continue a rendered prompt, which holds its own BOS, and return the raw output."""
@@ -252,6 +294,10 @@ class Engine(ABC):
     @abstractmethod
     def chat(self, conversation: Conversation, generation: Generation) -> Stream:
         """Use the chat route, with as little parsing as the server allows. Output that it failed to parse is text."""
+
+    async def chat_together(self, conversation: Conversation, generations: Sequence[Generation]) -> list[Stream]:
+        """`chat` for choices that depend on each other, as beams do. One request serves them all."""
+        raise NotImplementedError
 
     async def render(self, model: ModelCard, conversation: Conversation, headers: Headers) -> list[int] | str:
         """The prompt that the chat route would use, BOS included: ids if the engine `takes_ids`, else text."""

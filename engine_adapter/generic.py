@@ -22,15 +22,20 @@ from engine_adapter.contract import (
     Sampling,
     Stream,
 )
+from engine_adapter.fields import HANDOVERS, HINTS, for_a_raw_route, present, without
 from engine_adapter.folders import readable_folder
+from engine_adapter.salt import salted
 from engine_adapter.salvage import salvaging
 from engine_adapter.token_limit import TokenLimit
 from engine_adapter.wire import faults
+from engine_adapter.wire.json_bytes import dumps
 from engine_adapter.wire.readers import ChatReader, CompletionReader
 from engine_adapter.wire.transport import Transport, parse_object
 
 _LARGEST_LIMIT = 2**31 - 1
 """Past this, a limit wraps around in llama.cpp."""
+_LOAD_REPORT_HEADER = "endpoint-load-metrics-format"
+"""A router's request for the server's load. The answer is a header of unstreamed replies alone."""
 
 
 class Generic(Engine):
@@ -51,6 +56,9 @@ class Generic(Engine):
     """What makes completions raw."""
     raw_chat_fields: ClassVar[Json] = {}
     """What keeps markers in the text of the chat route. With no markers to read, the server's own parsing stays on."""
+    keep_stop_field = "include_stop_str_in_output"
+    lowest_limit = -1
+    """The least `max_tokens` that its chat route takes. Where -1 is taken, it means no limit."""
 
     def __init__(self, transport: Transport, context_length: int | None = None) -> None:
         self.transport = transport
@@ -83,6 +91,12 @@ class Generic(Engine):
         entry = await self.entry(model, headers)
         return (await self.entry(entry["parent"], headers) if entry.get("parent") else None) or entry
 
+    def chat_only(self, fields: Mapping[str, Any]) -> list[str]:
+        if fields.get("max_tokens", 1) < self.lowest_limit:
+            message = f"`max_tokens` must be at least {self.lowest_limit} for {self.name}."
+            raise EngineError(400, message, code="invalid_value", param="max_tokens")
+        return super().chat_only(fields)
+
     def complete(self, prompt: Sequence[int] | str, generation: Generation) -> Stream:
         if not isinstance(prompt, str):
             return self.complete_ids(prompt, generation)
@@ -97,17 +111,37 @@ class Generic(Engine):
         limit = TokenLimit(len(prompt), generation.sampling.max_tokens, self.usable)
         body = self.completion_body(generation)
         body |= {"prompt": prompt, "max_tokens": limit.within(generation.model.context_length)}
-        reader = CompletionReader(generation.sampling.logprobs)
+        reader = CompletionReader(generation.sampling.logprobs, generation.receipt)
         return self.transport.stream("/v1/completions", body, generation.headers, reader, limit.amend)
 
     def chat(self, conversation: Conversation, generation: Generation) -> Stream:
         return salvaging(self.chat_stream(conversation, generation))
 
     def chat_stream(self, conversation: Conversation, generation: Generation) -> Stream:
-        body, reader = self.chat_body(conversation, generation), ChatReader(generation.sampling.logprobs)
-        return self.transport.stream(
-            f"{self.prefix}/chat/completions", body, generation.headers, reader, self.amend_chat
-        )
+        return self.send_chat(self.chat_body(conversation, generation), generation)
+
+    def send_chat(self, body: Json, generation: Generation, parser_is_on: bool = True) -> Stream:
+        reader = self._chat_reader(body, generation, parser_is_on)
+        path = f"{self.prefix}/chat/completions"
+        return self.transport.stream(path, body, generation.headers, reader, self.amend_chat)
+
+    async def chat_together(self, conversation: Conversation, generations: Sequence[Generation]) -> list[Stream]:
+        first, path = generations[0], f"{self.prefix}/chat/completions"
+        body = unstreamed(self.chat_body(conversation, first)) | {"n": len(generations)}
+        reply = parse_object(path, await self.transport.fetch(path, first.headers, body))
+
+        async def stream(index: int, generation: Generation) -> Stream:
+            # The server counts all the choices' tokens together, so they go to the first.
+            usage = (reply.get("usage") or {}) | ({"completion_tokens": 0} if index else {})
+            own = reply | {"choices": (reply.get("choices") or [])[index : index + 1], "usage": usage}
+            yield self.transport.read_whole(dumps(own), self._chat_reader(body, generation, parser_is_on=True))
+
+        return [stream(*each) for each in enumerate(generations)]
+
+    def _chat_reader(self, body: Json, generation: Generation, parser_is_on: bool) -> ChatReader:
+        top = None if generation.verbatim else generation.sampling.logprobs
+        trimmed = () if body.get(self.keep_stop_field) else body.get("stop", ())
+        return ChatReader(top, generation.receipt, parser_is_on, trimmed)
 
     def amend_chat(self, body: Json, error: EngineError) -> Json | None:
         """Gives up, when the server objects to it, only what the caller can do without."""
@@ -119,32 +153,42 @@ class Generic(Engine):
             return body | {"tool_choice": "required"}
         # A tool choice marks a second attempt, whose result the caller checks anyway.
         hints = ("tool_choice", "chat_template_kwargs") if "tool_choice" in body else ()
-        return without(body, *(name for name in ("stream_options", *hints) if name in error.message))
+        return without(body, *(name for name in ("stream_options", *hints, *HINTS) if name in error.message))
 
     def completion_body(self, generation: Generation) -> Json:
-        return self.common_body(generation) | present(
+        body = self.common_body(generation, for_a_raw_route(generation.extra)) | present(
             logprobs=generation.sampling.logprobs,
-            stop_token_ids=sorted(generation.stop_ids) or None,
+            stop_token_ids=stop_ids_of(generation),
             **self.raw_fields,
         )
+        if generation.stop and self.abilities.stop_key:
+            body |= {"stop": generation.stop, self.keep_stop_field: True}
+        return body
 
     def chat_body(self, conversation: Conversation, generation: Generation) -> Json:
-        body = self.common_body(generation) | self.conversation_fields(conversation)
+        body = self.common_body(generation, generation.extra) | self.conversation_fields(conversation)
+        if generation.stop and generation.stop_is_final and self.abilities.stop_key:
+            body["stop"] = generation.stop
         if generation.markers:
             body |= self.raw_chat_fields
         if conversation.tools and (choice := conversation.tool_choice) != "auto":
             body["tool_choice"] = choice if choice == "none" else self.tool_choice(choice)
         if (top := generation.sampling.logprobs) is not None:
             body |= present(logprobs=True, top_logprobs=top or None)
-        return body
+        # Some servers stream no logprobs, and what a verbatim field returns is often in an unstreamed reply alone.
+        return unstreamed(body) if not generation.streams and (top is not None or generation.verbatim) else body
 
-    def common_body(self, generation: Generation) -> Json:
-        body = {**generation.extra, **self.sampling_fields(generation.sampling), "model": generation.model.id}
+    def common_body(self, generation: Generation, extra: Mapping[str, Any]) -> Json:
+        body = {**extra, **self.sampling_fields(generation.sampling), "model": generation.model.id}
+        if self.abilities.salts:
+            body = salted(body, generation.headers)
         if generation.json_schema is not None:
             schema = {"name": "output", "schema": generation.json_schema}
             body["response_format"] = {"type": "json_schema", "json_schema": schema}
         if generation.grammar is not None:
             body |= self.grammar_fields(generation.grammar)
+        if not generation.streams and (_LOAD_REPORT_HEADER in generation.headers or HANDOVERS.intersection(extra)):
+            return body
         return body | {"stream": True, "stream_options": {"include_usage": True}}
 
     def grammar_fields(self, grammar: str) -> Json:
@@ -232,9 +276,11 @@ def writes_its_own_syntax(conversation: Conversation, generation: Generation) ->
     return bool(generation.markers) and is_free
 
 
-def present(**fields: Any) -> Json:
-    return {name: value for name, value in fields.items() if value is not None}
+def stop_ids_of(generation: Generation) -> list[int] | None:
+    """Ours are the model's ends of turn, which vLLM would obey even under `ignore_eos`."""
+    ends = () if generation.extra.get("ignore_eos") else generation.stop_ids
+    return sorted({*ends, *generation.extra.get("stop_token_ids", ())}) or None
 
 
-def without(fields: Json, *names: str) -> Json:
-    return {name: value for name, value in fields.items() if name not in names}
+def unstreamed(body: Json) -> Json:
+    return without(body, "stream", "stream_options")

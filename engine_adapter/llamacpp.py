@@ -6,7 +6,8 @@ from typing import ClassVar
 from urllib.parse import quote
 
 from engine_adapter.contract import Abilities, Conversation, Generation, Headers, Json, ModelCard, Step, Stream
-from engine_adapter.generic import Generic, after, present
+from engine_adapter.fields import for_a_raw_route, present
+from engine_adapter.generic import Generic, after
 from engine_adapter.salvage import salvaging
 from engine_adapter.wire import faults
 from engine_adapter.wire.json_bytes import loads
@@ -49,7 +50,7 @@ class LlamaCpp(Generic):
 
     def complete_ids(self, prompt: Sequence[int], generation: Generation) -> Stream:
         top = generation.sampling.logprobs
-        body = {**generation.extra, **self.sampling_fields(generation.sampling)} | present(
+        body = {**for_a_raw_route(generation.extra), **self.sampling_fields(generation.sampling)} | present(
             model=generation.model.id,
             prompt=prompt,
             stream=True,
@@ -59,7 +60,8 @@ class LlamaCpp(Generic):
             n_probs=None if top is None else max(top, 1),
             response_fields=_LAST_EVENT,
         )
-        return self.transport.stream("/completion", body, _unpooled(generation).headers, _CompletionReader(top))
+        reader = _CompletionReader(top, generation.receipt)
+        return self.transport.stream("/completion", body, _unpooled(generation).headers, reader)
 
     def chat(self, conversation: Conversation, generation: Generation) -> Stream:
         async def was_cut_off(output: str) -> bool:
@@ -118,8 +120,10 @@ class _CompletionReader(Reader):
         step = Step(text_of(event.get("content")))
         if probabilities := event.get("completion_probabilities"):
             step.logprobs = self.logprobs(probabilities)
+        if timings := event.get("timings"):
+            self.receipt.reply["timings"] = timings
         if event.get("stop"):
             self.finish(event.get("stop_type"))
-            cached = (event.get("timings") or {}).get("cache_n")
+            cached = (timings or {}).get("cache_n")
             self.usage, self.done = (event.get("tokens_evaluated"), event.get("tokens_predicted"), cached), True
         return step if step.text or step.logprobs else None

@@ -5,10 +5,10 @@ completes broken JSON. The chat route also takes a prompt of ids, which keeps th
 """
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from engine_adapter.contract import (
     Abilities,
@@ -21,11 +21,11 @@ from engine_adapter.contract import (
     Stream,
     thinking_variables,
 )
+from engine_adapter.fields import PREFILL, present, without
 from engine_adapter.folders import readable_folder
-from engine_adapter.generic import Generic, after, present, without, writes_its_own_syntax
+from engine_adapter.generic import Generic, after, stop_ids_of, unstreamed, writes_its_own_syntax
 from engine_adapter.token_limit import TokenLimit
 from engine_adapter.wire.json_bytes import loads
-from engine_adapter.wire.readers import ChatReader
 from engine_adapter.wire.transport import Transport
 
 _FROM_GENERATION_CONFIG = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
@@ -50,9 +50,13 @@ class Sglang(Generic):
         json_schema=True,
         grammar=True,
         continues_chat=True,
+        stop_key="matched_stop",
+        salts=True,
     )
     raw_fields: ClassVar[Json] = {"skip_special_tokens": False, "return_token_ids": True}
     raw_chat_fields: ClassVar[Json] = {"skip_special_tokens": False}
+    keep_stop_field = "no_stop_trim"
+    lowest_limit = 0
 
     def __init__(self, transport: Transport, context_length: int | None = None) -> None:
         super().__init__(transport, context_length)
@@ -98,8 +102,14 @@ class Sglang(Generic):
         """The chat route streams none."""
         return self._sampling_defaults(model) is not None or not self._chat_takes_ids
 
+    def chat_only(self, fields: Mapping[str, Any]) -> list[str]:
+        """Its chat route has a shape of its own for ids."""
+        return super().chat_only(fields) + (["return_token_ids"] if fields.get("return_token_ids") else [])
+
     def complete_ids(self, prompt: Sequence[int], generation: Generation) -> Stream:
-        if self.returns_ids(generation.model):
+        # Only the chat route gives the bytes of a token that is part of a character.
+        wants_bytes = generation.sampling.logprobs is not None and self._chat_takes_ids
+        if self.returns_ids(generation.model) and not wants_bytes:
             return super().complete_ids(prompt, generation)
         return self._complete_by_chat(prompt, generation)
 
@@ -109,9 +119,15 @@ class Sglang(Generic):
             if conversation.begun:
                 begun = {"role": "assistant", "content": conversation.begun}
                 asked = replace(conversation, messages=[*conversation.messages, begun], continue_final=True)
-            return self._complete_by_chat(await self.render(generation.model, asked, generation.headers), generation)
+            own_fields = generation.extra if generation.verbatim else {}
+            prompt = await self.ask_ids(
+                {**own_fields, **self._prompt_fields(generation.model, asked)}, generation.headers
+            )
+            return self._complete_by_chat(prompt, generation)
 
-        if self._chat_takes_ids and writes_its_own_syntax(conversation, generation) and not conversation.has_media:
+        # The renderer takes the chat route's own fields, so even a verbatim request can keep its calls from the parser.
+        is_raw = writes_its_own_syntax(conversation, generation) and (conversation.tools or not generation.verbatim)
+        if self._chat_takes_ids and is_raw and not conversation.has_media:
             return after(unparsed)
         return super().chat(conversation, generation)
 
@@ -121,7 +137,7 @@ class Sglang(Generic):
     def chat_body(self, conversation: Conversation, generation: Generation) -> Json:
         body = super().chat_body(conversation, generation)
         # Unstreamed, its parser leaves a broken call as text.
-        return without(body, "stream", "stream_options") if conversation.tools and not generation.streams else body
+        return unstreamed(body) if conversation.tools and not generation.streams else body
 
     def grammar_fields(self, grammar: str) -> Json:
         return {"ebnf": grammar}
@@ -140,28 +156,31 @@ class Sglang(Generic):
         return "required"
 
     async def render(self, model: ModelCard, conversation: Conversation, headers: Headers) -> list[int]:
-        fields = self.conversation_fields(conversation) | present(response_format=conversation.response_format)
-        return await self.ask_ids({"model": model.id, **fields}, headers)
+        return await self.ask_ids(self._prompt_fields(model, conversation), headers)
 
     async def detokenize(self, model: ModelCard, ids: Sequence[int], headers: Headers) -> str:
         body = {"model": model.id, "tokens": ids, "skip_special_tokens": False}
         return await self.ask_text("/detokenize", body, "text", headers)
 
+    def _prompt_fields(self, model: ModelCard, conversation: Conversation) -> Json:
+        fields = self.conversation_fields(conversation) | present(response_format=conversation.response_format)
+        return {"model": model.id, **fields}
+
     def _complete_by_chat(self, prompt: Sequence[int], generation: Generation) -> Stream:
-        if generation.is_constrained and self._always_waits:
+        if generation.is_constrained and self._always_waits and not generation.verbatim:
             return super().complete_ids(prompt, generation)
         # The messages are not rendered. The variables only say whether a grammar waits for reasoning to end.
         variables = thinking_variables(False) if generation.is_constrained else {}
+        generation = replace(generation, extra=without(generation.extra, *PREFILL))
         body = self.chat_body(Conversation(_ANY_MESSAGES, template_kwargs=variables), generation) | present(
             input_ids=prompt,
             separate_reasoning=False,
-            stop_token_ids=sorted(generation.stop_ids) or None,
+            stop_token_ids=stop_ids_of(generation),
             **self.raw_chat_fields,
         )
         if wanted := generation.sampling.max_tokens:
             body["max_tokens"] = TokenLimit(len(prompt), wanted, self.usable).within(generation.model.context_length)
-        reader = ChatReader(generation.sampling.logprobs, parser_is_on=False)
-        return self.transport.stream("/v1/chat/completions", body, generation.headers, reader, self.amend_chat)
+        return self.send_chat(body, generation, parser_is_on=False)
 
     def _sampling_defaults(self, model: ModelCard) -> Json | None:
         if self._defaults is None:

@@ -5,8 +5,9 @@ from dataclasses import replace
 from typing import ClassVar
 
 from engine_adapter.contract import Abilities, Conversation, EngineError, Generation, Headers, Json, ModelCard
+from engine_adapter.fields import present
 from engine_adapter.folders import readable_folder
-from engine_adapter.generic import Generic, present, writes_its_own_syntax
+from engine_adapter.generic import Generic, writes_its_own_syntax
 
 
 class Vllm(Generic):
@@ -20,8 +21,11 @@ class Vllm(Generic):
         grammar=True,
         waits_for_reasoning=True,
         continues_chat=True,
+        stop_key="stop_reason",
+        salts=True,
     )
     raw_chat_fields: ClassVar[Json] = {"skip_special_tokens": False, "spaces_between_special_tokens": False}
+    lowest_limit = 1
 
     _has_parser = True
     """No route tells. The first refusal does."""
@@ -72,7 +76,8 @@ class Vllm(Generic):
         # Our own constraint takes the place of the one that the server makes for strict tools.
         if conversation.tools and (not self._has_parser or (conversation.continue_final and generation.is_constrained)):
             body["tool_choice"] = "none"
-        return body | {"return_token_ids": True} if writes_its_own_syntax(conversation, generation) else body
+        is_raw = writes_its_own_syntax(conversation, generation) and not generation.verbatim
+        return body | {"return_token_ids": True} if is_raw else body
 
     def grammar_fields(self, grammar: str) -> Json:
         return {"structured_outputs": {"grammar": grammar}}

@@ -5,9 +5,11 @@ import logging
 from dataclasses import replace
 
 from engine_adapter.contract import Engine, Headers, ModelCard
+from engine_adapter.fields import PREFILL, without
 from engine_adapter.upstream import Upstream
 from proxy.discovery import Discovery
 from proxy.errors import ApiError
+from proxy.extensions import Extensions
 from proxy.job import Job
 from proxy.model import Model
 from proxy.offload import offloaded
@@ -54,13 +56,17 @@ class Gateway:
         policy = await self._policy(request)
         model = await self._model(request.model, headers)
         policy.check_against(model.format)
+        extensions = Extensions.read(request.extra)
+        if extensions.inlines_reasoning and not model.format.messages:
+            model = replace(model, format=replace(model.format, reasoning=()), reasons=False)
+        chat_only = model.engine.chat_only(without(request.extra, *(PREFILL if request.prefill else ())))
         source: Source
-        if model.chat_cause or has_media(request, model):
-            source = ChatSource(model, request, policy, self._settings, headers)
+        if chat_only or model.chat_cause or has_media(request, model):
+            source = ChatSource(model, request, policy, extensions, self._settings, headers, verbatim=bool(chat_only))
         else:
             most = model.card.context_length and model.card.context_length - 1
             prompt = await build_prompt(model, request, policy.shown_tools, self._settings, headers, most)
-            source = RawSource(model, request, policy, self._settings, headers, prompt)
+            source = RawSource(model, request, policy, extensions, self._settings, headers, prompt)
         await source.prepare()
         return Job(source)
 

@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from engine_adapter.contract import Logprob
+from engine_adapter.contract import Logprob, Receipt
 from parsers.events import Arguments, Content, Reasoning
 from proxy.request import ToolCall
 
@@ -49,13 +49,24 @@ class Usage:
 
 
 @dataclass(slots=True)
+class Tokens:
+    """For a client that asked for the ids of the tokens since the last such event, or for the usage so far."""
+
+    ids: Sequence[int]
+    usage: Usage
+
+
+@dataclass(slots=True)
 class Finished:
     reason: FinishReason
     usage: Usage
     stop_string: str | None = None
+    cut_off_by: str | None = None
+    """The server's own finish reason, where `length` stands for another cause, such as `content_filter`."""
+    receipt: Receipt = field(default_factory=Receipt, compare=False)
 
 
-ReplyEvent = Content | Reasoning | CallBegan | Arguments | CallEnded | Logprobs | Finished
+ReplyEvent = Content | Reasoning | CallBegan | Arguments | CallEnded | Logprobs | Tokens | Finished
 
 Emit = Callable[[int, list[ReplyEvent]], Awaitable[None]]
 """Takes a choice's index and its next events. Awaiting it is what holds a fast engine to a slow client's pace."""
@@ -78,6 +89,7 @@ class Report:
     """What happened to one choice, for logs, metrics and captures. Filled in as the turn runs."""
 
     usage: Usage = field(default_factory=Usage)
+    receipt: Receipt = field(default_factory=Receipt)
     first_token_at: float | None = None
     """On the clock of `time.monotonic`."""
     finish: FinishReason | None = None

@@ -55,6 +55,8 @@ class Request:
     n: int = 1
     stop: Sequence[str] = ()
     stream: bool = False
+    reports_progress: bool = False
+    """Every event of the stream is to carry the usage so far."""
     output_schema: Json | None = None
     """The answer must be JSON that fits this schema."""
     output_label: Mapping[str, str] = field(default_factory=dict)
@@ -66,4 +68,4 @@ class Request:
     reasoning_budget: int | None = None
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     extra: Mapping[str, Any] = field(default_factory=dict)
-    """Chat fields that we do not know. A foreign upstream gets them; the bundled engine refuses them."""
+    """The servers' own fields, under the names of their chat routes. The bundled engine refuses those that it lacks."""

@@ -10,7 +10,6 @@ import orjson
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
-from engine_adapter.bundled import SALT_HEADER
 from engine_adapter.contract import EngineError, Json
 from engine_adapter.local import protocol
 from engine_adapter.local.card import Card
@@ -20,6 +19,7 @@ from engine_adapter.local.guide import GrammarError, Guide
 from engine_adapter.local.protocol import Completion
 from engine_adapter.local.sequence import Sequence, Settings, Update
 from engine_adapter.local.worker import Worker
+from engine_adapter.salt import SALT_HEADER
 
 MAX_BODY_BYTES = 64 << 20
 

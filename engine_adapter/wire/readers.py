@@ -5,11 +5,12 @@ These two read OpenAI's shapes. An event of an unexpected shape may raise anythi
 
 import operator
 from abc import ABC, abstractmethod
+from collections.abc import Collection
 from typing import Any, Literal
 
 import orjson
 
-from engine_adapter.contract import CallPiece, End, Json, Logprob, Step
+from engine_adapter.contract import CallPiece, End, Json, Logprob, Receipt, Step
 from engine_adapter.wire import faults
 from engine_adapter.wire.json_bytes import dumps, loads, loads_exactly
 
@@ -17,17 +18,27 @@ Reason = Literal["stop", "length"]
 
 _REASONS: dict[str, Reason] = {
     **dict.fromkeys(("stop", "eos", "eos_token", "word", "stop_sequence", "tool_calls", "function_call"), "stop"),
-    **dict.fromkeys(("length", "limit", "model_length", "repetition"), "length"),
+    **dict.fromkeys(("length", "limit", "model_length", "repetition", "content_filter"), "length"),
 }
+_OTHER_CUT_OFFS = ("repetition", "content_filter")
+_REASONING_KEYS = ("reasoning_content", "reasoning")
+
+# The fields that we write ourselves. Any other is the server's own, and is passed on.
+_OF_A_REPLY = frozenset({"id", "object", "created", "model", "choices", "usage", "error", "obfuscation"})
+_OF_A_CHOICE = frozenset({"index", "text", "delta", "message", "logprobs", "finish_reason", "token_ids"})
+_OF_A_MESSAGE = frozenset({"role", "content", "tool_calls", "function_call", *_REASONING_KEYS})
 
 
 class Reader(ABC):
-    __slots__ = ("done", "reason", "top", "usage")
+    __slots__ = ("cut_off_by", "done", "reason", "receipt", "stopped_at", "top", "usage")
 
-    def __init__(self, top: int | None = None) -> None:
-        self.top = top or 0
-        """How many of the likeliest tokens were asked for. Servers may send more."""
+    def __init__(self, top: int | None = 0, receipt: Receipt | None = None) -> None:
+        self.top = top
+        """How many of the likeliest tokens to keep, or None for all. Servers may send more than were asked for."""
+        self.receipt = receipt or Receipt()
         self.reason: Reason | None = None
+        self.stopped_at: str | int | None = None
+        self.cut_off_by: str | None = None
         self.usage: tuple[int | None, int | None, int | None] = (None, None, None)
         """Prompt, completion and cached tokens."""
         self.done = False
@@ -39,27 +50,25 @@ class Reader(ABC):
     def finish(self, reason: str) -> None:
         if reason not in _REASONS:
             raise faults.broken(f"The upstream gave up on the generation (finish reason {reason!r}).")
-        self.reason = _REASONS[reason]
+        self.reason, self.cut_off_by = _REASONS[reason], reason if reason in _OTHER_CUT_OFFS else None
 
     def end(self) -> End:
         if self.reason is None:
             raise faults.broken("The upstream's stream ended with no finish reason, so the reply is incomplete.")
-        return End(self.reason, *(count if isinstance(count, int) else None for count in self.usage))
+        prompt, completion, cached = (count if isinstance(count, int) else None for count in self.usage)
+        return End(self.reason, prompt, completion, cached, self.stopped_at, self.cut_off_by)
 
     def logprobs(self, entries: list[Json] | None) -> list[Logprob]:
         """From the shape of OpenAI Chat, which llama.cpp and Ollama use too."""
-        return [
-            Logprob(
-                entry["token"],
-                entry["logprob"],
-                [(other["token"], other["logprob"]) for other in entry.get("top_logprobs") or ()][: self.top],
-            )
-            for entry in entries or ()
-        ]
+        return [_logprob(entry, (entry.get("top_logprobs") or [])[: self.top]) for entry in entries or ()]
 
 
 class _ChoiceReader(Reader):
-    __slots__ = ()
+    __slots__ = ("_is_first",)
+
+    def __init__(self, top: int | None = 0, receipt: Receipt | None = None) -> None:
+        super().__init__(top, receipt)
+        self._is_first = True
 
     def choice(self, payload: bytes) -> Any:
         if payload == b"[DONE]":
@@ -74,7 +83,19 @@ class _ChoiceReader(Reader):
         choice = event["choices"][0] if event.get("choices") else None
         if choice and (reason := choice.get("finish_reason")):
             self.finish(reason)
+            self.stopped_at = choice.get("stop_reason") or choice.get("matched_stop")
+        # Servers put their own fields before the output or after it.
+        if self._is_first or self.reason:
+            self._keep_own_fields(event, choice or {})
         return choice
+
+    def _keep_own_fields(self, event: Json, choice: Json) -> None:
+        receipt, self._is_first = self.receipt, False
+        receipt.id = receipt.id or text_of(event.get("id")) or None
+        keep_fields(receipt.reply, event, _OF_A_REPLY)
+        keep_fields(receipt.choice, choice, _OF_A_CHOICE)
+        keep_fields(receipt.message, choice.get("delta") or choice.get("message") or {}, _OF_A_MESSAGE)
+        keep_fields(receipt.usage, event.get("usage") or {})
 
 
 class CompletionReader(_ChoiceReader):
@@ -88,10 +109,18 @@ class CompletionReader(_ChoiceReader):
             text, ids = choice["text"], choice.get("token_ids") or ()
             more = choice.get("finish_reason") or choice.get("logprobs") or event.get("usage") or "error" in event
             if text and not more and type(text) is str and (not ids or type(ids[0]) is int):
+                if self._is_first:
+                    self._keep_own_fields(event, choice)
                 return Step(text, ids)
         except (ValueError, LookupError, TypeError):
             pass
         return self._read_fully(payload)
+
+    def _keep_own_fields(self, event: Json, choice: Json) -> None:
+        if text_of(event.get("id")).startswith("cmpl-"):
+            event["id"] = f"chat{event['id']}"
+        choice.pop("prompt_token_ids", None)  # We sent them.
+        super()._keep_own_fields(event, choice)
 
     def _read_fully(self, payload: bytes) -> Step | None:
         choice = self.choice(payload)
@@ -112,11 +141,18 @@ class CompletionReader(_ChoiceReader):
 
 
 class ChatReader(_ChoiceReader):
-    __slots__ = ("_parser_is_on",)
+    __slots__ = ("_parser_is_on", "_trimmed")
 
-    def __init__(self, top: int | None = None, parser_is_on: bool = True) -> None:
-        super().__init__(top)
-        self._parser_is_on = parser_is_on
+    def __init__(
+        self,
+        top: int | None = 0,
+        receipt: Receipt | None = None,
+        parser_is_on: bool = True,
+        trimmed: Collection[str] = (),
+    ) -> None:
+        """`trimmed` are the stop strings that the server takes out of the text. They are put back."""
+        super().__init__(top, receipt)
+        self._parser_is_on, self._trimmed = parser_is_on, trimmed
 
     def read(self, payload: bytes) -> Step | None:
         choice = self.choice(payload)
@@ -126,6 +162,10 @@ class ChatReader(_ChoiceReader):
         delta = choice.get(key) or {}
         step = Step(text_of(delta.get("content")), _ids(choice))
         step.reasoning = text_of(delta.get("reasoning_content") or delta.get("reasoning"))
+        if step.reasoning and not self.receipt.reasoning_keys:
+            self.receipt.reasoning_keys = [key for key in _REASONING_KEYS if delta.get(key)]
+        if self.stopped_at in self._trimmed and choice.get("finish_reason"):
+            step.text += str(self.stopped_at)
         if delta.get("tool_calls"):
             step.calls = call_pieces(loads_exactly(payload)["choices"][0][key]["tool_calls"])
         if logprobs := choice.get("logprobs"):
@@ -133,6 +173,18 @@ class ChatReader(_ChoiceReader):
         # A few of SGLang's parsers cannot be switched off.
         step.parsed = self._parser_is_on or bool(step.reasoning or step.calls)
         return step if step.text or step.ids or step.reasoning or step.calls or step.logprobs else None
+
+
+def keep_fields(kept: Json, fields: Json, others: Collection[str] = ()) -> None:
+    """A null does not replace a value."""
+    for name, value in fields.items():
+        if name not in others and (value is not None or name not in kept):
+            kept[name] = value
+
+
+def _logprob(entry: Json, top: list[Json]) -> Logprob:
+    scores = [(other["token"], other["logprob"]) for other in top]
+    return Logprob(entry["token"], entry["logprob"], scores, [each.get("bytes") for each in (entry, *top)])
 
 
 def _ids(choice: Json) -> list[int]:

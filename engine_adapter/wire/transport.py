@@ -16,8 +16,9 @@ import aiohttp
 from multidict import CIMultiDict
 from yarl import URL
 
-from engine_adapter.contract import End, EngineError, Headers, Json, Step, Stream
+from engine_adapter.contract import End, EngineError, Headers, Json, Receipt, Step, Stream
 from engine_adapter.wire import faults
+from engine_adapter.wire.connections import pool
 from engine_adapter.wire.framing import Framer
 from engine_adapter.wire.json_bytes import dumps, loads
 from engine_adapter.wire.readers import Reader
@@ -29,9 +30,8 @@ MAX_EVENT_BYTES = 16 * 2**20
 
 _MAX_ERROR_BYTES = 2**20
 _NETWORK_ERRORS = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, TimeoutError)
+_UNREADABLE = (ValueError, TypeError, LookupError, AttributeError, OverflowError)
 _NO_ANSWER = "The upstream did not answer in time (--connect-timeout for its probes, --first-token-timeout otherwise)."
-_KEEP_ALIVE = 2
-"""Seconds. Below the 5 after which uvicorn and llama.cpp close an idle connection under us."""
 
 Amend = Callable[[Json, EngineError], Json | None]
 """Given a body and the server's refusal of it, a changed body that the server may take."""
@@ -51,13 +51,8 @@ class Transport:
 
     @cached_property
     def _session(self) -> aiohttp.ClientSession:
-        connector = (
-            aiohttp.UnixConnector(self._socket, limit=0, keepalive_timeout=_KEEP_ALIVE)
-            if self._socket
-            else aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE)
-        )
         return aiohttp.ClientSession(
-            connector=connector,
+            connector=pool(self._socket),
             timeout=aiohttp.ClientTimeout(total=None, connect=self.timeouts.connect),
             read_bufsize=2**16,  # Twice this is what a slow client can make us hold.
             auto_decompress=False,
@@ -71,17 +66,8 @@ class Transport:
 
     async def open(self, method: str, path: str, headers: Headers, data: bytes | None) -> aiohttp.ClientResponse:
         """Use it under `guard`. The path, the headers and both bodies go as they are."""
-
-        async def send() -> aiohttp.ClientResponse:
-            url, payload = URL(self.url + path, encoded=True), aiohttp.BytesPayload(data) if data else None
-            return await self._session.request(method, url, headers=headers, data=payload, allow_redirects=False)
-
-        try:
-            return await send()
-        except aiohttp.ClientConnectorError:
-            raise
-        except (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError, aiohttp.ClientConnectionResetError):
-            return await send()  # A server may close a kept connection just as we use it.
+        url, payload = URL(self.url + path, encoded=True), aiohttp.BytesPayload(data) if data else None
+        return await self._session.request(method, url, headers=headers, data=payload, allow_redirects=False)
 
     @contextmanager
     def guard(self) -> Iterator[None]:
@@ -106,10 +92,16 @@ class Transport:
     async def stream(
         self, path: str, body: Json, headers: Headers, reader: Reader, amend: Amend | None = None
     ) -> Stream:
-        deadline = monotonic() + self.timeouts.first_token
+        deadline, whole = monotonic() + self.timeouts.first_token, None
         with self.guard():
             async with asyncio.timeout(self.timeouts.first_token):
-                response = await self._request_amended(path, headers, body, amend)
+                response = await self._request_amended(path, headers, body, amend, reader.receipt)
+                if not body.get("stream") and response.content_type == "application/json":
+                    async with response:
+                        whole = await _head(response.content, self._max_event_bytes + 1)
+        if whole is not None:
+            yield self.read_whole(whole, reader)
+            return
         framer, read, stall = Framer(self._max_event_bytes), reader.read, self.timeouts.stall
         content = Shortcut(response)
         watchdog = Watchdog(content, deadline, self.timeouts)
@@ -126,7 +118,7 @@ class Transport:
                     try:
                         if step := read(payload):
                             steps.append(step)
-                    except (ValueError, TypeError, LookupError, AttributeError, OverflowError) as error:
+                    except _UNREADABLE as error:
                         problem = "sent an event that cannot be read" if chunk else "stopped in mid-event"
                         raise faults.broken(f"The upstream {problem}.") from error
                 if not chunk:
@@ -147,13 +139,24 @@ class Transport:
             response.release()  # This closes a connection whose reply is unfinished, which cancels the generation.
         yield steps
 
+    def read_whole(self, reply: bytes, reader: Reader) -> list[Step | End]:
+        """An unstreamed reply is one event, which may be on many lines."""
+        if len(reply) > self._max_event_bytes:
+            raise faults.broken(
+                f"The upstream's reply has more than {self._max_event_bytes} bytes (--max-event-bytes)."
+            )
+        try:
+            return [*filter(None, [reader.read(reply)]), reader.end()]
+        except _UNREADABLE as error:
+            raise faults.broken("The upstream sent a reply that cannot be read.") from error
+
     async def _request_amended(
-        self, path: str, headers: Headers, body: Json, amend: Amend | None
+        self, path: str, headers: Headers, body: Json, amend: Amend | None, receipt: Receipt
     ) -> aiohttp.ClientResponse:
         refused: list[Json] = []
         while True:
             try:
-                return await self._request(path, headers, body)
+                return await self._request(path, headers, body, receipt)
             except EngineError as error:
                 refused.append(body)
                 amended = amend(body, error) if amend else None
@@ -161,13 +164,19 @@ class Transport:
                     raise
                 body = amended
 
-    async def _request(self, path: str, headers: Headers, body: Json | None) -> aiohttp.ClientResponse:
+    async def _request(
+        self, path: str, headers: Headers, body: Json | None, receipt: Receipt | None = None
+    ) -> aiohttp.ClientResponse:
         sent = CIMultiDict(headers)
         sent.update({"Content-Type": "application/json", "Accept-Encoding": "identity"})
         response = await self.open("GET" if body is None else "POST", path, sent, None if body is None else dumps(body))
+        if receipt:
+            receipt.headers = list(response.headers.items())
         if response.status >= 300 or response.content_type == "text/html":
             async with response:
-                raise faults.from_response(response.status, response.headers, await _head(response.content))
+                raise faults.from_response(
+                    response.status, response.headers, await _head(response.content, _MAX_ERROR_BYTES)
+                )
         return response
 
     def _explain(self, error: Exception) -> EngineError:
@@ -201,8 +210,8 @@ def parse_object(path: str, data: bytes) -> Json:
     return value
 
 
-async def _head(content: aiohttp.StreamReader) -> bytes:
+async def _head(content: aiohttp.StreamReader, size: int) -> bytes:
     try:
-        return await content.readexactly(_MAX_ERROR_BYTES)
+        return await content.readexactly(size)
     except asyncio.IncompleteReadError as shorter:
         return shorter.partial

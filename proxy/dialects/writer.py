@@ -6,7 +6,7 @@ from collections.abc import Callable
 from itertools import groupby
 from typing import Any, NamedTuple, Protocol
 
-from engine_adapter.contract import Json
+from engine_adapter.contract import Json, Receipt
 from proxy.errors import ApiError, TurnFailure
 from proxy.reply import Arguments, Content, Reasoning, ReplyEvent
 from proxy.request import Request
@@ -21,6 +21,10 @@ class Served(Protocol):
     def reasoning_key(self) -> str: ...
     @property
     def prompt_tokens(self) -> int: ...
+    @property
+    def receipt(self) -> Receipt: ...
+    @property
+    def reply_id(self) -> str | None: ...
 
 
 class Writer(ABC):

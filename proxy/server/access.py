@@ -5,7 +5,7 @@ from hashlib import sha256
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from engine_adapter.bundled import SALT_HEADER
+from engine_adapter.salt import SALT_HEADER
 from proxy.errors import ApiError
 from proxy.server import slots
 from proxy.settings import Settings
@@ -39,7 +39,6 @@ class Keys:
     def __init__(self, settings: Settings) -> None:
         self._ours = {_fingerprint(key) for key in settings.api_key}
         self._upstream_key = settings.upstream_key
-        self._runs_the_engine = not settings.upstream
 
     @web.middleware
     async def check(self, request: web.Request, handler: Handler) -> web.StreamResponse:
@@ -50,9 +49,7 @@ class Keys:
                 message = "Missing or wrong API key. Send it as `Authorization: Bearer KEY` or as `x-api-key: KEY`."
                 raise ApiError(401, message, code="invalid_api_key")
             headers = {name: value for name, value in headers.items() if _fingerprint(value) not in self._ours}
-            if self._runs_the_engine:
-                # Or one key's holder could tell from `cached_tokens` what another had sent.
-                headers[SALT_HEADER] = min(held).hex() + headers.get(SALT_HEADER, "")
+            headers[SALT_HEADER] = sha256(b"cache salt" + min(held)).hexdigest() + headers.get(SALT_HEADER, "")
             if self._upstream_key:
                 headers.pop("x-api-key", None)
                 headers["authorization"] = f"Bearer {self._upstream_key}"

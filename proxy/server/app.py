@@ -7,7 +7,7 @@ from aiohttp.typedefs import Handler, Middleware
 
 from engine_adapter.upstream import Upstream
 from proxy.gateway import Gateway
-from proxy.server import accounting, exchange, passthrough, slots
+from proxy.server import accounting, exchange, passthrough, reply_headers, slots
 from proxy.server.access import Keys, Origins
 from proxy.server.capture_folder import CaptureFolder
 from proxy.server.metrics import Metrics
@@ -35,6 +35,7 @@ class Service:
             origins.check,
             Keys(settings).check,
             self.traffic.admit,
+            reply_headers.remember,
         ]
         if settings.capture:
             guards.append(CaptureFolder(settings.capture, settings.capture_max_bytes).record)
@@ -42,13 +43,13 @@ class Service:
         app = web.Application(
             middlewares=[_except_on(probes, guard) for guard in guards], client_max_size=settings.max_body_bytes
         )
-        app.on_response_prepare.extend([accounting.label, origins.label])
+        app.on_response_prepare.extend([accounting.label, origins.label, reply_headers.label])
         app.add_routes(probes)
         app.add_routes([web.get("/v1/models", self._models), web.get("/v1/models/{id:.+}", self._model)])
         for route in exchange.routes(self.gateway, self._store, settings):
             handler = route.handler if route.path in _GENERATING else self._authorized(route.handler)
             app.router.add_route(route.method, route.path, handler)
-        app.add_routes(passthrough.routes(self._upstream, settings.pass_route))
+        app.add_routes(passthrough.routes(self._upstream, settings))
         return app
 
     def _authorized(self, handler: Handler) -> Handler:

@@ -10,9 +10,11 @@ from proxy.turns.stops import Stops
 class Answer:
     """The client's stop strings end it. Text that an output schema has yet to judge is held."""
 
-    def __init__(self, stop: Sequence[str]) -> None:
-        self._stops = Stops(stop) if stop else None
+    def __init__(self, stop: Sequence[str], keeps_stop: bool = False) -> None:
+        self._stops = Stops(stop, keeps_stop) if stop else None
         self.has_stops = bool(stop)
+        self.is_too_short = False
+        """The client wants more tokens yet, so no stop string fires."""
         self.has_begun = False
         self.pieces: list[str] = []
         """Kept only where a schema will judge them."""
@@ -39,7 +41,7 @@ class Answer:
 
     def say(self, text: str) -> list[Content]:
         self.has_begun = True
-        text = self._stops.sift(text) if self._stops else text
+        text = self._stops.sift(text) if self._stops and not self.is_too_short else text
         return [Content(text)] if text else []
 
     def release(self) -> list[Content]:

@@ -3,32 +3,55 @@
 A further generation continues the assistant's message where the server can, and otherwise asks again.
 """
 
+import asyncio
+from collections.abc import Sequence
 from contextlib import aclosing, suppress
 from dataclasses import replace
 
 from engine_adapter.contract import Conversation, End, Generation, Headers, Json, Sampling, Stream, thinking_variables
 from parsers.writing.layout import after_reasoning, in_answer, reasoning_span
 from proxy.errors import ApiError
+from proxy.extensions import Extensions
 from proxy.model import Model
 from proxy.prompting.prompt import answer_opener, build_conversation, closed_reasoning, empty_answer, prompt_ending
 from proxy.prompting.shield import unshielded
+from proxy.request import Request
+from proxy.settings import Settings
 from proxy.turns.output import Output, Start
+from proxy.turns.policy import Policy
 from proxy.turns.retry import Retry
 from proxy.turns.source import Source
 
 
 class ChatSource(Source):
+    def __init__(
+        self,
+        model: Model,
+        request: Request,
+        policy: Policy,
+        extensions: Extensions,
+        settings: Settings,
+        headers: Headers,
+        verbatim: bool,
+    ) -> None:
+        """`verbatim` is as in `Generation`. We then cannot be sure of the prompt, so nothing continues it."""
+        super().__init__(model, request, policy, extensions, settings, headers)
+        self._verbatim = verbatim
+        self._beams: asyncio.Task[list[Stream]] | None = None
+
     async def prepare(self) -> None:
         model, request, abilities = self.model, self.request, self.model.engine.abilities
         conversation, _ = await build_conversation(model, request, self.policy.shown_tools, self.settings, self.headers)
-        if request.prefill and not abilities.continues_chat:
+        # A client that uses the server's own field for this knows better than we do whether the server has it.
+        if request.prefill and not (abilities.continues_chat or "continue_final_message" in request.extra):
             raise ApiError(400, f"{model.engine.name} cannot continue an assistant's message.", param="messages")
         self._conversation = conversation
-        self._ending = (
-            in_answer(model.format) if request.prefill else await prompt_ending(model, conversation, self.headers)
-        )
+        is_prefill = request.prefill or request.extra.get("continue_final_message")
+        self._ending = in_answer(model.format) if is_prefill else await prompt_ending(model, conversation, self.headers)
         self._continues = (
-            abilities.continues_chat and model.format_is_known and not (model.format.messages or request.prefill)
+            abilities.continues_chat
+            and model.format_is_known
+            and not (model.format.messages or request.prefill or self._verbatim)
         )
         self._appends = abilities.appends and model.renderer is not None and not conversation.has_media
 
@@ -36,13 +59,28 @@ class ChatSource(Source):
     def resumes_under_schema(self) -> bool:
         return self._continues and (self._appends or not self.model.reasons or self._template_takes_reasoning)
 
+    @property
+    def may_reason(self) -> bool:
+        return self.model.may_reason_after(self._ending)
+
+    def generation(self, index: int, max_tokens: int | None, retries: Sequence[Retry]) -> Generation:
+        generation = super().generation(index, max_tokens, retries)
+        if not self._verbatim:
+            return generation
+        return replace(
+            generation, verbatim=True, streams=self.request.stream, stop=self.request.stop, stop_is_final=True
+        )
+
     async def first(self, generation: Generation) -> tuple[Stream, Start]:
-        conversation = self._conversation
+        conversation, start = self._conversation, Start(self._ending)
         # Where reasoning could not be carried into a second generation, the server's own handling is the best there is.
-        waits_for_reasoning = self.model.may_reason_after(self._ending) and self.resumes_under_schema
-        if waits_for_reasoning or not self.policy.takes_only_json:
-            return self._chat(conversation, Start(self._ending), generation)
-        return self._chat(conversation, Start("", is_json=True), await self.under_answer_schema(generation))
+        if self.policy.takes_only_json and not (self.may_reason and self.resumes_under_schema):
+            generation, start = await self.under_answer_schema(generation), Start("", is_json=True)
+        elif self._verbatim and self.policy.required and conversation.tools:
+            conversation = self._requiring(Retry("call", "missing_call"))
+        if self.extensions.use_beam_search:
+            return await self._beam(conversation, generation), start
+        return self._chat(conversation, start, generation)
 
     async def again(self, after: Output, retry: Retry, generation: Generation) -> tuple[Stream, Start]:
         conversation, reasoning, forcing = self._conversation, after.reasoning(), None
@@ -130,6 +168,14 @@ class ChatSource(Source):
         variables = {**conversation.template_kwargs, **thinking_variables(False)}
         return replace(conversation, template_kwargs=variables, reasoning_effort=None)
 
+    async def _beam(self, conversation: Conversation, generation: Generation) -> Stream:
+        """The choices are the best beams of one search."""
+        if self._beams is None:
+            generations = [replace(generation, receipt=receipt) for receipt in self.receipts]
+            self._beams = asyncio.create_task(self.model.engine.chat_together(conversation, generations))
+        index = next(at for at, receipt in enumerate(self.receipts) if receipt is generation.receipt)
+        return (await self._beams)[index]
+
     def _chat(self, conversation: Conversation, start: Start, generation: Generation) -> tuple[Stream, Start]:
         stream = self.model.codec.unparsed(self.model.engine.chat(conversation, generation), self.headers)
-        return stream, replace(start, is_constrained=generation.is_constrained)
+        return stream, replace(start, is_constrained=generation.has_our_constraint)

@@ -32,14 +32,16 @@ class Leeway:
     """An answer can go on under the output schema from where reasoning ended, so none need be written freely."""
     preamble_tokens: int
     """Under an output schema, how much prose may yet turn out to lead to a call."""
+    only_reasons: bool = False
+    """The first generation ends with its reasoning. The rest is written under the client's own grammar."""
 
 
 class Filter:
     """Turns one choice's parser events into reply events, over all of its generations. It does no I/O."""
 
-    def __init__(self, policy: Policy, leeway: Leeway, stop: Sequence[str], report: Report) -> None:
+    def __init__(self, policy: Policy, leeway: Leeway, answer: Answer, report: Report) -> None:
         self._policy, self._leeway, self._report = policy, leeway, report
-        self.answer = Answer(stop)
+        self.answer = answer
         self.calls: list[Call] = []
         """Those that were sent."""
         self.first_refusal: str | None = None
@@ -110,6 +112,8 @@ class Filter:
     def may_stream(self, name: str) -> bool:
         """A call that may yet be withheld is held."""
         policy = self._policy
+        if self._leeway.only_reasons and self._retry is None:
+            return True  # It goes no further than its name.
         waits = self._waiting or self._retry or self.answer.pieces or not self._takes_another_call
         is_checked = (name in policy.strict and not self._is_constrained) or (
             name not in policy.strict and policy.strict_tools
@@ -153,6 +157,8 @@ class Filter:
         match event:
             case _ if type(event) in self._unjudged:
                 return [event]  # type: ignore[list-item]
+            case _ if self._leeway.only_reasons and self._retry is None:
+                self.halted = not isinstance(event, Note)
             case Content(text):
                 return self._content(text)
             case Call():

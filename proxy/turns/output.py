@@ -9,11 +9,11 @@ from parsers import Vocabulary, collect, open_session
 from parsers.events import Call, Damaged, Event, IsLive, Note
 from parsers.toolbox import Tools
 from parsers.writing.forcing import Forcing, is_whole_json
+from proxy.extensions import Extensions
 from proxy.model import Model
 from proxy.prompting.codec import Tokens
 from proxy.prompting.shield import SEAL
 from proxy.reply import Attempt
-from proxy.request import Request
 from proxy.turns.parsed_reply import ParsedReply
 
 _RECENT_PIECES = 16
@@ -40,7 +40,7 @@ class Output:
     """Turns one generation's steps into parser events, and counts its tokens. It does no I/O."""
 
     def __init__(
-        self, model: Model, request: Request, tools: Tools, start: Start, budget: int | None, is_live: IsLive
+        self, model: Model, extensions: Extensions, tools: Tools, start: Start, budget: int | None, is_live: IsLive
     ) -> None:
         self.start, self._format, self._codec = start, model.format, model.codec
         self._tools, self._is_live = () if start.is_json else tools, is_live
@@ -49,7 +49,9 @@ class Output:
         self._opening = start.forcing.alone.replace(SEAL, "") if start.forcing else ""
         self._call_ends = [end for end in self._format.ends if any(end == s.call.closer for s in self._format.calls)]
         sees_special = model.engine.abilities.shows_special_tokens and model.kept_markers and not start.is_json
-        self._control_texts = model.codec.control_texts if sees_special else frozenset()
+        self._control_texts = (
+            model.codec.control_texts if sees_special and extensions.skip_special_tokens else frozenset()
+        )
         self.ids: list[int] = []
         self.pieces: list[str] = []
         """The text of each token. With `ids`, there is one for each."""
@@ -58,13 +60,12 @@ class Output:
         self.tokens = self.reasoning_tokens = 0
         self.stopped = self._stopped_at_text = self.over_budget = False
         self.is_over = False
-        """A stop token came, or the reasoning budget is spent."""
+        """A stop token came, the reasoning budget is spent, or reasoning has ended and nothing else is wanted."""
+        self.only_reasons = False
         self.end: End | None = None
         self._finish: str | None = None
-        vocabulary = model.codec.vocabulary
-        if request.extra.get("ignore_eos"):
-            vocabulary = replace(vocabulary, stop_ids=(), control_ids={*vocabulary.control_ids, *vocabulary.stop_ids})
-        self._open(vocabulary if model.engine.abilities.returns_ids else None)
+        self.stop_id: int | None = None
+        self._open(_as_asked(model.codec.vocabulary, extensions) if model.engine.abilities.returns_ids else None)
 
     @property
     def in_reasoning(self) -> bool:
@@ -128,7 +129,7 @@ class Output:
                 before = session.length
                 events, is_stop, _ = session.feed_token(id, text)
                 if is_stop:
-                    self.stopped = self.is_over = True
+                    self.stopped, self.is_over, self.stop_id = True, True, id
                     return
                 # The session's offsets must hold for the pieces too.
                 text = text if session.length > before else ""
@@ -138,6 +139,8 @@ class Output:
             self.pieces.append(text)
             if session.in_reasoning:
                 self._count_reasoning()
+            elif self.only_reasons:
+                self.is_over = session.reasoning_end is not None
             if events:
                 yield self._up_to_the_end_of_the_turn(events) if self._call_ends else events
             if self.is_over:
@@ -175,6 +178,8 @@ class Output:
             events = reader.feed(piece)
         if reader.in_reasoning:
             self._count_reasoning()
+        elif self.only_reasons and not self._parsed:
+            self.is_over = self.session.reasoning_end is not None
         return self._up_to_the_end_of_the_turn(events) if events and self._call_ends else events
 
     def _up_to_the_end_of_the_turn(self, events: list[Event]) -> list[Event]:
@@ -190,3 +195,17 @@ class Output:
         self.reasoning_tokens += 1
         if self.reasoning_tokens >= self._budget:
             self.over_budget = self.is_over = True
+
+
+def _as_asked(vocabulary: Vocabulary, extensions: Extensions) -> Vocabulary:
+    stop_ids, control_ids = vocabulary.stop_ids, vocabulary.control_ids
+    if extensions.ignore_eos:
+        stop_ids, control_ids = (), {*control_ids, *stop_ids}
+    if not extensions.skip_special_tokens:
+        control_ids = ()
+    # A token that stays in the text is read like any other, and the server stops after it.
+    if extensions.stop_token_ids and not extensions.keeps_stop:
+        stop_ids = {*stop_ids, *extensions.stop_token_ids}
+    if stop_ids is vocabulary.stop_ids and control_ids is vocabulary.control_ids:
+        return vocabulary
+    return replace(vocabulary, stop_ids=stop_ids, control_ids=control_ids)

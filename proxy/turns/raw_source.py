@@ -1,11 +1,13 @@
 """Raw mode: we send the prompt and read tokens. A further generation continues from the prompt and the output."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import groupby
 
-from engine_adapter.contract import Constraint, Generation, Headers, Stream
+from engine_adapter.contract import Constraint, Generation, Headers, Receipt, Stream
 from parsers.writing.grammar import Demand
 from parsers.writing.layout import reasoning_span, write_calls
+from proxy.extensions import Extensions
 from proxy.json_text import as_utf8
 from proxy.model import Model
 from proxy.prompting.prompt import Prompt, answer_opener, empty_answer
@@ -20,9 +22,16 @@ from proxy.turns.source import Source, written
 
 class RawSource(Source):
     def __init__(
-        self, model: Model, request: Request, policy: Policy, settings: Settings, headers: Headers, prompt: Prompt
+        self,
+        model: Model,
+        request: Request,
+        policy: Policy,
+        extensions: Extensions,
+        settings: Settings,
+        headers: Headers,
+        prompt: Prompt,
     ) -> None:
-        super().__init__(model, request, policy, settings, headers)
+        super().__init__(model, request, policy, extensions, settings, headers)
         self._start, self._shield = Start(prompt.text, prompt.tokens), prompt.shield
         self._abilities = model.engine.abilities
         self._may_reason = model.may_reason_after(prompt.text) and not request.prefill
@@ -34,6 +43,16 @@ class RawSource(Source):
     @property
     def resumes_under_schema(self) -> bool:
         return self._abilities.json_schema or self._abilities.constraint
+
+    @property
+    def may_reason(self) -> bool:
+        return self._may_reason
+
+    def open_receipts(self, receipts: Sequence[Receipt]) -> None:
+        super().open_receipts(receipts)
+        if self.extensions.return_token_ids and self.model.engine.returns_ids(self.model.card):
+            for receipt in receipts:
+                receipt.reply["prompt_token_ids"] = self._start.tokens
 
     async def prepare(self) -> None:
         if self._demand:
@@ -54,8 +73,22 @@ class RawSource(Source):
             return await self._call(start, retry, generation)
         if retry.goal == "json":
             return await self._json(start, generation)
+        if retry.goal == "grammar":
+            return self._complete(await self._at_the_answer(start), generation)
         demand = Demand(prose=True) if retry.goal == "prose" else self._demand
         return await self._under(demand, start, generation) if demand else self._complete(start, generation)
+
+    async def cut_by_stop(self, output: Output) -> str:
+        if self.model.codec.exact or not (output.ids and output.pieces[-1]):
+            return ""
+        return (await self.model.codec.decode(output.ids[-1:], self.headers)).partition(output.pieces[-1])[2]
+
+    def past_stop(self, output: Output, generation: Generation) -> Stream | None:
+        """A grammar would start again, so only a free generation goes on."""
+        tokens = output.start.tokens
+        if generation.is_constrained or output.start.is_constrained or not output.ids or isinstance(tokens, str):
+            return None
+        return self.model.engine.complete(tokens + output.ids, generation)
 
     async def _call(self, start: Start, retry: Retry, generation: Generation) -> tuple[Stream, Start]:
         format = self.model.format
@@ -70,16 +103,20 @@ class RawSource(Source):
         return self._complete(replace(start, tokens=tokens, forcing=forcing), generation)
 
     async def _json(self, start: Start, generation: Generation) -> tuple[Stream, Start]:
-        format, span = self.model.format, reasoning_span(self.model.format)
         if self._abilities.constraint:
             demand = Demand(answer_schema=self.policy.answer_schema)
             return await self._under(demand, replace(start, is_json=True), generation)
-        if span and self._abilities.waits_for_reasoning and self.model.may_reason_after(start.text):
-            start = await self._extended(start, span.opener + span.closer)
-        start = await self._extended(start, answer_opener(format, start.text))
+        start = await self._at_the_answer(start)
         if not self._abilities.json_schema:
             return self._complete(start, generation)
         return self._complete(replace(start, is_json=True), await self.under_answer_schema(generation))
+
+    async def _at_the_answer(self, start: Start) -> Start:
+        """A prompt after which a server binds a grammar at once."""
+        span = reasoning_span(self.model.format)
+        if span and self._abilities.waits_for_reasoning and self.model.may_reason_after(start.text):
+            start = await self._extended(start, span.opener + span.closer)
+        return await self._extended(start, answer_opener(self.model.format, start.text))
 
     async def _under(self, demand: Demand, start: Start, generation: Generation) -> tuple[Stream, Start]:
         constraint = await constraint_for(self.model, demand, start.text, may_reason=False, budget=None)
@@ -87,7 +124,7 @@ class RawSource(Source):
 
     def _complete(self, start: Start, generation: Generation) -> tuple[Stream, Start]:
         stream = self.model.engine.complete(start.tokens, generation)
-        return stream, replace(start, is_constrained=generation.is_constrained)
+        return stream, replace(start, is_constrained=generation.has_our_constraint)
 
     async def _kept(self, output: Output, retry: Retry) -> Start:
         """The output's prompt and as much of the output as stands, with reasoning closed."""

@@ -14,9 +14,9 @@ MOST_FORCED_CALLS = 2
 class Retry:
     """A further generation. It goes on from as much of the model's own output as stands, with reasoning closed."""
 
-    goal: Literal["resume", "json", "prose", "call", "repair"]
-    """`resume` leaves the model free, and `json` binds the output schema. `prose` cannot begin as a call does.
-    `call` forces a first call, and `repair` writes one call again."""
+    goal: Literal["resume", "json", "grammar", "prose", "call", "repair"]
+    """`resume` leaves the model free, `json` binds the output schema, and `grammar` the client's own. `prose` cannot
+    begin as a call does. `call` forces a first call, and `repair` writes one call again."""
     cause: str
     """For the metrics."""
     tool: str | None = None
@@ -36,7 +36,7 @@ class Retry:
 
     def closer(self, text: str) -> str:
         """A server binds a schema right after the marker that ends reasoning, and we want the answer that it gives."""
-        return text.rstrip() if self.goal == "json" else text
+        return text.rstrip() if self.goal in ("json", "grammar") else text
 
 
 @dataclass(frozen=True)
@@ -55,12 +55,16 @@ class Progress:
     over_budget: bool
     lacks_json: bool
     lacks_prose: bool
+    lacks_grammar: bool = False
+    """The model has reasoned freely, and the client's own grammar is still to bind the rest."""
 
 
 def next_retry(policy: Policy, progress: Progress) -> Retry | None:
     tried = [retry.goal for retry in progress.retries]
     if progress.repair or progress.has_called:
         return progress.repair
+    if progress.lacks_grammar:
+        return Retry("grammar", "structured_output")
     if policy.required:
         if tried.count("call") >= MOST_FORCED_CALLS:
             return None

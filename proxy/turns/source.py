@@ -2,15 +2,16 @@
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
 
-from engine_adapter.contract import Generation, Headers, Json, Stream
+from engine_adapter.contract import Generation, Headers, Json, Receipt, Stream
+from engine_adapter.fields import CONSTRAINTS, for_one_generation, without
 from parsers.writing.forcing import Forcing, force_call
-from parsers.writing.layout import WrittenCall
+from parsers.writing.layout import WrittenCall, reasoning_span
 from parsers.writing.schemas import expressible
+from proxy.extensions import Extensions, own_constraint
 from proxy.json_text import loads_utf8
 from proxy.model import Model
 from proxy.prompting.shield import Shield, shield_json
@@ -21,10 +22,6 @@ from proxy.turns.output import Output, Start
 from proxy.turns.policy import Policy
 from proxy.turns.retry import Retry
 
-_CONSTRAINTS = {"structured_outputs", "grammar", "json_schema", "regex", "ebnf"}
-"""A client's own, in the servers' words. A server takes one constraint at a time."""
-_FOR_ONE_GENERATION = {"min_tokens", "rid", "kv_transfer_params"}
-
 
 class Source(ABC):
     """Starts the generations of one request, for all of its choices."""
@@ -32,8 +29,22 @@ class Source(ABC):
     prompt_tokens = 0
     enforces_budget = False
 
-    def __init__(self, model: Model, request: Request, policy: Policy, settings: Settings, headers: Headers) -> None:
-        self.model, self.request, self.policy, self.settings, self.headers = model, request, policy, settings, headers
+    def __init__(
+        self,
+        model: Model,
+        request: Request,
+        policy: Policy,
+        extensions: Extensions,
+        settings: Settings,
+        headers: Headers,
+    ) -> None:
+        self.model, self.request, self.policy, self.extensions = model, request, policy, extensions
+        self.settings, self.headers = settings, headers
+        self.receipts: Sequence[Receipt] = ()
+
+    def open_receipts(self, receipts: Sequence[Receipt]) -> None:
+        """One for each choice."""
+        self.receipts = receipts
 
     @abstractmethod
     async def prepare(self) -> None:
@@ -50,6 +61,19 @@ class Source(ABC):
     def resumes_under_schema(self) -> bool:
         """Whether `again` can keep the reasoning and bind the output schema after it."""
 
+    @property
+    @abstractmethod
+    def may_reason(self) -> bool:
+        """Whether the first generation may begin with reasoning."""
+
+    async def cut_by_stop(self, output: Output) -> str:
+        """A server's text ends with the stop string. This is the rest of that token, if we have not read it."""
+        return ""
+
+    def past_stop(self, output: Output, generation: Generation) -> Stream | None:
+        """The rest of a generation that the server ended on a stop string which does not count, if it can be had."""
+        return None
+
     async def late_count(self) -> int:
         """The prompt's length, for a turn whose generation we cut short before the server had said it."""
         return 0
@@ -63,29 +87,53 @@ class Source(ABC):
     def leeway(self) -> Leeway:
         policy, server_holds = self.policy, self.model.card.holds_tools
         holds = policy.strict_tools or server_holds == "all" or (server_holds == "required" and policy.required)
-        return Leeway(holds, self.resumes_under_schema, policy.preamble_tokens)
+        return Leeway(holds, self.resumes_under_schema, policy.preamble_tokens, self._defers_own_constraint())
 
-    def generation(self, index: int, max_tokens: int | None, retry: Retry | None) -> Generation:
-        """A free one."""
+    def _defers_own_constraint(self) -> bool:
+        """No server can be trusted to keep a client's grammar off the reasoning, so it binds a second generation.
+
+        A grammar that spells the end of reasoning, as text or by its id, was written for the whole turn.
+        """
+        constraint, span = own_constraint(self.request.extra), reasoning_span(self.model.format)
+        if not (constraint and span and self.may_reason and self.resumes_under_schema):
+            return False
+        closer, markers = span.closer.strip(), self.model.codec.vocabulary.markers
+        spellings = [closer, *(f"<[{id}]>" for id, text in markers.items() if text == closer)]
+        return not any(spelling in str(constraint) for spelling in spellings)
+
+    def generation(self, index: int, max_tokens: int | None, retries: Sequence[Retry]) -> Generation:
+        """One with no constraint of ours. It serves the last of `retries`, or is the first."""
         request, policy, seed = self.request, self.policy, self.request.sampling.seed
+        retry = retries[-1] if retries else None
         tries = 1 + retry.is_second_try if retry and retry.forces_a_call else 0
         # Each choice, and each further try, needs a seed of its own to say something else.
         if seed is not None and (index or tries):
             seed = (seed + index + 1000 * tries) % 2**31
+        extra = without(for_one_generation(request.extra, index, bool(retry)), "include_reasoning")
+        only_reasons = self.leeway.only_reasons and not retry
+        # The client's stop strings end only an answer.
+        stop_is_final = not (policy.shown_tools or (self.may_reason and not retry))
+        is_resumable = not (retry and retry.forces_a_call) and (only_reasons or not own_constraint(extra))
         may_be_cut_short = request.stop or not policy.takes_any_text or request.reasoning_budget is not None
         return Generation(
             self.model.card,
             replace(request.sampling, max_tokens=max_tokens, seed=seed),
             stop_ids=self.model.codec.vocabulary.stop_ids,
             markers=self.model.kept_markers,
-            streams=bool(request.stream or may_be_cut_short),
-            extra=_without(request.extra, _FOR_ONE_GENERATION) if retry else request.extra,
+            stop=request.stop if stop_is_final or is_resumable else (),
+            stop_is_final=stop_is_final,
+            streams=bool(request.stream or may_be_cut_short or only_reasons),
+            extra=without(extra, *CONSTRAINTS) if only_reasons else extra,
             headers=self.headers,
+            receipt=self.receipts[index],
         )
 
     async def under_answer_schema(self, generation: Generation) -> Generation:
         assert self.policy.answer_schema is not None
-        return _bound(generation, await asyncio.to_thread(expressible, self.policy.answer_schema), None)
+        schema, request = await asyncio.to_thread(expressible, self.policy.answer_schema), self.request
+        return replace(
+            _bound(generation, schema, None), stop_is_final=True, streams=bool(request.stream or request.stop)
+        )
 
     async def forced(self, retry: Retry, shield: Shield, generation: Generation) -> tuple[Forcing, Generation]:
         """The opening of a call, and the generation that holds the model to the rest of it as far as the server can."""
@@ -109,8 +157,4 @@ def written(retry: Retry, shield: Shield) -> list[WrittenCall]:
 def _bound(generation: Generation, schema: Json | None, grammar: str | None) -> Generation:
     if schema is None and grammar is None:
         return generation
-    return replace(generation, json_schema=schema, grammar=grammar, extra=_without(generation.extra, _CONSTRAINTS))
-
-
-def _without(fields: Mapping[str, Any], names: set[str]) -> Json:
-    return {name: value for name, value in fields.items() if name not in names}
+    return replace(generation, json_schema=schema, grammar=grammar, extra=without(generation.extra, *CONSTRAINTS))

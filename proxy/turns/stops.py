@@ -4,7 +4,9 @@ from collections.abc import Sequence
 
 
 class Stops:
-    def __init__(self, strings: Sequence[str]) -> None:
+    def __init__(self, strings: Sequence[str], keeps: bool = False) -> None:
+        """With `keeps`, the string that fires stays in the text."""
+        self._keeps = keeps
         self._strings = [string for string in strings if string]
         self._initials = frozenset(string[0] for string in self._strings)
         self._held = ""
@@ -17,14 +19,14 @@ class Stops:
         text, self._held = self._held + text, ""
         if found := [string for string in self._strings if string in text]:
             self.fired = min(found, key=lambda string: (text.index(string) + len(string), -len(string)))
-            return text[: text.index(self.fired)]
+            return text[: text.index(self.fired)] + (self.fired if self._keeps else "")
         safe = min((_beginning(text, string) for string in self._strings), default=len(text))
         self._held = text[safe:]
         return text[:safe]
 
     def cut(self, whole: str) -> str:
         """What sifting would leave of a whole text."""
-        fresh = Stops(self._strings)
+        fresh = Stops(self._strings, self._keeps)
         return fresh.sift(whole) + fresh.release()
 
     def release(self) -> str:

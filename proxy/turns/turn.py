@@ -6,9 +6,11 @@ from dataclasses import replace
 from time import monotonic
 
 from engine_adapter.contract import End, EngineError, Step, Stream
+from engine_adapter.fields import for_one_generation
 from parsers.events import Event, Reasoning, never_live
 from proxy.errors import CONTEXT_LENGTH_EXCEEDED, ApiError
-from proxy.reply import Emit, Finished, FinishReason, Logprobs, ReplyEvent, Report
+from proxy.reply import Emit, Finished, FinishReason, Logprobs, ReplyEvent, Report, Tokens
+from proxy.turns.answer import Answer
 from proxy.turns.filter import Events, Filter
 from proxy.turns.output import Output
 from proxy.turns.retry import Progress, Retry, next_retry
@@ -24,7 +26,9 @@ class Turn:
 
     def __init__(self, source: Source, index: int, report: Report, emit: Emit) -> None:
         self._source, self._index, self._report, self._emit = source, index, report, emit
-        self._filter = Filter(source.policy, source.leeway, source.request.stop, report)
+        self._extensions = source.extensions
+        answer = Answer(source.request.stop, source.extensions.keeps_stop)
+        self._filter = Filter(source.policy, source.leeway, answer, report)
         self._retries: list[Retry] = []
         self._own: Output
         """The latest output that is not a forced call. Retries go on from it."""
@@ -32,6 +36,8 @@ class Turn:
         self._held_characters = 0
         self._answer_fault: str | None = None
         self._out_of_tokens = False
+        self._reports_tokens = source.request.reports_progress or source.extensions.return_token_ids
+        self._cut_off_by: str | None = None
         report.usage.prompt_tokens = source.prompt_tokens
 
     async def run(self) -> None:
@@ -43,30 +49,56 @@ class Turn:
         await self._finish()
 
     async def _generate(self, retry: Retry | None) -> None:
-        source, filter = self._source, self._filter
-        generation = source.generation(self._index, self._tokens_left(), retry)
+        source, filter, receipt = self._source, self._filter, self._report.receipt
+        generation = source.generation(self._index, self._tokens_left(), self._retries)
         stream, start = await (source.again(self._own, retry, generation) if retry else source.first(generation))
         budget = None if retry or source.enforces_budget else source.budget
-        is_live = filter.may_stream if source.request.stream and source.settings.stream_arguments else never_live
-        output = Output(source.model, source.request, source.policy.tools, start, budget, is_live)
+        streams_calls = (source.request.stream and source.settings.stream_arguments) or self._only_reasons
+        is_live = filter.may_stream if streams_calls else never_live
+        output = Output(source.model, source.extensions, source.policy.tools, start, budget, is_live)
+        output.only_reasons = self._only_reasons
         filter.begin(retry, start.is_constrained)
+        receipt.choice = dict.fromkeys(receipt.choice)  # They told how the last generation ended.
         if not (retry and retry.forces_a_call):
             self._own = output
         try:
-            async with aclosing(stream):
-                async for steps in stream:
-                    await self._read(output, steps)
-                    if self._unsent or self._report.first_token_at is None:
-                        self._report.first_token_at = self._report.first_token_at or monotonic()
-                        events, self._unsent = self._unsent, []
-                        await self._emit(self._index, events)
-                    if output.is_over or filter.halted:
-                        break
-                if output.stopped and output.end is None:
-                    output.end = await _end_after_stop(stream)
+            await self._pump(stream, output, bool(generation.stop))
+            if output.end and output.end.stopped_at in generation.stop and not (filter.halted or output.is_over):
+                await self._pass_stop(output, output.end)
             await self._close(output, retry)
         finally:
             self._account(output)
+
+    async def _pump(self, stream: Stream, output: Output, server_has_stops: bool) -> None:
+        filter = self._filter
+        async with aclosing(stream):
+            async for steps in stream:
+                await self._read(output, steps)
+                if self._unsent or self._report.first_token_at is None:
+                    self._report.first_token_at = self._report.first_token_at or monotonic()
+                    await self._send()
+                if output.is_over or filter.halted:
+                    break
+            server_stops_too = output.stopped or (server_has_stops and filter.answer.stop_string is not None)
+            if server_stops_too and output.end is None:
+                output.end = await _end_after_stop(stream)
+
+    async def _pass_stop(self, output: Output, end: End) -> None:
+        """The server has met a stop string where it may not count. The rest is generated with none."""
+        if self._filter.answer.has_begun and not (output.in_reasoning or self._source.policy.tools):
+            return  # It is in the answer, among text that the session still holds.
+        await self._read(output, [Step(await self._source.cut_by_stop(output))])
+        left = self._tokens_left(output.tokens)
+        whole = self._source.generation(self._index, left, self._retries)
+        generation = replace(whole, stop=(), extra=for_one_generation(whole.extra, self._index, is_further=True))
+        if left == 0:
+            output.end = replace(end, reason="length", stopped_at=None)
+        elif stream := self._source.past_stop(output, generation):
+            self._report.recoveries["early_stop_string"] += 1
+            self._report.receipt.choice, output.end = dict.fromkeys(self._report.receipt.choice), None
+            await self._pump(stream, output, server_has_stops=False)
+            last = output.end or End("stop")
+            output.end = replace(last, prompt_tokens=end.prompt_tokens, cached_tokens=end.cached_tokens)
 
     async def _read(self, output: Output, steps: list[Step | End]) -> None:
         """Whatever one read brought leaves in one write."""
@@ -77,17 +109,44 @@ class Turn:
             elif not (output.is_over or filter.halted):
                 tokens_before, events_before = output.tokens, len(unsent)
                 for events in output.read(step):
-                    unsent += events if filter.passes(events) else await self._filtered(events)  # type: ignore[arg-type]
-                    if filter.halted:
-                        break
+                    if filter.passes(events):
+                        unsent += events  # type: ignore[arg-type]
+                    else:
+                        filter.answer.is_too_short = self._spent + output.tokens <= self._extensions.min_tokens
+                        unsent += await self._filtered(events)
+                        if filter.halted:
+                            break
                 self._held_characters = 0 if len(unsent) > events_before else self._held_characters + _size(step)
-                if step.logprobs:
-                    count = output.tokens - tokens_before if step.ids else len(step.logprobs)
-                    # The token at which we halted was not passed on.
-                    unsent.append(Logprobs(step.logprobs[: count - 1 if filter.halted else count]))
+                if step.logprobs or self._reports_tokens:
+                    unsent += self._about_the_tokens(output, step, output.tokens - tokens_before)
         if self._held_characters > (most := self._source.settings.max_held_chars):
             message = f"The model wrote more than {most} characters that we could not pass on yet."
             raise ApiError(502, message, code="output_too_large")
+
+    def _about_the_tokens(self, output: Output, step: Step, count: int) -> list[ReplyEvent]:
+        """Their logprobs, their ids and the usage so far. `count` of the step's tokens were read."""
+        usage, extensions = self._report.usage, self._extensions
+        reasoning_tokens = usage.reasoning_tokens + output.reasoning_tokens
+        # Either would spell out reasoning that the client has asked not to get.
+        is_hidden = reasoning_tokens > 0 and not extensions.include_reasoning
+        is_discarded = self._filter.halted and self._only_reasons
+        events: list[ReplyEvent] = []
+        if step.logprobs and not is_hidden:
+            # The token at which we halted was not passed on.
+            events.append(Logprobs(step.logprobs[: (count if step.ids else len(step.logprobs)) - self._filter.halted]))
+        if self._reports_tokens:
+            ids = step.ids[: count - is_discarded] if extensions.return_token_ids and not is_hidden else ()
+            tokens = self._spent + output.tokens - is_discarded
+            events.append(Tokens(ids, replace(usage, completion_tokens=tokens, reasoning_tokens=reasoning_tokens)))
+        return events
+
+    async def _send(self, *last: ReplyEvent) -> None:
+        events, self._unsent = self._unsent, []
+        if not (self._extensions.stream_reasoning or last) and events and isinstance(events[-1], Reasoning):
+            events, self._unsent = [], events
+        elif not self._extensions.include_reasoning:
+            events = [event for event in events if not isinstance(event, Reasoning)]
+        await self._emit(self._index, [*events, *last] if last else events)
 
     async def _filtered(self, events: list[Event]) -> Events:
         filter = self._filter
@@ -100,12 +159,13 @@ class Turn:
         elif output.over_budget:
             self._unsent += [event for event in output.finalize("length") if isinstance(event, Reasoning)]
         else:
-            finish = "stop" if output.stopped or output.end is None else output.end.reason
+            finish = "stop" if output.is_over or output.end is None else output.end.reason
             self._filter.stop_interrupting()
             self._unsent += await self._filtered(output.finalize(finish))
             # Going on under a schema costs a token, which may have been the one for the end of the turn.
             is_whole = retry is not None and retry.goal == "json" and self._filter.answer.is_whole_container
             if finish == "length" and not is_whole:
+                self._cut_off_by = output.end.cut_off_by if output.end else None
                 self._run_out(retry)
 
     async def _decide(self) -> Retry | None:
@@ -121,10 +181,11 @@ class Turn:
             has_called=bool(filter.calls or filter.first_refusal),
             last_refused=filter.last_refused,
             has_spoken=filter.answer.has_begun,
-            in_reasoning=self._own.in_reasoning,
+            in_reasoning=self._own.in_reasoning and not self._was_stopped_by_the_client,
             over_budget=self._own.over_budget,
             lacks_json=filter.answer_is_unsent and self._answer_fault is not None,
             lacks_prose=filter.lacks_prose and self._source.model.engine.abilities.constraint,
+            lacks_grammar=self._only_reasons and not self._was_stopped_by_the_client,
         )
         return next_retry(self._source.policy, progress)
 
@@ -141,11 +202,11 @@ class Turn:
         if self._tokens_left() == 0:
             self._run_out(retry)
             return
-        spent = self._report.usage.completion_tokens
+        spent = self._spent
         try:
             await self._generate(retry)
         except EngineError as error:
-            was_refused = not error.is_outage and self._report.usage.completion_tokens == spent
+            was_refused = not error.is_outage and self._spent == spent
             if error.code == CONTEXT_LENGTH_EXCEEDED:
                 self._run_out(retry)
             elif was_refused and retry.forces_a_call and retry.is_constrained:
@@ -165,11 +226,29 @@ class Turn:
         usage.prompt_tokens = usage.prompt_tokens or await self._source.late_count()
         reason: FinishReason = "length" if is_cut_off else "tool_calls" if filter.calls else "stop"
         self._report.finish = reason
-        await self._emit(self._index, [*self._unsent, Finished(reason, usage, filter.answer.stop_string)])
+        receipt, stop_string = self._report.receipt, filter.answer.stop_string
+        if stop_string is not None and (key := self._source.model.engine.abilities.stop_key):
+            receipt.choice[key] = stop_string
+        await self._send(Finished(reason, usage, stop_string, self._cut_off_by if is_cut_off else None, receipt))
 
-    def _tokens_left(self) -> int | None:
+    @property
+    def _spent(self) -> int:
+        """The tokens of the generations that are over."""
+        return self._report.usage.completion_tokens
+
+    @property
+    def _only_reasons(self) -> bool:
+        return self._source.leeway.only_reasons and not self._retries
+
+    @property
+    def _was_stopped_by_the_client(self) -> bool:
+        """By a token or a pattern of its own, which end even reasoning."""
+        at = self._own.end and self._own.end.stopped_at
+        return isinstance(at, str) or not {at, self._own.stop_id}.isdisjoint(self._extensions.stop_token_ids)
+
+    def _tokens_left(self, running: int = 0) -> int | None:
         limit = self._source.request.sampling.max_tokens
-        return limit and max(limit - self._report.usage.completion_tokens, 0)
+        return limit and max(limit - self._spent - running, 0)
 
     def _run_out(self, retry: Retry | None) -> None:
         """A repair that we can do without must not make a whole turn look cut off."""
@@ -184,7 +263,8 @@ class Turn:
         if end and end.completion_tokens and not (output.ids or output.is_over or self._filter.halted):
             usage.completion_tokens += end.completion_tokens
         else:
-            usage.completion_tokens += output.tokens
+            # The token that showed reasoning to be over is written again, and must not cost the client its limit.
+            usage.completion_tokens += output.tokens - (self._filter.halted and self._only_reasons)
         usage.reasoning_tokens = min(usage.reasoning_tokens + output.reasoning_tokens, usage.completion_tokens)
         if self._source.settings.capture:
             self._report.attempts.append(output.attempt())

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import random
+import socket
 from contextlib import asynccontextmanager
 
 import pytest
@@ -169,18 +170,37 @@ async def test_a_redirect_is_not_followed_and_a_cookie_is_not_kept():
     assert seen == [("/v1/completions", None)] * 2
 
 
-async def test_a_kept_connection_that_the_server_drops_is_replaced():
-    connections = set()
+@pytest.mark.parametrize("answered_first", [0, 1], ids=["fresh", "kept"])
+async def test_a_request_that_the_server_read_and_dropped_is_not_sent_again(answered_first):
+    received = []
 
     async def handler(request):
-        if request.transport in connections:
+        received.append(await request.read())
+        if len(received) > answered_first:
             request.transport.close()
-        connections.add(request.transport)
         return web.Response(body=STOP)
 
     async with answering(handler) as engine:
-        assert [(await read(chat(engine))).end.reason for _ in range(3)] == ["stop"] * 3
-    assert len(connections) == 3
+        for _ in range(answered_first):
+            await read(chat(engine))
+        with pytest.raises(EngineError, match="broke"):
+            await read(chat(engine))
+    assert len(received) == answered_first + 1
+
+
+async def test_a_kept_connection_that_the_server_has_closed_is_not_used():
+    """The event loop does not run between the close and the next request, so only the kernel knows."""
+    sockets = []
+
+    async def handler(request):
+        sockets.append(request.transport.get_extra_info("socket"))
+        return web.Response(body=STOP)
+
+    async with answering(handler) as engine:
+        for _ in range(20):
+            assert (await read(chat(engine))).end.reason == "stop"
+            sockets[-1].shutdown(socket.SHUT_RDWR)
+    assert len(sockets) == 20
 
 
 @pytest.mark.parametrize("headers_first", [False, True])

@@ -75,12 +75,12 @@ class Comparison:
     def ours(self, *script, **fields):
         return self._send("Through us", self.proxy.url, script, **fields)
 
-    def _send(self, side, url, script, delay=0.0, **fields):
+    def _send(self, side, url, script, delay=0.0, headers=(), **fields):
         body = {"model": self.server.model_id, "messages": QUESTION, "max_tokens": 200, **fields}
         if self.stream:
-            body |= {"stream": True, "stream_options": {"include_usage": True}}
+            body = {"stream": True, "stream_options": {"include_usage": True}} | body
         self.server.play(*script, delay=delay)
-        headers = {"Connection": "close"}  # llama.cpp closes it after a stream, and does not say so.
+        headers = {"Connection": "close", **dict(headers)}  # llama.cpp closes it after a stream, and does not say so.
         response = CLIENT.post(f"{url}/v1/chat/completions", json=body, headers=headers, timeout=60 if script else 900)
         outcome = outcome_of(response, self.server.generations)
         # pytest shows this when a test fails.

@@ -107,7 +107,14 @@ def _sglang(prefix, model, folder, home):
         *(prefix / "bin" / "python", PLUGS / "sglang_server.py", "--model-path", folder.name, "--load-format", "dummy"),
         *("--device", "cpu", "--attention-backend", "torch_native", "--sampling-backend", "pytorch"),
         *("--context-length", CONTEXT_LENGTH, "--max-total-tokens", 65536, "--max-running-requests", 64),
-        *("--disable-overlap-schedule", "--sleep-on-idle", "--skip-server-warmup", "--tool-call-parser", parser),
+        *(
+            "--disable-overlap-schedule",
+            "--sleep-on-idle",
+            "--skip-server-warmup",
+            "--enable-metrics",
+            "--tool-call-parser",
+            parser,
+        ),
         *(("--reasoning-parser", "qwen3") if model.reasons else ()),
     ]
 

@@ -26,6 +26,9 @@ class Outcome:
     usage: dict
     text_events: int
     generations: list[Generation] = field(repr=False)
+    events: list[dict] = field(repr=False)
+    """The chunks of a stream, or the one whole reply."""
+    headers: object = field(repr=False)
 
     @property
     def reply(self):
@@ -36,6 +39,12 @@ class Outcome:
     @property
     def tokens(self):
         return self.usage["completion_tokens"]
+
+    def said(self, name):
+        """The values of a field of the reply, its choices or their messages, in order. Nulls are left out."""
+        choices = [choice for event in self.events for choice in event.get("choices", ())]
+        messages = [choice.get("delta") or choice.get("message") or {} for choice in choices]
+        return [each[name] for each in (*self.events, *choices, *messages) if each.get(name) is not None]
 
 
 def outcome_of(response, generations):
@@ -52,9 +61,11 @@ def outcome_of(response, generations):
     return Outcome(
         [_choice(pieces[index]) for index in sorted(pieces)],
         error=events[-1].get("error") if response.is_success else events[-1].get("error", events[-1]),
-        usage=events[-1].get("usage") or {},
+        usage=next((event["usage"] for event in reversed(events) if event.get("usage")), {}),
         text_events=sum(bool(piece.get("content")) for piece in pieces[0]),
         generations=list(generations),
+        events=events,
+        headers=response.headers,
     )
 
 

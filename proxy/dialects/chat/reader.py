@@ -3,7 +3,7 @@
 from functools import partial
 from typing import Annotated, Literal, TypeVar
 
-from pydantic import Field
+from pydantic import AliasChoices, Field
 
 from engine_adapter.contract import Json
 from proxy.dialects.chat.conversation import read_message
@@ -21,16 +21,18 @@ from proxy.dialects.fields import (
 from proxy.dialects.toolbox import AllowedTools, FunctionTool, Grammar, OpenAiChoice, Toolbox, check_hosted
 from proxy.dialects.wire import Integer, Name, Wire, each, invalid, kind_of, quoted, unsupported
 from proxy.dialects.writer import Translation
-from proxy.request import Request, ToolChoice
+from proxy.request import Message, Request, ToolChoice
 
 T = TypeVar("T")
 
 _SCHEMA = "response_format.json_schema"
 _TokenId = Annotated[str, Field(pattern=r"^[0-9]{1,9}$")]
+_Limit = Annotated[Integer, Field(ge=-1)]
 
 
 class _StreamOptions(Wire):
     include_usage: bool = False
+    continuous_usage_stats: bool = False
 
 
 class _Reasoning(ReasoningOptions):
@@ -40,9 +42,22 @@ class _Reasoning(ReasoningOptions):
     max_tokens: Budget | None = None
 
 
+class _Thinking(Thinking):
+    effort: Name | None = None
+
+
 class _ResponseFormat(Wire):
-    type: Literal["text", "json_object", "json_schema"] = "text"
+    type: Literal["text", "json_object", "json_schema", "structural_tag"] = "text"
     json_schema: Json | None = None
+    flat_schema: Json | None = Field(default=None, alias="schema")
+    """Where llama.cpp and SGLang also take it."""
+
+    def output_format(self) -> OutputFormat:
+        if self.type == "structural_tag":
+            return OutputFormat()
+        if self.type != "text" and self.flat_schema is not None and not self.json_schema:
+            return OutputFormat.read({"type": "json_schema", "schema": self.flat_schema})
+        return OutputFormat.read((self.json_schema or {}) | {"type": self.type}, _SCHEMA)
 
 
 class _Body(CommonFields):
@@ -52,17 +67,19 @@ class _Body(CommonFields):
     parallel_tool_calls: bool = True
     response_format: _ResponseFormat = _ResponseFormat()
     max_completion_tokens: TokenCount | None = None
-    max_tokens: TokenCount | None = None
-    n: Annotated[Integer, Field(ge=1)] = 1
+    max_tokens: _Limit | None = Field(default=None, validation_alias=AliasChoices("max_tokens", "n_predict"))
+    n: Annotated[Integer, Field(ge=1)] = Field(default=1, validation_alias=AliasChoices("n", "n_cmpl"))
     stop: StopStrings = Field(default_factory=list)
-    logit_bias: dict[_TokenId, Annotated[float, Field(ge=-100, le=100)]] = Field(default_factory=dict)
+    logit_bias: dict[_TokenId, float] = Field(default_factory=dict)
     logprobs: bool = False
-    top_logprobs: Annotated[Integer, Field(ge=0, le=20)] = 0
+    top_logprobs: _Limit = 0
     stream_options: _StreamOptions = _StreamOptions()
-    reasoning_effort: Name | None = None
+    reasoning_effort: Name | float | None = None
     reasoning: _Reasoning = _Reasoning()
-    thinking: Thinking = Thinking()
-    thinking_token_budget: Budget | None = None
+    thinking: _Thinking = _Thinking()
+    enable_thinking: bool | None = None
+    thinking_token_budget: _Limit | None = None
+    documents: list[Json] | None = None
 
 
 class _CustomFormat(Wire):
@@ -81,33 +98,60 @@ class _Named(Wire):
 
 def read(data: Json) -> Translation:
     body = _Body.read(data)
-    extra = for_upstream(body.unknown)
     if body.top_logprobs and not body.logprobs:
         raise invalid("top_logprobs", "it needs logprobs to be true")
-    toolbox = _toolbox(body.tools)
-    output = OutputFormat.read((body.response_format.json_schema or {}) | {"type": body.response_format.type}, _SCHEMA)
+    extra = for_upstream(body.unknown) | _for_the_server_to_judge(body, data)
+    toolbox, output = _toolbox(body.tools), body.response_format.output_format()
+    messages = [read_message(*message) for message in each(body.messages, "messages")]
+    limit, budget = body.max_completion_tokens or body.max_tokens, body.thinking_token_budget
+    effort = body.thinking.effort or body.reasoning_effort or body.reasoning.effort
+    output_schema = output.output_schema(_SCHEMA)
     request = Request(
         model=body.model,
-        messages=[read_message(*message) for message in each(body.messages, "messages")],
+        messages=messages,
         tools=toolbox.tools,
         tool_choice=_tool_choice(body.tool_choice, body.parallel_tool_calls),
         sampling=body.sampling(
-            body.max_completion_tokens or body.max_tokens,
+            limit if limit and limit > 0 else None,
             logit_bias={int(token): bias for token, bias in body.logit_bias.items()} or None,
-            logprobs=body.top_logprobs if body.logprobs else None,
+            logprobs=max(body.top_logprobs, 0) if body.logprobs else None,
         ),
         n=body.n,
         stop=body.stop,
         stream=body.stream,
-        output_schema=output.output_schema(_SCHEMA),
+        reports_progress=body.stream
+        and body.stream_options.continuous_usage_stats
+        and body.stream_options.include_usage,
+        output_schema=output_schema,
         output_label=output.label,
-        thinking=_first(body.thinking.enabled, body.reasoning.enabled),
-        reasoning_effort=body.reasoning_effort or body.reasoning.effort,
-        reasoning_budget=_first(body.thinking.budget_tokens, body.thinking_token_budget, body.reasoning.max_tokens),
-        template_kwargs=body.chat_template_kwargs,
+        # Any other message is left for the server's chat route to continue.
+        prefill=bool(extra.get("continue_final_message")) and _is_plain_answer(messages[-1]) and output_schema is None,
+        thinking=_first(body.thinking.enabled, body.reasoning.enabled, body.enable_thinking),
+        reasoning_effort=effort if isinstance(effort, str) else None,
+        reasoning_budget=_first(
+            body.thinking.budget_tokens, None if budget == -1 else budget, body.reasoning.max_tokens
+        ),
+        template_kwargs=body.chat_template_kwargs | ({"documents": body.documents} if body.documents else {}),
         extra=extra,
     )
     return Translation(request, partial(ChatWriter, request, toolbox, body.stream_options.include_usage))
+
+
+def _for_the_server_to_judge(body: _Body, data: Json) -> Json:
+    """OpenAI's fields with values that only some servers take."""
+    is_unusual = {
+        "max_tokens": body.max_tokens in (0, -1) and not body.max_completion_tokens,
+        "top_logprobs": body.top_logprobs == -1,
+        "reasoning_effort": isinstance(body.reasoning_effort, float),
+    }
+    fields = {name: getattr(body, name) for name in is_unusual if is_unusual[name]}
+    if body.response_format.type == "structural_tag":
+        fields["response_format"] = data["response_format"]
+    return fields
+
+
+def _is_plain_answer(message: Message) -> bool:
+    return message.role == "assistant" and isinstance(message.content, str) and not message.calls
 
 
 def _first(*spellings: T | None) -> T | None:
@@ -132,6 +176,8 @@ def _toolbox(tools: list[Json]) -> Toolbox:
 def _tool_choice(choice: OpenAiChoice, parallel: bool) -> ToolChoice:
     if isinstance(choice, str):
         return ToolChoice(choice, parallel=parallel)
+    if (mode := choice.get("type")) in ("none", "auto", "required"):
+        return ToolChoice(mode, parallel=parallel)  # Not OpenAI's shape, but it has only one meaning.
     if choice.get("type") != "allowed_tools":
         return ToolChoice("required", frozenset([_tool_name(choice, "tool_choice")]), parallel)
     allowed = AllowedTools.read(choice.get("allowed_tools"), "tool_choice.allowed_tools")

@@ -5,73 +5,125 @@ left out, never null: clients join whatever a delta holds onto what they have.
 """
 
 import time
+from functools import cached_property
 
-from engine_adapter.contract import Json, Logprob
+from engine_adapter.contract import Json, Receipt
+from engine_adapter.fields import present, without
+from proxy.dialects.chat.tokens import logprobs_in, token_ids_in, usage_of
 from proxy.dialects.errors import openai_error
 from proxy.dialects.toolbox import Toolbox, custom_input
 from proxy.dialects.writer import Served, Writer, new_id
 from proxy.errors import ApiError
 from proxy.json_text import dumps
-from proxy.reply import Arguments, CallBegan, CallEnded, Content, Finished, Logprobs, Reasoning, ReplyEvent, Usage
+from proxy.reply import (
+    Arguments,
+    CallBegan,
+    CallEnded,
+    Content,
+    Finished,
+    Reasoning,
+    ReplyEvent,
+    Tokens,
+    Usage,
+)
 from proxy.request import Request, ToolCall
 
 _UNFINISHED = b',"finish_reason":null}]}\n\n'
-_LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
+_ABOUT_THE_PROMPT = {"prompt_token_ids": "return_token_ids", "prompt_text": "return_prompt_text"}
+"""Fields of a reply, and those of a request that ask for them."""
 
 
 class ChatWriter(Writer):
     def __init__(self, request: Request, toolbox: Toolbox, include_usage: bool, served: Served) -> None:
-        self._toolbox, self._include_usage, self._reasoning_key = toolbox, include_usage, served.reasoning_key
-        self._wants_logprobs = request.sampling.logprobs is not None
-        self._head = {
-            "id": new_id("chatcmpl-"),
-            "object": "chat.completion.chunk" if request.stream else "chat.completion",
-            "created": int(time.time()),
-            "model": served.model,
-        }
-        head = dumps(self._head)[:-1]
-        self._prefixes = [b'data: %b,"choices":[{"index":%d,"delta":' % (head, index) for index in range(request.n)]
-        self._text_keys: dict[type, bytes] = {Content: b'"content"', Reasoning: dumps(served.reasoning_key)}
+        self._request, self._toolbox, self._include_usage, self._served = request, toolbox, include_usage, served
+        self._created = int(time.time())
+        self._text_keys: dict[type, bytes] = {Content: b'"content"'}
         self._calls = [0] * request.n
         self._usages: dict[int, Usage] = {}
+        self._running = [Usage(served.prompt_tokens)] * request.n
+        self._has_sent_prompt = False
 
     def start(self) -> bytes:
-        return b"".join(prefix + b'{"role":"assistant","content":""}' + _UNFINISHED for prefix in self._prefixes)
+        chunks = (
+            self._chunk(index, {"delta": {"role": "assistant", "content": ""}}) for index in range(self._request.n)
+        )
+        return b"".join(chunks)
 
     def write(self, choice: int, events: list[ReplyEvent]) -> bytes:
-        prefix = self._prefixes[choice]
-        if len(events) == 1 and isinstance(event := events[0], (Content, Reasoning)):
-            return b"%b{%b:%b}%b" % (prefix, self._text_keys[type(event)], dumps(event.text), _UNFINISHED)
-        deltas = [dumps(delta) for event in events if (delta := self._delta(choice, event))]
-        if tokens := _logprobs(events):
-            deltas[-1:] = [b'%b,"logprobs":%b' % (deltas[-1] if deltas else b"{}", dumps({"content": tokens}))]
-        chunks = [prefix + delta + _UNFINISHED for delta in deltas]
+        if len(events) == 1 and (key := self._text_keys.get(type(event := events[0]))):
+            return b"%b{%b:%b}%b" % (self._prefixes[choice], key, dumps(event.text), _UNFINISHED)  # type: ignore[union-attr]
+        pieces: list[Json] = [{"delta": delta} for event in events if (delta := self._delta(choice, event))]
+        logprobs = logprobs_in(events)
+        if about := present(logprobs={"content": logprobs} if logprobs else None, token_ids=token_ids_in(events)):
+            pieces[-1:] = [(pieces[-1] if pieces else {"delta": {}}) | about]
+        self._running[choice] = next(
+            (e.usage for e in reversed(events) if isinstance(e, Tokens)), self._running[choice]
+        )
+        chunks = [self._chunk(choice, piece) for piece in pieces]
         if events and isinstance(last := events[-1], Finished):
-            self._usages[choice] = last.usage
-            chunks.append(b'%b{},"finish_reason":%b}]}\n\n' % (prefix, dumps(last.reason)))
+            self._usages[choice] = self._running[choice] = last.usage
+            ending = last.receipt.choice | {"delta": present(**last.receipt.message), "finish_reason": _reason(last)}
+            chunks.append(self._chunk(choice, ending, self._own_fields(last.receipt)))
         return b"".join(chunks)
 
     def keep_alive(self) -> bytes:
-        running = (prefix for choice, prefix in enumerate(self._prefixes) if choice not in self._usages)
-        return next(running, self._prefixes[0]) + b"{}" + _UNFINISHED
+        running = (choice for choice in range(self._request.n) if choice not in self._usages)
+        return self._chunk(next(running, 0), {"delta": {}})
 
     async def end(self, error: ApiError | None) -> bytes:
         if error:
             return b"data: %b\n\n" % dumps(openai_error(error))
         if not self._include_usage:
             return b"data: [DONE]\n\n"
-        return b"data: %b\n\ndata: [DONE]\n\n" % dumps(self._head | {"choices": [], "usage": self._usage()})
+        last = self._head | self._own_fields(self._served.receipt) | {"choices": [], "usage": self._total_usage()}
+        return b"data: %b\n\ndata: [DONE]\n\n" % dumps(last)
 
     async def whole(self, choices: list[list[ReplyEvent]]) -> Json:
         written = [self._choice(choice, events) for choice, events in enumerate(choices)]
-        return self._head | {"choices": written, "usage": self._usage()}
+        return self._head | self._own_fields(self._served.receipt) | {"choices": written, "usage": self._total_usage()}
+
+    @cached_property
+    def _head(self) -> Json:
+        """Made at the first write, when the server has said what it calls the reply."""
+        return {
+            "id": self._served.reply_id or new_id("chatcmpl-"),
+            "object": "chat.completion.chunk" if self._request.stream else "chat.completion",
+            "created": self._created,
+            "model": self._served.model,
+        }
+
+    @cached_property
+    def _prefixes(self) -> list[bytes]:
+        head = dumps(self._head)[:-1]
+        return [b'data: %b,"choices":[{"index":%d,"delta":' % (head, index) for index in range(self._request.n)]
+
+    def _chunk(self, choice: int, piece: Json, own_fields: Json | None = None) -> bytes:
+        chunk = self._head | (own_fields or {}) | {"choices": [{"index": choice, "finish_reason": None} | piece]}
+        if not self._has_sent_prompt and self._served.receipt.headers:
+            self._has_sent_prompt = True
+            chunk |= present(**{name: self._served.receipt.reply.get(name) for name in self._about_the_prompt})
+        if self._request.reports_progress:
+            chunk["usage"] = usage_of([self._running[choice]], {})
+        return b"data: %b\n\n" % dumps(chunk)
+
+    @property
+    def _about_the_prompt(self) -> list[str]:
+        """Those that were asked for. We also ask for the ids for our own use."""
+        return [name for name, switch in _ABOUT_THE_PROMPT.items() if self._request.extra.get(switch)]
+
+    def _own_fields(self, receipt: Receipt) -> Json:
+        """The server's. A stream has those about the prompt in its first chunk alone."""
+        kept = () if self._request.stream else self._about_the_prompt
+        return without(receipt.reply, *(name for name in _ABOUT_THE_PROMPT if name not in kept))
 
     def _delta(self, choice: int, event: ReplyEvent) -> Json | None:
         match event:
             case Content(text):
                 return {"content": text}
             case Reasoning(text):
-                return {self._reasoning_key: text}
+                key = self._served.reasoning_key  # By now the server has shown which it uses.
+                self._text_keys[Reasoning] = dumps(key)
+                return {key: text}
             case CallBegan(id, name, arguments):
                 # The SDKs' chunk type has no custom calls, so those too are streamed as functions of `input`.
                 self._calls[choice] += 1
@@ -84,16 +136,17 @@ class ChatWriter(Writer):
         content = "".join([event.text for event in events if isinstance(event, Content)])
         reasoning = "".join([event.text for event in events if isinstance(event, Reasoning)])
         calls = [self._call(event.call) for event in events if isinstance(event, CallEnded)]
-        message: Json = {"role": "assistant", "content": content or None}
-        if reasoning:
-            message[self._reasoning_key] = reasoning
-        if calls:
-            message["tool_calls"] = calls
         finished = events[-1]
         assert isinstance(finished, Finished)
+        message: Json = {"role": "assistant", "content": content or None, **finished.receipt.message}
+        if reasoning:
+            message[self._served.reasoning_key] = reasoning
+        if calls:
+            message["tool_calls"] = calls
         self._usages[choice] = finished.usage
-        logprobs = {"content": _logprobs(events)} if self._wants_logprobs else None
-        return {"index": choice, "message": message, "logprobs": logprobs, "finish_reason": finished.reason}
+        logprobs = {"content": logprobs_in(events)} if self._request.sampling.logprobs is not None else None
+        written = {"index": choice, "message": message, "logprobs": logprobs, "finish_reason": _reason(finished)}
+        return written | finished.receipt.choice | present(token_ids=token_ids_in(events))
 
     def _call(self, call: ToolCall) -> Json:
         if self._toolbox.origin(call.name).is_custom:
@@ -101,29 +154,13 @@ class ChatWriter(Writer):
             return {"id": call.id, "type": "custom", "custom": custom}
         return _function_call(call.id, call.name, call.arguments)
 
-    def _usage(self) -> Json:
-        first, usages = self._usages[0], self._usages.values()
-        completion_tokens = sum(usage.completion_tokens for usage in usages)
-        return {
-            "prompt_tokens": first.prompt_tokens,
-            "completion_tokens": completion_tokens,
-            "total_tokens": first.prompt_tokens + completion_tokens,
-            "prompt_tokens_details": {"cached_tokens": first.cached_tokens},
-            "completion_tokens_details": {"reasoning_tokens": sum(usage.reasoning_tokens for usage in usages)},
-        }
+    def _total_usage(self) -> Json:
+        return usage_of([self._usages[index] for index in sorted(self._usages)], self._served.receipt.usage)
+
+
+def _reason(finished: Finished) -> str:
+    return finished.cut_off_by or finished.reason
 
 
 def _function_call(call_id: str, name: str, arguments: str) -> Json:
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
-
-
-def _logprobs(events: list[ReplyEvent]) -> list[Json]:
-    return [_logprob(token) for event in events if isinstance(event, Logprobs) for token in event.tokens]
-
-
-def _logprob(token: Logprob) -> Json:
-    return _scored(token.token, token.logprob) | {"top_logprobs": [_scored(*rival) for rival in token.top]}
-
-
-def _scored(token: str, logprob: float) -> Json:
-    return {"token": token, "logprob": max(logprob, _LEAST_LOGPROB), "bytes": list(token.encode(errors="replace"))}

@@ -103,12 +103,14 @@ class Worker(WorkerBase):
 
 
 def _logprobs(sequences, rows):
-    """For each sequence, its last token and then the best ones."""
+    """For each sequence, its last token and then the best ones, or those that it names."""
+    named = next(filter(None, (sequence.sampling.logprob_token_ids for sequence in sequences)), None)
     counts = [sequence.sampling.logprobs for sequence in sequences if sequence.sampling.logprobs is not None]
-    if not counts:
+    if not (counts or named):
         return None
     logprobs = torch.stack(rows).log_softmax(-1)
     chosen = torch.tensor([sequence.tokens[-1:] for sequence in sequences])
-    ids = torch.cat([chosen, logprobs.topk(max(counts)).indices], dim=1)
+    others = torch.tensor([named] * len(rows)) if named else logprobs.topk(max(counts)).indices
+    ids = torch.cat([chosen, others], dim=1)
     ranks = (logprobs >= logprobs.gather(1, chosen)).sum(1)
     return LogprobsLists(ids.int().numpy(), logprobs.gather(1, ids).numpy(), ranks.numpy())

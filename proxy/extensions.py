@@ -1,0 +1,43 @@
+"""The servers' own fields that we must act on too, since we read the tokens and write the reply."""
+
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from engine_adapter.contract import Json
+from engine_adapter.fields import CONSTRAINTS, Fields
+from proxy.dialects.wire import Integer, Wire
+
+
+class Extensions(Wire):
+    """They are read from `Request.extra`, and still go to the server."""
+
+    stop_token_ids: list[Annotated[Integer, Field(ge=0)]] = Field(default_factory=list)
+    ignore_eos: bool = False
+    min_tokens: Annotated[Integer, Field(ge=0)] = 0
+    include_stop_str_in_output: bool = False
+    no_stop_trim: bool = False
+    skip_special_tokens: bool = True
+    include_reasoning: bool = True
+    stream_reasoning: bool = True
+    separate_reasoning: bool = True
+    reasoning_format: str | None = None
+    return_token_ids: bool = False
+    use_beam_search: bool = False
+    request_id: Any = None
+    rid: Any = None
+
+    @property
+    def keeps_stop(self) -> bool:
+        """The stop string or token stays in the text."""
+        return self.include_stop_str_in_output or self.no_stop_trim
+
+    @property
+    def inlines_reasoning(self) -> bool:
+        """Reasoning stays in the content, between its tags."""
+        return not self.separate_reasoning or self.reasoning_format in ("none", "raw")
+
+
+def own_constraint(extra: Fields) -> Json:
+    """The client's regex, grammar or structural tag, in the server's own words."""
+    return {name: value for name, value in extra.items() if name in CONSTRAINTS and value}
