@@ -131,9 +131,8 @@ class Source(ABC):
     async def under_answer_schema(self, generation: Generation) -> Generation:
         assert self.policy.answer_schema is not None
         schema, request = await asyncio.to_thread(expressible, self.policy.answer_schema), self.request
-        return replace(
-            _bound(generation, schema, None), stop_is_final=True, streams=bool(request.stream or request.stop)
-        )
+        may_be_cut_short = generation.streams and (request.stream or request.stop)
+        return replace(_bound(generation, schema, None), streams=bool(may_be_cut_short))
 
     async def forced(self, retry: Retry, shield: Shield, generation: Generation) -> tuple[Forcing, Generation]:
         """The opening of a call, and the generation that holds the model to the rest of it as far as the server can."""

@@ -9,9 +9,10 @@ from engine_adapter.contract import End, EngineError, Step, Stream
 from engine_adapter.fields import for_one_generation
 from parsers.events import Event, Reasoning, never_live
 from proxy.errors import CONTEXT_LENGTH_EXCEEDED, ApiError
-from proxy.reply import Emit, Finished, FinishReason, Logprobs, ReplyEvent, Report, Tokens
+from proxy.reply import Emit, Finished, FinishReason, Report
 from proxy.turns.answer import Answer
 from proxy.turns.filter import Events, Filter
+from proxy.turns.outbox import Outbox
 from proxy.turns.output import Output
 from proxy.turns.retry import Progress, Retry, next_retry
 from proxy.turns.source import Source
@@ -32,11 +33,10 @@ class Turn:
         self._retries: list[Retry] = []
         self._own: Output
         """The latest output that is not a forced call. Retries go on from it."""
-        self._unsent: list[ReplyEvent] = []
+        self._outbox = Outbox(source.extensions, source.request.reports_progress)
         self._held_characters = 0
         self._answer_fault: str | None = None
         self._out_of_tokens = False
-        self._reports_tokens = source.request.reports_progress or source.extensions.return_token_ids
         self._cut_off_by: str | None = None
         report.usage.prompt_tokens = source.prompt_tokens
 
@@ -74,9 +74,9 @@ class Turn:
         async with aclosing(stream):
             async for steps in stream:
                 await self._read(output, steps)
-                if self._unsent or self._report.first_token_at is None:
+                if self._outbox.events or self._report.first_token_at is None:
                     self._report.first_token_at = self._report.first_token_at or monotonic()
-                    await self._send()
+                    await self._emit(self._index, self._outbox.take())
                 if output.is_over or filter.halted:
                     break
             server_stops_too = output.stopped or (server_has_stops and filter.answer.stop_string is not None)
@@ -102,7 +102,7 @@ class Turn:
 
     async def _read(self, output: Output, steps: list[Step | End]) -> None:
         """Whatever one read brought leaves in one write."""
-        filter, unsent = self._filter, self._unsent
+        filter, unsent = self._filter, self._outbox.events
         for step in steps:
             if isinstance(step, End):
                 output.end = step
@@ -117,36 +117,22 @@ class Turn:
                         if filter.halted:
                             break
                 self._held_characters = 0 if len(unsent) > events_before else self._held_characters + _size(step)
-                if step.logprobs or self._reports_tokens:
-                    unsent += self._about_the_tokens(output, step, output.tokens - tokens_before)
+                if step.logprobs or self._outbox.reports_tokens:
+                    self._report_tokens(output, step, output.tokens - tokens_before)
         if self._held_characters > (most := self._source.settings.max_held_chars):
             message = f"The model wrote more than {most} characters that we could not pass on yet."
             raise ApiError(502, message, code="output_too_large")
 
-    def _about_the_tokens(self, output: Output, step: Step, count: int) -> list[ReplyEvent]:
-        """Their logprobs, their ids and the usage so far. `count` of the step's tokens were read."""
-        usage, extensions = self._report.usage, self._extensions
-        reasoning_tokens = usage.reasoning_tokens + output.reasoning_tokens
-        # Either would spell out reasoning that the client has asked not to get.
-        is_hidden = reasoning_tokens > 0 and not extensions.include_reasoning
-        is_discarded = self._filter.halted and self._only_reasons
-        events: list[ReplyEvent] = []
-        if step.logprobs and not is_hidden:
-            # The token at which we halted was not passed on.
-            events.append(Logprobs(step.logprobs[: (count if step.ids else len(step.logprobs)) - self._filter.halted]))
-        if self._reports_tokens:
-            ids = step.ids[: count - is_discarded] if extensions.return_token_ids and not is_hidden else ()
-            tokens = self._spent + output.tokens - is_discarded
-            events.append(Tokens(ids, replace(usage, completion_tokens=tokens, reasoning_tokens=reasoning_tokens)))
-        return events
-
-    async def _send(self, *last: ReplyEvent) -> None:
-        events, self._unsent = self._unsent, []
-        if not (self._extensions.stream_reasoning or last) and events and isinstance(events[-1], Reasoning):
-            events, self._unsent = [], events
-        elif not self._extensions.include_reasoning:
-            events = [event for event in events if not isinstance(event, Reasoning)]
-        await self._emit(self._index, [*events, *last] if last else events)
+    def _report_tokens(self, output: Output, step: Step, count: int) -> None:
+        """`count` of the step's tokens were read. The one at which we halted was not passed on."""
+        usage, halted = self._report.usage, self._filter.halted
+        so_far = replace(
+            usage,
+            completion_tokens=self._spent + output.tokens - self._discarded,
+            reasoning_tokens=usage.reasoning_tokens + output.reasoning_tokens,
+        )
+        scored = (count if step.ids else len(step.logprobs)) - halted
+        self._outbox.add_tokens(step, scored, count - self._discarded, so_far)
 
     async def _filtered(self, events: list[Event]) -> Events:
         filter = self._filter
@@ -157,11 +143,11 @@ class Turn:
         if self._filter.halted:
             output.finalize("length")
         elif output.over_budget:
-            self._unsent += [event for event in output.finalize("length") if isinstance(event, Reasoning)]
+            self._outbox.events += [event for event in output.finalize("length") if isinstance(event, Reasoning)]
         else:
             finish = "stop" if output.is_over or output.end is None else output.end.reason
             self._filter.stop_interrupting()
-            self._unsent += await self._filtered(output.finalize(finish))
+            self._outbox.events += await self._filtered(output.finalize(finish))
             # Going on under a schema costs a token, which may have been the one for the end of the turn.
             is_whole = retry is not None and retry.goal == "json" and self._filter.answer.is_whole_container
             if finish == "length" and not is_whole:
@@ -171,7 +157,7 @@ class Turn:
     async def _decide(self) -> Retry | None:
         filter = self._filter
         is_over = self._out_of_tokens or filter.answer.stop_string is not None
-        self._unsent += filter.settle(may_repair=not is_over)
+        self._outbox.events += filter.settle(may_repair=not is_over)
         self._answer_fault = await self._check_answer()
         if is_over or filter.answer.stop_string is not None:
             return None
@@ -222,14 +208,17 @@ class Turn:
         is_cut_off = self._out_of_tokens and filter.answer.stop_string is None
         if not is_cut_off and (failure := filter.failure(self._answer_fault)):
             raise failure
-        self._unsent += filter.answer.release()
+        self._outbox.events += filter.answer.release()
         usage.prompt_tokens = usage.prompt_tokens or await self._source.late_count()
         reason: FinishReason = "length" if is_cut_off else "tool_calls" if filter.calls else "stop"
         self._report.finish = reason
         receipt, stop_string = self._report.receipt, filter.answer.stop_string
         if stop_string is not None and (key := self._source.model.engine.abilities.stop_key):
             receipt.choice[key] = stop_string
-        await self._send(Finished(reason, usage, stop_string, self._cut_off_by if is_cut_off else None, receipt))
+        self._outbox.events.append(
+            Finished(reason, usage, stop_string, self._cut_off_by if is_cut_off else None, receipt)
+        )
+        await self._emit(self._index, self._outbox.take())
 
     @property
     def _spent(self) -> int:
@@ -239,6 +228,11 @@ class Turn:
     @property
     def _only_reasons(self) -> bool:
         return self._source.leeway.only_reasons and not self._retries
+
+    @property
+    def _discarded(self) -> int:
+        """A token that showed only that the model will not reason must not cost the client its limit."""
+        return self._filter.halted and self._only_reasons
 
     @property
     def _was_stopped_by_the_client(self) -> bool:
@@ -263,8 +257,7 @@ class Turn:
         if end and end.completion_tokens and not (output.ids or output.is_over or self._filter.halted):
             usage.completion_tokens += end.completion_tokens
         else:
-            # The token that showed reasoning to be over is written again, and must not cost the client its limit.
-            usage.completion_tokens += output.tokens - (self._filter.halted and self._only_reasons)
+            usage.completion_tokens += output.tokens - self._discarded
         usage.reasoning_tokens = min(usage.reasoning_tokens + output.reasoning_tokens, usage.completion_tokens)
         if self._source.settings.capture:
             self._report.attempts.append(output.attempt())

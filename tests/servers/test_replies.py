@@ -5,8 +5,8 @@ import time
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.servers.comparison import QUESTION
-from tests.servers.examples import NO_THINKING, PARIS, TOOLS, after_thought, written
+from tests.servers.comparison import QUESTION, Comparison
+from tests.servers.examples import NO_THINKING, PARIS, THOUGHT, TOOLS, after_thought, written
 from tests.servers.fields import COUNTING
 from tests.servers.models import JSON_CALLER, TAG_CALLER
 from tests.servers.outcome import Choice
@@ -132,3 +132,21 @@ def test_each_key_and_salt_has_a_cache_of_its_own(server, proxies, route):
     assert [cached("second"), cached("second")] == first_and_again
     assert [cached("first", cache_salt="pepper"), cached("first", cache_salt="pepper")] == first_and_again
     assert not cached("second", cache_salt="pepper")
+
+
+@pytest.mark.models(JSON_CALLER, servers=["llama.cpp"])
+def test_llama_cpps_own_fields(compare):
+    assert compare.same(COUNTING, n_predict=3, max_tokens=None, **NO_THINKING).text == "one two three"
+    assert compare.same(COUNTING, max_tokens=-1, **NO_THINKING).text == COUNTING
+    assert compare.same(after_thought("Sunny."), reasoning_format="none") == Choice(after_thought("Sunny."))
+    # Directly, the grammar would leave no room to reason.
+    assert compare.ours(after_thought("It is 12."), grammar="root ::= [0-9] [0-9]").reply == Choice("12", THOUGHT)
+
+
+@pytest.mark.models(JSON_CALLER, servers=["llama.cpp"])
+def test_logprobs_beside_tools_work_unstreamed(server, proxies, route):
+    """Its chat route refuses them in a stream."""
+    for outcome in Comparison(server, proxies(route), stream=False).both(
+        "Hi", tools=TOOLS, logprobs=True, **NO_THINKING
+    ):
+        assert outcome.said("logprobs")[0]["content"][0]["token"] == "Hi"

@@ -62,6 +62,41 @@ async def test_other_routes_are_closed_until_listed():
             assert (await client.post(path)).status == 404
 
 
+async def echo(request):
+    return web.Response(body=await request.read())
+
+
+async def test_harmless_routes_pass_by_their_own_method_alone():
+    async with proxied(echo) as client:
+        sent = b'{ "prompt": "Hi", "chat_template": null, "chat_template_kwargs": {"enable_thinking": false} }'
+        assert await (await client.post("/tokenize", data=sent)).read() == sent
+        assert (await client.get("/version")).status == (await client.post("/ping")).status == 200
+        assert (await client.post("/version")).status == (await client.delete("/tokenize")).status == 405
+
+
+@pytest.mark.parametrize("path", ["/tokenize", "/invocations", "/v1/chat/completions/batch", "/generate"])
+@pytest.mark.parametrize(
+    "body",
+    [
+        b'{"chat_template": "{{ 1 }}"}',
+        b'{"chat_\\u0074emplate": "{{ 1 }}"}',
+        b'{"chat_template": null, "chat_template": "{{ 1 }}"}',
+        '{"chat_template": "{{ 1 }}"}'.encode("utf-16"),
+        b'{"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}',
+        b'{"lora_path": "/adapters/one"}',
+        b"chat_template=1",
+    ],
+)
+async def test_a_harmless_route_takes_no_template_or_path(path, body):
+    async with proxied(echo) as client:
+        assert (await client.post(path, data=body)).status == 400
+
+
+async def test_a_listed_route_is_not_looked_into():
+    async with proxied(echo, pass_route=["/tokenize"]) as client:
+        assert (await client.post("/tokenize", json={"chat_template": "{{ 1 }}"})).status == 200
+
+
 async def test_a_redirect_is_relayed_and_not_followed():
     async def handler(request):
         return web.Response(status=307, headers={"Location": "/elsewhere"})
@@ -111,3 +146,30 @@ async def test_a_broken_stream_does_not_look_whole(folder, fault):
 async def test_ovms_is_reached_under_its_own_prefix(folder):
     async with completion(FakeOvms(folder), "Hello") as response:
         assert b'"Hello"' in await response.read()
+
+
+@pytest.mark.parametrize("settings", [{}, {"api_key": ["ours"], "upstream_key": "theirs"}], ids=["theirs", "ours"])
+async def test_a_route_that_the_server_leaves_open_needs_the_key_that_chat_needs(folder, settings):
+    async with (
+        FakeVllm(folder, key="theirs") as fake,
+        in_process(upstream=fake.url, **settings) as url,
+        aiohttp.ClientSession(url) as client,
+    ):
+        for key, status in (("ours" if settings else "theirs", 200), ("wrong", 401)):
+            response = await client.post("/tokenize", json={"prompt": "Hi"}, headers={"Authorization": f"Bearer {key}"})
+            assert response.status == status
+
+
+async def test_completions_are_salted_by_key_as_chat_is(folder):
+    async with (
+        FakeVllm(folder) as fake,
+        in_process(upstream=fake.url, api_key=["first", "second"]) as url,
+        aiohttp.ClientSession(url) as client,
+    ):
+        body = {"model": fake.model, "prompt": "Hi", "stream": True}
+        for key in ("first", "second"):
+            await (await client.post("/v1/completions", json=body, headers={"x-api-key": key})).read()
+        chat = {"messages": [{"role": "user", "content": "Hi"}]}
+        await client.post("/v1/chat/completions", json=chat, headers={"x-api-key": "first"})
+    first, second, first_by_chat = (generation.body["cache_salt"] for generation in fake.generations)
+    assert first == first_by_chat != second
