@@ -1,7 +1,8 @@
 """The token limit to send with a prompt of ids. Left out, it would be 16; past the context, it is refused."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from engine_adapter.contract import CONTEXT_LENGTH_EXCEEDED, EngineError, Json
@@ -38,3 +39,15 @@ class TokenLimit:
             return body | {"max_tokens": self.within(int(stated[1]))}
         smaller = min(body["max_tokens"], _GUESSED_ROOM) // 2
         return body | {"max_tokens": smaller} if smaller >= _LEAST_GUESS else None
+
+
+@contextmanager
+def stating_context(context_length: int | None) -> Iterator[None]:
+    """A tokenising route gives a limit of its own as the model's, and clients shorten their prompts to that number."""
+    try:
+        yield
+    except EngineError as error:
+        stated = _STATED_CONTEXT.search(error.message) if error.code == CONTEXT_LENGTH_EXCEEDED else None
+        if stated and context_length and int(stated[1]) > context_length:
+            error.message = f"{error.message[: stated.start(1)]}{context_length}{error.message[stated.end(1) :]}"
+        raise

@@ -12,9 +12,11 @@ TIMED_OUT = "upstream_timeout"
 UNREACHABLE = "upstream_unreachable"
 
 _OVERFLOW_WORDS = re.compile(
-    r"maximum (?:context|model) length|context length of|(?:longer than|exceeds?) [^.]{0,40}context"
+    r"maximum (?:context|model) length|context length of|(?:(?:longer|greater) than|exceeds?) [^.]{0,40}context"
     r"|max_model_len|max(?:imum)? model length|model max length|model takes at most|prompt is too long"
-    r"|exceeds the maximum allowed length|max_completion_tokens is too large",
+    r"|exceeds (?:the maximum allowed length|pipeline capabilities)|max_completion_tokens is too large"
+    r"|should not exceed max_(?:num_tokens|input_len|seq_len)"
+    r"|`inputs` (?:must have less than \d+ tokens|tokens \+ `max_new_tokens` must be)",
     re.IGNORECASE,
 )
 _LONGEST_PAGE = 200
