@@ -5,7 +5,18 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
-from engine_adapter.contract import Abilities, Conversation, EngineError, Generation, Headers, Json, ModelCard, Stream
+from engine_adapter.catalog import Catalog, listed
+from engine_adapter.contract import (
+    Abilities,
+    Conversation,
+    EngineError,
+    Generation,
+    Headers,
+    Json,
+    ModelCard,
+    Stream,
+    thinking_variables,
+)
 from engine_adapter.generic import Generic, after, present
 from engine_adapter.ollama_wire import OllamaReader, native_messages, think_field
 from engine_adapter.salvage import salvaging
@@ -14,15 +25,15 @@ from engine_adapter.wire.transport import Transport
 
 _CONTROL_TOKEN = 3
 """A token type of GGUF."""
-_HIDES_CONTROL_TOKENS = (0, 30)
-"""The first version whose raw output lacks them."""
+_RUNS_LLAMA_SERVER = (0, 30)
+"""From this version, raw output lacks control tokens, and a change of `shift` reloads the model."""
 
 
 @dataclass(frozen=True, slots=True)
 class _Vocabulary:
     added_bos: str
-    hidden: frozenset[str]
-    """Tokens that raw output will not show."""
+    control: frozenset[str]
+    """The control tokens, but for those that end a turn."""
 
 
 class Ollama(Generic):
@@ -38,9 +49,12 @@ class Ollama(Generic):
         super().__init__(transport, context_length)
         self._thinks: dict[str, bool] = {}
         self._vocabularies: dict[str, _Vocabulary] = {}
+        self._runs_llama_server = False
 
     async def describe(self, model: str, headers: Headers) -> ModelCard:
         shown = await self.transport.ask("/api/show", headers, {"model": model})
+        version = str((await self.ask_optional("/api/version", headers)).get("version"))
+        self._runs_llama_server = tuple(map(int, re.findall(r"\d+", version))) >= _RUNS_LLAMA_SERVER
         capabilities, template = shown.get("capabilities"), shown.get("template") or ""
         own_context = re.search(r"^num_ctx\s+(\d+)", shown.get("parameters") or "", re.MULTILINE)
         self._thinks[model] = "thinking" in (capabilities or ())
@@ -58,15 +72,21 @@ class Ollama(Generic):
         return entry.get("created")
 
     def chat(self, conversation: Conversation, generation: Generation) -> Stream:
-        if conversation.continue_final:
-            *history, last = conversation.messages
-            conversation = replace(conversation, messages=history, begun=last["content"])
-        if conversation.begun is not None:
+        if conversation.continue_final or conversation.begun is not None:
             return after(lambda: self._continue(conversation, generation))
-        return salvaging(self._stream("/api/chat", self._chat_body(conversation, generation), generation))
+        stream = self._stream("/api/chat", self._chat_body(conversation, generation), generation)
+        return salvaging(stream, offers_tools=bool(conversation.tools))
 
     async def _continue(self, conversation: Conversation, generation: Generation) -> Stream:
         """Whether the chat route leaves a last message open is up to the template, so the prompt is built here."""
+        if conversation.tools and generation.json_schema is None and await self._lost_markers(generation):
+            # A call that has lost its markers may read as another call. The chat route keeps them for its parser.
+            unthinking = {**conversation.template_kwargs, **thinking_variables(False)}
+            again = replace(conversation, continue_final=False, begun=None, reasoning_effort=None)
+            return self.chat(replace(again, template_kwargs=unthinking), generation)
+        if conversation.continue_final:
+            *history, last = conversation.messages
+            conversation = replace(conversation, messages=history, begun=last["content"])
         prompt = await self.render(generation.model, conversation, generation.headers)
         images = [image for message in native_messages(conversation.messages) for image in message.get("images", ())]
         body = self._body(generation) | present(prompt=f"{prompt}{conversation.begun}", raw=True, images=images or None)
@@ -77,9 +97,9 @@ class Ollama(Generic):
             raise faults.unsupported("prompt ids", self.name)
 
         async def start() -> Stream:
+            if lost := await self._lost_markers(generation):
+                raise EngineError(400, f"This Ollama drops {min(lost)} from raw output. Use --mode chat.")
             vocabulary = await self._vocabulary(generation)
-            if lost := sorted(vocabulary.hidden.intersection(generation.markers)):
-                raise EngineError(400, f"This Ollama drops {lost[0]} from raw output. Use --mode chat.")
             body: Json = self._body(generation) | {"prompt": prompt.removeprefix(vocabulary.added_bos), "raw": True}
             body["options"].setdefault("stop", [])  # The model's own list usually names its markers.
             return self._stream("/api/generate", body, generation)
@@ -108,7 +128,7 @@ class Ollama(Generic):
             model=generation.model.id,
             stream=True,
             truncate=False,
-            shift=False,
+            shift=None if self._runs_llama_server else False,
             options=options | self.sampling_fields(generation.sampling) | present(num_ctx=self.context_length),
             format=generation.json_schema or ("json" if generation.json_schema is not None else None),
             logprobs=top is not None or None,
@@ -123,21 +143,37 @@ class Ollama(Generic):
             think=think if self._thinks.get(generation.model.id) else None,
         )
 
+    async def _lost_markers(self, generation: Generation) -> frozenset[str]:
+        """Those that the raw route will not show."""
+        if not self._runs_llama_server:
+            return frozenset()
+        return (await self._vocabulary(generation)).control.intersection(generation.markers)
+
     async def _vocabulary(self, generation: Generation) -> _Vocabulary:
-        """Megabytes, so it is read only for raw mode, and once."""
+        """Megabytes, so it is read only for the raw route, and once."""
         model, headers = generation.model.id, generation.headers
         if model not in self._vocabularies:
             shown = await self.transport.ask("/api/show", headers, {"model": model, "verbose": True})
-            version = (await self.transport.ask("/api/version", headers)).get("version")
-            self._vocabularies[model] = _read_vocabulary(shown.get("model_info") or {}, str(version))
+            self._vocabularies[model] = _read_vocabulary(shown.get("model_info") or {})
         return self._vocabularies[model]
 
 
-def _read_vocabulary(model_info: Json, version: str) -> _Vocabulary:
+class OllamaCatalog(Catalog):
+    async def look_up(self, name: str, entries: list[Json], headers: Headers) -> Json | None:
+        """It takes a name in any case and with its registry, and does not list the models that it runs elsewhere."""
+        try:
+            await self.engine.transport.fetch("/api/show", headers, {"model": name})
+        except EngineError as error:
+            if error.is_outage:
+                raise
+            return None
+        return listed(name.lower(), entries) or {"id": name.lower()}
+
+
+def _read_vocabulary(model_info: Json) -> _Vocabulary:
     facts = {key.removeprefix("tokenizer.ggml."): value for key, value in model_info.items()}
     tokens, kinds = facts.get("tokens") or [], facts.get("token_type") or []
     adds_bos = tokens and "bos_token_id" in facts and facts.get("add_bos_token", True)
     ends = {facts.get("eos_token_id"), *(facts.get("eos_token_ids") or ())}
     control = frozenset(tokens[id] for id, kind in enumerate(kinds) if kind == _CONTROL_TOKEN and id not in ends)
-    hides = tuple(map(int, re.findall(r"\d+", version))) >= _HIDES_CONTROL_TOKENS
-    return _Vocabulary(tokens[facts["bos_token_id"]] if adds_bos else "", control if hides else frozenset())
+    return _Vocabulary(tokens[facts["bos_token_id"]] if adds_bos else "", control)

@@ -24,7 +24,7 @@ def _native(message: Json, call_names: dict[str, str]) -> Json:
     return present(
         role="system" if message["role"] == "developer" else message["role"],
         content="\n".join(part["text"] for part in parts if part.get("type") == "text"),
-        images=[_image(part) for part in parts if part.get("type") != "text"] or None,
+        images=[_media(part) for part in parts if part.get("type") != "text"] or None,
         thinking=message.get("reasoning_content") or message.get("reasoning"),
         tool_calls=[_call(call) for call in message.get("tool_calls") or ()] or None,
         tool_call_id=call_id,
@@ -32,9 +32,12 @@ def _native(message: Json, call_names: dict[str, str]) -> Json:
     )
 
 
-def _image(part: Json) -> str:
+def _media(part: Json) -> str:
+    """Audio goes among the images, and Ollama tells them apart by their bytes."""
+    if isinstance(audio := part.get("input_audio"), dict) and isinstance(data := audio.get("data"), str):
+        return data
     if part.get("type") != "image_url":
-        raise EngineError(400, f"Ollama takes text and images, and not {part.get('type')!r}.", param="messages")
+        raise EngineError(400, f"Ollama cannot take this part of type {part.get('type')!r}.", param="messages")
     image = part.get("image_url")
     header, found, data = str(image.get("url") if isinstance(image, dict) else image).partition(";base64,")
     if not (found and header.startswith("data:")):

@@ -15,6 +15,7 @@ _LEADING_TAG = re.compile(r"<[^<>\s]{1,40}>|\[[^\[\]\s]{1,40}\]")
 class Ovms(Generic):
     name = "OpenVINO Model Server"
     abilities = Abilities(shows_special_tokens=True)
+    locked_route = "/v3/tokenize"
     sampling_names: ClassVar[Mapping[str, str | None]] = {"logit_bias": None, "logprobs": None}
     raw_fields: ClassVar[Json] = {"skip_special_tokens": False}
     raw_chat_fields = raw_fields

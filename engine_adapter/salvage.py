@@ -1,4 +1,7 @@
-"""llama.cpp and Ollama report output that their own parsers reject as an error. The output inside is not lost."""
+"""llama.cpp and Ollama report output that their own parsers reject as an error.
+
+What the error quotes is read as output. A call that it does not quote counts as damaged, and so is written again.
+"""
 
 import re
 from collections.abc import Awaitable, Callable
@@ -6,11 +9,18 @@ from contextlib import aclosing
 
 from engine_adapter.contract import CallPiece, End, EngineError, Step, Stream
 
-_REJECTED = re.compile(r"Failed to parse input at pos \d+: (.+)", re.DOTALL)
-_REJECTED_ARGUMENTS = re.compile(r"error parsing tool call: raw='(.*)', err=", re.DOTALL)
+_QUOTED_OUTPUT = re.compile(r"Failed to parse input at pos \d+: (.+)", re.DOTALL)
+_QUOTED_ARGUMENTS = re.compile(r"error parsing tool call: raw='(.*)', err=", re.DOTALL)
+_BAD_ARGUMENTS = re.compile(r'invalid tool call arguments for "([^"]*)"')
+_BAD_OUTPUT = re.compile(r"output that does not match the expected \S+ format")
+_CUT_OFF = "unexpected end of JSON input"
+"""The server's grammar does not let a model stop inside a call, so only a limit leaves one open."""
+_NOT_JSON = "<the server rejected this call>"
 
 
-async def salvaging(stream: Stream, was_cut_off: Callable[[str], Awaitable[bool]] | None = None) -> Stream:
+async def salvaging(
+    stream: Stream, was_cut_off: Callable[[str], Awaitable[bool]] | None = None, offers_tools: bool = False
+) -> Stream:
     """The error names no finish reason, so `was_cut_off` judges by the whole output whether the limit ended it."""
     seen: list[Step | End] = []
     try:
@@ -20,13 +30,29 @@ async def salvaging(stream: Stream, was_cut_off: Callable[[str], Awaitable[bool]
                 yield items
     except EngineError as error:
         steps = [item for item in seen if isinstance(item, Step)]
-        text = "".join(step.text for step in steps)
-        if rejected := _REJECTED.match(error.message):
-            last = Step(rejected[1].removeprefix(text), parsed=True)
-        elif (rejected := _REJECTED_ARGUMENTS.match(error.message)) and not any(step.calls for step in steps):
-            # Ollama does not say to which tool.
-            last = Step("", parsed=True, calls=[CallPiece(0, None, None, rejected[1])])
-        else:
+        if (last := _last_step(error.message, steps, offers_tools)) is None:
             raise
-        cut_off = was_cut_off and await was_cut_off("".join(step.reasoning for step in steps) + text + last.text)
+        cut_off = bool(_BAD_ARGUMENTS.search(error.message)) and error.message.endswith(_CUT_OFF)
+        if was_cut_off and not cut_off:
+            cut_off = await was_cut_off("".join(map(_written, steps)) + last.text)
         yield [last, End("length" if cut_off else "stop")]
+
+
+def _last_step(message: str, steps: list[Step], offers_tools: bool) -> Step | None:
+    text, pieces = "".join(step.text for step in steps), [piece for step in steps for piece in step.calls]
+    if quoted := _QUOTED_OUTPUT.match(message):
+        return Step(quoted[1].removeprefix(text), parsed=True)
+    if (quoted := _QUOTED_ARGUMENTS.match(message)) and not pieces:
+        piece = CallPiece(0, None, None, quoted[1])  # Ollama does not say to which tool.
+    elif (named := _BAD_ARGUMENTS.search(message)) and not pieces:
+        piece = CallPiece(0, None, named[1], _NOT_JSON)
+    # After an answer, the parser may have failed on something else than a call, and none must be forced for that.
+    elif _BAD_OUTPUT.search(message) and offers_tools and (pieces or not text.strip()):
+        piece = CallPiece(pieces[-1].index if pieces else 0, None, None, _NOT_JSON)
+    else:
+        return None
+    return Step("", parsed=True, calls=[piece])
+
+
+def _written(step: Step) -> str:
+    return step.reasoning + step.text + "".join(piece.arguments for piece in step.calls)

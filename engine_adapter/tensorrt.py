@@ -1,6 +1,8 @@
 """TensorRT-LLM: vLLM's names, but an unknown field is an error, and ids come only in place of text."""
 
-from engine_adapter.contract import Abilities
+from dataclasses import replace
+
+from engine_adapter.contract import Abilities, Headers, ModelCard
 from engine_adapter.generic import Generic, without
 from engine_adapter.vllm import Vllm
 
@@ -10,3 +12,6 @@ class TensorRt(Generic):
     abilities = Abilities(takes_ids=True, shows_special_tokens=True, json_schema=True)
     raw_fields = without(Generic.raw_fields, "return_token_ids")
     raw_chat_fields = Vllm.raw_chat_fields
+
+    async def describe(self, model: str, headers: Headers) -> ModelCard:
+        return replace(await super().describe(model, headers), reasoning_key="reasoning_content")

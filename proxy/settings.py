@@ -91,6 +91,10 @@ def _known_format(name: str) -> str:
 
 Key = Annotated[str, AfterValidator(_key)]
 Size = Annotated[ByteSize, Field(gt=0)]
+ServerKind = Literal[
+    "auto", "vllm", "sglang", "llama.cpp", "llama-swap", "ollama", "ovms", "tensorrt-llm", "dynamo", "mlx-lm",
+    "litellm", "tokensieve", "other",
+]  # fmt: skip
 MIB = 2**20
 
 
@@ -122,6 +126,9 @@ class ExistingServer(BaseModel):
         None,
         repr=False,
         description="The upstream's key, for discovery. With --api-key, it also replaces callers' credentials.",
+    )
+    upstream_kind: ServerKind = Field(
+        "auto", description="The kind of server, where it is not recognised or is taken for another."
     )
     mode: Literal["auto", "raw", "chat"] = Field(
         "auto", description="raw sends a rendered prompt; chat uses the server's chat route; auto prefers raw."
@@ -214,4 +221,6 @@ class Settings(Operating, Limits, Storing, EngineOptions, Parsing, ExistingServe
     def _one_engine(self) -> Self:
         if self.mode == "chat" and not self.upstream:
             raise ValueError("--mode chat needs --upstream: the bundled engine has no chat route")
+        if self.upstream_kind != "auto" and not self.upstream:
+            raise ValueError("--upstream-kind needs --upstream")
         return self

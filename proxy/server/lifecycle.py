@@ -17,6 +17,7 @@ from engine_adapter.listener import BACKLOG, listen
 from engine_adapter.local.options import EngineOptions
 from engine_adapter.local.supervisor import Supervisor
 from engine_adapter.upstream import Timeouts, Upstream
+from engine_adapter.wire.limits import MAX_HEADER_BYTES
 from proxy.server.app import Service
 from proxy.settings import Settings
 from proxy.store import open_store
@@ -36,6 +37,7 @@ def connect(settings: Settings, engine_socket: str | None = None) -> Upstream:
         timeouts=Timeouts(settings.connect_timeout, settings.first_token_timeout, settings.stall_timeout),
         context_length=settings.context_length,
         max_event_bytes=settings.max_event_bytes,
+        kind=settings.upstream_kind,
     )
 
 
@@ -56,7 +58,12 @@ async def serving(settings: Settings, on_discovery: Callable[[], None] = lambda:
 
         # Cancelling the handler of a client that has left is what cancels its generation.
         runner = web.AppRunner(
-            service.application(), handler_cancellation=True, access_log=None, shutdown_timeout=_LAST_WRITE_SECONDS
+            service.application(),
+            handler_cancellation=True,
+            access_log=None,
+            shutdown_timeout=_LAST_WRITE_SECONDS,
+            max_line_size=MAX_HEADER_BYTES,
+            max_field_size=MAX_HEADER_BYTES,
         )
         await runner.setup()
         stack.push_async_callback(runner.cleanup)

@@ -3,12 +3,15 @@
 import asyncio
 import shutil
 import tempfile
+from typing import get_args
 
 import pytest
 from aiohttp import web
 
 from engine_adapter.contract import EngineError
+from engine_adapter.kinds import KINDS
 from engine_adapter.upstream import Timeouts, Upstream
+from proxy.settings import ServerKind
 from tests import fakes
 from tests.engine_adapter.connected import Connected, connected, opened, read
 from tests.fakes import FakeLlamaCpp, FakeVllm, build_tokenizer
@@ -31,7 +34,7 @@ def nothing_trusted(monkeypatch):
         (fakes.FakeLlamaCpp, "llama.cpp", 512, True, "reasoning_content"),
         (fakes.FakeOllama, "Ollama", None, False, "reasoning"),
         (fakes.FakeOvms, "OpenVINO Model Server", None, False, "reasoning_content"),
-        (fakes.FakeTensorRt, "TensorRT-LLM", None, False, "reasoning"),
+        (fakes.FakeTensorRt, "TensorRT-LLM", None, False, "reasoning_content"),
         (fakes.FakeBundled, "the bundled engine", 512, True, "reasoning"),
         (fakes.FakeMinimal, "an OpenAI-compatible server", None, False, "reasoning"),
     ],
@@ -39,10 +42,41 @@ def nothing_trusted(monkeypatch):
 @pytest.mark.parametrize("suffix", ["", "/v1/"])
 async def test_each_server_is_recognised(hermes_folder, server, name, context_length, raw, reasoning_key, suffix):
     async with server(hermes_folder, context_length=512) as fake, opened(fake.url + suffix) as upstream:
-        engine, card = await upstream.find("any name", {})
+        choice = await upstream.choose("any name", {})
+        engine, card = choice.engine, choice.card
         assert await upstream.ready()
     assert (engine.name, card.id, card.context_length) == (name, fake.model, context_length)
     assert (card.raw_obstacle is None, card.reasoning_key) == (raw, reasoning_key)
+
+
+async def test_a_version_route_alone_does_not_make_an_ollama(hermes_folder):
+    class Imitator(fakes.FakeOpenAi):
+        def routes(self):
+            return [*super().routes(), web.get("/api/version", self.version)]
+
+        async def version(self, _):
+            return web.json_response({"version": "1"})
+
+    async with connected(Imitator(hermes_folder)) as link:
+        assert (await read(link.chat())).text == "Hello!"
+
+
+async def test_a_server_that_was_silent_is_identified_later(hermes_folder):
+    class Slow(fakes.FakeOllama):
+        delay = 60
+
+        async def show_version(self, request):
+            await asyncio.sleep(self.delay)
+            return await super().show_version(request)
+
+    async with Slow(hermes_folder) as fake, opened(fake.url, timeouts=Timeouts(connect=0.5)) as upstream:
+        assert not await upstream.ready()
+        fake.delay = 0
+        assert (await upstream.engine({})).name == "Ollama"
+
+
+def test_the_flag_names_every_kind():
+    assert set(get_args(ServerKind)) == {"auto", *KINDS}
 
 
 async def test_the_bundled_engine_is_reached_over_its_socket(hermes_folder):
@@ -70,10 +104,10 @@ async def test_a_folder_is_used_only_where_it_can_be_read(hermes_folder, empty_m
 async def test_a_lora_adapter_has_its_parents_tokenizer_and_context(hermes_folder):
     async with connected(FakeVllm(hermes_folder, adapters=["sql"], context_length=512)) as link:
         _, card = await link.upstream.find("sql", {})
-        for name, status in [("other", 404), (None, 400)]:
-            with pytest.raises(EngineError) as caught:
-                await link.upstream.find(name, {})
-            assert (caught.value.status, caught.value.param) == (status, "model")
+        assert (await link.upstream.find(None, {}))[1] is link.card
+        with pytest.raises(EngineError) as caught:
+            await link.upstream.find("other", {})
+        assert (caught.value.status, caught.value.param) == (404, "model")
     assert (card.id, card.folder, card.context_length) == ("sql", str(hermes_folder), 512)
 
 

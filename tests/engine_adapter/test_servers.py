@@ -86,8 +86,9 @@ async def test_sglang_binds_by_the_completions_route_where_its_chat_route_would_
 async def test_ollama_gets_native_messages_and_options(hermes_folder):
     image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
     broken = {"id": "a", "type": "function", "function": {"name": "get_time", "arguments": '{"city'}}
+    audio = {"type": "input_audio", "input_audio": {"data": "BBBB", "format": "wav"}}
     messages = [
-        {"role": "user", "content": [{"type": "text", "text": "Look"}, image]},
+        {"role": "user", "content": [{"type": "text", "text": "Look"}, image, audio]},
         {"role": "assistant", "content": None, "tool_calls": [broken]},
         {"role": "tool", "content": "Noon", "tool_call_id": "a"},
     ]
@@ -98,7 +99,7 @@ async def test_ollama_gets_native_messages_and_options(hermes_folder):
     body = link.fake.generations[0].body
     assert body["options"] == {"num_predict": 5, "repeat_penalty": 1.1, "num_ctx": 999}
     assert (body["think"], body["format"], body["keep_alive"]) == ("low", {"type": "object"}, "1h")
-    assert body["messages"][0] == {"role": "user", "content": "Look", "images": ["AAAA"]}
+    assert body["messages"][0] == {"role": "user", "content": "Look", "images": ["AAAA", "BBBB"]}
     assert body["messages"][1]["tool_calls"][0]["function"]["arguments"] == {"arguments": '{"city'}
     assert body["messages"][2]["tool_name"] == "get_time"
 
@@ -115,7 +116,7 @@ async def test_ollama_is_not_asked_for_what_its_model_cannot_do(hermes_folder):
     [
         (Conversation(QUESTION), {"logit_bias": {1: 1}}, "`logit_bias`"),
         (Conversation(QUESTION, template_kwargs={"style": "terse"}), {}, "`chat_template_kwargs.style`"),
-        (Conversation([{"role": "user", "content": [{"type": "input_audio"}]}]), {}, "input_audio"),
+        (Conversation([{"role": "user", "content": [{"type": "video_url"}]}]), {}, "video_url"),
         (
             Conversation([{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "a.png"}}]}]),
             {},
@@ -134,6 +135,40 @@ async def test_new_ollama_refuses_raw_mode_where_markers_would_vanish(hermes_fol
         assert (await read(link.complete(markers=["<function=", "<|im_end|>"]))).text == "Hello!"
         with pytest.raises(EngineError, match="--mode chat"):
             await read(link.complete(markers=["<tool_call>"]))
+
+
+async def test_new_ollama_does_not_reload_a_model_that_others_use_too(hermes_folder):
+    theirs = {"model": "fake-model:latest", "messages": QUESTION, "options": {}}
+    async with connected(FakeOllama(hermes_folder)) as link:
+        for _ in range(2):
+            await link.upstream.transport.fetch("/api/chat", {}, theirs)
+            await link.engine.render(link.card, Conversation(QUESTION), {})
+            await read(link.chat())
+    assert link.fake.loads == 1
+
+
+@pytest.mark.parametrize(
+    ("version", "markers", "schema", "route"),
+    [
+        ("0.33.0", ["<tool_call>"], None, "/api/chat"),
+        ("0.33.0", ["<tool_call>"], {"type": "object"}, "/api/generate"),
+        ("0.33.0", ["<function="], None, "/api/generate"),
+        ("0.24.0", ["<tool_call>"], None, "/api/generate"),
+    ],
+)
+async def test_ollama_writes_no_call_by_a_route_that_drops_its_markers(hermes_folder, version, markers, schema, route):
+    async with connected(FakeOllama(hermes_folder, version=version)) as link:
+        generation = Generation(link.card, markers=markers, json_schema=schema)
+        await read(link.engine.chat(Conversation(QUESTION, TOOLS, begun="<tool_call>"), generation))
+    assert link.fake.generations[0].path == route
+
+
+async def test_ovms_vouches_for_a_caller_though_its_list_is_public(hermes_folder):
+    async with connected(fakes.FakeOvms(hermes_folder, key="secret"), key="secret") as link:
+        await link.upstream.authorize({"authorization": "Bearer secret"})
+        with pytest.raises(EngineError) as caught:
+            await link.upstream.authorize({})
+    assert caught.value.status == 401
 
 
 async def test_ovms_keeps_a_first_tag_that_is_not_its_bos(tmp_path):

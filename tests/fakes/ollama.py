@@ -7,7 +7,7 @@ from aiohttp import web
 
 from tests.fakes.openai import FakeOpenAi, chat_logprobs
 from tests.fakes.parser import parse
-from tests.fakes.server import Refused
+from tests.fakes.server import SEEN, Refused
 
 
 class FakeOllama(FakeOpenAi):
@@ -19,6 +19,9 @@ class FakeOllama(FakeOpenAi):
     def __init__(self, folder, *, model="fake-model:latest", parser=True, version="0.33.0-rc2", **options):
         super().__init__(folder, model=model, parser=parser, **options)
         self.version = version
+        self.elsewhere = []
+        """Models that it can run, and does not list."""
+        self.loads, self._shifts = 0, None
 
     def routes(self):
         return [
@@ -28,6 +31,17 @@ class FakeOllama(FakeOpenAi):
             web.post("/api/chat", self.chat),
             web.post("/api/generate", self.raw),
         ]
+
+    def body(self, request):
+        body = request[SEEN].body
+        if body["model"].lower() not in (self.model, *self.elsewhere):
+            raise Refused(404, f"model '{body['model']}' not found")
+        return body
+
+    def _load(self, body):
+        """Whether the context may shift is fixed when the model is loaded."""
+        shifts = self.version < "0.30" or body.get("shift", True)
+        self.loads, self._shifts = self.loads + (shifts != self._shifts), shifts
 
     def frame(self, event):
         return json.dumps(event).encode() + b"\n"
@@ -71,6 +85,7 @@ class FakeOllama(FakeOpenAi):
         prompt = self.vocabulary.render(messages, body.get("tools"), enable_thinking=body.get("think") is not False)
         prompt = prompt.removeprefix(self.vocabulary.bos or "")
         if body.get("_debug_render_only"):
+            self._load(body)
             return web.json_response({"_debug_info": {"rendered_template": prompt}})
         return await self._run(request, prompt, self._parsed if self.parser else self._plain)
 
@@ -82,7 +97,9 @@ class FakeOllama(FakeOpenAi):
     async def _run(self, request, prompt, lines):
         body, prompt_ids = self.body(request), self.vocabulary.encode(prompt, add_special=True)
         room = body["options"].get("num_ctx", self.context_length)
-        if len(prompt_ids) >= room and body.get("truncate") is False and body.get("shift") is False:
+        self._load(body)
+        may_cut = body.get("truncate", True) or (self.version < "0.30" and body.get("shift", True))
+        if len(prompt_ids) >= room and not may_cut:
             raise Refused(400, "the input length exceeds the context length")
 
         def events(output):

@@ -11,6 +11,7 @@ from tests.fakes.sglang import offered_tools
 
 class FakeOvms(FakeOpenAi):
     owner = "OVMS"
+    public = ("/v1/models", "/v3/models", "/health", "/metrics")
 
     def routes(self):
         return [
@@ -43,7 +44,8 @@ class FakeOvms(FakeOpenAi):
         return body
 
     async def tokenize(self, request):
-        body = self.body(request)
+        if "model" not in (body := self.body(request)):
+            raise Refused(400, "model field is missing in request")
         return web.json_response({"tokens": self.vocabulary.encode(body["text"], body.get("add_special_tokens", True))})
 
     async def chat(self, request):
