@@ -8,6 +8,8 @@ from aiohttp import web
 from engine_adapter.upstream import Upstream
 from proxy.errors import ApiError
 from proxy.gateway import Gateway
+from proxy.offload import offloaded
+from proxy.server.exposition import joined
 from proxy.server.metrics import Metrics
 from proxy.settings import Settings
 
@@ -68,7 +70,7 @@ class Probes:
         theirs = await self._upstream.metrics(
             self._upstream.transport.own_headers if self._settings.api_key else scrapers
         )
-        if theirs and not theirs.endswith(b"\n"):
-            theirs += b"\n"
+        ours = self._metrics.render()
+        page = await offloaded(lambda: joined(theirs, ours), size=len(theirs))
         content_type = "text/plain; version=0.0.4; charset=utf-8"
-        return web.Response(body=theirs + self._metrics.render(), headers={"Content-Type": content_type})
+        return web.Response(body=page, headers={"Content-Type": content_type})

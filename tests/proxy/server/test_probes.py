@@ -1,6 +1,9 @@
+import itertools
+import re
 from unittest.mock import AsyncMock
 
 import pytest
+from aiohttp import web
 
 from proxy.gateway import Gateway
 from tests.fakes import FakeVllm
@@ -59,6 +62,53 @@ async def test_metrics_are_the_engines_and_then_ours(proxy):
     theirs, start, ours = (await (await proxy()).get("/metrics")).text.partition("# HELP tokensieve_")
     assert theirs == "# TYPE fake_requests_total counter\nfake_requests_total 0\n"
     assert all(name.startswith("tokensieve_") for name in samples(start + ours))
+
+
+async def test_metrics_stay_valid_behind_a_server_that_answers_in_json(proxy, folder):
+    class Talkative(FakeVllm):
+        async def metrics(self, _):
+            return web.json_response([{"iter": 1}])
+
+    async with Talkative(folder) as fake:
+        page = (await (await proxy(upstream=fake.url)).get("/metrics")).text
+    assert page.startswith("# HELP tokensieve_") and "tokensieve_tasks" in samples(page)
+
+
+async def test_no_family_is_doubled_behind_another_tokensieve(proxy):
+    inner = await proxy()
+    outer = await proxy(upstream=str(inner.base_url))
+    for client in (inner, outer):
+        await client.get("/v1/models")
+    families = re.findall(r"^# TYPE (\S+)", (await outer.get("/metrics")).text, re.MULTILINE)
+    assert len(families) == len(set(families))
+    assert {"fake_requests_total", "tokensieve_requests_total"} <= set(families)
+
+
+async def test_an_endless_page_of_metrics_is_cut_at_a_line(proxy, folder, monkeypatch):
+    class Endless(FakeVllm):
+        async def metrics(self, request):
+            response = web.StreamResponse()
+            await response.prepare(request)
+            for number in itertools.count():
+                await response.write(b"series_%d 1000\n" % number)
+
+    monkeypatch.setattr("engine_adapter.wire.scrape._MAX_BYTES", 25)
+    async with Endless(folder) as fake:
+        page = samples((await (await proxy(upstream=fake.url)).get("/metrics")).text)
+    assert {name: value for name, value in page.items() if name.startswith("series")} == {"series_0": 1000}
+
+
+async def test_a_long_header_passes_in_both_directions(proxy, folder):
+    class Verbose(FakeVllm):
+        async def models(self, request):
+            response = await super().models(request)
+            response.headers["Content-Security-Policy"] = "a" * 30_000
+            return response
+
+    async with Verbose(folder) as fake:
+        client = await proxy(upstream=fake.url)
+        assert (await client.get("/healthz", headers={"Cookie": "a" * 30_000})).status_code == 200
+        assert (await client.post(CHAT, json=body())).status_code == 200
 
 
 async def test_a_fault_of_ours_at_discovery_is_logged_and_tried_again(proxy, monkeypatch, caplog):
