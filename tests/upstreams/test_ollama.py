@@ -11,6 +11,7 @@ from tests.engine_adapter.gguf_model import gguf_of
 from tests.engine_adapter.real_servers import ask, client_of
 from tests.outside import SMALL_MODEL, program
 from tests.serving import CLIENT, Child, child, free_port
+from tests.upstreams.programs import chat
 
 MANY_WORDS = {"type": "array", "items": {"type": "string"}, "minItems": 900}
 
@@ -36,6 +37,11 @@ def proxy(server, request):
 class TestOllama(DropIn):
     def endless(self):
         return {"response_format": {"type": "json_schema", "json_schema": {"name": "words", "schema": MANY_WORDS}}}
+
+    def test_a_name_is_taken_as_the_server_takes_it(self, server, proxy):
+        for name in ("SMOL", "registry.ollama.ai/library/smol"):
+            theirs, ours = (chat(side, model=name, max_tokens=1).json() for side in (server, proxy))
+            assert ours["model"] == theirs["model"] == name
 
     def test_the_context_is_the_flags_and_a_long_prompt_is_not_cut(self, server):
         with child("serve", "--upstream", server.url, "--context-length", 256) as proxy:
