@@ -92,6 +92,8 @@ class ModelCard:
     """Why `complete` cannot stand in for the chat route, if it cannot."""
     holds_tools: Literal["strict", "required", "all"] = "strict"
     """The calls that the server's own chat route holds to their schema. Each value includes those before it."""
+    reply_name: str | None = None
+    """What the server's replies call it, if not `id`."""
 
 
 @dataclass(frozen=True)

@@ -115,7 +115,7 @@ class Generic(Engine):
         return self.transport.stream("/v1/completions", body, generation.headers, reader, limit.amend)
 
     def chat(self, conversation: Conversation, generation: Generation) -> Stream:
-        return salvaging(self.chat_stream(conversation, generation))
+        return salvaging(self.chat_stream(conversation, generation), offers_tools=bool(conversation.tools))
 
     def chat_stream(self, conversation: Conversation, generation: Generation) -> Stream:
         return self.send_chat(self.chat_body(conversation, generation), generation)

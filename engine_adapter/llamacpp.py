@@ -74,7 +74,7 @@ class LlamaCpp(Generic):
 
         if (conversation.continue_final or conversation.begun is not None) and not conversation.has_media:
             return after(go_on)
-        return salvaging(self.chat_stream(conversation, _unpooled(generation)), was_cut_off)
+        return salvaging(self.chat_stream(conversation, _unpooled(generation)), was_cut_off, bool(conversation.tools))
 
     def chat_body(self, conversation: Conversation, generation: Generation) -> Json:
         if not conversation.continue_final:

@@ -8,6 +8,7 @@ from engine_adapter.contract import Abilities, Conversation, EngineError, Genera
 from engine_adapter.fields import present
 from engine_adapter.folders import readable_folder
 from engine_adapter.generic import Generic, writes_its_own_syntax
+from engine_adapter.token_limit import stating_context
 
 
 class Vllm(Generic):
@@ -58,7 +59,8 @@ class Vllm(Generic):
             {"reasoning": message["reasoning_content"], **message} if "reasoning_content" in message else message
             for message in conversation.messages
         ]
-        return await self.ask_ids(body, headers)
+        with stating_context(model.context_length):
+            return await self.ask_ids(body, headers)
 
     def conversation_fields(self, conversation: Conversation) -> Json:
         fields = super().conversation_fields(conversation)

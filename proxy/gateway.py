@@ -2,9 +2,11 @@
 
 import asyncio
 import logging
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
+from typing import TypeVar
 
-from engine_adapter.contract import Engine, Headers, ModelCard
+from engine_adapter.contract import Engine, EngineError, Headers, ModelCard
 from engine_adapter.fields import PREFILL, without
 from engine_adapter.upstream import Upstream
 from proxy.discovery import Discovery
@@ -26,6 +28,8 @@ from proxy.turns.source import Source
 __all__ = ["Gateway", "Job"]
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 
 class Gateway:
@@ -78,6 +82,15 @@ class Gateway:
         conversation, _ = await build_conversation(model, request, policy.shown_tools, self._settings, headers)
         return await ChatSource.count(model, conversation, headers)
 
+    async def or_by_the_only_model(self, request: Request, headers: Headers, answer: Callable[[], Awaitable[T]]) -> T:
+        """A name that the server does not list goes to it first. If it has no such model, its only one answers."""
+        try:
+            return await answer()
+        except EngineError as error:
+            if not await self._upstream.falls_back(request.model, error, headers):
+                raise
+        return await answer()
+
     async def close(self) -> None:
         """Stop any discovery that is under way."""
         tasks = [task for _, task in self._models.values()]
@@ -89,13 +102,18 @@ class Gateway:
         return await offloaded(lambda: Policy(request, self._settings), tools=len(request.tools))
 
     async def _model(self, name: str | None, headers: Headers) -> Model:
-        engine, card = await self._upstream.find(name, headers)
+        choice = await self._upstream.choose(name, headers)
+        engine, card = choice.engine, choice.card
         known, task = self._models.get(card.id, (None, None))
         if task is None or known is not card or (task.done() and (task.cancelled() or task.exception())):
             task = asyncio.create_task(self._discover(engine, card, headers))
+            self._models = {
+                id: (c, t) for id, (c, t) in self._models.items() if self._upstream.holds(c) or not t.done()
+            }
             self._models[card.id] = card, task
         # Shielded, since other requests may wait for this discovery when this one's client leaves.
-        return task.result() if task.done() else await asyncio.shield(task)
+        model = task.result() if task.done() else await asyncio.shield(task)
+        return model if choice.name == card.id else replace(model, card=replace(model.card, id=choice.name))
 
     async def _discover(self, engine: Engine, card: ModelCard, headers: Headers) -> Model:
         await self.load_local()

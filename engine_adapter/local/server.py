@@ -27,6 +27,7 @@ from engine_adapter.local.checkpoint import locate
 from engine_adapter.local.options import EngineOptions
 from engine_adapter.local.routes import Routes
 from engine_adapter.local.worker import Worker
+from engine_adapter.wire.limits import MAX_HEADER_BYTES
 
 if TYPE_CHECKING:
     from engine_adapter.local.engine import Engine
@@ -72,7 +73,14 @@ def serving(engine: "Engine", card: Card, capacity: int, listener: socket.socket
     worker = Worker(engine, capacity, loop)
 
     async def open_site() -> web.AppRunner:
-        site = web.AppRunner(Routes(worker, card).app, handler_cancellation=True, access_log=None, shutdown_timeout=1)
+        site = web.AppRunner(
+            Routes(worker, card).app,
+            handler_cancellation=True,
+            access_log=None,
+            shutdown_timeout=1,
+            max_line_size=MAX_HEADER_BYTES,
+            max_field_size=MAX_HEADER_BYTES,
+        )
         await site.setup()
         await web.SockSite(site, listener, backlog=BACKLOG).start()
         return site

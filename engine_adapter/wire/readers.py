@@ -184,7 +184,8 @@ def keep_fields(kept: Json, fields: Json, others: Collection[str] = ()) -> None:
 
 def _logprob(entry: Json, top: list[Json]) -> Logprob:
     scores = [(other["token"], other["logprob"]) for other in top]
-    return Logprob(entry["token"], entry["logprob"], scores, [each.get("bytes") for each in (entry, *top)])
+    token = entry["token"] if "token" in entry else f"token_id:{entry['id']}"  # mlx-lm may give only the id
+    return Logprob(token, entry["logprob"], scores, [each.get("bytes") for each in (entry, *top)])
 
 
 def _ids(choice: Json) -> list[int]:

@@ -21,6 +21,7 @@ from engine_adapter.wire import faults
 from engine_adapter.wire.connections import pool
 from engine_adapter.wire.framing import Framer
 from engine_adapter.wire.json_bytes import dumps, loads
+from engine_adapter.wire.limits import MAX_HEADER_BYTES
 from engine_adapter.wire.readers import Reader
 from engine_adapter.wire.shortcut import Shortcut
 from engine_adapter.wire.timeouts import Timeouts, Watchdog
@@ -55,6 +56,8 @@ class Transport:
             connector=pool(self._socket),
             timeout=aiohttp.ClientTimeout(total=None, connect=self.timeouts.connect),
             read_bufsize=2**16,  # Twice this is what a slow client can make us hold.
+            max_line_size=MAX_HEADER_BYTES,
+            max_field_size=MAX_HEADER_BYTES,
             auto_decompress=False,
             skip_auto_headers=("Accept-Encoding", "Content-Type"),
             cookie_jar=aiohttp.DummyCookieJar(),  # One caller's cookie must never reach another's request.

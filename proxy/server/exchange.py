@@ -62,7 +62,8 @@ class _Api:
 
     async def count_tokens(self, http_request: web.Request) -> web.Response:
         request, _ = await self._translate(http_request, messages.read_for_counting)
-        count = await self._gateway.count_tokens(request, http_request[slots.UPSTREAM_HEADERS])
+        gateway, headers = self._gateway, http_request[slots.UPSTREAM_HEADERS]
+        count = await gateway.or_by_the_only_model(request, headers, lambda: gateway.count_tokens(request, headers))
         return _json_response({"input_tokens": count})
 
     async def create_response(self, http_request: web.Request) -> web.StreamResponse:
@@ -93,6 +94,11 @@ class _Api:
         return await offloaded(lambda: read(body.parse(raw, self._settings.max_depth)), size=len(raw))
 
     async def _answer(self, http_request: web.Request, translation: Translation) -> web.StreamResponse:
+        return await self._gateway.or_by_the_only_model(
+            translation[0], http_request[slots.UPSTREAM_HEADERS], lambda: self._attempt(http_request, translation)
+        )
+
+    async def _attempt(self, http_request: web.Request, translation: Translation) -> web.StreamResponse:
         request, make_writer = translation
         job = http_request[slots.JOB] = await self._gateway.prepare(request, http_request[slots.UPSTREAM_HEADERS])
         if request.stream:

@@ -225,7 +225,7 @@ async def test_a_server_with_no_parser_gives_raw_text_for_a_prompt_with_tools(se
     assert "get_time" in link.fake.generations[0].prompt
 
 
-@each(CHAT, "vllm", "sglang", "llamacpp", "ollama")
+@each(CHAT | {"ollama": RAW["ollama-0.24"]}, "vllm", "sglang", "llamacpp", "ollama")
 async def test_a_final_message_is_continued_as_text(server, hermes_folder):
     begun = '<tool_call>\n{"name": "get_weather", "arguments":'
     conversation = Conversation([*QUESTION, {"role": "assistant", "content": begun}], TOOLS, continue_final=True)

@@ -1,18 +1,17 @@
 """The whole proxy in front of each fake server, with the server's own parsers on and off."""
 
 import asyncio
-from contextlib import asynccontextmanager
 from functools import partial
 
-import httpx
 import pytest
 
 from tests import fakes
-from tests.bodies import CLOCK, WEATHER, request_body
+from tests.bodies import CLOCK, WEATHER
+from tests.engine_adapter.asking import asking
 from tests.engine_adapter.connected import CALL
 from tests.fakes import Refusal, Script
-from tests.replies import CHAT, MESSAGES, PATHS, Reply, read_reply
-from tests.serving import free_port, in_process
+from tests.replies import MESSAGES, PATHS, Reply
+from tests.serving import free_port
 
 pytestmark = pytest.mark.usefixtures("empty_model_cache")
 
@@ -34,19 +33,6 @@ SETUPS = {
 on_servers_that_ci_does_not_run = pytest.mark.parametrize(
     "setup", [name for name in SETUPS if not name.startswith(("vllm", "llama.cpp"))], indirect=True
 )
-
-
-@asynccontextmanager
-async def asking(url, **settings):
-    async with (
-        in_process(upstream=url, reasoning_key="reasoning", **settings) as ours,
-        httpx.AsyncClient(base_url=ours, timeout=60, verify=False) as client,
-    ):
-
-        async def ask(path=CHAT, **options):
-            return read_reply(path, await client.post(path, json=request_body(path, **options)))
-
-        yield ask
 
 
 @pytest.fixture(params=[False, True], ids=["parsers off", "parsers on"])

@@ -9,6 +9,7 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
+from engine_adapter.kinds import KINDS
 from tests.engine_adapter.connected import MARKERS
 from tests.fakes import FakeOvms, FakeVllm, Script, build_tokenizer
 from tests.serving import in_process
@@ -23,7 +24,8 @@ async def proxied(handler, **settings):
         raise web.HTTPNotFound
 
     app = web.Application()
-    app.add_routes([web.get("/v1/models", models), web.get("/api/version", absent), web.route("*", "/{_:.*}", handler)])
+    signs = [web.get(kind.sign[0], absent) for kind in KINDS.values() if kind.sign]
+    app.add_routes([web.get("/v1/models", models), *signs, web.route("*", "/{_:.*}", handler)])
     async with (
         TestServer(app) as server,
         in_process(upstream=str(server.make_url("")), **settings) as url,
