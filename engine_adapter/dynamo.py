@@ -4,7 +4,8 @@ from dataclasses import replace
 from typing import ClassVar
 
 from engine_adapter.contract import Abilities, Generation, Headers, Json, ModelCard
-from engine_adapter.generic import Generic, present
+from engine_adapter.fields import present
+from engine_adapter.generic import Generic
 
 
 class Dynamo(Generic):

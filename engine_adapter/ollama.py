@@ -17,7 +17,8 @@ from engine_adapter.contract import (
     Stream,
     thinking_variables,
 )
-from engine_adapter.generic import Generic, after, present
+from engine_adapter.fields import present
+from engine_adapter.generic import Generic, after
 from engine_adapter.ollama_wire import OllamaReader, native_messages, think_field
 from engine_adapter.salvage import salvaging
 from engine_adapter.wire import faults
@@ -119,7 +120,8 @@ class Ollama(Generic):
         return prompt
 
     def _stream(self, path: str, body: Json, generation: Generation) -> Stream:
-        return self.transport.stream(path, body, generation.headers, OllamaReader(generation.sampling.logprobs))
+        reader = OllamaReader(generation.sampling.logprobs, generation.receipt)
+        return self.transport.stream(path, body, generation.headers, reader)
 
     def _body(self, generation: Generation) -> Json:
         own_options, top = generation.extra.get("options"), generation.sampling.logprobs

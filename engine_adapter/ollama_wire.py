@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from engine_adapter.contract import CallPiece, Conversation, End, EngineError, Json, Step, thinking_variables
-from engine_adapter.generic import present
+from engine_adapter.fields import present
 from engine_adapter.wire import faults
 from engine_adapter.wire.json_bytes import loads, loads_exactly
 from engine_adapter.wire.readers import Reader, call_pieces, text_of

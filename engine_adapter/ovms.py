@@ -36,7 +36,8 @@ class Ovms(Generic):
             body = self.completion_body(generation) | {"prompt": await self._without_bos(prompt, generation)}
             path = f"{self.prefix}/completions"
             # Like the chat route, it has no default limit.
-            return self.transport.stream(path, body, generation.headers, CompletionReader(), self.amend_chat)
+            reader = CompletionReader(receipt=generation.receipt)
+            return self.transport.stream(path, body, generation.headers, reader, self.amend_chat)
 
         return after(start)
 

@@ -3,7 +3,8 @@
 from dataclasses import replace
 
 from engine_adapter.contract import Abilities, Headers, ModelCard
-from engine_adapter.generic import Generic, without
+from engine_adapter.fields import without
+from engine_adapter.generic import Generic
 from engine_adapter.vllm import Vllm
 
 

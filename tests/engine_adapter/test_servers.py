@@ -42,11 +42,11 @@ async def test_the_bundled_engine_takes_a_constraint_and_no_unknown_field(hermes
     constraint = Constraint("start: /a/", "reasoning", closers=[(1, 2)], budget=9)
     async with connected(fakes.FakeBundled(hermes_folder)) as link:
         await read(link.engine.complete([1], Generation(link.card, stop_ids={7}, constraint=constraint)))
-        with pytest.raises(EngineError, match="`priority` is not supported") as caught:
-            await read(link.complete(extra={"priority": 1}))
+        with pytest.raises(EngineError, match="`typical_p` is not supported") as caught:
+            link.engine.chat_only({"typical_p": 0.5})
     body = link.fake.generations[0].body
     sent = {"grammar": "start: /a/", "phase": "reasoning", "openers": [], "closers": [[1, 2]], "budget": 9}
-    assert (body["constraint"], body["stop_token_ids"], caught.value.param) == (sent, [7], "priority")
+    assert (body["constraint"], body["stop_token_ids"], caught.value.param) == (sent, [7], "typical_p")
 
 
 async def test_a_minimal_server_needs_neither_ids_nor_usage(hermes_folder):
