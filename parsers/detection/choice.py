@@ -10,7 +10,7 @@ from parsers.detection.derived_calls import derive_section
 from parsers.detection.derived_spans import derive_answer, derive_reasoning, end_of_turn
 from parsers.detection.excerpts import role_header, turn
 from parsers.detection.probes import NUMBER, NUMBER_KEY, RESULT, TEXT, TEXT_KEY, Rendered, probe_template
-from parsers.detection.readback import reads, reads_any_value, writes
+from parsers.detection.readback import reads, reads_an_answer, reads_any_value, writes
 from parsers.formats import FORMATS
 from parsers.header import header
 from parsers.lexicon import lexicon
@@ -89,8 +89,11 @@ def _derived(rendered: Rendered, closest: Format | None) -> Format | None:
         base = Format("derived", reasoning=usual.reasoning, ends=(end,) if end else ())
         if closest and _fingerprint(section):
             base = closest
+            is_required = any(each.required and _fingerprint(each) == _fingerprint(section) for each in base.calls)
+            section = replace(section, required=is_required)
         derived = replace(base, calls=(section, *base.calls), answer=usual.answer)
-        is_sound = reads(derived, rendered, repairs={"quoting"}) and reads_any_value(derived, rendered)
+        reads_calls = reads(derived, rendered, repairs={"quoting"}) and reads_any_value(derived, rendered)
+        is_sound = reads_calls and reads_an_answer(derived, rendered)
     except ValueError:
         # What was read off is no declaration: it lacks a hole, or its envelope is not JSON.
         return None

@@ -4,7 +4,7 @@ import re
 
 from parsers.declaration import Between
 from parsers.detection.excerpts import after_question, begun_opener, role_header, turn, without_spans
-from parsers.detection.probes import ANSWER, FOLLOW_UP, NAMES, RESULT, THOUGHT, Rendered
+from parsers.detection.probes import ANSWER, FOLLOW_UP, NAMES, NUMBER, RESULT, TEXT, THOUGHT, Rendered
 from parsers.markers import TAG
 
 _SHOUTED = re.compile(r"\s*\[[A-Z_ ]+\]\s*")
@@ -38,8 +38,12 @@ def derive_answer(rendered: Rendered, reasoning: tuple[Between, ...]) -> Between
 def end_of_turn(rendered: Rendered, answer: Between | None) -> str | None:
     rest = after_question(rendered, "answer").partition(ANSWER)[2].partition(FOLLOW_UP)[0]
     rest = rest.removeprefix(answer.closer if answer else "").strip()
-    match = TAG.match(rest)
-    return match[0] if match else rest.partition("\n")[0] or None
+    if not (match := TAG.match(rest)):
+        return rest.partition("\n")[0] or None
+    # A tag that also comes between a call's arguments ends nothing alone. It begins a longer marker.
+    between_arguments = turn(rendered, "call", str(NUMBER)).partition(TEXT)[2]
+    sequel = TAG.search(rest, match.end()) if match[0] in between_arguments else None
+    return rest[: (sequel or match).end()]
 
 
 def _around_thought(rendered: Rendered, probe: str, sequel: str) -> tuple[Between, ...]:

@@ -7,6 +7,7 @@ from parsers.detection.probes import ANSWER, NAMES, QUESTION, Rendered
 from parsers.markers import TAG
 
 _UNIT = re.compile(rf"{TAG.pattern}|\{{[a-z]+\}}|\w+|.", re.DOTALL)
+_VISIBLE_UNIT = re.compile(rf"(?!\s)(?:{_UNIT.pattern})")
 
 
 def common_prefix(one: str, other: str) -> str:
@@ -29,7 +30,7 @@ def role_header(rendered: Rendered) -> str:
 def begun_opener(rendered: Rendered) -> str:
     """Where every reply starts with a recipient, the sign for one looks like part of the role's header."""
     lead = _shared_lead(rendered)
-    calls = after_question(rendered, "two calls").removeprefix(lead)
+    calls = _without_lead(after_question(rendered, "two calls"), lead)
     if not calls.startswith(NAMES[0]) or NAMES[1] not in calls:
         return ""
     shared = common_suffix(lead, calls.partition(NAMES[1])[0]).lstrip()
@@ -40,7 +41,7 @@ def begun_opener(rendered: Rendered) -> str:
 
 def turn(rendered: Rendered, probe: str, until: str) -> str:
     """From the start of the assistant's turn up to the word `until`, or else to the end."""
-    return after_question(rendered, probe).removeprefix(role_header(rendered)).partition(until)[0]
+    return _without_lead(after_question(rendered, probe), role_header(rendered)).partition(until)[0]
 
 
 def without_spans(text: str, spans: tuple[Between, ...]) -> str:
@@ -56,10 +57,26 @@ def _shared_lead(rendered: Rendered) -> str:
     replies = [after_question(rendered, probe) for probe in ("answer", "call", "thought") if probe in rendered]
     lead = replies[0] if replies else question
     for reply in replies:
-        lead = common_prefix(lead, reply)
-    agreed = common_prefix(lead, question)
+        lead = _leads(lead, reply)[0]
+    agreed = _leads(lead, question)[0]
     # A generation prompt may put one more message of its own before the header.
     return lead if question.endswith(lead.removeprefix(agreed).strip() or "\0") else agreed
+
+
+def _without_lead(text: str, lead: str) -> str:
+    own, shared = _leads(text, lead)
+    return text.removeprefix(own) if shared.strip() == lead.strip() else text
+
+
+def _leads(one: str, other: str) -> tuple[str, str]:
+    """What two texts begin with, as each spells it. A template's branches may indent the same header differently."""
+    one_end = other_end = 0
+    for ours, theirs in zip(_VISIBLE_UNIT.finditer(one), _VISIBLE_UNIT.finditer(other), strict=False):
+        if ours[0] != theirs[0]:
+            break
+        one_end, other_end = ours.end(), theirs.end()
+    framing = common_prefix(one[one_end:], other[other_end:])
+    return one[:one_end] + framing, other[:other_end] + framing
 
 
 def _units(text: str) -> list[str]:

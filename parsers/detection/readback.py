@@ -48,6 +48,13 @@ def reads_any_value(format: Format, rendered: Rendered) -> bool:
     return all(_reads(format, rendered, *probe, repairs=("quoting", "value_type")) for probe in values.items())
 
 
+def reads_an_answer(format: Format, rendered: Rendered) -> bool:
+    """Whether the template's own plain answer is read as anything but a call, whole or damaged."""
+    session = open_session(format, _NESTED_TOOLS)
+    events = session.feed(turn(rendered, "answer", probes.ANSWER) + probes.ANSWER) + session.finalize("stop")
+    return not any(isinstance(event, Call | Damaged) for event in events)
+
+
 def _reads(format: Format, rendered: Rendered, probe: str, arguments: Json, repairs: Collection[str]) -> bool:
     text, end = turn(rendered, probe, RESULT), end_of_turn(rendered, format.answer)
     expected = [(name, arguments) for name in probes.NAMES[: text.count(str(probes.NUMBER))]]

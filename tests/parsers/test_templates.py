@@ -7,6 +7,8 @@ import pytest
 import parsers
 from parsers.detection import excerpts, probes
 from parsers.detection.choice import format_of
+from parsers.detection.derived_spans import end_of_turn
+from parsers.detection.readback import reads_an_answer
 from parsers.detection.template import render_template
 from parsers.writing.grammar import Demand
 from parsers.writing.layout import write_calls
@@ -116,6 +118,22 @@ def test_the_grammar_accepts_what_a_real_template_renders(name):
         text = text.replace(marker, "")
     demand = Demand({each["function"]["name"]: each["function"]["parameters"] for each in TOOLS})
     assert speller(format, True).accepts(demand, text.rstrip() if format.messages else text.strip()), text
+
+
+@pytest.mark.parametrize(
+    ("name", "family"),
+    [("Kimi-K3", "kimi-k3"), ("vllm-llama4_json", "llama-json"), ("vllm-deepseekv31", "deepseek-v31")],
+)
+def test_long_markers_and_uneven_indentation_hide_no_real_family(name, family):
+    source = shared_text(f"templates/more/{name}.jinja")
+    format = parsers.detect_format(source)
+    assert format.name == family
+    prompt = render_template(source, probes.PROBES["question"], TOOLS, {"thinking": False})
+    assert parse(format, ["Four."], TOOLS, prompt)["content"] == "Four."
+    written = write_calls(parsers.find_format(family), [("ping", {})])
+    before = format.answer.closer if format.answer else ""
+    expected = {"content": None, "reasoning_content": None, "tool_calls": CALLS[1:]}
+    assert decoded(parse_every_way(format, before + written, TOOLS, prompt)) == expected
 
 
 def invented(call, opening="", closing="", between="", thought=""):
@@ -305,6 +323,33 @@ def test_a_loose_spelling_keeps_its_family(source, name):
 )
 def test_no_format_is_guessed(source):
     assert parsers.detect_format(source) is None
+
+
+@pytest.mark.parametrize("call", [ENVELOPE, f"<act>{ENVELOPE}</act>"], ids=["bare", "marked"])
+def test_a_role_header_is_no_opener_however_it_is_indented(call):
+    tidy = invented(call)
+    uneven = tidy.replace("<|{{ m.role }}|>", "{{ '  ' if m.tool_calls }}<|{{ m.role }}|>")
+    assert parsers.detect_format(uneven) == parsers.detect_format(tidy) is not None
+
+
+def test_a_format_that_takes_a_plain_answer_for_a_call_is_not_derived():
+    source = invented(f"<act>{{{{ f.name }}}} {ARGS}</act>")
+    assert parsers.detect_format(source).name == "derived"
+    answers_alike = source.replace(
+        "{{ m.content }}", "{{ '\\n<act>' if m.role == 'assistant' and m.content }}{{ m.content }}"
+    )
+    rendered = probes.probe_template(answers_alike, {})[1]
+    assert not reads_an_answer(parsers.detect_format(source), rendered)
+
+
+def test_an_end_of_turn_may_begin_as_a_closer_in_a_call_does():
+    call = (
+        "<|in|>use {{ f.name }}<|.|>"
+        + parameters(f"<|in|>arg {{{{ k }}}}<|.|>{VALUE}<|out|>arg<|.|>")
+        + "<|out|>use<|.|>"
+    )
+    rendered = probes.probe_template(invented(call).replace("<|done|>", "<|out|>turn<|.|>"), {})[1]
+    assert end_of_turn(rendered, None) == "<|out|>turn<|.|>"
 
 
 def test_special_tokens_settle_what_probes_cannot():
