@@ -12,10 +12,12 @@ from parsers.writing.layout import reasoning_span
 from proxy.errors import ApiError
 from proxy.model import Model
 from proxy.prompting.codec import Codec
+from proxy.prompting.efforts import study_efforts
 from proxy.prompting.files import ModelFiles
 from proxy.prompting.habits import TOOLLESS, Habits, habits_of
 from proxy.prompting.renderers import LocalRenderer, Renderer, ServerRenderer
 from proxy.prompting.server_codec import ServerCodec
+from proxy.prompting.tool_list import Switches
 from proxy.settings import Settings
 
 
@@ -31,20 +33,23 @@ class Discovery:
 
     async def run(self) -> Model:
         has_chat_route = self.engine.abilities.chat
-        renderer = await self._renderer()
+        renderer, no_renderer = await self._renderer()
         probes = renderer.probes if renderer else {}
         template_texts = [self._template or "", *probes.values()]
         clues = [*template_texts, *(self.files.added_tokens if self.files else ())]
 
         found = await self._format(probes, clues)
-        habits = habits_of(probes) if renderer else TOOLLESS if self.card.renders_tools is False else Habits()
+        format = found or fitted(FORMATS["hermes"], probes)
+        reasons = _reasons(format, self._template or "", probes)
+        habits = TOOLLESS if self.card.renders_tools is False else Habits()
+        if renderer:
+            habits = habits_of(probes, format.reasoning[0] if reasons and format.reasoning else None)
         # Where nobody else would show the model its tools or read its calls, we teach it Hermes' syntax.
         teaches = found is None and not (habits.shows_tools and has_chat_route)
         if teaches:
             habits = replace(habits, shows_tools=False, shows_calls=False)
-        format = found or fitted(FORMATS["hermes"], probes)
 
-        chat_cause = self._chat_cause(renderer, found)
+        chat_cause = self._chat_cause(no_renderer, found)
         codec = Codec()
         try:
             if not chat_cause or self.files or isinstance(renderer, ServerRenderer):
@@ -54,23 +59,32 @@ class Discovery:
             if error.is_outage or not chat_cause:
                 raise
         format_is_known = found is not None or (teaches and has_chat_route)
-        reasons = _reasons(format, self._template or "", probes)
-        return Model(self.engine, self.card, format, format_is_known, habits, renderer, codec, chat_cause, reasons)
+        model = Model(self.engine, self.card, format, format_is_known, habits, renderer, codec, chat_cause, reasons)
+        if renderer is None:
+            return model
+        defaults = self.settings.chat_template_kwargs
+        efforts = await study_efforts(renderer, format.efforts, defaults, self.headers)
+        return replace(model, efforts=efforts, switches=Switches(renderer, defaults))
 
     @property
     def _template(self) -> str | None:
         return self.own_template or (self.files and self.files.template) or self.card.template
 
-    async def _renderer(self) -> Renderer | None:
+    async def _renderer(self) -> tuple[Renderer | None, str | None]:
+        """The renderer, or else why there is none."""
         files, defaults = self.files, self.settings.chat_template_kwargs
         asks_server = self.engine.abilities.renders and self.own_template is None
         if asks_server and (renderer := await ServerRenderer.study(self.engine, self.card, defaults, self.headers)):
-            return renderer
+            return renderer, None
         if not self._template:
-            return None
+            return None, "no chat template can be reached (name one with --tokenizer or --chat-template)"
         variables = {**self.card.special_tokens, **(files.special_tokens if files else {}), **defaults}
         without_tools = files.templates.get("default") if files and not self.own_template else None
-        return await asyncio.to_thread(LocalRenderer.study, self._template, without_tools, variables)
+        try:
+            return await asyncio.to_thread(LocalRenderer.study, self._template, without_tools, variables), None
+        except ApiError as error:
+            # The server may render it all the same, with variables or a Jinja of its own.
+            return None, f"the chat template fails here on a simple question ({error.__cause__})"
 
     async def _format(self, probes: Rendered, clues: list[str]) -> Format | None:
         if self.settings.format:
@@ -78,11 +92,12 @@ class Discovery:
         model_type = self.card.model_type or (self.files and self.files.model_type) or None
         return await asyncio.to_thread(format_of, probes, clues, model_type)
 
-    def _chat_cause(self, renderer: Renderer | None, format: Format | None) -> str | None:
+    def _chat_cause(self, no_renderer: str | None, format: Format | None) -> str | None:
         settings, abilities = self.settings, self.engine.abilities
         if settings.mode == "raw" or not abilities.chat:
-            if renderer is None:
-                message = f"{self.card.id} has no chat template that we can use. Name one with --chat-template."
+            if no_renderer:
+                cause = f", since {no_renderer}" if self._template else ""
+                message = f"{self.card.id} has no chat template that we can use{cause}. Name one with --chat-template."
                 raise ApiError(500, message)
             return None
         if settings.mode == "chat":
@@ -91,9 +106,7 @@ class Discovery:
         vouched = (settings.tokenizer or settings.chat_template) and abilities.takes_ids
         if self.card.raw_obstacle and not vouched:
             return self.card.raw_obstacle.rstrip(".")
-        if renderer is None:
-            return "no chat template can be reached (name one with --tokenizer or --chat-template)"
-        return None if format else "the server's own parsing is all there is"
+        return no_renderer or (None if format else "the server's own parsing is all there is")
 
     async def _codec(self, format: Format, template_text: str, probes: Rendered) -> Codec:
         files = self.files
@@ -117,8 +130,8 @@ def _reasons(format: Format, template: str, probes: Rendered) -> bool:
     span = reasoning_span(format)
     if span is None or format.messages:
         return span is not None
-    # A template that knows nothing of reasoning prints this probe's tags as it would any text.
+    # A template that knows nothing of reasoning prints these probes' tags as it would any text.
     echo = probes.get("inline thought")
-    evidence = "".join([template, *(prompt for prompt in probes.values() if prompt is not echo)])
+    evidence = "".join([template, *(prompt for name, prompt in probes.items() if "inline thought" not in name)])
     hides_thought = echo is not None and ANSWER in echo and THOUGHT not in echo
     return hides_thought or any(clue in evidence for clue in (span.opener.strip(), span.closer.strip(), THOUGHT))

@@ -1,15 +1,18 @@
 """All that is known of one served model."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from engine_adapter.contract import Engine, ModelCard
 from parsers import Format, Position, position_after
 from parsers.lexicon import lexicon
 from proxy.prompting.codec import Codec
+from proxy.prompting.efforts import Effort
 from proxy.prompting.habits import Habits
 from proxy.prompting.renderers import Renderer
 from proxy.prompting.server_codec import token_shapes
+from proxy.prompting.tool_list import Switches
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,9 @@ class Model:
     """Why requests go through the server's chat route, if they do."""
     reasons: bool
     """The model may open reasoning of its own accord."""
+    efforts: Mapping[str, Effort] = field(default_factory=dict)
+    """What to send for each effort that a client may ask for. Any other word is sent as it is."""
+    switches: Switches | None = None
 
     def may_reason_after(self, prompt: str) -> bool:
         position = position_after(self.format, prompt)
@@ -40,6 +46,23 @@ class Model:
         return sorted((texts | {shape for text in texts for shape in token_shapes(text)}) - {"", *self.format.ends})
 
     def summary(self) -> str:
+        return " ".join([self._route(), *self._traits()])
+
+    def _traits(self) -> Iterator[str]:
+        if self.renderer is None:
+            return
+        habits = self.habits
+        yield f"It is taken for a model that {'reasons' if self.reasons else 'does not reason'}."
+        shown = {"tools": habits.shows_tools, "past calls": habits.shows_calls, "results": habits.shows_results}
+        dropped = [what for what, is_shown in shown.items() if self.format.calls and not is_shown]
+        if habits.thought_in_content:
+            dropped.append("past reasoning")
+        if dropped:
+            yield f"Its template drops {_listed(dropped)}, which we write into the messages."
+        if self.reasons and not (habits.shows_thought or habits.shows_last_thought or habits.thought_in_content):
+            yield "Its template drops past reasoning."
+
+    def _route(self) -> str:
         found = f"{self.card.id} on {self.engine.name}"
         format = f"format {self.format.name}" if self.format_is_known else "no format found (name one with --format)"
         context = f"context {self.card.context_length or 'unknown'}"
@@ -56,3 +79,7 @@ class Model:
         if not self.engine.returns_ids(self.card):
             return f"{summary} The server returns only text, so a marker cannot be told from its spelling."
         return summary
+
+
+def _listed(words: list[str]) -> str:
+    return " and ".join(filter(None, [", ".join(words[:-1]), words[-1]]))

@@ -15,6 +15,9 @@ Rendered = Mapping[str, str]
 QUESTION, ANSWER, FOLLOW_UP, THOUGHT, RESULT, RULE, DESCRIPTION = (
     f"Probe{word}" for word in ("Question", "Answer", "FollowUp", "Thought", "Result", "Rule", "Description")
 )
+SECOND_RULE, FIRST_PART, SECOND_PART = "ProbeOtherRule", "ProbeFirstPart", "ProbeSecondPart"
+TEXT_DESCRIPTION = "ProbeParameter"
+THINK_TAGS = ("<think>", "</think>")
 NAMES = ("probe_alpha", "probe_beta")
 IDS = ("probeid0a", "probeid0b")
 TEXT_KEY, NUMBER_KEY, TEXT, NUMBER, MARKUP = "key_one", "key_two", "ProbeText", 7042, "Probe<Markup>"
@@ -26,7 +29,7 @@ NESTED_ARGUMENTS = {**ARGUMENTS, LIST_KEY: [{"inner": ["ProbeItem", 3]}, True]}
 PARAMETERS: Json = {
     "type": "object",
     "properties": {
-        TEXT_KEY: {"type": "string", "description": "Some text."},
+        TEXT_KEY: {"type": "string", "description": TEXT_DESCRIPTION},
         NUMBER_KEY: {"type": "integer", "description": "A number."},
     },
     "required": [TEXT_KEY],
@@ -35,9 +38,27 @@ TOOLS = [
     {"type": "function", "function": {"name": name, "description": DESCRIPTION, "parameters": PARAMETERS}}
     for name in NAMES
 ]
+KEYWORD_PARAMETERS = {
+    name: f"Probe{name.title()}Parameter"
+    for name in ("type", "description", "properties", "required", "nullable", "items", "enum", "default", "title")
+}
+"""Parameters that are named as a schema's own keywords are, each with its description."""
+_KEYWORD_PROPERTIES = {name: {"type": "string", "description": word} for name, word in KEYWORD_PARAMETERS.items()}
+_OWN_TOOLS: dict[str, Json] = {
+    "bare tool": {"name": NAMES[0]},
+    "keyword parameters": {
+        "name": NAMES[0],
+        "description": DESCRIPTION,
+        "parameters": PARAMETERS | {"properties": PARAMETERS["properties"] | _KEYWORD_PROPERTIES},
+    },
+}
 
 
-def _say(role: str, content: str) -> Json:
+def tools_of(probe: str) -> Sequence[Json]:
+    return [{"type": "function", "function": _OWN_TOOLS[probe]}] if probe in _OWN_TOOLS else TOOLS
+
+
+def _say(role: str, content: str | list[Json]) -> Json:
     return {"role": role, "content": content}
 
 
@@ -52,6 +73,9 @@ def _tool_turn(count: int = 1, arguments: Json = ARGUMENTS, **fields: str) -> li
 
 
 _CHAT = [_say("user", QUESTION), _say("assistant", ANSWER), _say("user", FOLLOW_UP)]
+_INLINE_THOUGHT = _say("assistant", THOUGHT.join(THINK_TAGS) + ANSWER)
+_PARTS = [{"type": "text", "text": word} for word in (FIRST_PART, SECOND_PART)]
+_STRAY_RESULT = {**_say("tool", RESULT), "tool_call_id": "stray"}
 
 PROBES: dict[str, list[Json]] = {
     "question": _CHAT[:1],
@@ -62,16 +86,26 @@ PROBES: dict[str, list[Json]] = {
     "null": _tool_turn(arguments={**ARGUMENTS, TEXT_KEY: None}),
     "nested": _tool_turn(arguments=NESTED_ARGUMENTS),
     "last thought": [_CHAT[0], {**_CHAT[1], "reasoning_content": THOUGHT}],
-    "inline thought": [_CHAT[0], _say("assistant", f"<think>{THOUGHT}</think>{ANSWER}")],
+    "inline thought": [_CHAT[0], _INLINE_THOUGHT],
+    "past inline thought": [_CHAT[0], _INLINE_THOUGHT, _CHAT[2]],
     "thought": _tool_turn(reasoning_content=THOUGHT),
     "thought and answer": _tool_turn(reasoning_content=THOUGHT, content=ANSWER),
     "system": [_say("system", RULE), *_CHAT[:1]],
     "no question": [_say("system", RULE)],
     "system and result": [_say("system", RULE), *_tool_turn()],
     "call and answer": _tool_turn(content=ANSWER),
-    "late system": [*_CHAT, _say("system", RULE)],
+    "two systems": [_say("system", RULE), _say("system", SECOND_RULE), _CHAT[0]],
+    "system after question": [*_CHAT, _say("system", RULE)],
+    "system after answer": [*_CHAT[:2], _say("system", RULE), _CHAT[2]],
+    "system after result": [*_tool_turn(), _say("system", RULE)],
     "two questions": [_CHAT[0], _CHAT[2]],
     "question after result": [*_tool_turn(), _CHAT[2]],
+    "answer first": _CHAT[1:],
+    "empty answer": [_CHAT[0], _say("assistant", ""), _CHAT[2]],
+    "stray results": [_STRAY_RESULT, _CHAT[0], _STRAY_RESULT, _CHAT[1], _STRAY_RESULT],
+    "parts": [_say("user", _PARTS)],
+    "result in parts": [*_tool_turn()[:-1], _tool_turn()[-1] | {"content": _PARTS}],
+    **dict.fromkeys(_OWN_TOOLS, _CHAT[:1]),
 }
 
 
@@ -105,21 +139,21 @@ def _decoded(call: Json) -> Json:
 
 
 def probe_template(source: str, variables: Mapping[str, Any]) -> tuple[Style, Rendered]:
-    def render(messages: Sequence[Json], style: Style) -> str:
+    def render(probe: str, style: Style) -> str:
         with suppress(TemplateRefusal):
-            return render_template(source, [style.apply(message) for message in messages], TOOLS, variables)
+            return render_template(source, list(map(style.apply, PROBES[probe])), tools_of(probe), variables)
         return ""
 
     def shows_a_call(style: Style) -> int:
-        text = render(PROBES["call"], style)
+        text = render("call", style)
         # A template that wants text prints an object as Python does, and one that wants an object escapes text.
         return (TEXT in text) * (3 - (repr(ARGUMENTS) in text) - 2 * (f'\\"{TEXT}' in text))
 
     styles = [Style(as_text, null) for null in (False, True) for as_text in (False, True)]
     style = max(styles, key=shows_a_call)
     with_part = replace(style, thinking_part=True)
-    if THOUGHT not in render(PROBES["thought"], style):
-        text = render(PROBES["thought"], with_part)
+    if THOUGHT not in render("thought", style):
+        text = render("thought", with_part)
         if THOUGHT in text and not any(f"{quote}thinking{quote}" in text for quote in "'\""):
             style = with_part
-    return style, {name: text for name, messages in PROBES.items() if (text := render(messages, style))}
+    return style, {name: text for name in PROBES if (text := render(name, style))}

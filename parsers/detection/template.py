@@ -16,10 +16,14 @@ class TemplateRefusal(Exception):
 
 
 def render_template(
-    source: str, messages: Sequence[Mapping[str, Any]], tools: Sequence[Any] | None, variables: Mapping[str, Any]
+    source: str,
+    messages: Sequence[Mapping[str, Any]],
+    tools: Sequence[Any] | None,
+    variables: Mapping[str, Any],
+    add_generation_prompt: bool = True,
 ) -> str:
-    context = {"bos_token": "", "eos_token": "</s>", **variables}
-    context |= {"messages": messages, "tools": tools, "add_generation_prompt": True}
+    context = {"bos_token": "", "eos_token": "</s>", "documents": None, **variables}
+    context |= {"messages": messages, "tools": tools, "add_generation_prompt": add_generation_prompt}
     try:
         return _compiled(source).render(context)
     except Exception as error:

@@ -1,15 +1,16 @@
 """Parts, blocks and items become Chat messages, which is what chat templates read."""
 
 import json
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Annotated
 
 from pydantic import BeforeValidator
 
 from engine_adapter.contract import Json
+from engine_adapter.generic import present
 from proxy.dialects.wire import Wire
-from proxy.request import Message, ToolCall
+from proxy.request import Message, Tool, ToolCall
 
 Piece = str | Json
 """Text, or a Chat content part that is not text."""
@@ -39,12 +40,30 @@ JsonText = Annotated[str, BeforeValidator(as_json_text)]
 
 
 def content_of(pieces: Iterable[Piece]) -> str | list[Json]:
-    """Text parts are joined by a newline, as vLLM and llama.cpp join them."""
+    """Texts are joined by a newline, so that none runs into the next."""
     pieces = list(pieces)
     texts = [piece for piece in pieces if isinstance(piece, str)]
     if len(texts) == len(pieces):
         return "\n".join(texts)
     return [{"type": "text", "text": piece} if isinstance(piece, str) else piece for piece in pieces]
+
+
+def text_parts(pieces: Sequence[Piece]) -> list[str]:
+    """For `Message.parts`: nothing, unless `content_of` has texts to join."""
+    texts = [piece for piece in pieces if isinstance(piece, str)]
+    return texts if len(texts) == len(pieces) > 1 else []
+
+
+def as_written(tools: Sequence[Tool], given: Sequence[Json]) -> list[Tool]:
+    """Each function with its entry in Chat's `tools`. No server shows a template any other key of that entry."""
+    entries = {
+        entry["function"]["name"]: present(
+            type="function", function=present(**entry["function"]), defer_loading=entry.get("defer_loading")
+        )
+        for entry in given
+        if (entry.get("type") or "function") == "function"
+    }
+    return [replace(tool, written=entries.get(tool.name)) for tool in tools]
 
 
 def image_part(url: str, detail: str | None = None) -> Json:

@@ -1,12 +1,14 @@
 """Turning a request's messages into ones that this template renders as the model saw them in training.
 
 Models imitate their history, so nothing is dropped that can be shown, and no old turn can make a request fail.
+Messages that the template takes as they are stay so. docs/prompts.md lists every step that changes one.
 """
 
 import json
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby
+from string import digits
 
 from engine_adapter.contract import Json
 from parsers import Format
@@ -15,6 +17,7 @@ from proxy.json_text import loads_utf8
 from proxy.prompting.habits import Habits
 from proxy.prompting.pairing import paired
 from proxy.prompting.shield import Shield, shield_json
+from proxy.prompting.thoughts import content_and_reasoning, thought_into_content
 from proxy.prompting.tools_prompt import AFTER_RESULTS, tool_result, tools_prompt
 from proxy.request import Message, ToolCall
 
@@ -22,6 +25,7 @@ Content = str | list[Json]
 
 _DEEPEST_ARGUMENTS = 200
 _FILLER = {"role": "user", "content": "..."}
+_SYSTEM_ROLES = ("system", "developer")
 
 
 def chat_messages(
@@ -31,19 +35,26 @@ def chat_messages(
     habits: Habits,
     shield: Shield,
     schema_prompt: str | None = None,
+    prefill: bool = False,
 ) -> list[Json]:
     """`tools` and `schema_prompt` are shielded already. Steps that add our own markers come after the shield."""
-    chat = list(_in_chat_shape(paired(messages), format, shield))
-    if not habits.user_after_user:
-        chat = [message for message in chat if message != {"role": "assistant", "content": ""}]
+    if prefill:
+        # The model goes on from the content, which comes before any call.
+        messages = [*messages[:-1], replace(messages[-1], calls=())]
+    chat = list(_in_chat_shape(list(paired(messages)), format, habits, shield, prefill))
+    if not (habits.user_after_user and habits.empty_answer):
+        past = len(chat) - prefill
+        chat = [message for message in chat[:past] if message != {"role": "assistant", "content": ""}] + chat[past:]
     if not habits.without_user and all(message["role"] != "user" for message in chat):
-        chat.insert(next((at for at, each in enumerate(chat) if each["role"] != "system"), len(chat)), _FILLER)
+        chat.insert(leading_systems(chat), _FILLER)
     if not habits.shows_text_beside_thought:
         chat = list(map(_text_into_thought, chat))
     if not habits.shows_parallel_calls:
         chat = list(_one_call_a_message(chat))
     if format.calls:
         chat = [_calls_as_text(message, format) if _hides_calls(message, habits) else message for message in chat]
+    if habits.thought_in_content:
+        chat = [thought_into_content(message, format) for message in chat]
     if chat and chat[-1]["role"] == "tool" and not habits.system_before_a_result:
         habits = replace(habits, system=False)
     if not habits.shows_results:
@@ -53,45 +64,49 @@ def chat_messages(
     return list(_gaps_filled(chat if habits.user_after_user else _runs_merged(chat), habits))
 
 
-def _in_chat_shape(messages: Iterator[Message], format: Format, shield: Shield) -> Iterator[Json]:
+def _in_chat_shape(
+    messages: Sequence[Message], format: Format, habits: Habits, shield: Shield, prefill: bool
+) -> Iterator[Json]:
     unanswered: Iterator[Json] = iter(())
     count = 0
-    for message in messages:
-        role = "system" if message.role == "developer" else message.role
-        chat: Json = {"role": role, "content": shield_json(message.content, shield)}
+    for position, message in enumerate(messages, 1):
+        chat: Json = {"role": message.role}
+        gap = habits.between_parts_of_a_result if message.role == "tool" else habits.between_parts
+        content = gap.join(message.parts) if message.parts else message.content
+        if message.role == "assistant":
+            is_open, calls = prefill and position == len(messages), bool(message.calls)
+            chat |= content_and_reasoning(content, message.reasoning, habits, shield, is_open=is_open, calls=calls)
+        else:
+            chat["content"] = shield_json(content, shield)
         if message.name:
             chat["name"] = shield(message.name)
-        if role == "assistant":
-            chat |= _reasoning_apart(message, shield)
         if message.calls:
             chat["tool_calls"] = [_call(call, count + at, format, shield) for at, call in enumerate(message.calls)]
             unanswered, count = iter(chat["tool_calls"]), count + len(message.calls)
-        if role == "tool" and message.call_id is None:
-            # Its call was trimmed from the history, and templates refuse a result that answers nothing.
-            chat = {"role": "user", "content": _framed(chat)}
-        elif role == "tool":
-            call = next(unanswered)
-            chat |= {"tool_call_id": call["id"], "name": call["function"]["name"]}
-        yield chat
-
-
-def _reasoning_apart(message: Message, shield: Shield) -> Json:
-    """Some clients send reasoning back as text in think tags."""
-    if message.reasoning:
-        return {"reasoning_content": shield(message.reasoning)}
-    if isinstance(message.content, str) and message.content.startswith("<think>") and "</think>" in message.content:
-        reasoning, _, content = message.content.removeprefix("<think>").partition("</think>")
-        return {"reasoning_content": shield(reasoning.strip()), "content": shield(content.lstrip("\n"))}
-    return {}
+        if message.role != "tool":
+            yield chat
+        elif call := next(unanswered, None):
+            yield chat | {"tool_call_id": call["id"], "name": chat.get("name", call["function"]["name"])}
+        elif habits.stray_results:
+            yield chat | {"tool_call_id": shield(message.call_id or "")}
+        else:
+            yield {"role": "user", "content": _framed(chat)}
 
 
 def _call(call: ToolCall, index: int, format: Format, shield: Shield) -> Json:
     name = shield(call.name)
     id = shield(call.id) or f"call{index:05d}"
-    if format.call_id:
+    if format.call_id and not _is_of_kind(call, format.call_id):
         id = fill(format.call_id, name=name, index=str(index), id=f"call{index:05d}")
     arguments = json.dumps(shield_json(_arguments(call.arguments), shield), ensure_ascii=False)
     return {"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def _is_of_kind(call: ToolCall, kind: str) -> bool:
+    """Whether the call's id is one that the model could have written."""
+    number = call.id[len(call.id.rstrip(digits)) :]
+    word = call.id if len(call.id) == 9 and call.id.isascii() and call.id.isalnum() else "call00000"
+    return call.id == fill(kind, name=call.name, index=number or "0", id=word)
 
 
 def _arguments(text: str) -> Json:
@@ -122,7 +137,7 @@ def _one_call_a_message(chat: list[Json]) -> Iterator[Json]:
         if calls := message.get("tool_calls"):
             waiting = iter([{}, *calls[1:]])
             message = message | {"tool_calls": calls[:1]}
-        elif message["role"] == "tool" and (call := next(waiting)):
+        elif message["role"] == "tool" and (call := next(waiting, None)):
             yield {"role": "assistant", "content": "", "tool_calls": [call]}
         yield message
 
@@ -146,14 +161,27 @@ def _results_as_text(chat: list[Json]) -> Iterator[Json]:
             yield from messages
 
 
+def leading_systems(chat: Sequence[Json]) -> int:
+    return next((at for at, message in enumerate(chat) if message["role"] not in _SYSTEM_ROLES), len(chat))
+
+
 def _with_system(chat: list[Json], additions: list[str], habits: Habits) -> Iterator[Json]:
-    """One system message, first. A later one stays where it is, so that the prefix before it stays cached."""
-    leading = next((at for at, message in enumerate(chat) if message["role"] != "system"), len(chat))
-    system = _joined([*(message["content"] for message in chat[:leading]), *additions])
-    if system or (leading and habits.system):
+    """A later system message stays where it is, so that the prefix before it stays cached."""
+    leading = chat[: leading_systems(chat)]
+    system = _joined([*(message["content"] for message in leading), *additions])
+    takes_them = habits.system and (len(leading) < 2 or habits.two_systems)
+    # vLLM too makes one message of them when it renames a developer's.
+    if takes_them and not any(additions) and all(message["role"] == "system" for message in leading):
+        yield from leading
+    elif system or (leading and habits.system):
         yield {"role": "system" if habits.system else "user", "content": system}
-    for message in chat[leading:]:
-        yield message | {"role": "user"} if message["role"] == "system" and not habits.late_system else message
+    previous = ""
+    for message in chat[len(leading) :]:
+        if message["role"] in _SYSTEM_ROLES:
+            yield message | {"role": "system" if previous in habits.system_after else "user"}
+        else:
+            previous = message["role"]
+            yield message
 
 
 def _runs_merged(chat: Iterable[Json]) -> Iterator[Json]:
@@ -179,13 +207,14 @@ def _gaps_filled(chat: Iterable[Json], habits: Habits) -> Iterator[Json]:
     Some templates count turns. To them calls and results are not there, and all else must alternate.
     """
     counts_turns = not (habits.user_after_user or habits.user_after_result)
+    answers_first = habits.user_after_user and habits.answer_first
     previous, last_speaker = "system", None
     for message in chat:
         role, speaker = message["role"], _speaker(message)
         repeats = counts_turns and speaker is not None and speaker == last_speaker
         follows_result = (previous, role) == ("tool", "user") and not (habits.user_after_result or counts_turns)
-        opens_the_chat = (previous, role) == ("system", "assistant") and not habits.user_after_user
-        if repeats or follows_result or opens_the_chat:
+        opens_the_chat = role in ("assistant", "tool") and (previous, last_speaker) == ("system", None)
+        if repeats or follows_result or (opens_the_chat and not answers_first):
             last_speaker = "assistant" if role == "user" else "user"
             yield _FILLER | {"role": last_speaker}
         yield message

@@ -2,7 +2,6 @@
 
 from collections import deque
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
 from proxy.request import Message
 
@@ -13,7 +12,7 @@ Place = tuple[int, int]
 
 
 def paired(messages: Sequence[Message]) -> Iterator[Message]:
-    """A result that answers no call keeps its place, and has `call_id` None."""
+    """A message with calls is followed by one result for each. A result that answers no call keeps its place."""
     results: dict[Place, Message] = {}
     others: dict[int, Message] = {}
     # A result with no id answers a call of the latest message. An id that is used again means its latest call.
@@ -24,18 +23,20 @@ def paired(messages: Sequence[Message]) -> Iterator[Message]:
             for number, call in enumerate(message.calls):
                 for id in {"", call.id}:
                     waiting[id].append((at, number))
-        if message.role != "tool":
-            others[at] = message
-            continue
-        places = waiting.get(message.call_id or "")
+        places = waiting.get(message.call_id or "") if message.role == "tool" else None
         while places and places[0] in results:
             places.popleft()
         if places:
             results[places[0]] = message
         else:
-            others[at] = replace(message, call_id=None)
-    for at, message in others.items():
+            others[at] = message
+    rest = deque(others.items())
+    while rest:
+        at, message = rest.popleft()
         yield message
-        for number, call in enumerate(message.calls):
-            result = results.get((at, number), Message("tool", NO_RESULT))
-            yield result if result.call_id == call.id else replace(result, call_id=call.id)
+        for number in range(len(message.calls)):
+            result = results.get((at, number))
+            # Some clients make up ids. A result that stands right after the calls answers one that has none.
+            if result is None and rest and rest[0][1].role == "tool":
+                result = rest.popleft()[1]
+            yield result or Message("tool", NO_RESULT)

@@ -6,26 +6,23 @@ from dataclasses import dataclass, replace
 
 from engine_adapter.contract import Conversation, Headers, Json, thinking_variables
 from parsers import Format, Position, position_after
+from parsers.detection.probes import THINK_TAGS
 from parsers.writing.layout import answer_span, reasoning_span
 from proxy.errors import CONTEXT_LENGTH_EXCEEDED, ApiError, too_long
+from proxy.json_text import dumps
 from proxy.model import Model
 from proxy.offload import offloaded
 from proxy.prompting.codec import Codec, Tokens
-from proxy.prompting.history import chat_messages
+from proxy.prompting.efforts import Effort
+from proxy.prompting.history import chat_messages, leading_systems
+from proxy.prompting.renderers import unless_refused
 from proxy.prompting.schema_prompt import response_format_of, schema_prompt
 from proxy.prompting.shield import SEAL, Shield, shield_json
+from proxy.prompting.tool_list import tool_list
 from proxy.request import Request
 from proxy.settings import Settings
 
-_RESERVED = {
-    "messages",
-    "tools",
-    "add_generation_prompt",
-    "continue_final_message",
-    "chat_template",
-    "tokenize",
-    "documents",
-}
+_RESERVED = {"messages", "tools", "add_generation_prompt", "continue_final_message", "chat_template", "tokenize"}
 _ENDING_TOKENS = 48
 
 
@@ -61,24 +58,41 @@ async def build_conversation(
     if request.thinking is not None:
         variables = thinking_variables(request.thinking) | variables
 
+    effort = model.efforts.get(request.reasoning_effort or "", Effort(request.reasoning_effort))
+    if codec is None and not model.engine.abilities.renders:
+        effort = Effort(effort.level)  # Such a chat route may refuse every field that OpenAI lacks.
+    habits = model.habits
+    may_hide = tools and habits.shows_tools and model.format_is_known and model.format.calls
+    if may_hide and model.switches and await model.switches.hide(tools, request.messages, headers):
+        habits = replace(habits, shows_tools=False)
+
     def shaped(shield: Shield) -> Conversation:
-        shielded = shield_json(list(tools), shield)
+        shielded = shield_json(tool_list(tools, habits), shield)
         response_format = shield_json(response_format_of(request), shield)
         note = response_format and schema_prompt(model.format, response_format)
+        asked = replace(effort, level=effort.level and shield(effort.level))
         return Conversation(
-            chat_messages(request.messages, shielded, model.format, model.habits, shield, note),
-            shielded if model.habits.shows_tools else (),
-            template_kwargs={**settings.chat_template_kwargs, **shield_json(variables, shield)},
-            reasoning_effort=request.reasoning_effort and shield(request.reasoning_effort),
+            chat_messages(request.messages, shielded, model.format, habits, shield, note, request.prefill),
+            shielded if habits.shows_tools else (),
+            template_kwargs=asked.over(settings.chat_template_kwargs) | shield_json(variables, shield),
+            reasoning_effort=asked.level,
             continue_final=request.prefill,
             response_format=None if note else response_format,
         )
 
     async def shape(shield: Shield) -> Conversation:
-        size = sum(len(message.content) for message in request.messages)
+        size = sum(len(message.content) for message in request.messages) + len(dumps(variables))
         return await offloaded(lambda: shaped(shield), size=size, messages=len(request.messages), tools=len(tools))
 
-    return await (codec or Codec()).shielded(shape, headers)
+    codec = codec or Codec()
+    conversation, shield = await codec.shielded(shape, headers)
+    if habits.thought_in_content and any(message.reasoning for message in request.messages):
+        # With thinking off, such a template gives each past turn empty reasoning of its own.
+        ending = await prompt_ending(model, _before_prefill(conversation), headers)
+        if not model.may_reason_after(ending):
+            habits = replace(habits, thought_in_content=False)
+            return await codec.shielded(shape, headers)
+    return conversation, shield
 
 
 async def build_prompt(
@@ -108,24 +122,50 @@ async def _build(
     codec, renderer = model.codec, model.renderer
     assert renderer
     conversation, shield = await build_conversation(model, request, tools, settings, headers, codec)
-    last: Json = {}
     if request.prefill:
-        *earlier, last = conversation.messages
-        conversation = replace(
-            conversation, messages=earlier or [{"role": "user", "content": ""}], continue_final=False
-        )
-    rendered = await renderer.render(conversation, headers)
+        rendered = await _prefilled(model, conversation, headers)
+    else:
+        rendered = await renderer.render(conversation, headers)
     if not isinstance(rendered, str):
-        if not (last or settings.capture or _is_sealed(conversation)):
+        if not (request.prefill or settings.capture or _is_sealed(conversation)):
             return Prompt(rendered, await codec.decode(rendered[-_ENDING_TOKENS:], headers), shield)
         text = await codec.decode(rendered, headers)
-        if not last and SEAL not in text:
+        if SEAL not in text:
             return Prompt(rendered, text, shield)
         rendered = text
-    if last:
-        rendered += closed_reasoning(model.format, rendered, last.get("reasoning_content", ""))
-        rendered += answer_opener(model.format, rendered) + last["content"]
     return Prompt(await codec.encode(rendered, headers, most=most), rendered, shield)
+
+
+async def _prefilled(model: Model, conversation: Conversation, headers: Headers) -> Tokens:
+    """The renderer's own continuation, unless it would lose part of the message or take the answer for reasoning."""
+    renderer, format, last = model.renderer, model.format, conversation.messages[-1]
+    assert renderer
+    content, reasoning = _text_of(last["content"]), last.get("reasoning_content", "")
+
+    async def as_text(prompt: Tokens) -> str:
+        return prompt if isinstance(prompt, str) else await model.codec.decode(prompt, headers)
+
+    if own := await unless_refused(renderer.render(conversation, headers)):
+        text = (await as_text(own)).rstrip()
+        # A template may lay out the content's own think tags anew.
+        kept = (content if text.endswith(content.strip()) else content.rpartition(THINK_TAGS[1])[2]).strip()
+        before = text.removesuffix(kept)
+        is_whole = text.endswith(kept) and reasoning.strip() in before
+        if is_whole and position_after(format, before) is not Position.REASONING:
+            return own
+    text = await as_text(await renderer.render(_before_prefill(conversation), headers))
+    if model.habits.thinks_in_tags and content.lstrip().startswith(THINK_TAGS[0]):
+        is_open = position_after(format, text) is Position.REASONING
+        return text + (content.partition(THINK_TAGS[0])[2].lstrip("\n") if is_open else content)
+    text += closed_reasoning(format, text, reasoning)
+    return text + answer_opener(format, text) + content
+
+
+def _before_prefill(conversation: Conversation) -> Conversation:
+    if not conversation.continue_final:
+        return conversation
+    earlier = conversation.messages[:-1] or [{"role": "user", "content": ""}]
+    return replace(conversation, messages=earlier, continue_final=False)
 
 
 def _is_sealed(conversation: Conversation) -> bool:
@@ -172,9 +212,8 @@ def _deciding(messages: Sequence[Json]) -> list[Json]:
     last = {message["role"]: at for at, message in enumerate(messages)}
     question = last.get("user", 0)
     since = max(last.get("assistant", 0), question)
-    return [
-        each for at, each in enumerate(messages) if at == question or at >= since or (at, each["role"]) == (0, "system")
-    ]
+    leading = leading_systems(messages)
+    return [each for at, each in enumerate(messages) if at < leading or at == question or at >= since]
 
 
 def _text_of(content: str | list[Json]) -> str:

@@ -5,8 +5,10 @@ from collections import Counter
 from contextlib import suppress
 
 from engine_adapter.contract import Json
+from engine_adapter.generic import present
 from parsers import Format
 from proxy.errors import ApiError
+from proxy.prompting.tool_list import filled
 from proxy.request import Request, Tool
 from proxy.settings import Settings
 from proxy.turns.schema_check import check_schema
@@ -22,7 +24,8 @@ class Policy:
     def __init__(self, request: Request, settings: Settings) -> None:
         _check_request(request, settings)
         choice = request.tool_choice
-        self.tools = [_as_chat_tool(tool) for tool in request.tools]
+        self._listed = [tool.written or _as_chat_tool(tool) for tool in request.tools]
+        self.tools = [{"type": "function", "function": filled(tool["function"])} for tool in self._listed]
         self.schemas: dict[str, Json] = {tool.name: tool.enforced or _parameters(tool) for tool in request.tools}
         if unknown := sorted((choice.names or set()) - self.schemas.keys()):
             raise ApiError(400, f"tool_choice names {unknown[0]!r}, which is not among the tools.", param="tool_choice")
@@ -52,7 +55,7 @@ class Policy:
     @property
     def shown_tools(self) -> list[Json]:
         """All of them, so that the prompt stays cached. But a model that may not call is not tempted to."""
-        return self.tools if self.permitted else []
+        return self._listed if self.permitted else []
 
     @property
     def takes_only_json(self) -> bool:
@@ -115,6 +118,5 @@ def _parameters(tool: Tool) -> Json:
 
 
 def _as_chat_tool(tool: Tool) -> Json:
-    """Templates read a description and parameters without looking whether they are there."""
-    function = {"name": tool.name, "description": tool.description or "", "parameters": _parameters(tool)}
+    function = present(name=tool.name, description=tool.description, parameters=tool.parameters)
     return {"type": "function", "function": function | {"strict": True} if tool.strict else function}

@@ -16,6 +16,9 @@ from tests.outside import SHARED, SMALL_MODEL, shared_text
 from tests.proxy.core.support import CLOCK, WEATHER, rig, tokenizer_for
 
 REAL = [path.name for path in sorted(SHARED.glob("templates/*.jinja"))] or ["any.jinja"]
+REAL += [
+    f"more/{name}.jinja" for name in ("mistral-v13", "mistral-v15_think", "ollama-qwen38", "tencent-Hy3", "Kimi-K3")
+]
 HISTORY = [
     Message("system", "Rule one."),
     Message("developer", "Rule two."),
@@ -102,6 +105,7 @@ DISORDERLY = [
     [ASK, Message("assistant", calls=[CALL_A, CALL_B]), Message("system", "Rule."), RESULT_A, RESULT_B],
     [ASK, Message("assistant", calls=[CALL_A, CALL_B]), Message("assistant", "Wait."), RESULT_A, RESULT_B, ASK],
     [Message("assistant", calls=[CALL_A, CALL_B]), RESULT_A, RESULT_B],
+    [ASK, Message("assistant", calls=[CALL_A, CALL_B]), RESULT_A, RESULT_B, Message("system", "Rule.")],
     [ASK, Message("assistant"), RESULT_A, Message("assistant", calls=[CALL_A]), ASK, RESULT_B],
 ]
 
@@ -280,14 +284,41 @@ async def test_neither_a_normaliser_nor_a_merge_makes_a_control_token():
     assert codec.vocabulary == Vocabulary()
 
 
-async def test_a_prefill_is_continued_after_reasoning_is_closed(tmp_path):
-    folder = tokenizer_for(tmp_path, template=CHATML.replace("assistant\n", "assistant\n<think>\n"))
-    async with local(folder) as raw:
-        outcome = await raw.ask(" is Oslo.", messages=[HISTORY[2], Message("assistant", "The city")], prefill=True)
-        assert raw.fake.generations[0].prompt.endswith("<think>\n\n</think>\n\nThe city")
-        await raw.ask("", messages=[Message("assistant", "So", reasoning="Hm")], prefill=True)
-        assert raw.fake.generations[0].prompt.endswith("<think>\nHm\n</think>\n\nSo")
-    assert (outcome.content, outcome.reasoning) == (" is Oslo.", None)
+OPENS_REASONING = CHATML.replace("assistant\n", "assistant\n<think>\n")
+
+
+@pytest.mark.parametrize("server", [FakeMinimal, FakeVllm, FakeLlamaCpp])
+@pytest.mark.parametrize("template", [OPENS_REASONING, OPENS_REASONING.replace("m.content", "m.content | trim")])
+@pytest.mark.parametrize("begun", ["The city", "The city ", ""])
+async def test_a_prefill_is_rendered_as_transformers_continues_a_message(tmp_path, server, template, begun):
+    folder = tokenizer_for(tmp_path, template=template)
+    async with rig(folder, server, tokenizer=str(folder)) as raw:
+        outcome = await raw.ask("is Oslo.", messages=[ASK, Message("assistant", begun)], tools=(), prefill=True)
+        chat = [{"role": "user", "content": ASK.content}, {"role": "assistant", "content": begun}]
+        assert raw.fake.generations[0].prompt == raw.fake.vocabulary.render(chat, continue_final=True)
+    assert (outcome.content, outcome.reasoning) == ("is Oslo.", None)
+
+
+async def test_a_prefill_keeps_reasoning_that_the_template_would_drop(tmp_path):
+    drops_it = OPENS_REASONING.replace("m.content", "m.content.split('</think>')[-1]")
+    async with local(tokenizer_for(tmp_path, template=drops_it)) as raw:
+        seen = await prompt_for(raw, [Message("assistant", "So", reasoning="Hm")], prefill=True)
+    assert seen.prompt.endswith("assistant\n<think>\nHm\n</think>\n\nSo")
+
+
+async def test_a_prefill_may_stop_inside_its_reasoning(raw):
+    outcome = await raw.ask(" see.</think>Oslo.", messages=[ASK, Message("assistant", "<think>Let me")], prefill=True)
+    assert (outcome.reasoning.strip(), outcome.content) == ("see.", "Oslo.")
+    assert raw.fake.vocabulary.special["<think>"] in raw.fake.generations[0].prompt_ids
+
+
+@pytest.mark.parametrize("name", REAL)
+async def test_a_real_template_takes_a_prefill_for_the_start_of_the_answer(tmp_path, name):
+    async with local(build_tokenizer(tmp_path, template=shared_text(f"templates/{name}")), mode="raw") as raw:
+        for earlier in ([ASK], [ASK, Message("assistant", calls=[CALL_A]), RESULT_A]):
+            outcome = await raw.ask(" is Oslo.", messages=[*earlier, Message("assistant", "The city")], prefill=True)
+            assert raw.fake.generations[0].prompt.endswith("The city")
+            assert (outcome.content, outcome.reasoning) == (" is Oslo.", None)
 
 
 @pytest.mark.parametrize(
