@@ -157,8 +157,7 @@ class Conversation:
             variables.setdefault("response_format", self.response_format)
         if (effort := self.reasoning_effort) is None:
             return variables
-        levels = dict.fromkeys(("reasoning_effort", "reasoning_strength"), "low" if effort == "none" else effort)
-        return {**thinking_variables(effort != "none"), **levels, **variables}
+        return {**thinking_variables(effort != "none"), "reasoning_effort": effort, **variables}
 
     @property
     def has_media(self) -> bool:

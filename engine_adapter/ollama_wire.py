@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from engine_adapter.contract import CallPiece, Conversation, End, EngineError, Json, Step, thinking_variables
+from engine_adapter.contract import CallPiece, Conversation, End, EngineError, Json, Receipt, Step, thinking_variables
 from engine_adapter.fields import present
 from engine_adapter.wire import faults
 from engine_adapter.wire.json_bytes import loads, loads_exactly
@@ -72,8 +72,8 @@ class OllamaReader(Reader):
 
     __slots__ = ("_calls",)
 
-    def __init__(self, top: int | None) -> None:
-        super().__init__(top)
+    def __init__(self, top: int | None, receipt: Receipt) -> None:
+        super().__init__(top, receipt)
         self._calls = 0
 
     def read(self, payload: bytes) -> Step | None:

@@ -138,6 +138,8 @@ class Format:
     first_index: int = 0
     schema_prompt: str | None = None
     """How the model's maker shows it an output schema, in the system message. It has `{name}` and `{schema}`."""
+    efforts: tuple[str, ...] = ()
+    """The only efforts of reasoning that the format defines. Probes cannot tell, where a template prints any word."""
 
     def __post_init__(self) -> None:
         for section in self.calls:

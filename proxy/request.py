@@ -15,6 +15,8 @@ class Tool:
     strict: bool = False
     enforced: Json | None = None
     """A schema that calls are always held to, in place of `parameters`, which stays what the prompt shows."""
+    written: Json | None = field(default=None, compare=False)
+    """A Chat tool as the client wrote it. Templates print its other keys too, and in its order."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,6 +45,8 @@ class Message:
     call_id: str | None = None
     """The call that a tool message answers."""
     name: str | None = None
+    parts: Sequence[str] = field(default=(), compare=False)
+    """The Chat text parts that `content` was joined from. Each server joins them in its own way."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -23,6 +23,7 @@ HARMONY = Format(
     calls=(Section(Call("", JsonBody(), "<|call|>"), separator=None),),
     ends=("<|return|>", "<|call|>"),
     schema_prompt="# Response Formats\n\n## {name}\n\n{schema}",
+    efforts=("low", "medium", "high"),
 )
 
 ONYX = Format(

@@ -5,7 +5,7 @@ from typing import Literal
 from pydantic import Field
 
 from engine_adapter.contract import Json
-from proxy.dialects.parts import JsonText, Parts, Piece, RefusalPart, TextPart, content_of
+from proxy.dialects.parts import JsonText, Parts, Piece, RefusalPart, TextPart, content_of, text_parts
 from proxy.dialects.toolbox import custom_arguments
 from proxy.dialects.wire import Name, Wire, each, kind_of, missing, read_kind, unsupported
 from proxy.request import Message, ToolCall
@@ -54,12 +54,13 @@ def read_message(data: Json, where: str) -> Message:
     message = _Message.read(data, where)
     if message.function_call:
         raise unsupported(f"{where}.function_call", "use tool_calls")
-    content = content_of(_piece(*part) for part in each(message.content, f"{where}.content"))
+    pieces = [_piece(*part) for part in each(message.content, f"{where}.content")]
+    content, parts = content_of(pieces), text_parts(pieces)
     if message.role != "assistant":
-        return Message(message.role, content, call_id=message.tool_call_id, name=message.name)
+        return Message(message.role, content, call_id=message.tool_call_id, name=message.name, parts=parts)
     calls = [_call(*call) for call in each(message.tool_calls, f"{where}.tool_calls")]
     reasoning = message.reasoning or message.reasoning_content or None
-    return Message("assistant", content or message.refusal, reasoning, calls, name=message.name)
+    return Message("assistant", content or message.refusal, reasoning, calls, name=message.name, parts=parts)
 
 
 def _piece(data: Json, where: str) -> Piece:

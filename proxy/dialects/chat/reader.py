@@ -18,6 +18,7 @@ from proxy.dialects.fields import (
     Thinking,
     TokenCount,
 )
+from proxy.dialects.parts import as_written
 from proxy.dialects.toolbox import AllowedTools, FunctionTool, Grammar, OpenAiChoice, Toolbox, check_hosted
 from proxy.dialects.wire import Integer, Name, Wire, each, invalid, kind_of, quoted, unsupported
 from proxy.dialects.writer import Translation
@@ -109,7 +110,7 @@ def read(data: Json) -> Translation:
     request = Request(
         model=body.model,
         messages=messages,
-        tools=toolbox.tools,
+        tools=as_written(toolbox.tools, body.tools),
         tool_choice=_tool_choice(body.tool_choice, body.parallel_tool_calls),
         sampling=body.sampling(
             limit if limit and limit > 0 else None,
