@@ -1,4 +1,5 @@
 import asyncio
+import random
 from contextlib import ExitStack
 
 import pytest
@@ -8,15 +9,23 @@ from proxy.errors import ApiError
 from proxy.settings import Settings
 from proxy.store import MemoryStore, open_store
 from tests.serving import free_port
-from tests.valkey import valkey
+from tests.valkey import valkey, valkey_cluster
 
 
-@pytest.fixture(params=["memory", "valkey"])
-async def store(request):
+@pytest.fixture(scope="module", params=["memory", "valkey", 1, 3], ids=["memory", "valkey", "1 node", "3 nodes"])
+def address(request):
     with ExitStack() as stack:
-        store = open_store(Settings(store=stack.enter_context(valkey()) if request.param == "valkey" else "memory"))
-        yield store
-        await store.close()
+        if isinstance(request.param, int):
+            yield stack.enter_context(valkey_cluster(request.param))[0]
+        else:
+            yield stack.enter_context(valkey()) if request.param == "valkey" else "memory"
+
+
+@pytest.fixture
+async def store(address):
+    store = open_store(Settings(store=address))
+    yield store
+    await store.close()
 
 
 async def test_entries_are_kept_until_deleted(store):
@@ -24,6 +33,11 @@ async def test_entries_are_kept_until_deleted(store):
     assert await store.get(["b", "other", "a"]) == [b"2", None, b"\xff1"]
     await store.delete(["a", "other"])
     assert await store.get(["a", "b"]) == [None, b"2"]
+
+
+async def test_a_key_that_is_written_again_has_the_later_value(store):
+    assert await store.put({"again": b"1"}) and await store.put({"again": b"2"})
+    assert await store.get(["again"]) == [b"2"]
 
 
 async def test_a_burst_of_callers_is_served(store):
@@ -45,12 +59,41 @@ async def test_what_cannot_fit_is_declined_and_evicts_nothing():
     assert await store.get(["small", "a", "b"]) == [b"x", None, None]
 
 
+async def test_a_growing_chain_evicts_only_its_own_owner():
+    store = MemoryStore(max_bytes=100_000, ttl=60)
+    await store.put({"alice": bytes(10_000)}, "alice")
+    kept = [await store.put({f"bob{turn}": bytes(2000 * turn)}, "bob") for turn in range(1, 60)]
+    assert kept == [True] * 44 + [False] * 15
+    assert [value is not None for value in await store.get(["alice", "bob1", "bob44"])] == [True, False, True]
+
+
+async def test_a_newcomer_gets_room_from_the_owner_who_holds_the_most():
+    store = MemoryStore(max_bytes=100_000, ttl=60)
+    await store.put({"alice": bytes(10_000)}, "alice")
+    for turn in range(4):
+        await store.put({f"bob{turn}": bytes(20_000)}, "bob")
+    assert await store.put({"carol": bytes(25_000)}, "carol")
+    assert [value is not None for value in await store.get(["alice", "bob0", "bob1"])] == [True, False, True]
+
+
+async def test_any_mix_of_owners_stays_within_the_limit_and_spares_a_small_one():
+    store, rng, keys = MemoryStore(max_bytes=200_000, ttl=60), random.Random(1), []
+    await store.put({"small": b"x"}, "small")
+    for _ in range(3000):
+        owner = f"owner{rng.randrange(20)}"
+        keys.append(f"{owner}:{rng.randrange(30)}")
+        assert await store.put({keys[-1]: bytes(rng.randrange(100, 30_000))}, owner)
+        await store.delete(rng.choices(keys, k=rng.randrange(2)))
+    assert 100_000 < sum(len(value or b"") for value in await store.get(list(set(keys)))) <= 200_000
+    assert await store.get(["small"]) == [b"x"]
+
+
 async def test_memory_forgets_by_age(monkeypatch):
     store = MemoryStore(max_bytes=25_000, ttl=60)
     for now, key in [(0, "old"), (30, "new")]:
-        monkeypatch.setattr("proxy.store.monotonic", lambda now=now: now)
+        monkeypatch.setattr("proxy.store.memory.monotonic", lambda now=now: now)
         await store.put({key: b"x"})
-    monkeypatch.setattr("proxy.store.monotonic", lambda: 61)
+    monkeypatch.setattr("proxy.store.memory.monotonic", lambda: 61)
     assert await store.get(["old", "new"]) == [None, b"x"]
 
 
@@ -82,3 +125,18 @@ async def test_a_valkey_that_is_down_is_a_503_that_hides_the_password():
         await store.get(["a"])
     assert failure.value.status == 503 and "hunter2" not in failure.value.message
     await store.close()
+
+
+async def test_a_cluster_holds_entries_on_every_node_and_its_loss_is_a_503():
+    entries = {f"key{number}": b"x" for number in range(30)}
+    with valkey_cluster(3) as urls:
+        writer, reader = (open_store(Settings(store=url, store_ttl=100)) for url in urls[:2])
+        assert await writer.put(entries)
+        assert await reader.get(list(entries)) == list(entries.values())
+        for url in urls:
+            with redis.from_url(url) as node:
+                assert 90 < node.ttl(node.randomkey()) <= 100
+    with pytest.raises(ApiError) as failure:
+        await reader.get(list(entries))
+    assert failure.value.code == "store_unavailable"
+    await asyncio.gather(writer.close(), reader.close())

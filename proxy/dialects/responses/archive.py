@@ -36,8 +36,9 @@ class Archive:
             **{self._key("item", item["id"]): item for item in response["output"]},
             self._key("response", response["id"]): response,
         }
+        entries = {key: dumps({"version": _VERSION, "data": data}) for key, data in records.items()}
         try:
-            return await self._store.put({key: dumps({"version": _VERSION, "data": v}) for key, v in records.items()})
+            return await self._store.put(entries, self._owner)
         except ApiError as error:
             log.warning("A response was not stored. %s", error.message)
             return False
