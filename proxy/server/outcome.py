@@ -1,5 +1,6 @@
 """How a request ended, in counts and fixed words. It is all that logs and metrics see, so they can leak no text."""
 
+import re
 import time
 from collections import Counter
 from dataclasses import dataclass, field
@@ -7,8 +8,15 @@ from typing import Any, Self
 
 from aiohttp import web
 
+from engine_adapter.contract import CONTEXT_LENGTH_EXCEEDED, EngineError
+from engine_adapter.wire.faults import BROKEN, TIMED_OUT, UNREACHABLE
 from proxy.errors import ApiError
 from proxy.server import slots
+
+_ENGINE_CODES = {CONTEXT_LENGTH_EXCEEDED, BROKEN, TIMED_OUT, UNREACHABLE}
+_ENGINE_CODES |= {"model_not_found", "overloaded", "unsupported_parameter"}
+# After a name may come a key that the client chose, as in `metadata`. After an index comes only a field that we read.
+_FIELD = re.compile(r"[a-z_]{1,40}(\[[0-9]{1,9}\](\.[a-z_]{1,40})?){0,8}(?=[.\[]|\Z)")
 
 
 @dataclass(slots=True)
@@ -55,7 +63,8 @@ class Outcome:
         fields = {
             "route": self.route,
             "status": self.status,
-            "error": self.error and self.error.code,
+            "error": self.error and _code(self.error),
+            "param": self.error and _field(self.error),
             "ms": round(self.seconds * 1000, 1),
             "first_token_ms": first and round(first * 1000, 1),
             "model": self.model,
@@ -67,3 +76,15 @@ class Outcome:
             "recoveries": dict(self.recoveries),
         }
         return {name: value for name, value in fields.items() if value not in (None, {})}
+
+
+def _code(error: ApiError) -> str | None:
+    """An upstream's own code could be any text."""
+    if isinstance(error, EngineError) and error.code not in _ENGINE_CODES:
+        return "upstream_refused" if error.status < 500 else BROKEN
+    return error.code
+
+
+def _field(error: ApiError) -> str | None:
+    found = _FIELD.match(error.param or "")
+    return found[0] if found else None

@@ -5,16 +5,18 @@ import re
 
 import pytest
 
+from engine_adapter.contract import EngineError
 from engine_adapter.local.metrics import Metrics as EngineMetrics
 from proxy.cli.flags import Setting, flag_name
 from proxy.gateway import Gateway
 from proxy.server.event_stream import EventStream
 from proxy.server.logs import JsonFormatter, PlainFormatter
 from proxy.server.metrics import Metrics
+from proxy.server.outcome import Outcome
 from proxy.settings import Limits, Settings
 from tests.fakes import Refusal, Script
 from tests.outside import ROOT
-from tests.proxy.server.bodies import CALL, CHAT, TOOLS, body
+from tests.proxy.server.bodies import CALL, CHAT, RESPONSES, TOOLS, body
 from tests.serving import samples, until
 
 
@@ -114,6 +116,28 @@ async def test_nothing_that_a_client_or_model_wrote_reaches_logs_or_metrics(prox
     assert [line["status"] for line in lines()] == [200, 400, 422, 404, 404, 401]
     ours = [JsonFormatter().format(record) for record in caplog.records if record.name != "httpx"]
     assert "hush" not in "".join(ours) + (await client.get("/metrics")).text
+
+
+@pytest.mark.parametrize(
+    ("fields", "param"),
+    [
+        ({"temperature": -1}, "temperature"),
+        ({"input": [{"role": "user", "content": [{"type": "hush"}]}]}, "input[0].content[0].type"),
+        ({"metadata": {"hush": 1}}, "metadata"),
+    ],
+)
+async def test_a_refusal_is_logged_with_its_field(proxy, lines, fields, param):
+    await (await proxy()).post(RESPONSES, json={"input": "Hi", **fields})
+    assert (lines()[0]["status"], lines()[0]["param"]) == (400, param)
+
+
+@pytest.mark.parametrize(
+    ("status", "code", "logged"),
+    [(400, "hush", "upstream_refused"), (500, "hush", "upstream_error"), (504, "upstream_timeout", "upstream_timeout")],
+)
+def test_an_upstreams_own_words_are_not_logged(status, code, logged):
+    fields = Outcome(CHAT, status, 0, EngineError(status, "hush", code=code, param="say hush")).log_fields()
+    assert fields["error"] == logged and "hush" not in str(fields)
 
 
 async def test_a_fault_of_ours_is_a_500_whose_log_line_quotes_nothing(proxy, monkeypatch, caplog):
