@@ -80,7 +80,7 @@ def _as_api_error(request: web.Request, error: Exception) -> ApiError:
         case web.HTTPException():
             return ApiError(error.status, f"{error.reason}: {request.method} {request.rel_url.raw_path}")
         case web.RequestPayloadError():
-            return ApiError(400, "The request body is cut off, or does not match its Content-Encoding.")
+            return ApiError(400, "The request body is cut off, or its chunks are malformed.")
     request_id = request.get(slots.REQUEST_ID)
     log.error("unexpected error", exc_info=error, extra={"fields": {"id": request_id}})
     return ApiError(500, f"Internal error. The server's log has more, under {request_id}.", code="internal_error")

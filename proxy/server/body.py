@@ -8,9 +8,14 @@ import math
 import re
 from typing import Any
 
+from aiohttp import web
+
 from engine_adapter.contract import Json
 from proxy.errors import ApiError
 from proxy.json_text import loads
+
+BYTES = web.RequestKey("body", bytes)
+"""The body, with its `Content-Encoding` undone. `request.read()` gives it as it was sent."""
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 

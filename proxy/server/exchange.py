@@ -67,7 +67,7 @@ class _Api:
         return _json_response({"input_tokens": count})
 
     async def create_response(self, http_request: web.Request) -> web.StreamResponse:
-        raw = await http_request.read()
+        raw = http_request[body.BYTES]
         data = await offloaded(lambda: body.parse(raw, self._settings.max_depth), size=len(raw))
         translation = await responses.read(data, len(raw), self._archive(http_request))
         try:
@@ -90,7 +90,7 @@ class _Api:
         return responses.Archive(self._store, http_request.headers, self._settings.max_body_bytes)
 
     async def _translate(self, http_request: web.Request, read: Callable[[Json], Translation]) -> Translation:
-        raw = await http_request.read()
+        raw = http_request[body.BYTES]
         return await offloaded(lambda: read(body.parse(raw, self._settings.max_depth)), size=len(raw))
 
     async def _answer(self, http_request: web.Request, translation: Translation) -> web.StreamResponse:

@@ -8,6 +8,8 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from proxy.errors import ApiError
+from proxy.server import body
+from proxy.server.content_encoding import decoded
 from proxy.settings import Limits
 
 _CUTOFFS: web.RequestKey[list[asyncio.Timeout]] = web.RequestKey("cutoffs")
@@ -67,17 +69,19 @@ class Traffic:
                 return await handler(request)
         finally:
             del self._requests[id(request)]
+            request.pop(body.BYTES, None)  # The request may live on, on an idle connection.
             if not self._requests:
                 self._idle.set()
 
     async def _receive(self, request: web.Request) -> None:
-        """aiohttp keeps the body for the handler."""
         try:
             async with asyncio.timeout(seconds := self._limits.client_timeout):
-                await request.read()
+                data = await request.read()
         except TimeoutError:
             message = f"The request body did not arrive within {seconds:g} seconds (--client-timeout)."
             raise ApiError(408, message, code="request_timeout") from None
+        encoding = request.headers.get("Content-Encoding", "")
+        request[body.BYTES] = await decoded(data, encoding, self._limits.max_body_bytes)
 
     async def drain(self, seconds: float) -> None:
         """Refuse new requests, and wait that long at most for the others."""

@@ -1,0 +1,67 @@
+"""Undoing a request's `Content-Encoding`, with no more work than the limit on its size allows.
+
+aiohttp can do this too, but on the event loop, and it goes on through the whole of a body that we have refused.
+"""
+
+import asyncio
+import sys
+import zlib
+from collections.abc import Callable
+from typing import Any
+
+from aiohttp import web
+
+from proxy.dialects.wire import quoted
+from proxy.errors import ApiError
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
+_NONE = {"", "identity", "utf-8", "utf8"}  # Hand-written clients put the charset here, and servers let them.
+_MOST_FRAMES = 64
+
+
+def _inflater(data: bytes) -> Any:
+    """Some clients leave out zlib's header, whose first byte names method 8."""
+    return zlib.decompressobj(zlib.MAX_WBITS if data[0] & 0xF == 8 else -zlib.MAX_WBITS)
+
+
+_DECOMPRESSORS: dict[str, Callable[[bytes], Any]] = {
+    "gzip": lambda _: zlib.decompressobj(16 + zlib.MAX_WBITS),
+    "deflate": _inflater,
+    "zstd": lambda _: zstd.ZstdDecompressor(),
+}
+
+
+async def decoded(data: bytes, header: str, limit: int) -> bytes:
+    encoding = header.lower()
+    if encoding in _NONE or not data:
+        return data
+    if encoding not in _DECOMPRESSORS:
+        message = f"Content-Encoding {quoted(header)} is not supported. Use {', '.join(_DECOMPRESSORS)} or none."
+        raise ApiError(415, message, code="unsupported_content_encoding")
+    try:
+        return await asyncio.to_thread(_decompress, data, encoding, limit)
+    except (ValueError, zlib.error, zstd.ZstdError) as error:
+        message = f"The request body does not match its Content-Encoding, {encoding}: {error}."
+        raise ApiError(400, message, code="invalid_content_encoding") from None
+
+
+def _decompress(data: bytes, encoding: str, limit: int) -> bytes:
+    """A body may be several frames, one after another."""
+    frames: list[bytes] = []
+    room = limit
+    while data:
+        if len(frames) == _MOST_FRAMES:
+            raise ValueError(f"it has more than {_MOST_FRAMES} frames")
+        decompressor = _DECOMPRESSORS[encoding](data)
+        frames.append(decompressor.decompress(data, room + 1))
+        room -= len(frames[-1])
+        if room < 0:
+            raise web.HTTPRequestEntityTooLarge(limit)
+        if not decompressor.eof:
+            raise ValueError("it is cut off")
+        data = decompressor.unused_data
+    return b"".join(frames)
