@@ -9,10 +9,13 @@ from typing import Any
 from llguidance import LLMatcher
 
 from parsers.shape import KINDS, Schema, resolve
+from parsers.writing.spelling import standard_pattern
 
 Json = dict[str, Any]
 GRAMMAR = "x-lark"
 """Our own keyword: a Lark grammar that a string must follow."""
+RUST_PATTERNS = "x-rust-patterns"
+"""Our own keyword, at the root: patterns are in the syntax of Rust's engine, not of JavaScript's."""
 
 _ONE = ("items", "additionalProperties")
 _LIST = ("anyOf", "oneOf", "allOf", "prefixItems")
@@ -115,6 +118,8 @@ def _gathered(root: Json, prefix: str) -> Json:
         node = {key: node[key] for key in node if _is_usable(key, node[key])}
         if "$ref" in node:
             node["$ref"] = "#/$defs/" + names.setdefault(node["$ref"], f"{prefix}{len(names)}")
+        if "pattern" in node:
+            node["pattern"] = standard_pattern(node["pattern"])
         if "oneOf" in node and "anyOf" not in node:
             node["anyOf"] = node.pop("oneOf")
         # A model left free to invent keys may never stop, and the tool would not read them.

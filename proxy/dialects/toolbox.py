@@ -11,7 +11,7 @@ from pydantic import PlainValidator
 from pydantic_core import PydanticCustomError
 
 from engine_adapter.contract import Json
-from parsers.writing.schemas import GRAMMAR
+from parsers.writing.schemas import GRAMMAR, RUST_PATTERNS
 from proxy.dialects.wire import Name, Wire, invalid
 from proxy.request import Tool
 
@@ -73,6 +73,7 @@ class Toolbox:
         origin, shown, enforced = Origin(name, namespace, is_custom=True), _taking(), None
         if grammar and grammar.syntax == "regex":
             shown = _taking(pattern=f"^(?:{grammar.definition})$")
+            enforced = shown | {RUST_PATTERNS: True}
         elif grammar:
             shown = _taking(description=f"Text that follows this Lark grammar:\n{grammar.definition}")
             enforced = _taking(**{GRAMMAR: grammar.definition.removeprefix("\ufeff")})

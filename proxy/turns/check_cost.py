@@ -10,7 +10,7 @@ from typing import Any
 
 from engine_adapter.contract import Json
 from parsers.shape import resolve
-from parsers.writing.schemas import GRAMMAR
+from parsers.writing.schemas import GRAMMAR, RUST_PATTERNS
 
 _SAME_VALUE = {"allOf", "anyOf", "oneOf", "not", "if", "then", "else"}
 _SUBSCHEMAS = {
@@ -89,7 +89,7 @@ def cost_of(root: Json) -> Cost:
             else:
                 parts += named.values()
             patterns += named if key == "patternProperties" else ()
-        return sum(map(cost, parts), total) + Cost(states=sum(map(_states, map(str, patterns))))
+        return sum(map(cost, parts), total) + Cost(states=sum(_states(str(pattern), root) for pattern in patterns))
 
     try:
         return total if (total := cost(root)).descents <= 1 else UNBOUNDED
@@ -127,19 +127,20 @@ def compiles_quickly(schema_text: str, root: Json) -> bool:
         if isinstance(node, dict):
             named = node.get("patternProperties")
             patterns = [node.get("pattern"), *(named if isinstance(named, dict) else ())]
-            states += sum(_size(pattern) for pattern in patterns if isinstance(pattern, str))
+            states += sum(_size(pattern, root) for pattern in patterns if isinstance(pattern, str))
         nodes += node.values() if isinstance(node, dict) else node if isinstance(node, list) else ()
     return states < 50_000
 
 
-def _states(pattern: str) -> float:
-    return math.inf if _BACKTRACKING.search(pattern) else _size(pattern)
+def _states(pattern: str, root: Json) -> float:
+    return math.inf if _BACKTRACKING.search(pattern) else _size(pattern, root)
 
 
-def _size(pattern: str) -> float:
+def _size(pattern: str, root: Json) -> float:
     """A count copies the class before it. After a group, it may copy the whole pattern, other counts and all."""
     size, copies = float(len(pattern)), 1.0
     for after_group, digits in _COUNT.findall(pattern):
         count = max(map(float, filter(None, digits.split(","))), default=1)
         size, copies = (size, copies * (count + 1)) if after_group else (size + count, copies)
-    return size * copies * (_STEPS_A_UNICODE_CLASS if "\\p" in pattern.lower() else 1)
+    has_unicode_class = re.search(r"\\[pwd]" if RUST_PATTERNS in root else r"\\p", pattern, re.IGNORECASE)
+    return size * copies * (_STEPS_A_UNICODE_CLASS if has_unicode_class else 1)

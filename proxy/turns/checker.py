@@ -20,13 +20,30 @@ _MOST_BYTES = 512 * 2**20
 _REGEX_ENGINES = (jsonschema_rs.RegexOptions(), jsonschema_rs.FancyRegexOptions(backtrack_limit=100_000))
 
 
-def validator_for(schema: Any, keywords: dict[str, Any] | None = None) -> Any:
+class _RustPattern:
+    """`pattern`, for Rust's engine as it is. The validator's own reads it as JavaScript would."""
+
+    def __init__(self, schema: Any, pattern: str, path: Any) -> None:
+        from pydantic_core import SchemaValidator, core_schema
+
+        self._pattern = pattern
+        self._text = SchemaValidator(core_schema.str_schema(pattern=pattern, regex_engine="rust-regex"))
+
+    def validate(self, text: Any) -> None:
+        if isinstance(text, str) and not self._text.isinstance_python(text):
+            raise ValueError(f"{text[:100]!r} does not match {self._pattern!r}")
+
+
+def validator_for(schema: Any, rust_patterns: bool, keywords: dict[str, Any] | None = None) -> Any:
+    if rust_patterns:
+        with suppress(ValueError):  # Rust's engine has no look-arounds. The others below have.
+            return validator_for(schema, False, {"pattern": _RustPattern, **(keywords or {})})
     errors = []
     # Clients write draft 7's tuples without naming that draft.
     for make in (jsonschema_rs.validator_for, jsonschema_rs.Draft7Validator):
         for engine in _REGEX_ENGINES:
             try:
-                return make(schema, pattern_options=engine, retriever=_refuse, keywords=keywords)
+                return make(schema, pattern_options=engine, retriever=_refuse, keywords=keywords, validate_formats=True)
             except ValueError as error:
                 errors.append(error)
     raise errors[1]
@@ -49,10 +66,10 @@ def _refuse(address: str) -> NoReturn:
     raise ValueError("a remote $ref is never fetched")
 
 
-def _verdicts(schema: Any, value: Any, grammar_keyword: str | None) -> Iterator[str | None]:
+def _verdicts(schema: Any, value: Any, rust_patterns: bool, grammar_keyword: str | None) -> Iterator[str | None]:
     """Each is better than the one before, which stands if the process is killed meanwhile."""
     try:
-        validator = validator_for(schema)
+        validator = validator_for(schema, rust_patterns)
     except ValueError as error:
         yield f"the schema itself is not valid: {described(error)}"
         return
@@ -61,7 +78,7 @@ def _verdicts(schema: Any, value: Any, grammar_keyword: str | None) -> Iterator[
         if grammar_keyword:
             from proxy.turns.lark_check import FollowsGrammar
 
-            yield first_fault(validator_for(schema, {grammar_keyword: FollowsGrammar}), value)
+            yield first_fault(validator_for(schema, rust_patterns, {grammar_keyword: FollowsGrammar}), value)
     else:
         yield UNFIT
         signal.setitimer(signal.ITIMER_PROF, DESCRIBING_SECONDS)

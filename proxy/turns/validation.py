@@ -15,7 +15,8 @@ from functools import lru_cache
 from typing import Any, TypeVar
 
 from engine_adapter.contract import Json
-from parsers.writing.schemas import GRAMMAR
+from parsers.writing.schemas import GRAMMAR, RUST_PATTERNS
+from parsers.writing.spelling import standard_schema
 from proxy.json_text import loads_utf8
 from proxy.turns import checker
 from proxy.turns.check_cost import compiles_quickly, cost_of, most_checks
@@ -50,13 +51,15 @@ class Check:
     """Says what is wrong with a JSON text, if anything is. Unless `is_quick`, it waits for a child process."""
 
     def __init__(self, text: str) -> None:
-        self._schema = json.loads(text)
+        schema = json.loads(text)
+        self._rust_patterns = RUST_PATTERNS in schema
+        self._schema = schema if self._rust_patterns else standard_schema(schema)
         self._keyword = GRAMMAR if GRAMMAR in text else None
         self._cost, self._validator = cost_of(self._schema), None
         if self._cost.visits > MOST_CHECKS and most_checks(self._schema) > MOST_CHECKS:
             raise ValueError(f"its references expand to more than {MOST_CHECKS} checks of one value")
         if compiles_quickly(text, self._schema):
-            self._validator = checker.validator_for(self._schema)
+            self._validator = checker.validator_for(self._schema, self._rust_patterns)
 
     def is_quick(self, output: str) -> bool:
         return self._validator is not None and self._cost.of(output) <= _MOST_STEPS
@@ -75,7 +78,7 @@ class Check:
             return checker.described(error)
 
     def _in_a_child(self, value: Any) -> str | None:
-        job = json.dumps([self._schema, value, self._keyword]).encode()
+        job = json.dumps([self._schema, value, self._rust_patterns, self._keyword]).encode()
         command = [sys.executable, "-S", "-P", "-m", checker.__name__]
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
         try:

@@ -2,12 +2,15 @@
 
 import json
 import random
+import re
 import subprocess
 import threading
 
 import pytest
 
 import parsers
+from parsers.writing.scalars import FORMATS
+from parsers.writing.schemas import expressible
 from proxy.dialects.toolbox import Grammar, Toolbox
 from proxy.errors import ApiError
 from proxy.request import Tool
@@ -111,6 +114,81 @@ def test_a_custom_tool_is_held_to_its_grammar():
     assert check(EDIT.removesuffix("END")) == "the input ends before its grammar does"
     assert check(EDIT + "\nmore") and check(7)
     assert custom(r"\d+", "regex")("12") is None and custom(r"\d+", "regex")("12a")
+
+
+@pytest.mark.parametrize(
+    ("regex", "good", "bad"),
+    [
+        (r"\w+", "été", "é t"),
+        (r"\w+", "été" * 5000, "été" * 5000 + " "),
+        (r"\W", "-", "é"),
+        ("[[:alpha:]]+", "abc", "a:"),
+        ("(?s).+", "a\nb", ""),
+        ("[a-z&&[^b]]+", "ac", "ab"),
+        ("a|b", "b", "ab"),
+        ("a", "a", "a\n"),
+        (r"(?!b)\w", "a", "b"),
+    ],
+    ids=lambda text: text[:16],
+)
+def test_a_custom_tools_regex_is_in_rusts_syntax(regex, good, bad):
+    check = custom(regex, "regex")
+    assert check(good) is None and check(bad) not in (None, TOO_COSTLY)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "good", "bad"),
+    [
+        (r"^[\w-.]+$", "a-b.c", "a/b"),
+        (r"^[a-\d]+$", "a-1", "b"),
+        (r"^(?!x)[.-\s]+$", "- .", ","),
+        (r"^[\\w-z]+$", "x", "-"),
+        (r"^{[a-c]{2}}$", "{ab}", "ab"),
+        (r"^\<a{,2}\>\Z", "<aa>", "<aaa>"),
+        (r"^\p{Lu}[{-}]$", "É|", "É-"),
+    ],
+)
+def test_a_pattern_may_be_written_as_javascript_or_python_allows(pattern, good, bad):
+    values, names = checking({"pattern": pattern}), checking({"patternProperties": {pattern: False}})
+    assert values(json.dumps(good)) is None and values(json.dumps(bad))
+    assert names(json.dumps({bad: 1})) is None and names(json.dumps({good: 1}))
+    assert ("pattern" in expressible({"type": "string", "pattern": pattern})) == ("(?!" not in pattern)
+
+
+@pytest.mark.parametrize("name", ["Page[Item]", "Größe", "a b", "50%", "List<T>"])
+def test_a_reference_need_not_be_escaped(name):
+    check = checking({"properties": {"const": {"$ref": f"#/$defs/{name}"}}, "$defs": {name: {"type": "integer"}}})
+    assert check('{"const": 1}') is None and check('{"const": "x"}')
+
+
+def test_data_that_looks_like_a_schema_is_not_respelled():
+    data = {"pattern": "{", "$ref": "#/a b"}
+    assert checking({"const": data})(json.dumps(data)) is None
+
+
+@pytest.mark.parametrize(
+    ("format", "good"),
+    [
+        ("date", "2024-02-29"),
+        ("time", "10:00:00Z"),
+        ("date-time", "2024-02-29T10:00:00+01:00"),
+        ("duration", "P1DT2H"),
+        ("email", "ana@example.org"),
+        ("hostname", "a-b.example.org"),
+        ("ipv4", "10.0.0.1"),
+        ("ipv6", "fe80::1"),
+        ("uri", "https://example.org:8/a%20b?c=d#e"),
+        ("uuid", "123e4567-e89b-12d3-a456-426614174000"),
+    ],
+)
+def test_a_format_is_enforced_and_a_grammar_can_write_it(format, good):
+    check = checking({"type": "string", "format": format})
+    assert check(json.dumps(good)) is None and check('"next Tuesday"')
+    assert re.fullmatch(FORMATS[format], good) and not re.fullmatch(FORMATS[format], "next Tuesday")
+
+
+def test_an_unknown_format_says_nothing():
+    assert checking({"type": "string", "format": "file-path"})('"next Tuesday"') is None
 
 
 @pytest.mark.parametrize(
