@@ -5,7 +5,8 @@ An `ApiError` that leaves a handler is turned into a reply by `error_response`. 
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from aiohttp import web
 
@@ -13,7 +14,7 @@ from engine_adapter.contract import Json
 from proxy.dialects import chat, messages, responses
 from proxy.dialects.errors import anthropic_error, openai_error
 from proxy.dialects.writer import Translation, Writer, joined
-from proxy.errors import ApiError, TurnFailure
+from proxy.errors import CONTEXT_LENGTH_EXCEEDED, ApiError, TurnFailure
 from proxy.gateway import Gateway, Job
 from proxy.json_text import dumps
 from proxy.offload import offloaded
@@ -32,7 +33,9 @@ def routes(gateway: Gateway, store: Store, settings: Settings) -> list[web.Route
     return [
         web.post("/v1/chat/completions", api.chat),
         web.post("/v1/responses", api.create_response),
+        web.post("/v1/responses/input_tokens", api.count_input_tokens),
         web.get("/v1/responses/{id}", api.get_response),
+        web.get("/v1/responses/{id}/input_items", api.list_input_items),
         web.delete("/v1/responses/{id}", api.delete_response),
         web.post("/v1/messages", api.messages),
         web.post("/v1/messages/count_tokens", api.count_tokens),
@@ -67,14 +70,28 @@ class _Api:
         return _json_response({"input_tokens": count})
 
     async def create_response(self, http_request: web.Request) -> web.StreamResponse:
-        raw = http_request[body.BYTES]
-        data = await offloaded(lambda: body.parse(raw, self._settings.max_depth), size=len(raw))
-        translation = await responses.read(data, len(raw), self._archive(http_request))
-        try:
-            return await self._answer(http_request, translation)
-        except ApiError as error:
-            error.param = responses.FIELD_NAMES.get(error.param or "", error.param)
-            raise
+        translation, truncating = await self._translate_response(http_request)
+        with _responses_field_names():
+            try:
+                return await self._answer(http_request, translation)
+            except ApiError as overflow:
+                if overflow.code != CONTEXT_LENGTH_EXCEEDED or truncating is None:
+                    raise
+                try:
+                    return await self._answer(http_request, truncating)
+                except ApiError as error:
+                    # From an engine that cannot cut a prompt, the client needs to hear that it is too long.
+                    raise (overflow if error.status == 400 else error) from None
+
+    async def count_input_tokens(self, http_request: web.Request) -> web.Response:
+        translation, _ = await self._translate_response(http_request)
+        with _responses_field_names():
+            count = await self._gateway.count_tokens(translation.request, http_request[slots.UPSTREAM_HEADERS])
+        return _json_response({"object": "response.input_tokens", "input_tokens": count})
+
+    async def list_input_items(self, http_request: web.Request) -> web.Response:
+        response_id, archive = http_request.match_info["id"], self._archive(http_request)
+        return _json_response(await responses.list_input_items(response_id, http_request.query, archive))
 
     async def get_response(self, http_request: web.Request) -> web.Response:
         if http_request.query.get("stream") == "true":
@@ -93,6 +110,12 @@ class _Api:
         raw = http_request[body.BYTES]
         return await offloaded(lambda: read(body.parse(raw, self._settings.max_depth)), size=len(raw))
 
+    async def _translate_response(self, http_request: web.Request) -> tuple[Translation, Translation | None]:
+        raw = http_request[body.BYTES]
+        data = await offloaded(lambda: body.parse(raw, self._settings.max_depth), size=len(raw))
+        translation = await responses.read(data, len(raw), self._archive(http_request))
+        return translation, responses.truncating(data, translation)
+
     async def _answer(self, http_request: web.Request, translation: Translation) -> web.StreamResponse:
         return await self._gateway.or_by_the_only_model(
             translation[0], http_request[slots.UPSTREAM_HEADERS], lambda: self._attempt(http_request, translation)
@@ -104,6 +127,15 @@ class _Api:
         if request.stream:
             return await _stream(http_request, job, make_writer(job), self._settings.keep_alive)
         return await _collect(http_request, job, make_writer(job), request.n)
+
+
+@contextmanager
+def _responses_field_names() -> Iterator[None]:
+    try:
+        yield
+    except ApiError as error:
+        error.param = responses.FIELD_NAMES.get(error.param or "", error.param)
+        raise
 
 
 async def _collect(http_request: web.Request, job: Job, writer: Writer, n: int) -> web.Response:

@@ -1,11 +1,13 @@
 """Anthropic's messages and blocks become Chat messages, in the order that they came."""
 
-from collections.abc import Iterator
-from typing import Literal
+from collections.abc import Iterable, Iterator
+from typing import Literal, NamedTuple
 
 from pydantic import Field
 
 from engine_adapter.contract import Json
+from proxy.dialects.fields import ReasoningOptions
+from proxy.dialects.messages.tools import TOOL_CHANGES, Located
 from proxy.dialects.parts import (
     AssistantTurn,
     JsonText,
@@ -26,6 +28,13 @@ _ATTRIBUTION = "x-anthropic-billing-header:"
 class _Message(Wire):
     role: Literal["user", "assistant", "system"]
     content: Parts = Field(default_factory=list)
+
+
+class _Scope(Wire):
+    """What a system message may have besides content."""
+
+    clear_at: Literal["never", "next_user_message"] = "never"
+    output_config: ReasoningOptions = ReasoningOptions()
 
 
 class _Sourced(Wire):
@@ -102,18 +111,37 @@ _ASSISTANT_BLOCKS: dict[str, type[Wire]] = {
 }
 
 
-def read_system(blocks: list[Json], where: str) -> list[Message]:
-    texts = [read_kind({"text": TextPart}, *block).text for block in each(blocks, where)]
+class Conversation(NamedTuple):
+    turns: list[Message]
+    tool_changes: Located
+    effort: str | None
+    """The last that a system message set."""
+
+
+def read_conversation(messages: Iterable[tuple[Json, str]]) -> Conversation:
+    read = [(_Message.read(data, where), data, where) for data, where in messages]
+    last_user = max((at for at, (message, *_) in enumerate(read) if message.role == "user"), default=-1)
+    turns: list[Message] = []
+    changes: Located = []
+    effort = None
+    for at, (message, data, where) in enumerate(read):
+        if message.role != "system":
+            turns += (_read_user if message.role == "user" else _read_assistant)(message.content, f"{where}.content")
+            continue
+        scope, blocks = _Scope.read(data, where), list(each(message.content, f"{where}.content"))
+        effort = scope.output_config.effort or effort
+        changes += [block for block in blocks if kind_of(*block) in TOOL_CHANGES]
+        if scope.clear_at == "never" or at > last_user:
+            turns += read_system(block for block in blocks if kind_of(*block) not in TOOL_CHANGES)
+    return Conversation(turns, changes, effort)
+
+
+def read_system(blocks: Iterable[tuple[Json, str]]) -> list[Message]:
+    texts = [read_kind({"text": TextPart}, *block).text for block in blocks]
     if texts and texts[0].startswith(_ATTRIBUTION):
         texts[0] = texts[0].partition("\n")[2]
     text = content_of(filter(None, texts))
     return [Message("system", text)] if text else []
-
-
-def read_message(data: Json, where: str) -> list[Message]:
-    message = _Message.read(data, where)
-    read = {"system": read_system, "user": _read_user, "assistant": _read_assistant}[message.role]
-    return read(message.content, f"{where}.content")
 
 
 def _read_assistant(blocks: list[Json], where: str) -> list[Message]:

@@ -1,6 +1,7 @@
 """A Messages body becomes a `Request`. Fields that we do not know are ignored: Claude Code adds some every month."""
 
-from typing import Annotated, Literal
+from dataclasses import replace
+from typing import Annotated
 
 from pydantic import Field
 
@@ -8,21 +9,24 @@ from engine_adapter.contract import Json
 from proxy.dialects.errors import THREAD_UNSUPPORTED
 from proxy.dialects.fields import (
     CHAT_FIELDS,
+    Budget,
     CommonFields,
     OutputFormat,
+    ReasoningOptions,
     Refusal,
     StopStrings,
     Thinking,
-    TokenCount,
     refuse,
 )
-from proxy.dialects.messages.conversation import read_message, read_system
-from proxy.dialects.messages.writer import MessagesWriter
+from proxy.dialects.messages.conversation import read_conversation, read_system
+from proxy.dialects.messages.tools import Choice, read_tool_choice, read_tools, tools_on_offer
+from proxy.dialects.messages.writer import MessagesWriter, WarmingWriter
 from proxy.dialects.parts import Parts
-from proxy.dialects.wire import Name, Wire, each, invalid, kind_of, missing, quoted, unsupported
+from proxy.dialects.server_fields import ON_MESSAGES, server_fields
+from proxy.dialects.wire import each, invalid, missing
 from proxy.dialects.writer import Translation
 from proxy.errors import ApiError
-from proxy.request import Request, Tool, ToolChoice
+from proxy.request import Request
 
 _HOSTED = "it needs a service that only Anthropic runs"
 _REFUSED = CHAT_FIELDS | {
@@ -34,39 +38,17 @@ _REFUSED = CHAT_FIELDS | {
 }
 
 
-class _Tool(Wire):
-    name: Name
-    description: str | None = None
-    input_schema: Json | None = None
-    input_examples: list[Json] = Field(default_factory=list)
-    strict: bool = False
-
-    @property
-    def parameters(self) -> Json | None:
-        """Templates know nothing of examples, but most show the whole schema, which has a keyword for them."""
-        if self.input_schema is None or not self.input_examples:
-            return self.input_schema
-        return self.input_schema | {"examples": self.input_examples}
-
-
-class _ToolChoice(Wire):
-    type: Literal["none", "auto", "any", "tool"] = "auto"
-    name: Name | None = None
-    disable_parallel_tool_use: bool = False
-
-
-class _OutputConfig(Wire):
-    effort: Name | None = None
+class _OutputConfig(ReasoningOptions):
     format: OutputFormat | None = None
 
 
 class _Body(CommonFields):
     messages: Annotated[list[Json], Field(min_length=1)]
     system: Parts = Field(default_factory=list)
-    max_tokens: TokenCount | None = None
+    max_tokens: Budget | None = None
     stop_sequences: StopStrings = Field(default_factory=list)
     tools: list[Json] = Field(default_factory=list)
-    tool_choice: _ToolChoice = _ToolChoice()
+    tool_choice: Choice = Choice()
     thinking: Thinking = Thinking()
     output_config: _OutputConfig = _OutputConfig()
     output_format: OutputFormat = OutputFormat()
@@ -74,8 +56,12 @@ class _Body(CommonFields):
 
 def read(data: Json) -> Translation:
     translation = read_for_counting(data)
-    if translation.request.sampling.max_tokens is None:
+    request = translation.request
+    if request.sampling.max_tokens is None:
         raise missing("max_tokens")
+    if request.sampling.max_tokens == 0:
+        # This asks only that the prompt be cached. Engines write at least one token, which is then left out.
+        return Translation(replace(request, sampling=replace(request.sampling, max_tokens=1)), WarmingWriter)
     return translation
 
 
@@ -85,46 +71,27 @@ def read_for_counting(data: Json) -> Translation:
         raise ApiError(400, message, code=THREAD_UNSUPPORTED, param="thread")
     body = _Body.read(data)
     refuse(body.unknown, _REFUSED)
-    turns = [turn for message in each(body.messages, "messages") for turn in read_message(*message)]
+    turns, tool_changes, effort = read_conversation(each(body.messages, "messages"))
     if not turns:
         raise invalid("messages", "every message is empty")
+    offered = tools_on_offer(body.tools, tool_changes)
     request = Request(
         model=body.model,
-        messages=read_system(body.system, "system") + turns,
-        tools=_tools(body.tools),
-        tool_choice=_tool_choice(body.tool_choice, body.tools),
+        messages=read_system(each(body.system, "system")) + turns,
+        tools=read_tools(offered),
+        tool_choice=read_tool_choice(body.tool_choice, offered),
         sampling=body.sampling(body.max_tokens),
         stop=body.stop_sequences,
         stream=body.stream,
         output_schema=_output_schema(body),
         prefill=turns[-1].role == "assistant" and bool(turns[-1].content) and not turns[-1].calls,
         thinking=body.thinking.enabled,
-        reasoning_effort=body.output_config.effort,
+        reasoning_effort=effort or body.output_config.effort,
         reasoning_budget=body.thinking.budget_tokens,
         template_kwargs=body.chat_template_kwargs,
+        extra=server_fields(data, ON_MESSAGES),
     )
     return Translation(request, MessagesWriter)
-
-
-def _is_anthropics(tool: Json, where: str) -> bool:
-    """Such a tool comes with no schema: only Anthropic's models know how to call it."""
-    return kind_of(tool, where, default="custom") != "custom" and "input_schema" not in tool
-
-
-def _tools(tools: list[Json]) -> list[Tool]:
-    offered = (_Tool.read(*tool) for tool in each(tools, "tools") if not _is_anthropics(*tool))
-    return [Tool(tool.name, tool.description, tool.parameters, tool.strict) for tool in offered]
-
-
-def _tool_choice(choice: _ToolChoice, tools: list[Json]) -> ToolChoice:
-    parallel = not choice.disable_parallel_tool_use
-    if choice.type != "tool":
-        return ToolChoice("required" if choice.type == "any" else choice.type, parallel=parallel)
-    if choice.name is None:
-        raise missing("tool_choice.name")
-    if any(tool.get("name") == choice.name and _is_anthropics(tool, where) for tool, where in each(tools, "tools")):
-        raise unsupported("tool_choice", f"{quoted(choice.name)} is one of Anthropic's own tools")
-    return ToolChoice("required", frozenset([choice.name]), parallel)
 
 
 def _output_schema(body: _Body) -> Json | None:

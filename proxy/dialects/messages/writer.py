@@ -3,6 +3,8 @@
 A `tool_use` block is stopped only when its call is complete: clients run it as soon as it stops.
 """
 
+from dataclasses import replace
+
 from engine_adapter.contract import Json
 from proxy.dialects.errors import anthropic_error
 from proxy.dialects.writer import Served, Writer, new_id
@@ -76,6 +78,21 @@ class MessagesWriter(Writer):
         signature = {"type": "signature_delta", "signature": _SIGNATURE}
         signed = _event("content_block_delta", index=self._index, delta=signature) if kind is Reasoning else b""
         return signed + _event("content_block_stop", index=self._index)
+
+
+class WarmingWriter(MessagesWriter):
+    """For `max_tokens: 0`. The reply is empty, whatever the model wrote."""
+
+    def write(self, choice: int, events: list[ReplyEvent]) -> bytes:
+        return super().write(choice, _without_output(events))
+
+    async def whole(self, choices: list[list[ReplyEvent]]) -> Json:
+        return await super().whole([_without_output(choices[0])])
+
+
+def _without_output(events: list[ReplyEvent]) -> list[ReplyEvent]:
+    usages = (event.usage for event in events if isinstance(event, Finished))
+    return [Finished("length", replace(usage, completion_tokens=0, reasoning_tokens=0)) for usage in usages]
 
 
 def _event(kind: str, **fields: object) -> bytes:

@@ -44,10 +44,10 @@ class Archive:
             return False
 
     async def response(self, response_id: str) -> Json:
-        [response] = await self._load([self._key("response", response_id)])
-        if not isinstance(response, dict):
-            raise self._not_found(404, "response", response_id, "response_not_found", "response_id")
-        return response
+        return dict(await self._part("response", response_id))
+
+    async def input(self, response_id: str) -> list[Json]:
+        return list(await self._part("input", response_id))
 
     async def delete(self, response_id: str) -> None:
         items = [self._key("item", item["id"]) for item in (await self.response(response_id))["output"]]
@@ -70,6 +70,12 @@ class Archive:
             if item is None:
                 raise self._not_found(404, "item", references[position], "item_not_found", f"input[{position}].id")
         return items
+
+    async def _part(self, kind: str, response_id: str) -> Any:
+        [part] = await self._load([self._key(kind, response_id)])
+        if part is None:
+            raise self._not_found(404, "response", response_id, "response_not_found", "response_id")
+        return part
 
     async def _load(self, keys: list[str]) -> list[Any]:
         records = await self._store.get(keys) if keys else []

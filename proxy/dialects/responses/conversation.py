@@ -1,6 +1,7 @@
 """Responses items become Chat messages. The items that the model wrote in one turn become one message."""
 
 from collections.abc import Iterable
+from itertools import groupby
 from typing import Literal
 
 from pydantic import Field
@@ -43,6 +44,18 @@ class _Message(Wire):
     content: Parts = Field(default_factory=list)
 
 
+class _AgentMessage(Wire):
+    """What one of Codex's agents tells another."""
+
+    content: Parts
+
+
+class _Payload(Wire):
+    """For any provider but OpenAI, Codex puts plain text here."""
+
+    encrypted_content: str
+
+
 class _Reasoning(Wire):
     content: list[TextPart] = Field(default_factory=list)
     summary: list[TextPart] = Field(default_factory=list)
@@ -79,8 +92,10 @@ _PARTS: dict[str, type[Wire]] = {
     "input_file": _File,
     "input_audio": _Audio,
 }
+_AGENT_PARTS = _PARTS | {"encrypted_content": _Payload}
 _ITEMS: dict[str, type[Wire]] = {
     "message": _Message,
+    "agent_message": _AgentMessage,
     "reasoning": _Reasoning,
     "function_call": _FunctionCall,
     "custom_tool_call": _CustomCall,
@@ -104,6 +119,8 @@ def read_items(items: Iterable[tuple[Json, str]], toolbox: Toolbox) -> list[Mess
                 turn.text.append(_assistant_text(item.content, f"{where}.content"))
             case _Message():
                 messages.append(Message(item.role, _content(item.content, f"{where}.content")))
+            case _AgentMessage():
+                messages.append(Message("user", _agent_content(item.content, f"{where}.content")))
             case _Output():
                 messages.append(Message("tool", _content(item.output, f"{where}.output"), call_id=item.call_id))
             case _Reasoning():
@@ -115,11 +132,17 @@ def read_items(items: Iterable[tuple[Json, str]], toolbox: Toolbox) -> list[Mess
     return messages + turn.messages()
 
 
+def is_unfinished(item: Json, message: Message) -> bool:
+    """Whether the last item, which ended up in `message`, is text of the model's for it to go on with."""
+    is_text = item.get("role") == message.role == "assistant" and bool(message.content) and not message.calls
+    return is_text and item.get("status") in ("in_progress", "incomplete")
+
+
 def _ends_turn(item: Wire, previous: Wire | None, turn: AssistantTurn) -> bool:
     if isinstance(item, _Message) and item.role == "assistant":
         # One reply never holds two messages in a row. Still, nothing may come between calls and their results.
         return isinstance(previous, _Message) and not turn.calls
-    return isinstance(item, _Message | _Output)
+    return isinstance(item, _Message | _AgentMessage | _Output)
 
 
 def _reasoning(item: _Reasoning, where: str) -> str:
@@ -143,9 +166,18 @@ def _content(parts: list[Json], where: str) -> str | list[Json]:
     return content_of(_piece(*part) for part in each(parts, where))
 
 
-def _piece(data: Json, where: str) -> Piece:
-    match read_kind(_PARTS, data, where, default="input_text"):
-        case TextPart(text=text) | RefusalPart(refusal=text):
+def _agent_content(parts: list[Json], where: str) -> str | list[Json]:
+    """A heading and its payload are one text, so nothing goes between them."""
+    pieces: list[Piece] = []
+    for kind, run in groupby((_piece(*part, _AGENT_PARTS) for part in each(parts, where)), type):
+        members = list(run)
+        pieces += ["".join(map(str, members))] if kind is str else members
+    return content_of(pieces)
+
+
+def _piece(data: Json, where: str, kinds: dict[str, type[Wire]] = _PARTS) -> Piece:
+    match read_kind(kinds, data, where, default="input_text"):
+        case TextPart(text=text) | RefusalPart(refusal=text) | _Payload(encrypted_content=text):
             return text
         case _Image(image_url=str(url), detail=detail):
             return image_part(url, detail if detail in ("low", "high") else None)

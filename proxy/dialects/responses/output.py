@@ -50,8 +50,16 @@ class MessageItem(_TextItem):
     id_prefix = "msg_"
     delta = ("response.output_text.delta", {"content_index": 0, "logprobs": []})
 
+    def __init__(self) -> None:
+        super().__init__()
+        self.logprobs: list[Json] = []
+
     def part(self, text: str) -> Json:
-        return {"type": "output_text", "text": text, "annotations": [], "logprobs": []}
+        return {"type": "output_text", "text": text, "annotations": [], "logprobs": self.logprobs}
+
+    def closing(self, text: str) -> Events:
+        (kind, done), part_done = super().closing(text)
+        return [(kind, done | {"logprobs": self.logprobs}), part_done]
 
     def wire(self, text: str, status: str) -> Json:
         content = [self.part(text)] if text else []

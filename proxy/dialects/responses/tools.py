@@ -57,6 +57,21 @@ def read_tool_choice(choice: OpenAiChoice, parallel: bool, toolbox: Toolbox) -> 
     return ToolChoice(allowed.mode, names, parallel)
 
 
+def echo_tools(tools: list[Json]) -> list[Json]:
+    """Hosted tools were not offered, and may hold a client's secrets. A function has every field, sent or not."""
+    return [
+        tool | dict(FunctionTool.read(tool)) if tool["type"] == "function" else tool
+        for tool in tools
+        if tool["type"] in OFFERED
+    ]
+
+
+def echo_tool_choice(choice: OpenAiChoice) -> OpenAiChoice:
+    if isinstance(choice, str) or choice["type"] != "allowed_tools":
+        return choice
+    return choice | {"mode": AllowedTools.read(choice).mode}
+
+
 def _add_all(toolbox: Toolbox, tools: list[Json], path: str) -> None:
     for data, where in each(tools, path):
         if kind_of(data, where) != "namespace":

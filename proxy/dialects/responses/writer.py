@@ -17,6 +17,7 @@ from proxy.dialects.responses.output import (
     MessageItem,
     ReasoningItem,
 )
+from proxy.dialects.responses.scoring import ScoredText, Scorer
 from proxy.dialects.toolbox import Toolbox
 from proxy.dialects.writer import Served, Writer, new_id
 from proxy.errors import CONTEXT_LENGTH_EXCEEDED, ApiError, TurnFailure
@@ -27,13 +28,14 @@ Save = Callable[[Json], Awaitable[bool]]
 
 
 class ResponsesWriter(Writer):
-    def __init__(self, echo: Json, toolbox: Toolbox, save: Save | None, served: Served) -> None:
-        self._toolbox, self._save = toolbox, save
+    def __init__(self, echo: Json, toolbox: Toolbox, save: Save | None, served: Served, scored: bool = False) -> None:
+        self._toolbox, self._save, self._scorer = toolbox, save, Scorer() if scored else None
         self._output: list[Json] = []
         self._response: Json = {
             "id": new_id("resp_"),
             "object": "response",
             "created_at": int(time.time()),
+            "completed_at": None,
             "status": "in_progress",
             "model": served.model,
             "output": [],
@@ -55,7 +57,7 @@ class ResponsesWriter(Writer):
 
     def write(self, choice: int, events: list[ReplyEvent]) -> bytes:
         data = b""
-        for event in events:
+        for event in self._scorer.scored(events) if self._scorer else events:
             if isinstance(event, (Content, Reasoning, Arguments)):
                 if type(event) is not self._open:
                     data += self._add(type(event), MessageItem() if isinstance(event, Content) else ReasoningItem())
@@ -63,6 +65,8 @@ class ResponsesWriter(Writer):
                 if self._prefix:
                     self._sequence += 1
                     data += b'%b%b,"sequence_number":%d}\n\n' % (self._prefix, dumps(event.text), self._sequence)
+            elif isinstance(event, ScoredText):
+                data += self._scored_text(event)
             elif isinstance(event, CallBegan):
                 origin = self._toolbox.origin(event.name)
                 data += self._add(
@@ -114,6 +118,15 @@ class ResponsesWriter(Writer):
         if self._save and not await self._save(response):
             response["store"] = False
         return response
+
+    def _scored_text(self, event: ScoredText) -> bytes:
+        data = b"" if self._open is Content else self._add(Content, MessageItem())
+        item = self._item
+        assert isinstance(item, MessageItem)
+        self._pieces.append(event.text)
+        item.logprobs += event.logprobs
+        kind, fields = item.delta
+        return data + self._events(item, [(kind, fields | {"delta": event.text, "logprobs": event.logprobs})])
 
     def _add(self, kind: type, item: Item) -> bytes:
         data = self._close("completed")

@@ -43,6 +43,7 @@ RICH = {
         "input": [
             {"type": "additional_tools", "tools": [{"type": "function", "name": "ping"}]},
             {"role": "user", "content": [TEXT | {"type": "input_text"}]},
+            {"type": "agent_message", "content": [TEXT, {"type": "encrypted_content", "encrypted_content": "Hi"}]},
             {"type": "reasoning", "summary": [TEXT], "content": [], "encrypted_content": "tokensieve.v1.SG0u"},
             {"type": "function_call", "call_id": "a", "namespace": "sky", **FUNCTION},
             {"type": "custom_tool_call", "call_id": "b", "name": "sql", "input": "aa"},
@@ -55,8 +56,12 @@ RICH = {
         ],
         "tool_choice": {"type": "allowed_tools", "mode": "auto", "tools": [{"type": "custom", "name": "sql"}]},
         "text": {"format": {"type": "json_schema", "name": "n", "schema": SCHEMA}},
-        "reasoning": {"effort": "low"},
-        "include": ["x"],
+        "reasoning": {"effort": "low", "context": "current_turn"},
+        "include": ["x", "message.output_text.logprobs"],
+        "top_logprobs": 1,
+        "logit_bias": {"1": 1},
+        "truncation": "auto",
+        "request_id": "fuzz",
         "metadata": {"a": "b"},
         "previous_response_id": None,
     },
@@ -72,6 +77,15 @@ RICH = {
                 ],
             },
             {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "a", "content": [TEXT]}, TEXT]},
+            {
+                "role": "system",
+                "clear_at": "next_user_message",
+                "output_config": {"effort": "low"},
+                "content": [
+                    {"type": "tool_addition", "tool": {"type": "tool_definition", "definition": {"name": "ping"}}},
+                    {"type": "tool_removal", "tool": {"type": "tool_reference", "name": "ping"}},
+                ],
+            },
         ],
         "tools": [{"name": "get_weather", "input_schema": WEATHER["parameters"]}, {"type": "bash_1", "name": "bash"}],
         "tool_choice": {"type": "auto", "name": "get_weather", "disable_parallel_tool_use": True},
@@ -121,5 +135,7 @@ async def test_no_body_gives_a_500(proxy, path):
         assert response.status_code < 500 and "internal_error" not in response.text, (seed, raw, response.text)
         if not response.is_success:
             assert read_error(path, response.json())["message"]
+        elif path == RESPONSES:
+            assert (await proxy.http.get(f"{path}/fuzz/input_items")).status_code == 200, (seed, raw)
         statuses.add(response.status_code)
     assert statuses >= {200, 400}

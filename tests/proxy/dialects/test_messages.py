@@ -17,6 +17,15 @@ def text(words):
     return {"type": "text", "text": words, "cache_control": {"type": "ephemeral"}}
 
 
+def system(*blocks, **fields):
+    return {"role": "system", "content": list(blocks), **fields}
+
+
+def change(kind, name, **definition):
+    target = {"type": "tool_definition", "definition": {"name": name, **definition}}
+    return {"type": f"tool_{kind}", "tool": target if definition else {"type": "tool_reference", "name": name}}
+
+
 def test_a_tool_loop_becomes_chat_messages():
     thinking = {"type": "thinking", "thinking": "Hm.", "signature": "c2ln"}
     use = {"type": "tool_use", "id": "t1", "name": "save", "input": {"id": 2**70, "note": None}}
@@ -65,12 +74,48 @@ def test_tools_and_their_choice():
     assert read(tool_choice={"type": "tool", "name": "ping"}).tool_choice == ToolChoice("required", frozenset(["ping"]))
 
 
+@pytest.mark.parametrize(
+    ("changes", "tools"),
+    [
+        ([change("addition", "c", description="C")], [Tool("a"), Tool("b"), Tool("c", "C")]),
+        ([change("addition", "a", description="A")], [Tool("a", "A"), Tool("b")]),
+        ([change("removal", "a"), change("removal", "unknown")], [Tool("b")]),
+        ([change("removal", "a"), change("addition", "a")], [Tool("a"), Tool("b")]),
+        ([change("addition", "c", description="C"), change("removal", "c")], [Tool("a"), Tool("b")]),
+        ([change("addition", **SEARCH)], [Tool("a"), Tool("b")]),
+    ],
+)
+def test_system_messages_add_and_remove_tools(changes, tools):
+    request = read(
+        HELLO, *map(system, changes), system(text("Hurry."), changes[-1]), tools=[{"name": "a"}, {"name": "b"}]
+    )
+    assert request.tools == tools and request.messages == [Message("user", "Hello"), Message("system", "Hurry.")]
+
+
+def test_a_system_message_for_one_turn_goes_with_the_next_user_message():
+    turn = [HELLO, system(text("Hurry."), clear_at="next_user_message"), system(text("Be kind."), clear_at="never")]
+    contents = [message.content for message in read(*turn, {"role": "assistant", "content": "Hi"}, *turn).messages]
+    assert contents == ["Hello", "Be kind.", "Hi", "Hello", "Hurry.", "Be kind."]
+
+
+def test_the_latest_effort_wins():
+    efforts = [system(output_config={"effort": effort}) for effort in ("max", "low", None)]
+    request = read(*efforts, HELLO, output_config={"effort": "high"})
+    assert (request.reasoning_effort, request.messages) == ("low", [Message("user", "Hello")])
+
+
+def test_only_fields_that_servers_honour_on_this_route_are_passed_on():
+    assert read(cache_salt="s", min_tokens=2, priority=1).extra == {"cache_salt": "s", "min_tokens": 2}
+
+
 def test_a_tools_examples_join_its_schema():
     tool = {"name": "ping", "input_schema": {"type": "object"}, "input_examples": [{"host": "a"}]}
     assert read(tools=[tool]).tools == [Tool("ping", None, {"type": "object", "examples": [{"host": "a"}]})]
 
 
-@pytest.mark.parametrize(("kind", "thinking"), [("enabled", True), ("disabled", False), ("adaptive", None)])
+@pytest.mark.parametrize(
+    ("kind", "thinking"), [("enabled", True), ("disabled", False), ("between_tools", False), ("adaptive", None)]
+)
 def test_thinking(kind, thinking):
     request = read(thinking={"type": kind, "budget_tokens": 5}, output_config={"effort": "max"})
     assert (request.thinking, request.reasoning_budget, request.reasoning_effort) == (thinking, 5, "max")
@@ -90,6 +135,14 @@ def test_claude_codes_extras_change_nothing():
     ("fields", "param"),
     [
         ({"max_tokens": None}, "max_tokens"),
+        ({"max_tokens": -1}, "max_tokens"),
+        ({"messages": [HELLO, system(clear_at="noon")]}, "messages[1].clear_at"),
+        ({"messages": [HELLO, system(change("addition", "unknown"))]}, "messages[1].content[0].tool.name"),
+        (
+            {"messages": [HELLO, system({"type": "tool_addition", "tool": {"type": "mcp_toolset_reference"}})]},
+            "messages[1].content[0].tool.type",
+        ),
+        ({"messages": [{"role": "user", "content": [change("removal", "a")]}]}, "messages[0].content[0].type"),
         ({"stop": ["END"]}, "stop"),
         ({"thread": {"type": "create"}}, "thread"),
         ({"mcp_servers": [{"name": "docs"}]}, "mcp_servers"),

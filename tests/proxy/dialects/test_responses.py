@@ -103,6 +103,44 @@ async def test_tool_choice(choice, mode, names):
     assert (await read(tools=[PING, NOTES, SEARCH], tool_choice=choice)).tool_choice == ToolChoice(mode, names)
 
 
+@pytest.mark.parametrize("kind", ["input_text", "encrypted_content"])
+async def test_a_message_from_another_agent_is_a_users(kind):
+    parts = [{"type": "input_text", "text": "Task:\n"}, {"type": kind, kind.removeprefix("input_"): "Count hives."}]
+    items = [said("assistant", "Ready."), {"type": "agent_message", "author": "a", "recipient": "b", "content": parts}]
+    assert (await read(input=items)).messages == [
+        Message("assistant", "Ready.", calls=[]),
+        Message("user", "Task:\nCount hives."),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("context", "reasoning", "preserved"),
+    [("auto", ["Old.", "New."], None), ("current_turn", ["New."], None), ("all_turns", ["Old.", "New."], True)],
+)
+async def test_the_reasoning_context_decides_on_earlier_turns(context, reasoning, preserved):
+    old, new = ({"type": "reasoning", "content": [{"text": text}]} for text in ("Old.", "New."))
+    items = [said("user", "A"), old, said("assistant", "B"), said("user", "C"), new, said("assistant", "D")]
+    request = await read(input=items, reasoning={"context": context})
+    assert [message.reasoning for message in request.messages if message.reasoning] == reasoning
+    assert len(request.messages) == 4 and request.template_kwargs.get("preserve_thinking") is preserved
+
+
+async def test_the_servers_own_fields():
+    passed = {"cache_salt": "s", "priority": 1, "include_reasoning": False, "structured_outputs": {"regex": "a"}}
+    request = await read(**passed, min_tokens=None, logit_bias={"7": -1}, thinking_token_budget=5, top_logprobs=2)
+    assert (request.extra, request.sampling.logit_bias, request.reasoning_budget) == (passed, {7: -1}, 5)
+    assert request.sampling.logprobs is None
+    assert (await read(include=["message.output_text.logprobs"])).sampling.logprobs == 0
+
+
+@pytest.mark.parametrize(("status", "prefill"), [("incomplete", True), ("in_progress", True), ("completed", False)])
+async def test_only_an_unfinished_last_message_is_a_prefill(status, prefill):
+    items = [said("user", "Hi"), said("assistant", "Hel") | {"status": status}]
+    assert (await read(input=items)).prefill == prefill
+    assert not (await read(input=items, text={"format": {"type": "json_object"}})).prefill
+    assert not (await read(input=items[::-1])).prefill
+
+
 async def test_codexs_extras_change_nothing():
     extras = {"prompt_cache_key": "k", "client_metadata": {}, "include": ["reasoning.encrypted_content"]}
     assert await read(**extras, background=False, text={"verbosity": "low"}, truncation="auto") == await read()
@@ -121,8 +159,12 @@ async def test_codexs_extras_change_nothing():
         ({"background": True}, "background"),
         ({"conversation": "conv_1"}, "conversation"),
         ({"prompt": {"id": "p"}}, "prompt"),
-        ({"top_logprobs": 2}, "top_logprobs"),
-        ({"include": ["message.output_text.logprobs"]}, "include"),
+        ({"top_logprobs": 21}, "top_logprobs"),
+        ({"logit_bias": {"one": 1}}, "logit_bias.one"),
+        ({"previous_input_messages": [{"role": "user"}]}, "previous_input_messages"),
+        ({"enable_response_messages": True}, "enable_response_messages"),
+        ({"reasoning": {"context": "some_turns"}}, "reasoning.context"),
+        ({"input": [{"type": "agent_message"}]}, "input[0].content"),
         ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools[0].name"),
         ({"tools": [{"type": "tool", "name": "f", "parameters": {}}]}, "tools[0].type"),
         ({"max_tokens": 5}, "max_tokens"),

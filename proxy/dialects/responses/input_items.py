@@ -1,0 +1,92 @@
+"""A stored response's input, a page at a time. Items are stored as they were sent, and listed in their full form."""
+
+import hashlib
+from collections.abc import Mapping
+from functools import partial
+from typing import Annotated, Literal
+
+from pydantic import ConfigDict, Field
+
+from engine_adapter.contract import Json
+from proxy.dialects.parts import as_json_text
+from proxy.dialects.responses.archive import Archive
+from proxy.dialects.wire import Wire, invalid, quoted
+from proxy.offload import offloaded
+
+_DEFAULTS: dict[str, Json] = {
+    "message": {"content": []},
+    "reasoning": {"summary": []},
+    "function_call": {"arguments": ""},
+    "custom_tool_call": {"input": ""},
+    "function_call_output": {"output": ""},
+    "custom_tool_call_output": {"output": ""},
+    "output_text": {"annotations": []},
+    "input_image": {"detail": "auto"},
+}
+"""By type of item or part: what a request may leave out, and a listing may not."""
+
+
+class _Query(Wire):
+    model_config = ConfigDict(strict=False)  # A query holds only text.
+
+    after: str = ""
+    limit: Annotated[int, Field(ge=1, le=100)] = 20
+    order: Literal["asc", "desc"] = "desc"
+
+
+async def list_input_items(response_id: str, query: Mapping[str, str], archive: Archive) -> Json:
+    wanted = _Query.read(dict(query))
+    items = await archive.input(response_id)
+    return await offloaded(partial(_page, response_id, items, wanted), size=archive.bytes_read)
+
+
+def _page(response_id: str, items: list[Json], query: _Query) -> Json:
+    by_id = _by_id(response_id, items)
+    ids = list(by_id if query.order == "asc" else reversed(by_id))
+    if query.after and query.after not in by_id:
+        raise invalid("after", f"{quoted(query.after)} is not an input item of this response")
+    rest = ids[ids.index(query.after) + 1 :] if query.after else ids
+    page = rest[: query.limit]
+    return {
+        "object": "list",
+        "data": [_in_full(by_id[item_id]) | {"id": item_id} for item_id in page],
+        "first_id": page[0] if page else None,
+        "last_id": page[-1] if page else None,
+        "has_more": len(rest) > len(page),
+    }
+
+
+def _by_id(response_id: str, items: list[Json]) -> dict[str, Json]:
+    """Paging needs ids that are unique, and the same on every call and replica."""
+    by_id: dict[str, Json] = {}
+    for position, item in enumerate(items):
+        item_id = item.get("id")
+        if not item_id or not isinstance(item_id, str) or item_id in by_id:
+            item_id = "item_" + hashlib.sha256(f"{response_id}:{position}".encode()).hexdigest()[:32]
+        by_id[item_id] = item
+    return by_id
+
+
+def _in_full(item: Json) -> Json:
+    item = {"status": "completed"} | _filled(item, item.get("type") or "message")
+    match item["type"]:
+        case "message":
+            item["content"] = _parts(item["content"], "output_text" if item["role"] == "assistant" else "input_text")
+        case "reasoning":
+            item["summary"] = _parts(item["summary"], "summary_text")
+            item["content"] = _parts(item.get("content", []), "reasoning_text")
+        case "function_call":
+            item["arguments"] = as_json_text(item["arguments"])
+        case "function_call_output" | "custom_tool_call_output" if isinstance(item["output"], list):
+            item["output"] = _parts(item["output"], "input_text")
+    return item
+
+
+def _parts(content: str | list[Json], text_type: str) -> list[Json]:
+    """We read text parts under any of their types, but each place has only one that is right."""
+    parts = [{"text": content}] if isinstance(content, str) else content
+    return [_filled(part, text_type if isinstance(part.get("text"), str) else part["type"]) for part in parts]
+
+
+def _filled(data: Json, kind: str) -> Json:
+    return _DEFAULTS.get(kind, {}) | {name: value for name, value in data.items() if value is not None} | {"type": kind}

@@ -1,0 +1,33 @@
+import pytest
+
+from engine_adapter.contract import Logprob
+from proxy.dialects.responses.scoring import ScoredText, Scorer
+from proxy.reply import CallEnded, Content, Logprobs, Reasoning
+from proxy.request import ToolCall
+
+CALL = CallEnded(ToolCall("a", "f", "{}"))
+
+
+def tokens(text):
+    return Logprobs([Logprob(token, -1.0) for token in text.split("|")])
+
+
+@pytest.mark.parametrize(
+    ("steps", "scored"),
+    [
+        ([[Reasoning("so"), Content("so"), tokens("so|</think>|\n\n|so|<eos>")]], ["so"]),
+        ([[tokens("</think>")], [Content("t"), tokens(" t")]], [" t"]),
+        ([[Reasoning("a."), tokens("a|.\n")], [Reasoning("\nb"), Content("c"), tokens("b|</think>|c")]], ["c"]),
+        ([[tokens("{")], [tokens("}")], [tokens("<eos>")], [Content("{}")]], ["{", "}"]),
+        ([[Content("a"), tokens("a<")], [Content("<b"), tokens("b")]], ["a<", "b"]),
+        ([[tokens("\ufffd")], [Content("🦩"), tokens("\ufffd")]], ["\ufffd", "\ufffd"]),
+        ([[tokens("")], [Content("🦩"), tokens("🦩")]], ["", "🦩"]),
+        ([[tokens("<call>|D|one")], [CALL, Content("Done"), tokens("</call>|Done")]], ["Done"]),
+    ],
+    ids=["one step", "trimmed", "held space", "held answer", "split token", "halves", "empty half", "after a call"],
+)
+def test_a_text_gets_its_own_tokens_whether_or_not_it_is_streamed(steps, scored):
+    for writes in (steps, [[event for step in steps for event in step]]):
+        scorer = Scorer()
+        texts = [event for events in writes for event in scorer.scored(events) if isinstance(event, ScoredText)]
+        assert [token["token"] for text in texts for token in text.logprobs] == scored
