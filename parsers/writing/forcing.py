@@ -9,7 +9,14 @@ from parsers.writing.argument_rules import arguments_rule
 from parsers.writing.gbnf import Gbnf
 from parsers.writing.layout import WrittenCall, layouts, write_lead, write_part
 from parsers.writing.rules import either
-from parsers.writing.schemas import Json, expressible_arguments, has_grammar, tidy_arguments, without_grammars
+from parsers.writing.schemas import (
+    Json,
+    expressible_arguments,
+    has_grammar,
+    has_rare_format,
+    tidy_arguments,
+    without_grammars,
+)
 
 _CHARACTERS_A_TOOL, _CHARACTERS_IN_ALL = 100_000, 600_000
 
@@ -41,7 +48,8 @@ def force_call(
     """
     layout, call, index = next(layouts(format)), format.calls[0].call, len(earlier)
     body, opener_has_name = call.body, "{name}" in call.opener
-    with_schema = with_schema and not (with_grammar and any(map(has_grammar, tools.values())))
+    if with_grammar and any(has_grammar(each) or has_rare_format(each) for each in tools.values()):
+        with_schema = False
     schema, closing, name = None, "", ""
     if len(tools) == 1:
         (name,), head = tools, layout.before

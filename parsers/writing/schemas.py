@@ -9,13 +9,15 @@ from typing import Any
 from llguidance import LLMatcher
 
 from parsers.shape import KINDS, Schema, resolve
-from parsers.writing.spelling import standard_pattern
+from parsers.writing.spelling import map_schemas, standard_pattern
 
 Json = dict[str, Any]
 GRAMMAR = "x-lark"
 """Our own keyword: a Lark grammar that a string must follow."""
 RUST_PATTERNS = "x-rust-patterns"
 """Our own keyword, at the root: patterns are in the syntax of Rust's engine, not of JavaScript's."""
+COMMON_FORMATS = ("date", "date-time", "time", "uuid")
+"""Those that every server's grammar for a schema holds a string to."""
 
 _ONE = ("items", "additionalProperties")
 _LIST = ("anyOf", "oneOf", "allOf", "prefixItems")
@@ -62,6 +64,16 @@ def tidy_arguments(schema: Json, prefix: str = "d") -> Json:
 
 def has_grammar(schema: Json) -> bool:
     return GRAMMAR in json.dumps(schema) and without_grammars(schema) != schema
+
+
+def has_rare_format(schema: Json) -> bool:
+    return without_rare_formats(schema) != schema
+
+
+def without_rare_formats(node: Any) -> Any:
+    return map_schemas(
+        node, lambda each: {key: each[key] for key in each if key != "format" or each[key] in COMMON_FORMATS}
+    )
 
 
 def without_grammars(schema: Json) -> Json:

@@ -4,6 +4,7 @@ Schemas are made by JavaScript and Python programs, whose own parsers take these
 """
 
 import re
+from collections.abc import Callable
 from typing import Any
 from urllib.parse import quote, unquote
 
@@ -18,12 +19,23 @@ _CLASS_TOKEN = re.compile(rf"({_SET})|{_ESCAPE}|.", re.DOTALL)
 _RESPELLED = {"{": r"\{", "}": r"\}", r"\<": "<", r"\>": ">", r"\Z": "$"}
 
 
-def standard_schema(node: Any) -> Any:
+def standard_schema(schema: dict[str, Any]) -> Any:
+    return map_schemas(schema, _standard_node)
+
+
+def map_schemas(node: Any, change: Callable[[dict[str, Any]], dict[str, Any]]) -> Any:
+    """A copy in which every schema is changed, whether or not it is valid. Data, as in `const`, is left alone."""
     if isinstance(node, list):
-        return [standard_schema(each) for each in node]
+        return [map_schemas(each, change) for each in node]
     if not isinstance(node, dict):
         return node
-    return {keyword: _standard_value(keyword, value) for keyword, value in node.items()}
+    node = dict(change(node))
+    for keyword, value in node.items():
+        if keyword in _BY_NAME and isinstance(value, dict):
+            node[keyword] = {name: map_schemas(each, change) for name, each in value.items()}
+        elif keyword not in _DATA:
+            node[keyword] = map_schemas(value, change)
+    return node
 
 
 def standard_pattern(pattern: str) -> str:
@@ -31,15 +43,15 @@ def standard_pattern(pattern: str) -> str:
     return _PATTERN_TOKEN.sub(lambda token: _standard_token(token[0]), pattern)
 
 
-def _standard_value(keyword: str, value: Any) -> Any:
-    if keyword == "pattern" and isinstance(value, str):
-        return standard_pattern(value)
-    if keyword == "$ref" and isinstance(value, str) and value.startswith("#/"):
-        return "#" + quote(unquote(value[1:]), safe="/$")
-    if keyword in _BY_NAME and isinstance(value, dict):
-        spell = standard_pattern if keyword == "patternProperties" else str
-        return {spell(name): standard_schema(each) for name, each in value.items()}
-    return value if keyword in _DATA else standard_schema(value)
+def _standard_node(node: dict[str, Any]) -> dict[str, Any]:
+    node = dict(node)
+    if isinstance(pattern := node.get("pattern"), str):
+        node["pattern"] = standard_pattern(pattern)
+    if isinstance(named := node.get("patternProperties"), dict):
+        node["patternProperties"] = {standard_pattern(pattern): each for pattern, each in named.items()}
+    if isinstance(reference := node.get("$ref"), str) and reference.startswith("#/"):
+        node["$ref"] = "#" + quote(unquote(reference[1:]), safe="/$")
+    return node
 
 
 def _standard_token(token: str) -> str:

@@ -15,7 +15,7 @@ from functools import lru_cache
 from typing import Any, TypeVar
 
 from engine_adapter.contract import Json
-from parsers.writing.schemas import GRAMMAR, RUST_PATTERNS
+from parsers.writing.schemas import GRAMMAR, RUST_PATTERNS, without_rare_formats
 from parsers.writing.spelling import standard_schema
 from proxy.json_text import loads_utf8
 from proxy.turns import checker
@@ -34,10 +34,11 @@ _waiters = ThreadPoolExecutor(2, "check")
 """Their own threads, so that a queue of slow checks holds up nothing else."""
 
 
-def compile_schema(schema: Json, what: str, param: str) -> "Check":
+def compile_schema(schema: Json, what: str, param: str, every_format: bool = False) -> "Check":
+    """Without `every_format`, a rare one is enforced only in the old drafts: a server may not hold a model to it."""
     text = json.dumps(schema)
     try:
-        return (_cached if len(text) < _CACHED_BYTES else Check)(text)
+        return (_cached if len(text) < _CACHED_BYTES else Check)(text, every_format)
     except (ValueError, RecursionError) as error:
         raise unusable(error, what, param) from None
 
@@ -50,8 +51,10 @@ async def off_the_loop(work: Callable[[], T]) -> T:
 class Check:
     """Says what is wrong with a JSON text, if anything is. Unless `is_quick`, it waits for a child process."""
 
-    def __init__(self, text: str) -> None:
+    def __init__(self, text: str, every_format: bool) -> None:
         schema = json.loads(text)
+        if not (every_format or "/draft-0" in str(schema.get("$schema"))):
+            schema = without_rare_formats(schema)
         self._rust_patterns = RUST_PATTERNS in schema
         self._schema = schema if self._rust_patterns else standard_schema(schema)
         self._keyword = GRAMMAR if GRAMMAR in text else None

@@ -182,13 +182,22 @@ def test_data_that_looks_like_a_schema_is_not_respelled():
     ],
 )
 def test_a_format_is_enforced_and_a_grammar_can_write_it(format, good):
-    check = checking({"type": "string", "format": format})
+    check = compile_schema({"type": "string", "format": format}, "the tool", "tools", every_format=True)
     assert check(json.dumps(good)) is None and check('"next Tuesday"')
     assert re.fullmatch(FORMATS[format], good) and not re.fullmatch(FORMATS[format], "next Tuesday")
 
 
-def test_an_unknown_format_says_nothing():
-    assert checking({"type": "string", "format": "file-path"})('"next Tuesday"') is None
+@pytest.mark.parametrize(
+    ("schema", "is_enforced"),
+    [
+        ({"format": "date"}, True),
+        ({"format": "uri"}, False),
+        ({"format": "uri", "$schema": "http://json-schema.org/draft-07/schema#"}, True),
+        ({"format": "file-path"}, False),
+    ],
+)
+def test_otherwise_a_format_is_enforced_if_every_server_can_hold_it_or_the_draft_asks(schema, is_enforced):
+    assert bool(checking(schema)('"next Tuesday"')) == is_enforced
 
 
 @pytest.mark.parametrize(
