@@ -24,18 +24,23 @@ from parsers.writing.schemas import GRAMMAR, Json
 _DATE = r"\d{4}-(0[1-9]|1[0-2])-(0[1-9]|[12]\d|3[01])"
 _TIME = r"([01]\d|2[0-3]):[0-5]\d:[0-5]\d(\.\d{1,9})?(Z|[+-]([01]\d|2[0-3]):[0-5]\d)"
 _OCTET = r"(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)"
-_HEX, _LABEL = "[0-9a-fA-F]{1,4}", r"[A-Za-z0-9]+(-[A-Za-z0-9]+)*"
+_HEX, _LABEL = "[0-9a-fA-F]{1,4}", "[A-Za-z0-9]+(-+[A-Za-z0-9]+)*"
+_GROUPS = ["", *(f"{_HEX}(:{_HEX}){{0,{more}}}" for more in range(7))]
+"""By how many groups of an IPv6 address there may be."""
+_IPV6 = "|".join([f"{_HEX}(:{_HEX}){{7}}", *(f"({_GROUPS[at]})?::({_GROUPS[7 - at]})?" for at in range(8))])
 _HOURS = r"T(\d+H(\d+M(\d+S)?)?|\d+M(\d+S)?|\d+S)"
-_URI_TEXT = r"([A-Za-z0-9._~!$&()*+,;=:@/?-]|%[0-9A-Fa-f]{2})*"
+_IN_URI = "[A-Za-z0-9._~!$&'()*+,;=-]|%[0-9A-Fa-f]{2}"
+_URI_TEXT = f"({_IN_URI}|[:@/?])*"
+_AUTHORITY = rf"//(({_IN_URI}|:)*@)?(({_IN_URI})*|\[({_IPV6})\])(:\d*)?"
 FORMATS = {
     "date": _DATE,
     "time": _TIME,
     "date-time": f"{_DATE}T{_TIME}",
     "uuid": r"[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}",
     "ipv4": rf"{_OCTET}(\.{_OCTET}){{3}}",
-    "ipv6": f"{_HEX}(:{_HEX}){{7}}|({_HEX}(:{_HEX}){{0,3}})?::({_HEX}(:{_HEX}){{0,2}})?",
+    "ipv6": _IPV6,
     "hostname": rf"{_LABEL}(\.{_LABEL})*",
-    "uri": rf"[a-z][a-z0-9+.-]*:(//{_LABEL}(\.{_LABEL})*(:\d+)?(/{_URI_TEXT})?|[A-Za-z0-9]{_URI_TEXT})(#{_URI_TEXT})?",
+    "uri": f"[A-Za-z][A-Za-z0-9+.-]*:({_AUTHORITY}([/?]{_URI_TEXT})?|/?(({_IN_URI}|[:@?]){_URI_TEXT})?)(#{_URI_TEXT})?",
     "duration": rf"P(\d+W|{_HOURS}|(\d+Y(\d+M(\d+D)?)?|\d+M(\d+D)?|\d+D)({_HOURS})?)",
     "email": r"[A-Za-z0-9_%+-]+(\.[A-Za-z0-9_%+-]+)*@[A-Za-z0-9]+([.-][A-Za-z0-9]+)*",
 }

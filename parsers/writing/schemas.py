@@ -70,9 +70,9 @@ def has_rare_format(schema: Json) -> bool:
     return without_rare_formats(schema) != schema
 
 
-def without_rare_formats(node: Any) -> Any:
+def without_rare_formats(schema: Json) -> Json:
     return map_schemas(
-        node, lambda each: {key: each[key] for key in each if key != "format" or each[key] in COMMON_FORMATS}
+        schema, lambda each: {key: each[key] for key in each if key != "format" or each[key] in COMMON_FORMATS}
     )
 
 

@@ -8,6 +8,8 @@ from collections.abc import Callable
 from typing import Any
 from urllib.parse import quote, unquote
 
+_Node = dict[str, Any]
+
 _DATA = {"const", "default", "enum", "examples"}
 _BY_NAME = {"$defs", "definitions", "dependencies", "dependentSchemas", "patternProperties", "properties"}
 
@@ -19,22 +21,24 @@ _CLASS_TOKEN = re.compile(rf"({_SET})|{_ESCAPE}|.", re.DOTALL)
 _RESPELLED = {"{": r"\{", "}": r"\}", r"\<": "<", r"\>": ">", r"\Z": "$"}
 
 
-def standard_schema(schema: dict[str, Any]) -> Any:
+def standard_schema(schema: _Node) -> _Node:
     return map_schemas(schema, _standard_node)
 
 
-def map_schemas(node: Any, change: Callable[[dict[str, Any]], dict[str, Any]]) -> Any:
+def map_schemas(node: _Node, change: Callable[[_Node], _Node]) -> _Node:
     """A copy in which every schema is changed, whether or not it is valid. Data, as in `const`, is left alone."""
-    if isinstance(node, list):
-        return [map_schemas(each, change) for each in node]
-    if not isinstance(node, dict):
-        return node
+
+    def mapped(value: Any) -> Any:
+        if isinstance(value, list):
+            return [mapped(each) for each in value]
+        return map_schemas(value, change) if isinstance(value, dict) else value
+
     node = dict(change(node))
     for keyword, value in node.items():
         if keyword in _BY_NAME and isinstance(value, dict):
-            node[keyword] = {name: map_schemas(each, change) for name, each in value.items()}
+            node[keyword] = {name: mapped(each) for name, each in value.items()}
         elif keyword not in _DATA:
-            node[keyword] = map_schemas(value, change)
+            node[keyword] = mapped(value)
     return node
 
 
@@ -43,7 +47,7 @@ def standard_pattern(pattern: str) -> str:
     return _PATTERN_TOKEN.sub(lambda token: _standard_token(token[0]), pattern)
 
 
-def _standard_node(node: dict[str, Any]) -> dict[str, Any]:
+def _standard_node(node: _Node) -> _Node:
     node = dict(node)
     if isinstance(pattern := node.get("pattern"), str):
         node["pattern"] = standard_pattern(pattern)

@@ -174,9 +174,12 @@ def test_data_that_looks_like_a_schema_is_not_respelled():
         ("date-time", "2024-02-29T10:00:00+01:00"),
         ("duration", "P1DT2H"),
         ("email", "ana@example.org"),
-        ("hostname", "a-b.example.org"),
+        ("hostname", "a--b.example.org"),
         ("ipv4", "10.0.0.1"),
         ("ipv6", "fe80::1"),
+        ("ipv6", "::2:3:4:5:6:7:8"),
+        ("uri", "file:///etc/hosts"),
+        ("uri", "http://ana@[::1]?a"),
         ("uri", "https://example.org:8/a%20b?c=d#e"),
         ("uuid", "123e4567-e89b-12d3-a456-426614174000"),
     ],
@@ -185,6 +188,15 @@ def test_a_format_is_enforced_and_a_grammar_can_write_it(format, good):
     check = compile_schema({"type": "string", "format": format}, "the tool", "tools", every_format=True)
     assert check(json.dumps(good)) is None and check('"next Tuesday"')
     assert re.fullmatch(FORMATS[format], good) and not re.fullmatch(FORMATS[format], "next Tuesday")
+
+
+@pytest.mark.parametrize("name", ["duration", "ipv6", "uri"])
+def test_what_our_grammar_for_a_format_writes_is_valid(name):
+    format, schema, rng = parsers.FORMATS["harmony"], one_of({"type": "string", "format": name}), random.Random(3)
+    start, words = matcher_of(format, forced(format, {"f": schema})), speller(format, False)
+    check = compile_schema(schema, "the tool", "tools", every_format=True)
+    texts = [text for _ in range(100) if (text := words.walk(start.deep_copy(), rng)) and "\\u" not in text]
+    assert len(texts) > 2 and [text for text in texts if check(text)] == []
 
 
 @pytest.mark.parametrize(
