@@ -41,7 +41,9 @@ class Service:
             guards.append(CaptureFolder(settings.capture, settings.capture_max_bytes).record)
         probes = self.probes.routes()
         app = web.Application(
-            middlewares=[_except_on(probes, guard) for guard in guards], client_max_size=settings.max_body_bytes
+            middlewares=[_except_on(probes, guard) for guard in guards],
+            client_max_size=settings.max_body_bytes,
+            handler_args={"auto_decompress": False},  # `Traffic` does it, within the limit
         )
         app.on_response_prepare.extend([accounting.label, origins.label, reply_headers.label])
         app.add_routes(probes)

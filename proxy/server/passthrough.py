@@ -37,7 +37,7 @@ _SERVER_ROUTES = {
 }
 """None changes the server, or shows its command line or another caller's prompt. Some servers guard none of them."""
 _ABOUT_THE_BODY = ("Content-Type", "Accept", "Accept-Encoding", "Accept-Language")
-"""Not its length or encoding: aiohttp has decoded the request's body."""
+"""Not its length or encoding: we have decoded the request's body."""
 
 
 def routes(upstream: Upstream, settings: Settings) -> list[web.RouteDef]:
@@ -61,7 +61,7 @@ class _Relay:
     async def untouched(self, request: web.Request) -> web.StreamResponse:
         if request.path in _OPENAI_ROUTES:
             return await self.openai(request)
-        return await self._send(request, request.rel_url.raw_path_qs, await request.read())
+        return await self._send(request, request.rel_url.raw_path_qs, request[body.BYTES])
 
     async def openai(self, request: web.Request) -> web.StreamResponse:
         path = request.rel_url.raw_path_qs
@@ -72,7 +72,7 @@ class _Relay:
     async def guarded(self, request: web.Request) -> web.StreamResponse:
         """Under chat's rules: the caller must have access to the model, and may name no template or path."""
         await self._upstream.authorize(request[slots.UPSTREAM_HEADERS])
-        if await request.read():
+        if request[body.BYTES]:
             fields = await self._fields(request)
             variables = fields.get("chat_template_kwargs")
             refuse_templates_and_paths(name for name, value in fields.items() if value is not None)
@@ -85,10 +85,10 @@ class _Relay:
         fills_the_cache = request.path == "/v1/completions" or request.path in _GENERATING
         if fills_the_cache and SALT_HEADER in headers and (await self._upstream.engine(headers)).abilities.salts:
             return dumps(salted(await self._fields(request), headers))
-        return await request.read()
+        return request[body.BYTES]
 
     async def _fields(self, request: web.Request) -> Json:
-        raw = await request.read()
+        raw = request[body.BYTES]
         return await offloaded(lambda: body.parse(raw, self._max_depth), size=len(raw))
 
     async def _send(self, request: web.Request, path: str, data: bytes) -> web.StreamResponse:

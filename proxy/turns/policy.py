@@ -36,7 +36,7 @@ class Policy:
             raise ApiError(400, "tool_choice requires a call, but the request offers no tool.", param="tool_choice")
         self._any_name = choice.mode == "auto" and choice.names is None
         self.strict = {
-            tool.name: compile_schema(self.schemas[tool.name], f"the tool {tool.name!r}", "tools")
+            tool.name: compile_schema(self.schemas[tool.name], f"the tool {tool.name!r}", "tools", every_format=True)
             for tool in request.tools
             if tool.strict or tool.enforced
         }
