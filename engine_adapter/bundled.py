@@ -17,7 +17,7 @@ _DONE_BY_THE_PROXY = {
     *("separate_reasoning", "stream_reasoning", "reasoning_format"),
 }
 _CHANGE_NO_ANSWER = {
-    *("request_id", "rid", "session_id", "priority", "stream_interval"),
+    *("request_id", "rid", "session_id", "extra_key", "priority", "stream_interval"),
     *("spaces_between_special_tokens", "truncation_side", "length_penalty"),
 }
 

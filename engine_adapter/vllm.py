@@ -10,6 +10,8 @@ from engine_adapter.folders import readable_folder
 from engine_adapter.generic import Generic, writes_its_own_syntax
 from engine_adapter.token_limit import stating_context
 
+_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+
 
 class Vllm(Generic):
     name = "vLLM"
@@ -51,7 +53,9 @@ class Vllm(Generic):
                 **conversation.template_kwargs,
                 "reasoning_effort": effort,
             }
-            conversation = replace(conversation, template_kwargs=variables, reasoning_effort=None)
+            # Where it has the field, the operator's `--reasoning-effort-map` applies to that alone.
+            level = effort if effort in _EFFORTS else None
+            conversation = replace(conversation, template_kwargs=variables, reasoning_effort=level)
         body = {"model": model.id, **self.conversation_fields(conversation)}
         body |= present(response_format=conversation.response_format)
         # It also renames this key, which `/tokenize` would ignore.

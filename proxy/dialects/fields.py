@@ -11,7 +11,7 @@ from proxy.dialects.wire import Integer, Name, Wire, missing, unsupported
 TokenCount = Annotated[Integer, Field(ge=1)]
 Budget = Annotated[Integer, Field(ge=0)]
 TopLogprobs = Annotated[Integer, Field(ge=0, le=20)]
-LogitBias = dict[Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], Annotated[float, Field(ge=-100, le=100)]]
+LogitBias = dict[Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], float]
 _Probability = Annotated[float, Field(ge=0, le=1)]
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
 

@@ -1,13 +1,21 @@
 """A token's log-probability in the shape that OpenAI's dialects share."""
 
+from itertools import chain, repeat
+
 from engine_adapter.contract import Json, Logprob
 
 _LEAST = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 
 
 def openai_logprob(token: Logprob) -> Json:
-    return _scored(token.token, token.logprob) | {"top_logprobs": [_scored(*rival) for rival in token.top]}
+    scores, their_bytes = [(token.token, token.logprob), *token.top], chain(token.token_bytes, repeat(None))
+    own, *top = (_scored(*score, given) for score, given in zip(scores, their_bytes, strict=False))
+    return own | {"top_logprobs": top}
 
 
-def _scored(token: str, logprob: float) -> Json:
-    return {"token": token, "logprob": max(logprob, _LEAST), "bytes": list(token.encode(errors="replace"))}
+def _scored(token: str, logprob: float, given_bytes: list[int] | None) -> Json:
+    return {
+        "token": token,
+        "logprob": max(logprob, _LEAST),
+        "bytes": given_bytes or list(token.encode(errors="replace")),
+    }

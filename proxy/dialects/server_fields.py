@@ -7,6 +7,8 @@ ignore on a route is ignored there by us too.
 from collections.abc import Set
 
 from engine_adapter.contract import Json
+from engine_adapter.fields import HANDOVERS
+from proxy.reply import Finished
 
 ON_MESSAGES = frozenset(
     {
@@ -42,3 +44,8 @@ ON_RESPONSES = ON_MESSAGES | {
 
 def server_fields(data: Json, names: Set[str]) -> Json:
     return {name: value for name, value in data.items() if name in names and value is not None}
+
+
+def handed_over(finished: Finished) -> Json:
+    """What a router takes from this reply to the server that decodes."""
+    return server_fields(finished.receipt.reply, HANDOVERS)

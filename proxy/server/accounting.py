@@ -77,6 +77,9 @@ def _as_api_error(request: web.Request, error: Exception) -> ApiError:
         case web.HTTPNotFound() if request.path.startswith(("/chat/", "/responses", "/messages", "/models", "/v1/v1/")):
             advice = "The base URL ends in /v1 for OpenAI's clients, and has no /v1 for Anthropic's."
             return ApiError(404, f"Not Found: {request.method} {request.rel_url.raw_path}. {advice}")
+        case web.HTTPNotFound() if request.match_info.http_exception:
+            advice = "If the upstream has this route, open it with --pass-route."
+            return ApiError(404, f"Not Found: {request.method} {request.rel_url.raw_path}. {advice}")
         case web.HTTPException():
             return ApiError(error.status, f"{error.reason}: {request.method} {request.rel_url.raw_path}")
         case web.RequestPayloadError():

@@ -5,7 +5,7 @@ from collections import Counter
 from contextlib import suppress
 
 from engine_adapter.contract import Json
-from engine_adapter.generic import present
+from engine_adapter.fields import present
 from parsers import Format
 from proxy.errors import ApiError
 from proxy.prompting.tool_list import filled

@@ -100,6 +100,7 @@ EFFECTS = {
     # The prompt
     "chat_template_kwargs": Effect({"enable_thinking": False}, prompt, beside={}),
     "thinking": Effect({"type": "disabled"}, prompt, beside={}),
+    "documents": Effect([{"title": "Oslo", "text": "It is cold."}], prompt),
     "add_generation_prompt": Effect(False, prompt),
     "continue_final_message": Effect(
         True, prompt, beside=given(**CONTINUED), without={"continue_final_message": False}
@@ -169,7 +170,6 @@ DIFFERENT_BY_DESIGN = {
     "parallel_tool_calls": "We hold to one call, also where SGLang would deliver two.",
     "skip_special_tokens": "We parse first, and skip them afterwards.",
     "thinking_token_budget": "We close the reasoning, with or without a reasoning parser on the server.",
-    "documents": "It is a template variable, and needs a template that reads it.",
     "cache_salt": "It is joined with the API key's.",
     "spaces_between_special_tokens": "It must be off for markers to be read. It changes only slow tokenizers' text.",
 }

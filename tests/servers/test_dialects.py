@@ -58,7 +58,7 @@ def test_a_message_from_another_agent(both):
     both(RESPONSES, {"input": [HELLO, {"type": "agent_message", "author": "a", "recipient": "b", "content": parts}]})
 
 
-@pytest.mark.models(JSON_CALLER, servers=["vllm"], modes=["chat"])
+@pytest.mark.models(JSON_CALLER, servers=["vllm"])
 @pytest.mark.parametrize(
     "fields",
     [{"ignore_eos": True}, {"include_reasoning": False}, {"truncation": "auto", "input": "word " * CONTEXT_LENGTH}],

@@ -12,6 +12,7 @@ from proxy.dialects.chat.writer import ChatWriter
 from proxy.dialects.fields import (
     Budget,
     CommonFields,
+    LogitBias,
     OutputFormat,
     ReasoningOptions,
     StopStrings,
@@ -27,7 +28,6 @@ from proxy.request import Message, Request, ToolChoice
 T = TypeVar("T")
 
 _SCHEMA = "response_format.json_schema"
-_TokenId = Annotated[str, Field(pattern=r"^[0-9]{1,9}$")]
 _Limit = Annotated[Integer, Field(ge=-1)]
 
 
@@ -71,7 +71,7 @@ class _Body(CommonFields):
     max_tokens: _Limit | None = Field(default=None, validation_alias=AliasChoices("max_tokens", "n_predict"))
     n: Annotated[Integer, Field(ge=1)] = Field(default=1, validation_alias=AliasChoices("n", "n_cmpl"))
     stop: StopStrings = Field(default_factory=list)
-    logit_bias: dict[_TokenId, float] = Field(default_factory=dict)
+    logit_bias: LogitBias = Field(default_factory=dict)
     logprobs: bool = False
     top_logprobs: _Limit = 0
     stream_options: _StreamOptions = _StreamOptions()
@@ -106,7 +106,7 @@ def read(data: Json) -> Translation:
     messages = [read_message(*message) for message in each(body.messages, "messages")]
     limit, budget = body.max_completion_tokens or body.max_tokens, body.thinking_token_budget
     effort = body.thinking.effort or body.reasoning_effort or body.reasoning.effort
-    output_schema = output.output_schema(_SCHEMA)
+    output_schema, options = output.output_schema(_SCHEMA), body.stream_options
     request = Request(
         model=body.model,
         messages=messages,
@@ -120,9 +120,7 @@ def read(data: Json) -> Translation:
         n=body.n,
         stop=body.stop,
         stream=body.stream,
-        reports_progress=body.stream
-        and body.stream_options.continuous_usage_stats
-        and body.stream_options.include_usage,
+        reports_progress=body.stream and options.continuous_usage_stats and options.include_usage,
         output_schema=output_schema,
         output_label=output.label,
         # Any other message is left for the server's chat route to continue.
@@ -135,7 +133,7 @@ def read(data: Json) -> Translation:
         template_kwargs=body.chat_template_kwargs | ({"documents": body.documents} if body.documents else {}),
         extra=extra,
     )
-    return Translation(request, partial(ChatWriter, request, toolbox, body.stream_options.include_usage))
+    return Translation(request, partial(ChatWriter, request, toolbox, options.include_usage))
 
 
 def _for_the_server_to_judge(body: _Body, data: Json) -> Json:

@@ -1,16 +1,14 @@
 """What a Chat reply says of its tokens: their logprobs, their ids and their counts."""
 
 from collections.abc import Sequence
-from itertools import chain, repeat
 
-from engine_adapter.contract import Json, Logprob
+from engine_adapter.contract import Json
+from proxy.dialects.logprobs import openai_logprob
 from proxy.reply import Logprobs, ReplyEvent, Tokens, Usage
-
-_LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 
 
 def logprobs_in(events: list[ReplyEvent]) -> list[Json]:
-    return [_logprob(token) for event in events if isinstance(event, Logprobs) for token in event.tokens]
+    return [openai_logprob(token) for event in events if isinstance(event, Logprobs) for token in event.tokens]
 
 
 def token_ids_in(events: list[ReplyEvent]) -> list[int] | None:
@@ -28,16 +26,3 @@ def usage_of(choices: Sequence[Usage], servers_own: Json) -> Json:
     }
     details = {name: (servers_own.get(name) or {}) | ours for name, ours in details.items()}
     return servers_own | usage | details | (reasoning if "reasoning_tokens" in servers_own else {})
-
-
-def _logprob(token: Logprob) -> Json:
-    scores = [(token.token, token.logprob), *token.top]
-    own, *top = (
-        _scored(*score, given) for score, given in zip(scores, chain(token.token_bytes, repeat(None)), strict=False)
-    )
-    return own | {"top_logprobs": top}
-
-
-def _scored(token: str, logprob: float, token_bytes: list[int] | None) -> Json:
-    token_bytes = token_bytes or list(token.encode(errors="replace"))
-    return {"token": token, "logprob": max(logprob, _LEAST_LOGPROB), "bytes": token_bytes}

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from engine_adapter.contract import Json
 from proxy.dialects.errors import anthropic_error
+from proxy.dialects.server_fields import handed_over
 from proxy.dialects.writer import Served, Writer, new_id
 from proxy.errors import ApiError
 from proxy.json_text import dumps, verbatim
@@ -63,7 +64,12 @@ class MessagesWriter(Writer):
         *events, finished = choices[0]
         assert isinstance(finished, Finished)
         content = [block for event in events if (block := _block(event))]
-        return self._head | {"content": content, **_ending(finished), "usage": _usage(finished.usage)}
+        return self._head | {
+            "content": content,
+            **_ending(finished),
+            "usage": _usage(finished.usage),
+            **handed_over(finished),
+        }
 
     def _start_block(self, kind: type, block: Json) -> bytes:
         stop = self._stop_block()
@@ -117,7 +123,8 @@ def _tool_use(call_id: str, name: str, arguments: str) -> Json:
 def _ending(finished: Finished) -> Json:
     if finished.reason == "stop" and finished.stop_string is not None:
         return {"stop_reason": "stop_sequence", "stop_sequence": finished.stop_string}
-    return {"stop_reason": _STOP_REASONS[finished.reason], "stop_sequence": None}
+    reason = "refusal" if finished.cut_off_by == "content_filter" else _STOP_REASONS[finished.reason]
+    return {"stop_reason": reason, "stop_sequence": None}
 
 
 def _usage(usage: Usage) -> Json:

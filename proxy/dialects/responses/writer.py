@@ -18,6 +18,7 @@ from proxy.dialects.responses.output import (
     ReasoningItem,
 )
 from proxy.dialects.responses.scoring import ScoredText, Scorer
+from proxy.dialects.server_fields import handed_over
 from proxy.dialects.toolbox import Toolbox
 from proxy.dialects.writer import Served, Writer, new_id
 from proxy.errors import CONTEXT_LENGTH_EXCEEDED, ApiError, TurnFailure
@@ -110,9 +111,10 @@ class ResponsesWriter(Writer):
             response |= {"status": "failed", "error": failure}
         else:
             assert self._finished
-            response["usage"] = _usage(self._finished.usage)
+            response |= {"usage": _usage(self._finished.usage), **handed_over(self._finished)}
             if self._finished.reason == "length":
-                response |= {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
+                reason = "content_filter" if self._finished.cut_off_by == "content_filter" else "max_output_tokens"
+                response |= {"status": "incomplete", "incomplete_details": {"reason": reason}}
             else:
                 response |= {"status": "completed", "completed_at": int(time.time())}
         if self._save and not await self._save(response):

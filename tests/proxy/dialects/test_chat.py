@@ -97,24 +97,26 @@ def test_reasoning_controls():
     assert (request.thinking, request.reasoning_budget) == (False, 5)
 
 
-def test_unknown_fields_go_upstream_but_harmless_ones_do_not():
-    harmless = {"user": "u", "metadata": {}, "store": True, "modalities": ["text"], "echo": False, "best_of": 1}
-    assert read(**harmless, typical_p=0.9, profile="fast").extra == {"typical_p": 0.9, "profile": "fast"}
+def test_fields_that_we_do_not_read_are_the_upstreams():
+    theirs = {"user": "u", "echo": True, "input_ids": [1], "typical_p": 0.9, "profile": "fast"}
+    assert read(**theirs, modalities=["text"], min_tokens=None).extra == theirs
+
+
+def test_only_a_plain_answer_is_continued_by_us():
+    begun = [*HELLO, {"role": "assistant", "content": "Well,"}]
+    assert read(messages=begun, continue_final_message=True).prefill
+    assert not read(messages=begun).prefill and not read(continue_final_message=True).prefill
+
+
+def test_a_mode_in_the_shape_of_a_named_choice_is_that_mode():
+    assert read(tool_choice={"type": "none", "function": {"name": ""}}).tool_choice.mode == "none"
 
 
 @pytest.mark.parametrize(
     "field",
     [
-        {"prompt": "x"},
-        {"input_ids": [1]},
         {"chat_template": "{{ 1 }}"},
-        {"add_generation_prompt": False},
-        {"continue_final_message": True},
         {"lora_path": "adapter"},
-        {"echo": True},
-        {"skip_special_tokens": True},
-        {"return_token_ids": True},
-        {"constraint": {"grammar": "start: /x/"}},
         {"functions": [{"name": "f"}]},
         {"modalities": ["text", "audio"]},
         {"web_search_options": {}},
@@ -147,7 +149,6 @@ def test_what_we_cannot_honour_is_refused_by_name(field):
         ({"max_tokens": 1.5}, "max_tokens"),
         ({"max_tokens": True}, "max_tokens"),
         ({"stop": ["a", 5]}, "stop[1]"),
-        ({"logit_bias": {"5": 101}}, "logit_bias.5"),
         ({"logit_bias": {"cat": 1}}, "logit_bias.cat"),
         ({"top_logprobs": 3}, "top_logprobs"),
         ({"tools": [{"type": "function"}]}, "tools[0].function"),
@@ -169,5 +170,5 @@ def test_bad_input_names_its_field(fields, param):
 
 def test_an_error_does_not_repeat_a_huge_name():
     with pytest.raises(ApiError) as refusal:
-        read(**{"return_" + "x" * 100_000: True})
+        read(**{"template_" + "x" * 100_000: True})
     assert len(refusal.value.message) + len(refusal.value.param) < 500

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from engine_adapter.contract import Logprob
+from engine_adapter.contract import Logprob, Receipt
 from proxy.dialects.writer import joined
 from proxy.errors import ApiError
 from proxy.json_text import dumps
@@ -21,7 +21,11 @@ AWKWARD = ["a", " ", "\n\n", "\r", '"', "\\", "%b %d", "å", "😀", "\u2028", "
 
 async def writer_for(path, reasoning_key="reasoning", **fields):
     _, make_writer = await translate(path, request_body(path, tools=[WEATHER]) | fields)
-    return make_writer(SimpleNamespace(model="100% model", reasoning_key=reasoning_key, prompt_tokens=30))
+    return make_writer(
+        SimpleNamespace(
+            model="100% model", reasoning_key=reasoning_key, prompt_tokens=30, receipt=Receipt(), reply_id=None
+        )
+    )
 
 
 async def streamed(path, batches, error=None, **fields):

@@ -115,6 +115,15 @@ async def test_a_cache_is_handed_over_in_both_directions(stream):
     ]
 
 
+async def test_the_other_dialects_keep_a_filters_ending_and_a_handover():
+    asked = {"kv_transfer_params": {"do_remote_decode": True}}
+    async with gateway(answering(reason="content_filter", kv_transfer_params={"remote_block_ids": [4]})) as client:
+        message = await (await client.post("/v1/messages", json=HELLO | asked | {"max_tokens": 9})).json()
+        response = await (await client.post("/v1/responses", json=asked | {"input": "Hello"})).json()
+    assert (message["stop_reason"], response["incomplete_details"]) == ("refusal", {"reason": "content_filter"})
+    assert message["kv_transfer_params"] == response["kv_transfer_params"] == {"remote_block_ids": [4]}
+
+
 async def test_a_hint_reaches_a_gateway_and_is_given_up_if_refused():
     seen = []
 

@@ -61,7 +61,8 @@ async def test_other_routes_are_closed_until_listed():
         assert await (await client.get("/slots")).text() == "GET /slots"
         assert await (await client.delete("/slots")).text() == "DELETE /slots"
         for path in ("/server_info", "/slots/0", "/v1/load_lora_adapter", "/v1/audio/other"):
-            assert (await client.post(path)).status == 404
+            response = await client.post(path)
+            assert response.status == 404 and "--pass-route" in await response.text()
 
 
 async def echo(request):
