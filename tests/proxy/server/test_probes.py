@@ -146,6 +146,9 @@ async def test_the_model_list(proxy):
 async def test_an_unknown_route_is_an_error_in_json_and_never_reaches_the_upstream(proxy, fake):
     client = await proxy()
     missing, wrong_method = await client.post("/sleep"), await client.get(MESSAGES)
-    assert (missing.status_code, missing.json()["error"]["message"]) == (404, "Not Found: POST /sleep")
+    assert (missing.status_code, missing.json()["error"]["message"]) == (
+        404,
+        "Not Found: POST /sleep. If the upstream has this route, open it with --pass-route.",
+    )
     assert (wrong_method.status_code, wrong_method.json()["type"]) == (405, "error")
     assert "/sleep" not in [seen.path for seen in fake.requests]
