@@ -67,6 +67,8 @@ class Abilities:
     """`chat` obeys `Conversation.begun`, if the conversation has no media."""
     stop_key: str | None = None
     """The key under which a choice names the stop string that ended it. With one, `Generation.stop` is obeyed."""
+    min_tokens_delays_stop: bool = False
+    """No stop string counts within the first `min_tokens`."""
     salts: bool = False
     """It keeps cached prompts apart by `cache_salt`."""
 

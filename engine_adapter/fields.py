@@ -68,6 +68,11 @@ def for_a_raw_route(fields: Fields) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if name not in HINTS and not _is_chat_only(name)}
 
 
+def is_handed_over(fields: Fields) -> bool:
+    """Whether one server reads the prompt and another decodes. That works for one generation."""
+    return any(fields.get(name) is not None for name in (*HANDOVERS, "bootstrap_room"))
+
+
 def for_one_generation(fields: Fields, choice: int, is_further: bool) -> dict[str, Any]:
     """One request becomes a generation for each choice, and further ones where the first does not do."""
     own = without(fields, *_FOR_ONE_GENERATION) if is_further else dict(fields)

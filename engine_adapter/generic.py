@@ -131,8 +131,10 @@ class Generic(Engine):
         reply = parse_object(path, await self.transport.fetch(path, first.headers, body))
 
         async def stream(index: int, generation: Generation) -> Stream:
-            # The server counts all the choices' tokens together, so they go to the first.
-            usage = (reply.get("usage") or {}) | ({"completion_tokens": 0} if index else {})
+            # The server counts all the choices' tokens together.
+            usage = reply.get("usage") or {}
+            share, left_over = divmod(usage.get("completion_tokens") or 0, len(generations))
+            usage = usage | {"completion_tokens": share + (index < left_over)}
             own = reply | {"choices": (reply.get("choices") or [])[index : index + 1], "usage": usage}
             yield self.transport.read_whole(dumps(own), self._chat_reader(body, generation, parser_is_on=True))
 

@@ -25,6 +25,7 @@ class Vllm(Generic):
         waits_for_reasoning=True,
         continues_chat=True,
         stop_key="stop_reason",
+        min_tokens_delays_stop=True,
         salts=True,
     )
     raw_chat_fields: ClassVar[Json] = {"skip_special_tokens": False, "spaces_between_special_tokens": False}

@@ -2,15 +2,19 @@
 
 from typing import Annotated, Any
 
-from pydantic import Field
+from pydantic import ConfigDict, Field
 
 from engine_adapter.contract import Json
-from engine_adapter.fields import CONSTRAINTS, Fields
+from engine_adapter.fields import CONSTRAINTS, Fields, without
 from proxy.dialects.wire import Integer, Wire
+
+_INLINING = ("separate_reasoning", "reasoning_format")
 
 
 class Extensions(Wire):
-    """They are read from `Request.extra`, and still go to the server."""
+    """They are read from `Request.extra`, and still go to the server. As there, `1` may stand for true."""
+
+    model_config = ConfigDict(strict=False)
 
     stop_token_ids: list[Annotated[Integer, Field(ge=0)]] = Field(default_factory=list)
     ignore_eos: bool = False
@@ -36,6 +40,10 @@ class Extensions(Wire):
     def inlines_reasoning(self) -> bool:
         """Reasoning stays in the content, between its tags."""
         return not self.separate_reasoning or self.reasoning_format in ("none", "raw")
+
+    def for_the_server(self, extra: Fields) -> Json:
+        """We must be able to tell the reasoning, whatever the client is to get of it."""
+        return without(extra, "include_reasoning", *(_INLINING if self.inlines_reasoning else ()))
 
 
 def own_constraint(extra: Fields) -> Json:

@@ -2,16 +2,17 @@
 
 import asyncio
 import logging
+import math
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from typing import TypeVar
 
 from engine_adapter.contract import Engine, EngineError, Headers, ModelCard
-from engine_adapter.fields import PREFILL, without
+from engine_adapter.fields import PREFILL, is_handed_over, without
 from engine_adapter.upstream import Upstream
 from proxy.discovery import Discovery
 from proxy.errors import ApiError
-from proxy.extensions import Extensions
+from proxy.extensions import Extensions, own_constraint
 from proxy.job import Job
 from proxy.model import Model
 from proxy.offload import offloaded
@@ -30,6 +31,7 @@ __all__ = ["Gateway", "Job"]
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
+_TOO_FEW_TO_REASON = 16
 
 
 class Gateway:
@@ -61,12 +63,11 @@ class Gateway:
         model = await self._model(request.model, headers)
         policy.check_against(model.format)
         extensions = Extensions.read(request.extra)
-        if extensions.inlines_reasoning and not model.format.messages:
-            model = replace(model, format=replace(model.format, reasoning=()), reasons=False)
         chat_only = model.engine.chat_only(without(request.extra, *(PREFILL if request.prefill else ())))
+        verbatim = bool(chat_only) or _leaves_grammar_to_the_server(request, model)
         source: Source
-        if chat_only or model.chat_cause or has_media(request, model):
-            source = ChatSource(model, request, policy, extensions, self._settings, headers, verbatim=bool(chat_only))
+        if verbatim or model.chat_cause or has_media(request, model):
+            source = ChatSource(model, request, policy, extensions, self._settings, headers, verbatim)
         else:
             most = model.card.context_length and model.card.context_length - 1
             prompt = await build_prompt(model, request, policy.shown_tools, self._settings, headers, most)
@@ -130,3 +131,10 @@ class Gateway:
         model = await Discovery(engine, card, files, self._template, self._settings, headers).run()
         log.log(logging.INFO if model.format_is_known else logging.WARNING, "%s", model.summary())
         return model
+
+
+def _leaves_grammar_to_the_server(request: Request, model: Model) -> bool:
+    """A client's own grammar binds a second generation, after the reasoning. These requests leave no room for that."""
+    is_short = (request.sampling.max_tokens or math.inf) <= _TOO_FEW_TO_REASON
+    has_no_room = is_short or request.prefill or is_handed_over(request.extra)
+    return bool(has_no_room and model.reasons and own_constraint(request.extra))

@@ -94,7 +94,8 @@ class _ChoiceReader(Reader):
         receipt.id = receipt.id or text_of(event.get("id")) or None
         keep_fields(receipt.reply, event, _OF_A_REPLY)
         keep_fields(receipt.choice, choice, _OF_A_CHOICE)
-        keep_fields(receipt.message, choice.get("delta") or choice.get("message") or {}, _OF_A_MESSAGE)
+        if self.reason:  # A delta before the end has only a piece of such a field.
+            keep_fields(receipt.message, choice.get("delta") or choice.get("message") or {}, _OF_A_MESSAGE)
         keep_fields(receipt.usage, event.get("usage") or {})
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+from contextlib import suppress
 from time import monotonic
 
 from aiohttp import ClientResponse, web
@@ -11,8 +12,8 @@ from engine_adapter.contract import Json
 from engine_adapter.salt import SALT_HEADER, salted
 from engine_adapter.upstream import Upstream
 from engine_adapter.wire.timeouts import Timeouts, Watchdog
-from proxy.dialects.chat.extensions import refuse_templates_and_paths
-from proxy.json_text import dumps
+from proxy.dialects.refusals import refuse_paths, refuse_templates
+from proxy.json_text import dumps, loads
 from proxy.offload import offloaded
 from proxy.server import body, reply_headers, slots
 from proxy.settings import Settings
@@ -59,25 +60,29 @@ class _Relay:
         self._upstream, self._max_depth = upstream, max_depth
 
     async def untouched(self, request: web.Request) -> web.StreamResponse:
-        if request.path in _OPENAI_ROUTES:
-            return await self.openai(request)
-        return await self._send(request, request.rel_url.raw_path_qs, request[body.BYTES])
+        return await self._send(request, await self._path(request), request[body.BYTES])
 
     async def openai(self, request: web.Request) -> web.StreamResponse:
-        path = request.rel_url.raw_path_qs
-        if path.startswith("/v1/"):
-            path = (await self._upstream.engine(request[slots.UPSTREAM_HEADERS])).prefix + path.removeprefix("/v1")
-        return await self._send(request, path, await self._salted(request))
+        raw = request[body.BYTES]
+        with suppress(ValueError, RecursionError):  # The server cannot read a template in it either.
+            fields = await offloaded(lambda: loads(raw), size=len(raw))
+            refuse_templates(fields if isinstance(fields, dict) else {})
+        return await self._send(request, await self._path(request), await self._salted(request))
 
     async def guarded(self, request: web.Request) -> web.StreamResponse:
         """Under chat's rules: the caller must have access to the model, and may name no template or path."""
         await self._upstream.authorize(request[slots.UPSTREAM_HEADERS])
         if request[body.BYTES]:
             fields = await self._fields(request)
-            variables = fields.get("chat_template_kwargs")
-            refuse_templates_and_paths(name for name, value in fields.items() if value is not None)
-            refuse_templates_and_paths({"chat_template"} & set(variables if isinstance(variables, dict) else ()))
+            refuse_templates(fields)
+            refuse_paths(fields)
         return await self._send(request, request.rel_url.raw_path_qs, await self._salted(request))
+
+    async def _path(self, request: web.Request) -> str:
+        path = request.rel_url.raw_path_qs
+        if request.path in _OPENAI_ROUTES and path.startswith("/v1/"):
+            return (await self._upstream.engine(request[slots.UPSTREAM_HEADERS])).prefix + path.removeprefix("/v1")
+        return path
 
     async def _salted(self, request: web.Request) -> bytes:
         """A key's prompts are kept apart on every route that generates."""

@@ -15,7 +15,8 @@ class Answer:
         self.has_stops = bool(stop)
         self.is_too_short = False
         """The client wants more tokens yet, so no stop string fires."""
-        self.has_begun = False
+        self.has_begun = self.follows_a_call = False
+        self._skipped = ""
         self.pieces: list[str] = []
         """Kept only where a schema will judge them."""
         self.is_held = False
@@ -40,14 +41,18 @@ class Answer:
         return [] if self.is_held else self.say(text)
 
     def say(self, text: str) -> list[Content]:
+        if self._stops and self.follows_a_call and not self.has_begun:
+            # The line break after a call is left out of the answer, but a stop string may begin with it.
+            text, self._skipped = "\n" + text, "\n"
         self.has_begun = True
-        text = self._stops.sift(text) if self._stops and not self.is_too_short else text
+        if self._stops and (text := self._stops.sift(text, may_fire=not self.is_too_short)):
+            text, self._skipped = text.removeprefix(self._skipped), ""
         return [Content(text)] if text else []
 
     def release(self) -> list[Content]:
         """All that was held, because a call or the end of the turn comes next."""
         events = self.say("".join(self.pieces)) if self.is_held else []
         self.is_held = False
-        if self._stops and (begun := self._stops.release()):
+        if self._stops and (begun := self._stops.release().removeprefix(self._skipped)):
             events.append(Content(begun))
         return events

@@ -9,7 +9,8 @@ from contextlib import aclosing, suppress
 from dataclasses import replace
 
 from engine_adapter.contract import Conversation, End, Generation, Headers, Json, Sampling, Stream, thinking_variables
-from parsers.writing.layout import after_reasoning, in_answer, reasoning_span
+from parsers import Position, position_after
+from parsers.writing.layout import after_reasoning, in_answer, in_reasoning, reasoning_span
 from proxy.errors import ApiError
 from proxy.extensions import Extensions
 from proxy.model import Model
@@ -47,7 +48,7 @@ class ChatSource(Source):
             raise ApiError(400, f"{model.engine.name} cannot continue an assistant's message.", param="messages")
         self._conversation = conversation
         is_prefill = request.prefill or request.extra.get("continue_final_message")
-        self._ending = in_answer(model.format) if is_prefill else await prompt_ending(model, conversation, self.headers)
+        self.ending = self._after_prefill() if is_prefill else await prompt_ending(model, conversation, self.headers)
         self._continues = (
             abilities.continues_chat
             and model.format_is_known
@@ -61,7 +62,7 @@ class ChatSource(Source):
 
     @property
     def may_reason(self) -> bool:
-        return self.model.may_reason_after(self._ending)
+        return self.model.may_reason_after(self.ending)
 
     def generation(self, index: int, max_tokens: int | None, retries: Sequence[Retry]) -> Generation:
         generation = super().generation(index, max_tokens, retries)
@@ -72,7 +73,7 @@ class ChatSource(Source):
         )
 
     async def first(self, generation: Generation) -> tuple[Stream, Start]:
-        conversation, start = self._conversation, Start(self._ending)
+        conversation, start = self._conversation, Start(self.ending)
         # Where reasoning could not be carried into a second generation, the server's own handling is the best there is.
         if self.policy.takes_only_json and not (self.may_reason and self.resumes_under_schema):
             generation, start = await self.under_answer_schema(generation), Start("", is_json=True)
@@ -124,6 +125,11 @@ class ChatSource(Source):
         is_inline = habits.keeps_inline_thought and span is not None and span.opener.strip() == "<think>"
         return (habits.shows_last_thought or is_inline) and not self.model.engine.abilities.appends
 
+    def _after_prefill(self) -> str:
+        format, text = self.model.format, self.request.messages[-1].content
+        is_reasoning = isinstance(text, str) and position_after(format, text) is Position.REASONING
+        return (in_reasoning if is_reasoning else in_answer)(format)
+
     def _requiring(self, retry: Retry) -> Conversation:
         names = list(self.candidates(retry))
         choice: str | Json = {"type": "function", "function": {"name": names[0]}} if len(names) == 1 else "required"
@@ -133,9 +139,9 @@ class ChatSource(Source):
         self, conversation: Conversation, retry: Retry, reasoning: str, call: str
     ) -> tuple[Conversation, str]:
         """The conversation with the turn so far after its prompt, and the end of that prompt before the `call`."""
-        format, begun = self.model.format, self._closed(retry, self._ending, reasoning)
-        begun += (empty_answer if retry.forces_a_call else answer_opener)(format, self._ending + begun)
-        return replace(conversation, begun=begun + call), self._ending + begun
+        format, begun = self.model.format, self._closed(retry, self.ending, reasoning)
+        begun += (empty_answer if retry.forces_a_call else answer_opener)(format, self.ending + begun)
+        return replace(conversation, begun=begun + call), self.ending + begun
 
     def _as_final_message(
         self, conversation: Conversation, retry: Retry, reasoning: str, call: str

@@ -240,6 +240,7 @@ class Filter:
             self._report.dropped["extra_call"] += 1
             return ()
         self.calls.append(call)
+        self.answer.follows_a_call = True
         id, was_live, self._live_id = self._live_id or _new_id(), bool(self._live_id), None
         ended = CallEnded(ToolCall(id, call.name, call.arguments))
         return [ended] if was_live else [*self.answer.release(), CallBegan(id, call.name, call.arguments), ended]

@@ -1,18 +1,30 @@
 """The events that are ready for the client, in the form that it asked for."""
 
+from collections.abc import Iterator
+
 from engine_adapter.contract import Step
+from parsers.declaration import Between
 from proxy.extensions import Extensions
-from proxy.reply import Logprobs, Reasoning, ReplyEvent, Tokens, Usage
+from proxy.reply import Content, Finished, Logprobs, Reasoning, ReplyEvent, Tokens, Usage
+
+_OF_REASONING = (Reasoning, Logprobs, Tokens)
+"""The events that may come while the model reasons."""
 
 
 class Outbox:
     """Collects one choice's events between two writes."""
 
-    def __init__(self, extensions: Extensions, reports_progress: bool) -> None:
+    def __init__(self, extensions: Extensions, reports_progress: bool, tags: Between | None, is_open: bool) -> None:
+        """`tags` go around reasoning that is to stay in the content. If `is_open`, the prompt has the first."""
         self.events: list[ReplyEvent] = []
         self.reports_tokens = reports_progress or extensions.return_token_ids
         self._wants_ids, self._wants_reasoning = extensions.return_token_ids, extensions.include_reasoning
-        self._streams_reasoning = extensions.stream_reasoning
+        self._holds_reasoning = not extensions.stream_reasoning
+        self._tags = tags if extensions.inlines_reasoning else None
+        self._opener = "" if is_open or not tags else tags.opener
+        self._in_reasoning = False
+        self._looked_at = 0
+        self._is_plain = self._wants_reasoning and not (self._holds_reasoning or self._tags)
 
     def add_tokens(self, step: Step, scored: int, counted: int, usage: Usage) -> None:
         """The logprobs of the step's first `scored` tokens, the ids of its first `counted`, and the usage so far."""
@@ -25,7 +37,31 @@ class Outbox:
 
     def take(self) -> list[ReplyEvent]:
         events = self.events
-        if not self._streams_reasoning and events and isinstance(events[-1], Reasoning):
+        if self._is_plain:
+            self.events = []
+            return events
+        if self._holds_reasoning and all(isinstance(each, _OF_REASONING) for each in events[self._looked_at :]):
+            self._looked_at = len(events)
             return []
-        self.events = []
-        return events if self._wants_reasoning else [event for event in events if not isinstance(event, Reasoning)]
+        self.events, self._looked_at = [], 0
+        if not self._wants_reasoning:
+            return [_without_own_fields(event) for event in events if not isinstance(event, Reasoning)]
+        return [each for event in events for each in self._inlined(event, self._tags)] if self._tags else events
+
+    def _inlined(self, event: ReplyEvent, tags: Between) -> Iterator[ReplyEvent]:
+        if isinstance(event, Reasoning):
+            yield Content(event.text if self._in_reasoning else self._opener + event.text)
+            self._in_reasoning, self._opener = True, tags.opener
+            return
+        is_cut_off = isinstance(event, Finished) and event.reason == "length"
+        if self._in_reasoning and not (is_cut_off or isinstance(event, _OF_REASONING)):
+            self._in_reasoning = False
+            yield Content(tags.closer)
+        yield event
+
+
+def _without_own_fields(event: ReplyEvent) -> ReplyEvent:
+    """A server may repeat the reasoning in a message's field of its own."""
+    if isinstance(event, Finished):
+        event.receipt.message.clear()
+    return event

@@ -33,7 +33,7 @@ class RawSource(Source):
     ) -> None:
         super().__init__(model, request, policy, extensions, settings, headers)
         self._start, self._shield = Start(prompt.text, prompt.tokens), prompt.shield
-        self._abilities = model.engine.abilities
+        self._abilities, self.ending = model.engine.abilities, prompt.text
         self._may_reason = model.may_reason_after(prompt.text) and not request.prefill
         self._demand = first_demand(policy, model.format) if self._abilities.constraint else None
         self._constraint: Constraint | None = None
@@ -77,18 +77,6 @@ class RawSource(Source):
             return self._complete(await self._at_the_answer(start), generation)
         demand = Demand(prose=True) if retry.goal == "prose" else self._demand
         return await self._under(demand, start, generation) if demand else self._complete(start, generation)
-
-    async def cut_by_stop(self, output: Output) -> str:
-        if self.model.codec.exact or not (output.ids and output.pieces[-1]):
-            return ""
-        return (await self.model.codec.decode(output.ids[-1:], self.headers)).partition(output.pieces[-1])[2]
-
-    def past_stop(self, output: Output, generation: Generation) -> Stream | None:
-        """A grammar would start again, so only a free generation goes on."""
-        tokens = output.start.tokens
-        if generation.is_constrained or output.start.is_constrained or not output.ids or isinstance(tokens, str):
-            return None
-        return self.model.engine.complete(tokens + output.ids, generation)
 
     async def _call(self, start: Start, retry: Retry, generation: Generation) -> tuple[Stream, Start]:
         format = self.model.format

@@ -21,12 +21,15 @@ from proxy.turns.filter import Leeway
 from proxy.turns.output import Output, Start
 from proxy.turns.policy import Policy
 from proxy.turns.retry import Retry
+from proxy.turns.server_stops import with_stops
 
 
 class Source(ABC):
     """Starts the generations of one request, for all of its choices."""
 
     prompt_tokens = 0
+    ending = ""
+    """The end of the prompt, which says how the turn begins."""
     enforces_budget = False
 
     def __init__(
@@ -66,14 +69,6 @@ class Source(ABC):
     def may_reason(self) -> bool:
         """Whether the first generation may begin with reasoning."""
 
-    async def cut_by_stop(self, output: Output) -> str:
-        """A server's text ends with the stop string. This is the rest of that token, if we have not read it."""
-        return ""
-
-    def past_stop(self, output: Output, generation: Generation) -> Stream | None:
-        """The rest of a generation that the server ended on a stop string which does not count, if it can be had."""
-        return None
-
     async def late_count(self) -> int:
         """The prompt's length, for a turn whose generation we cut short before the server had said it."""
         return 0
@@ -109,24 +104,23 @@ class Source(ABC):
         # Each choice, and each further try, needs a seed of its own to say something else.
         if seed is not None and (index or tries):
             seed = (seed + index + 1000 * tries) % 2**31
-        extra = without(for_one_generation(request.extra, index, bool(retry)), "include_reasoning")
+        extra = self.extensions.for_the_server(for_one_generation(request.extra, index, bool(retry)))
         only_reasons = self.leeway.only_reasons and not retry
-        # The client's stop strings end only an answer.
-        stop_is_final = not (policy.shown_tools or (self.may_reason and not retry))
-        is_resumable = not (retry and retry.forces_a_call) and (only_reasons or not own_constraint(extra))
         may_be_cut_short = request.stop or not policy.takes_any_text or request.reasoning_budget is not None
-        return Generation(
+        generation = Generation(
             self.model.card,
             replace(request.sampling, max_tokens=max_tokens, seed=seed),
             stop_ids=self.model.codec.vocabulary.stop_ids,
             markers=self.model.kept_markers,
-            stop=request.stop if stop_is_final or is_resumable else (),
-            stop_is_final=stop_is_final,
             streams=bool(request.stream or may_be_cut_short or only_reasons),
             extra=without(extra, *CONSTRAINTS) if only_reasons else extra,
             headers=self.headers,
             receipt=self.receipts[index],
         )
+        if not request.stop or (retry and retry.forces_a_call):
+            return generation
+        may_write_more = policy.shown_tools or (self.may_reason and not retry)
+        return with_stops(generation, tuple(request.stop), self.model, writes_only_an_answer=not may_write_more)
 
     async def under_answer_schema(self, generation: Generation) -> Generation:
         assert self.policy.answer_schema is not None

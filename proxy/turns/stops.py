@@ -12,12 +12,12 @@ class Stops:
         self._held = ""
         self.fired: str | None = None
 
-    def sift(self, text: str) -> str:
+    def sift(self, text: str, may_fire: bool = True) -> str:
         """The text that is known to come before any stop string. The one that ends first fires."""
         if not self._held and self._initials.isdisjoint(text):
             return text
         text, self._held = self._held + text, ""
-        if found := [string for string in self._strings if string in text]:
+        if may_fire and (found := [string for string in self._strings if string in text]):
             self.fired = min(found, key=lambda string: (text.index(string) + len(string), -len(string)))
             return text[: text.index(self.fired)] + (self.fired if self._keeps else "")
         safe = min((_beginning(text, string) for string in self._strings), default=len(text))

@@ -6,10 +6,11 @@ from dataclasses import replace
 from time import monotonic
 
 from engine_adapter.contract import End, EngineError, Step, Stream
-from engine_adapter.fields import for_one_generation
+from parsers import Position, position_after
 from parsers.events import Event, Reasoning, never_live
 from proxy.errors import CONTEXT_LENGTH_EXCEEDED, ApiError
 from proxy.reply import Emit, Finished, FinishReason, Report
+from proxy.turns import server_stops
 from proxy.turns.answer import Answer
 from proxy.turns.filter import Events, Filter
 from proxy.turns.outbox import Outbox
@@ -33,7 +34,10 @@ class Turn:
         self._retries: list[Retry] = []
         self._own: Output
         """The latest output that is not a forced call. Retries go on from it."""
-        self._outbox = Outbox(source.extensions, source.request.reports_progress)
+        format = source.model.format
+        tags, is_open = next(iter(format.reasoning), None), position_after(format, source.ending) is Position.REASONING
+        self._outbox = Outbox(source.extensions, source.request.reports_progress, tags, is_open)
+        self._min_tokens = source.extensions.min_tokens if source.model.engine.abilities.min_tokens_delays_stop else 0
         self._held_characters = 0
         self._answer_fault: str | None = None
         self._out_of_tokens = False
@@ -84,18 +88,19 @@ class Turn:
                 output.end = await _end_after_stop(stream)
 
     async def _pass_stop(self, output: Output, end: End) -> None:
-        """The server has met a stop string where it may not count. The rest is generated with none."""
-        if self._filter.answer.has_begun and not (output.in_reasoning or self._source.policy.tools):
-            return  # It is in the answer, among text that the session still holds.
-        await self._read(output, [Step(await self._source.cut_by_stop(output))])
+        """The server has ended on a stop string that we have not met in the answer."""
+        source, receipt = self._source, self._report.receipt
+        is_answering = self._filter.answer.has_begun and not (output.in_reasoning or source.policy.tools)
+        if is_answering and server_stops.is_in_the_text(str(end.stopped_at), output):
+            return  # It is among whitespace that the session still holds.
+        rest = await server_stops.rest_of_last_token(output, source.model.codec, source.headers)
+        await self._read(output, [Step(rest)])
         left = self._tokens_left(output.tokens)
-        whole = self._source.generation(self._index, left, self._retries)
-        generation = replace(whole, stop=(), extra=for_one_generation(whole.extra, self._index, is_further=True))
         if left == 0:
-            output.end = replace(end, reason="length", stopped_at=None)
-        elif stream := self._source.past_stop(output, generation):
+            receipt.choice, output.end = dict.fromkeys(receipt.choice), replace(end, reason="length", stopped_at=None)
+        elif stream := server_stops.going_on(output, source.generation(self._index, left, self._retries), source.model):
             self._report.recoveries["early_stop_string"] += 1
-            self._report.receipt.choice, output.end = dict.fromkeys(self._report.receipt.choice), None
+            receipt.choice, output.end = dict.fromkeys(receipt.choice), None
             await self._pump(stream, output, server_has_stops=False)
             last = output.end or End("stop")
             output.end = replace(last, prompt_tokens=end.prompt_tokens, cached_tokens=end.cached_tokens)
@@ -112,7 +117,7 @@ class Turn:
                     if filter.passes(events):
                         unsent += events  # type: ignore[arg-type]
                     else:
-                        filter.answer.is_too_short = self._spent + output.tokens <= self._extensions.min_tokens
+                        filter.answer.is_too_short = self._spent + output.tokens <= self._min_tokens
                         unsent += await self._filtered(events)
                         if filter.halted:
                             break
@@ -132,7 +137,8 @@ class Turn:
             reasoning_tokens=usage.reasoning_tokens + output.reasoning_tokens,
         )
         scored = (count if step.ids else len(step.logprobs)) - halted
-        self._outbox.add_tokens(step, scored, count - self._discarded, so_far)
+        is_written_again = halted and not self._filter.calls and self._filter.answer.stop_string is None
+        self._outbox.add_tokens(step, scored, count - is_written_again, so_far)
 
     async def _filtered(self, events: list[Event]) -> Events:
         filter = self._filter
@@ -185,7 +191,7 @@ class Turn:
         return check(answer) if check.is_quick(answer) else await off_the_loop(lambda: check(answer))
 
     async def _go_on(self, retry: Retry) -> None:
-        if self._tokens_left() == 0:
+        if 0 in (self._tokens_left(), self._source.request.extra.get("max_tokens")):
             self._run_out(retry)
             return
         spent = self._spent
@@ -232,7 +238,7 @@ class Turn:
     @property
     def _discarded(self) -> int:
         """A token that showed only that the model will not reason must not cost the client its limit."""
-        return self._filter.halted and self._only_reasons
+        return int(self._filter.halted and self._only_reasons)
 
     @property
     def _was_stopped_by_the_client(self) -> bool:
@@ -254,7 +260,9 @@ class Turn:
             usage.prompt_tokens = usage.prompt_tokens or end.prompt_tokens or 0
             usage.cached_tokens = end.cached_tokens or 0
         # Without ids our count is an estimate. The server's is better, unless it includes tokens that we dropped.
-        if end and end.completion_tokens and not (output.ids or output.is_over or self._filter.halted):
+        stopped_alike = end and end.stopped_at is not None and end.stopped_at == self._filter.answer.stop_string
+        has_dropped = (output.is_over or self._filter.halted) and not stopped_alike
+        if end and end.completion_tokens and not (output.ids or has_dropped):
             usage.completion_tokens += end.completion_tokens
         else:
             usage.completion_tokens += output.tokens - self._discarded

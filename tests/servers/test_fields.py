@@ -3,8 +3,18 @@
 import pytest
 
 from tests.servers.comparison import QUESTION
-from tests.servers.examples import NO_THINKING, PARIS, THOUGHT, TOOLS, after_thought, object_of, written
-from tests.servers.fields import DIFFERENT_BY_DESIGN, EFFECTS, FOR_MEDIA, REFUSED, RELAYED
+from tests.servers.examples import (
+    CITY,
+    NO_THINKING,
+    PARIS,
+    THOUGHT,
+    TOOLS,
+    after_thought,
+    json_format,
+    object_of,
+    written,
+)
+from tests.servers.fields import CONTINUED, COUNTING, DIFFERENT_BY_DESIGN, EFFECTS, FOR_MEDIA, REFUSED, RELAYED
 from tests.servers.models import JSON_CALLER
 from tests.servers.outcome import Choice
 from tests.serving import CLIENT
@@ -77,9 +87,10 @@ def test_a_structural_tag_binds_the_answer(compare):
 
 def test_a_grammar_costs_no_token_of_the_limit(compare, server):
     fields = {"regex": "[0-9]{2}"} if server.name == "sglang" else {"structured_outputs": {"regex": "[0-9]{2}"}}
-    direct = compare.direct(after_thought("12"), **fields)
-    ours = compare.ours(after_thought("12"), max_tokens=direct.tokens, **fields)
-    assert ours.reply == direct.reply == Choice("12", THOUGHT)
+    script = f"<think>\n{COUNTING} {COUNTING}\n</think>\n\n12"
+    direct = compare.direct(script, **fields)
+    ours = compare.ours(script, max_tokens=direct.tokens, **fields)
+    assert ours.reply == direct.reply == Choice("12", f"{COUNTING} {COUNTING}")
 
 
 def test_calls_are_checked_on_the_chat_route(compare):
@@ -99,3 +110,36 @@ def test_one_id_serves_several_choices_and_a_forced_call(compare):
 def test_an_unusual_limit_is_taken_where_the_server_takes_it(compare, limit):
     direct, ours = (side("Hello", max_tokens=limit, **NO_THINKING) for side in (compare.direct, compare.ours))
     assert (bool(ours.error), ours.choices) == (bool(direct.error), direct.choices)
+
+
+@pytest.mark.models(JSON_CALLER, servers=["vllm", "vllm-rust", "sglang"])
+def test_a_grammar_beside_a_prefill_or_a_tiny_limit_works_as_directly(compare, server):
+    fields = {"regex": "[0-9]{2}"} if server.name == "sglang" else {"structured_outputs": {"regex": "[0-9]{2}"}}
+    for more in (CONTINUED, {"max_tokens": 3}):
+        direct, ours = (side(" three 12", **fields, **more) for side in (compare.direct, compare.ours))
+        # Where the server files it all as reasoning, we go on to an answer.
+        assert ours.reply.reasoning == direct.reply.reasoning and direct.reply.text in ("", ours.reply.text)
+
+
+def test_reasoning_that_stays_in_the_content_is_still_known_for_reasoning(compare):
+    inline, thought = {"separate_reasoning": False}, after_thought("").strip()
+    answer = '{"city": "Oslo", "population": 7}'
+    assert compare.ours(after_thought(answer), response_format=json_format(CITY), **inline).reply == Choice(
+        after_thought(answer)
+    )
+    forced = compare.ours(
+        after_thought("Sunny."), written(JSON_CALLER, PARIS), tools=TOOLS, tool_choice="required", **inline
+    )
+    assert forced.reply == Choice(thought, "", [PARIS], "tool_calls")
+    assert compare.ours(after_thought("Sunny."), include_reasoning=False, **inline).reply == Choice("Sunny.")
+
+
+def test_prefilled_reasoning_goes_on_as_reasoning(compare):
+    begun = [*QUESTION, {"role": "assistant", "content": "<think>\nSo"}]
+    ours = compare.ours(" it is.\n</think>\n\nSunny.", **CONTINUED | {"messages": begun}, include_reasoning=False)
+    assert ours.reply == Choice("Sunny.")
+
+
+def test_beams_are_counted_as_directly(compare, declared):
+    fields = {"use_beam_search": True, "n": 2, "max_tokens": 3, "temperature": 1, **NO_THINKING}
+    assert compare.ours(COUNTING, **fields).tokens == compare.direct(COUNTING, **fields).tokens

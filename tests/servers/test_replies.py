@@ -65,8 +65,31 @@ def test_a_stop_string_in_reasoning_leaves_the_limit_and_the_answers_stop(compar
         assert (cut.reply, cut.tokens) == (compare.ours(script, max_tokens=limit).reply, limit)
 
 
-@pytest.mark.models(JSON_CALLER, servers=["vllm"])
-def test_min_tokens_holds_back_a_stop_string(compare):
+@with_stop_reasons
+def test_a_match_that_does_not_count_loses_no_text(compare, model):
+    call = ("get_weather", {"city": "a 🦩 b"})
+    ours = compare.ours(f"<think>\nQ: 🎉 ok\n</think>\n\n{written(model, call)}", tools=TOOLS, stop=["a "])
+    assert (ours.reply.reasoning, ours.reply.calls) == ("Q: 🎉 ok", [call])
+    assert compare.ours("<think>\nQ: 🎉 ok\n</think>\n\nFine.", stop=["Q: "]).reply == Choice("Fine.", "Q: 🎉 ok")
+    assert compare.ours("one two<|python_tag|> three", stop=["<"], **NO_THINKING).reply == Choice("one two three")
+
+
+@with_stop_reasons
+def test_a_stop_string_may_begin_with_the_line_break_after_a_call(compare, model):
+    script, fields = written(model, PARIS) + "\nObservation: sunny", {"tools": TOOLS, **NO_THINKING}
+    assert compare.ours(script, stop=["\nObservation"], **fields).reply == Choice("", "", [PARIS], "tool_calls")
+    assert compare.ours(script, stop=["\nOther"], **fields).reply.text == "Observation: sunny"
+
+
+@with_stop_reasons
+def test_a_stop_string_adds_no_token(compare):
+    for stop in ("thr", "three"):
+        assert compare.same(COUNTING, stop=[stop], max_tokens=4, delay=0.005, **NO_THINKING).text == "one two"
+
+
+@pytest.mark.models(JSON_CALLER, servers=["vllm", "sglang"])
+def test_min_tokens_holds_back_a_stop_string_where_it_does_directly(compare):
+    assert compare.same(COUNTING, stop=["two three"], min_tokens=2, **NO_THINKING).text == "one"
     for least in (2, 3, 4):
         script = "one two three four five three six"
         assert compare.same(script, stop=["three"], min_tokens=least, **NO_THINKING).text.startswith("one two")

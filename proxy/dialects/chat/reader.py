@@ -7,7 +7,6 @@ from pydantic import AliasChoices, Field
 
 from engine_adapter.contract import Json
 from proxy.dialects.chat.conversation import read_message
-from proxy.dialects.chat.extensions import for_upstream
 from proxy.dialects.chat.writer import ChatWriter
 from proxy.dialects.fields import (
     Budget,
@@ -20,6 +19,7 @@ from proxy.dialects.fields import (
     TokenCount,
 )
 from proxy.dialects.parts import as_written
+from proxy.dialects.refusals import for_upstream
 from proxy.dialects.toolbox import AllowedTools, FunctionTool, Grammar, OpenAiChoice, Toolbox, check_hosted
 from proxy.dialects.wire import Integer, Name, Wire, each, invalid, kind_of, quoted, unsupported
 from proxy.dialects.writer import Translation

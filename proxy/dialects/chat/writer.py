@@ -144,7 +144,8 @@ class ChatWriter(Writer):
         if calls:
             message["tool_calls"] = calls
         self._usages[choice] = finished.usage
-        logprobs = {"content": logprobs_in(events)} if self._request.sampling.logprobs is not None else None
+        scored = logprobs_in(events)
+        logprobs = {"content": scored} if scored or self._request.sampling.logprobs is not None else None
         written = {"index": choice, "message": message, "logprobs": logprobs, "finish_reason": _reason(finished)}
         return written | finished.receipt.choice | present(token_ids=token_ids_in(events))
 

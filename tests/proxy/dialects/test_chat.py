@@ -117,6 +117,7 @@ def test_a_mode_in_the_shape_of_a_named_choice_is_that_mode():
     [
         {"chat_template": "{{ 1 }}"},
         {"lora_path": "adapter"},
+        {"adapters": "/tmp"},
         {"functions": [{"name": "f"}]},
         {"modalities": ["text", "audio"]},
         {"web_search_options": {}},

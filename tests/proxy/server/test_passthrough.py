@@ -95,6 +95,12 @@ async def test_a_harmless_route_takes_no_template_or_path(path, body):
         assert (await client.post(path, data=body)).status == 400
 
 
+async def test_openais_own_routes_take_no_template():
+    async with proxied(echo) as client:
+        assert (await client.post("/v1/embeddings", json={"chat_template": "{{ 1 }}"})).status == 400
+        assert (await client.post("/v1/completions", json={"lora_path": "loaded-adapter"})).status == 200
+
+
 async def test_a_listed_route_is_not_looked_into():
     async with proxied(echo, pass_route=["/tokenize"]) as client:
         assert (await client.post("/tokenize", json={"chat_template": "{{ 1 }}"})).status == 200

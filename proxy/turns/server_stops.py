@@ -1,0 +1,64 @@
+"""The client's stop strings, on the server.
+
+They go there so that a request which ends on one is a success in the server's own metrics. But only we know whether a
+match is in the answer. After one that is not, the generation goes on from the same ids, with no stop strings.
+"""
+
+from contextlib import aclosing
+from dataclasses import replace
+
+from engine_adapter.contract import Generation, Headers, Step, Stream
+from engine_adapter.fields import for_one_generation, is_handed_over
+from proxy.model import Model
+from proxy.prompting.codec import Codec
+from proxy.prompting.token_table import UNFINISHED
+from proxy.turns.output import Output
+
+_LONGEST_BRIDGE = 64
+
+
+def with_stops(generation: Generation, stops: tuple[str, ...], model: Model, writes_only_an_answer: bool) -> Generation:
+    """Stop strings go along if every match must count, or if the generation could go on after one that does not."""
+    # The server also finds them in special tokens, which we take out.
+    is_final = writes_only_an_answer and not any(stop in text for stop in stops for text in model.codec.control_texts)
+    can_go_on = not (generation.is_constrained or is_handed_over(generation.extra))
+    return replace(generation, stop=stops, stop_is_final=is_final) if is_final or can_go_on else generation
+
+
+def is_in_the_text(stop: str, output: Output) -> bool:
+    """Whether the match is in what was read last, and not in a special token."""
+    return stop in "".join(output.pieces[-len(stop.encode(errors="replace")) - 1 :])
+
+
+async def rest_of_last_token(output: Output, codec: Codec, headers: Headers) -> str:
+    """A server's text ends with the match. Without the model's own tokenizer, that is all that we have read."""
+    if codec.exact or not (output.ids and output.pieces[-1]):
+        return ""
+    return (await codec.decode(output.ids[-1:], headers)).partition(output.pieces[-1])[2].rstrip(UNFINISHED)
+
+
+def going_on(output: Output, generation: Generation, model: Model) -> Stream | None:
+    """A grammar would start again, so only a free generation of raw mode can."""
+    prompt = output.start.tokens
+    if generation.is_constrained or output.start.is_constrained or not output.ids or isinstance(prompt, str):
+        return None
+    rest = replace(generation, stop=(), extra=for_one_generation(generation.extra, 0, is_further=True))
+    stream = model.engine.complete(prompt + output.ids, rest)
+    return stream if model.codec.exact else _bridged(stream, output.ids[-1], model.codec, generation.headers)
+
+
+async def _bridged(stream: Stream, last_id: int, codec: Codec, headers: Headers) -> Stream:
+    """Neither generation has the text of a character whose bytes lie on both sides of the break."""
+    async with aclosing(stream):
+        ids, begun = [last_id], await codec.decode([last_id], headers)
+        is_broken = begun.endswith(UNFINISHED)
+        async for steps in stream:
+            for step in steps if is_broken else ():
+                if is_broken and isinstance(step, Step):
+                    ids += step.ids
+                    text = await codec.decode(ids, headers)
+                    # The server holds back the bytes that it cannot place, and gives them up with its next text.
+                    is_broken = (text.endswith(UNFINISHED) or not step.text) and len(ids) < _LONGEST_BRIDGE
+                    whole = text.rstrip(UNFINISHED)
+                    step.text, begun = whole.removeprefix(begun.rstrip(UNFINISHED)), whole
+            yield steps
