@@ -4,17 +4,14 @@ They go there so that a request which ends on one is a success in the server's o
 match is in the answer. After one that is not, the generation goes on from the same ids, with no stop strings.
 """
 
-from contextlib import aclosing
 from dataclasses import replace
 
-from engine_adapter.contract import Generation, Headers, Step, Stream
+from engine_adapter.contract import Generation, Headers, Stream
 from engine_adapter.fields import for_one_generation, is_handed_over
 from proxy.model import Model
 from proxy.prompting.codec import Codec
-from proxy.prompting.token_table import UNFINISHED
+from proxy.prompting.token_table import MOST_HELD, UNFINISHED
 from proxy.turns.output import Output
-
-_LONGEST_BRIDGE = 64
 
 
 def with_stops(generation: Generation, stops: tuple[str, ...], model: Model, writes_only_an_answer: bool) -> Generation:
@@ -32,9 +29,12 @@ def is_in_the_text(stop: str, output: Output) -> bool:
 
 async def rest_of_last_token(output: Output, codec: Codec, headers: Headers) -> str:
     """A server's text ends with the match. Without the model's own tokenizer, that is all that we have read."""
-    if codec.exact or not (output.ids and output.pieces[-1]):
-        return ""
-    return (await codec.decode(output.ids[-1:], headers)).partition(output.pieces[-1])[2].rstrip(UNFINISHED)
+    # The token's characters may have begun in earlier ones.
+    for count in range(1, 0 if codec.exact else min(len(output.ids), MOST_HELD) + 1):
+        read = "".join(output.pieces[-count:])
+        if read and not (written := await codec.decode(output.ids[-count:], headers)).startswith(UNFINISHED):
+            return written.partition(read)[2]
+    return ""
 
 
 def going_on(output: Output, generation: Generation, model: Model) -> Stream | None:
@@ -43,22 +43,4 @@ def going_on(output: Output, generation: Generation, model: Model) -> Stream | N
     if generation.is_constrained or output.start.is_constrained or not output.ids or isinstance(prompt, str):
         return None
     rest = replace(generation, stop=(), extra=for_one_generation(generation.extra, 0, is_further=True))
-    stream = model.engine.complete(prompt + output.ids, rest)
-    return stream if model.codec.exact else _bridged(stream, output.ids[-1], model.codec, generation.headers)
-
-
-async def _bridged(stream: Stream, last_id: int, codec: Codec, headers: Headers) -> Stream:
-    """Neither generation has the text of a character whose bytes lie on both sides of the break."""
-    async with aclosing(stream):
-        ids, begun = [last_id], await codec.decode([last_id], headers)
-        is_broken = begun.endswith(UNFINISHED)
-        async for steps in stream:
-            for step in steps if is_broken else ():
-                if is_broken and isinstance(step, Step):
-                    ids += step.ids
-                    text = await codec.decode(ids, headers)
-                    # The server holds back the bytes that it cannot place, and gives them up with its next text.
-                    is_broken = (text.endswith(UNFINISHED) or not step.text) and len(ids) < _LONGEST_BRIDGE
-                    whole = text.rstrip(UNFINISHED)
-                    step.text, begun = whole.removeprefix(begun.rstrip(UNFINISHED)), whole
-            yield steps
+    return model.engine.complete(prompt + output.ids, rest)
