@@ -130,6 +130,8 @@ class Format:
     answer: Between | None = None
     always_answers: bool = False
     """An answer, if only an empty one, comes before any call."""
+    label: str = ""
+    """What a model may put before the first word of an answer, such as its role's name. It is read, never written."""
     messages: Messages | None = None
     ends: tuple[str, ...] = ()
     """What a model writes when its turn is over."""
@@ -140,11 +142,3 @@ class Format:
     """How the model's maker shows it an output schema, in the system message. It has `{name}` and `{schema}`."""
     efforts: tuple[str, ...] = ()
     """The only efforts of reasoning that the format defines. Probes cannot tell, where a template prints any word."""
-
-    def __post_init__(self) -> None:
-        for section in self.calls:
-            named_in_body = isinstance(section.call.body, EnvelopeBody | PythonBody)
-            if not (named_in_body or self.messages or "{name}" in section.call.opener):
-                raise ValueError(f"format {self.name}: a call's opener needs a {{name}} hole")
-            if isinstance(section.call.body, TagsBody) and "{key}" not in section.call.body.opener:
-                raise ValueError(f"format {self.name}: a parameter's opener needs a {{key}} hole")

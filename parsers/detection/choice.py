@@ -1,25 +1,26 @@
 """Choosing a model's format. Whatever is chosen has read the template's own calls back, if it renders any."""
 
-import re
 from collections.abc import Collection, Iterator
 from dataclasses import replace
+from functools import reduce
 
-from parsers.declaration import Between, Format, PythonBody, Section
+from parsers.declaration import Between, Format, Section
 from parsers.detection import probes
 from parsers.detection.derived_calls import derive_section
-from parsers.detection.derived_spans import derive_answer, derive_reasoning, end_of_turn
+from parsers.detection.derived_spans import derive_answer, derive_label, derive_reasoning, end_of_turn
 from parsers.detection.excerpts import role_header, turn
-from parsers.detection.probes import NUMBER, NUMBER_KEY, RESULT, TEXT, TEXT_KEY, Rendered, probe_template
+from parsers.detection.probes import NUMBER, RESULT, TEXT, Rendered, probe_template
 from parsers.detection.readback import reads, reads_an_answer, reads_any_value, writes
+from parsers.detection.tidying import with_tidy_values, without_empty_messages
 from parsers.formats import FORMATS
+from parsers.formats.supplements import SUPPLEMENTS, Supplement
 from parsers.header import header
 from parsers.lexicon import lexicon
+from parsers.loading.rules import check_rules
 from parsers.markers import TAG
-from parsers.writing.layout import write_arguments
 
 _FALLBACK = FORMATS["hermes"]
 _BY_MODEL_TYPE = {"gpt_oss": "harmony", "deepseek_v32": "deepseek-dsml", "deepseek_v4": "deepseek-dsml"}
-_LOOSE_KEYWORDS = re.compile(rf"""(?<=\(){TEXT_KEY}=["']?{TEXT}["']?, ?{NUMBER_KEY}=["']?{NUMBER}["']?(?=\))""")
 
 
 def detect_format(template: str) -> Format | None:
@@ -29,24 +30,26 @@ def detect_format(template: str) -> Format | None:
 
 def format_of(rendered: Rendered, clues: Collection[str] = (), model_type: str | None = None) -> Format | None:
     """`clues` are the template's text and the special tokens. They settle only what the probes cannot."""
-    format = None
+    format, rendered, evidence = None, without_empty_messages(rendered), "\n".join([*rendered.values(), *clues])
+    supplements = [each for each in SUPPLEMENTS if all(clue in evidence for clue in each.clues)]
     if TEXT in turn(rendered, "call", RESULT):
         format = _from_calls(rendered)
     elif model_type in _BY_MODEL_TYPE:
         format = FORMATS[_BY_MODEL_TYPE[model_type]]
-    elif probes.DESCRIPTION in rendered.get("question", ""):
-        format = _from_clues("\n".join([rendered["question"], *clues]))
+    elif probes.DESCRIPTION in (asked := rendered.get("question", "") + rendered.get("system", "")):
+        tokens = [token for each in supplements for token in each.tokens]
+        format = _from_clues("\n".join([asked, *clues, *tokens]))
         format = format and _with_spans(format, rendered)
     elif "question" in rendered:
         format = _with_spans(_FALLBACK, rendered)
-    return format and fitted(format, rendered)
+    return format and fitted(reduce(_supplemented, supplements, format), rendered)
 
 
 def fitted(format: Format, rendered: Rendered) -> Format:
     """The format with the template's own spelling first, and with its ends of turn."""
     if not format.calls:
         return format
-    tidy = _with_tidy_keywords(rendered)
+    tidy = with_tidy_values(rendered)
     format = next((spelled for spelled in spellings(format) if writes(spelled, tidy)), format)
     answer = format.answer or derive_answer(rendered, format.reasoning)
     found = [end for end in (end_of_turn(rendered, answer), _end_of_calls(format, rendered)) if end]
@@ -59,9 +62,20 @@ def spellings(format: Format) -> Iterator[Format]:
         yield replace(format, calls=(section, *(other for other in format.calls if other is not section)))
 
 
+def _supplemented(format: Format, supplement: Supplement) -> Format:
+    openers = {section.call.opener.strip() for section in format.calls}
+    return replace(
+        format,
+        calls=(*format.calls, *(section for section in supplement.calls if section.call.opener not in openers)),
+        reasoning=tuple(dict.fromkeys([*supplement.reasoning, *format.reasoning])),
+        answer=format.answer or supplement.answer,
+        ends=(*format.ends, *supplement.ends),
+    )
+
+
 def _from_calls(rendered: Rendered) -> Format | None:
     formats = [_with_spans(format, rendered) for format in FORMATS.values() if format.calls]
-    tidy = _with_tidy_keywords(rendered)
+    tidy = with_tidy_values(rendered)
     readers = [format for format in formats if reads(format, tidy)]
     closest = readers[0] if readers else None
     for format in readers:
@@ -70,13 +84,7 @@ def _from_calls(rendered: Rendered) -> Format | None:
         is_borrowed = exact and format is not closest and _fingerprint(exact) == _fingerprint(readers[0].calls[0])
         if format.messages or (exact and not is_borrowed):
             return format
-    return _derived(rendered, closest) or closest
-
-
-def _with_tidy_keywords(rendered: Rendered) -> Rendered:
-    """Some templates quote all of a Python call's values, or none. Their models write Python all the same."""
-    keywords = write_arguments(PythonBody(), probes.ARGUMENTS)
-    return {probe: _LOOSE_KEYWORDS.sub(keywords, text) for probe, text in rendered.items()}
+    return _derived(tidy, closest) or closest
 
 
 def _derived(rendered: Rendered, closest: Format | None) -> Format | None:
@@ -91,7 +99,8 @@ def _derived(rendered: Rendered, closest: Format | None) -> Format | None:
             base = closest
             is_required = any(each.required and _fingerprint(each) == _fingerprint(section) for each in base.calls)
             section = replace(section, required=is_required)
-        derived = replace(base, calls=(section, *base.calls), answer=usual.answer)
+        derived = replace(base, calls=(section, *base.calls), answer=usual.answer, label=usual.label)
+        check_rules(derived)
         reads_calls = reads(derived, rendered, repairs={"quoting"}) and reads_any_value(derived, rendered)
         is_sound = reads_calls and reads_an_answer(derived, rendered)
     except ValueError:
@@ -107,7 +116,10 @@ def _with_spans(format: Format, rendered: Rendered) -> Format:
     declared = {_stripped(span): span for span in format.reasoning}
     found = [declared.get(_stripped(span), span) for span in derive_reasoning(rendered)]
     reasoning = tuple(dict.fromkeys([*found, *format.reasoning]))
-    return replace(format, reasoning=reasoning, answer=derive_answer(rendered, reasoning))
+    answer = derive_answer(rendered, reasoning)
+    return replace(
+        format, reasoning=reasoning, answer=answer, label="" if answer else derive_label(rendered, reasoning)
+    )
 
 
 def _stripped(span: Between) -> tuple[str, str]:

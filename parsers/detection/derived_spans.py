@@ -3,20 +3,29 @@
 import re
 
 from parsers.declaration import Between
-from parsers.detection.excerpts import after_question, begun_opener, role_header, turn, without_spans
-from parsers.detection.probes import ANSWER, FOLLOW_UP, NAMES, NUMBER, RESULT, TEXT, THOUGHT, Rendered
+from parsers.detection.excerpts import after_question, begun_opener, common_prefix, role_header, turn, without_spans
+from parsers.detection.probes import ANSWER, FOLLOW_UP, NAMES, NUMBER, RESULT, SWITCHED, TEXT, THOUGHT, Rendered
 from parsers.markers import TAG
 
 _SHOUTED = re.compile(r"\s*\[[A-Z_ ]+\]\s*")
-_LEFT_OPEN = re.compile(r"\s*<([\w:-]+)>\s*(</\1>\s*)?")
+_LEFT_OPEN = re.compile(r"\s*<(\w[\w:|-]*)>\s*(</\1>\s*)?")
+_LABEL = re.compile(r"\w[\w ]*[:：]")
 
 
 def derive_reasoning(rendered: Rendered) -> tuple[Between, ...]:
-    for probe, sequel in (("last thought", ANSWER), ("thought and answer", ANSWER), ("thought", RESULT)):
-        if spans := _around_thought(rendered, probe, sequel):
-            return spans
-    opened = _LEFT_OPEN.fullmatch(turn(rendered, "question", RESULT))
-    return (Between(f"<{opened[1]}>", f"</{opened[1]}>"),) if opened else ()
+    """The usual span, and then any other that a switch or an effort opens."""
+    spans, usual = list(_usual_reasoning(rendered)), after_question(rendered, "question")
+    for ending in (after_question(rendered, probe) for probe in SWITCHED):
+        opened = _LEFT_OPEN.fullmatch(ending.removeprefix(common_prefix(ending, usual)))
+        if opened and all(span.opener.strip() != f"<{opened[1]}>" for span in spans):
+            spans.append(Between(f"<{opened[1]}>", f"</{opened[1]}>"))
+    return tuple(spans)
+
+
+def derive_label(rendered: Rendered, reasoning: tuple[Between, ...]) -> str:
+    opener, found, _ = turn(rendered, "answer", FOLLOW_UP).partition(ANSWER)
+    label = without_spans(opener, reasoning).strip()
+    return label if found and _LABEL.fullmatch(label) else ""
 
 
 def derive_answer(rendered: Rendered, reasoning: tuple[Between, ...]) -> Between | None:
@@ -44,6 +53,14 @@ def end_of_turn(rendered: Rendered, answer: Between | None) -> str | None:
     between_arguments = turn(rendered, "call", str(NUMBER)).partition(TEXT)[2]
     sequel = TAG.search(rest, match.end()) if match[0] in between_arguments else None
     return rest[: (sequel or match).end()]
+
+
+def _usual_reasoning(rendered: Rendered) -> tuple[Between, ...]:
+    for probe, sequel in (("last thought", ANSWER), ("thought and answer", ANSWER), ("thought", RESULT)):
+        if spans := _around_thought(rendered, probe, sequel):
+            return spans
+    opened = _LEFT_OPEN.fullmatch(turn(rendered, "question", RESULT))
+    return (Between(f"<{opened[1]}>", f"</{opened[1]}>"),) if opened else ()
 
 
 def _around_thought(rendered: Rendered, probe: str, sequel: str) -> tuple[Between, ...]:

@@ -4,7 +4,8 @@ import json
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any
+from datetime import date
+from typing import Any, Literal
 
 from parsers.detection.template import TemplateRefusal, render_template
 
@@ -58,6 +59,16 @@ def tools_of(probe: str) -> Sequence[Json]:
     return [{"type": "function", "function": _OWN_TOOLS[probe]}] if probe in _OWN_TOOLS else TOOLS
 
 
+_ON, _OFF = (dict.fromkeys(("enable_thinking", "thinking"), is_on) for is_on in (True, False))
+SWITCHED: dict[str, Json] = {
+    "thinking on": _ON,
+    "thinking off": _OFF,
+    "low effort": {"reasoning_effort": "low"},
+    "medium effort": {"reasoning_effort": "medium"},
+}
+"""The question again, with these template variables. They may bring out markers that the default does not."""
+
+
 def _say(role: str, content: str | list[Json]) -> Json:
     return {"role": role, "content": content}
 
@@ -105,8 +116,13 @@ PROBES: dict[str, list[Json]] = {
     "stray results": [_STRAY_RESULT, _CHAT[0], _STRAY_RESULT, _CHAT[1], _STRAY_RESULT],
     "parts": [_say("user", _PARTS)],
     "result in parts": [*_tool_turn()[:-1], _tool_turn()[-1] | {"content": _PARTS}],
-    **dict.fromkeys(_OWN_TOOLS, _CHAT[:1]),
+    **dict.fromkeys([*_OWN_TOOLS, *SWITCHED], _CHAT[:1]),
 }
+
+
+def with_reasoning(message: Json) -> Json:
+    """For a template that refuses a past turn with no field for reasoning."""
+    return {"reasoning_content": "", **message} if message["role"] == "assistant" else message
 
 
 @dataclass(frozen=True)
@@ -118,9 +134,28 @@ class Style:
     """Calls are rendered only from a message whose content is null."""
     thinking_part: bool = False
     """Reasoning is read from a content part, not from a key."""
+    needs_reasoning: bool = False
+    tools: Literal["wrapped", "flat", "functions"] = "wrapped"
+    """As OpenAI sends them, or each function by itself, or those as JSON text in the variable `functions`."""
+
+    def render(
+        self,
+        source: str,
+        messages: Sequence[Json],
+        tools: Sequence[Json] | None,
+        variables: Mapping[str, Any],
+        add_generation_prompt: bool = True,
+    ) -> str:
+        if tools and self.tools != "wrapped":
+            tools = [tool["function"] for tool in tools]
+        if self.tools == "functions":
+            # Such templates are older than `strftime_now` too, and are told the date.
+            listing = json.dumps(tools or [], indent=4, ensure_ascii=False)
+            variables = {"datetime": f"{date.today():%b %d %Y}", "functions": listing, **variables}
+        return render_template(source, list(map(self.apply, messages)), tools, variables, add_generation_prompt)
 
     def apply(self, message: Json) -> Json:
-        message = dict(message)
+        message = dict(with_reasoning(message) if self.needs_reasoning else message)
         if calls := message.get("tool_calls"):
             message["tool_calls"] = [call if self.arguments_as_text else _decoded(call) for call in calls]
             if self.null_content:
@@ -139,9 +174,11 @@ def _decoded(call: Json) -> Json:
 
 
 def probe_template(source: str, variables: Mapping[str, Any]) -> tuple[Style, Rendered]:
-    def render(probe: str, style: Style) -> str:
+    def render(probe: str, style: Style, **more: str) -> str:
         with suppress(TemplateRefusal):
-            return render_template(source, list(map(style.apply, PROBES[probe])), tools_of(probe), variables)
+            return style.render(
+                source, PROBES[probe], tools_of(probe), {**variables, **SWITCHED.get(probe, {}), **more}
+            )
         return ""
 
     def shows_a_call(style: Style) -> int:
@@ -149,8 +186,15 @@ def probe_template(source: str, variables: Mapping[str, Any]) -> tuple[Style, Re
         # A template that wants text prints an object as Python does, and one that wants an object escapes text.
         return (TEXT in text) * (3 - (repr(ARGUMENTS) in text) - 2 * (f'\\"{TEXT}' in text))
 
-    styles = [Style(as_text, null) for null in (False, True) for as_text in (False, True)]
-    style = max(styles, key=shows_a_call)
+    listings = [Style(), Style(tools="flat")]
+    # To a template that reads `tools` as well, `functions` may mean anything.
+    if DESCRIPTION not in render("question", Style(tools="functions"), functions=""):
+        listings.append(Style(tools="functions"))
+    style = next((each for each in listings if DESCRIPTION in render("question", each)), Style())
+    if not render("answer", style) and render("answer", replace(style, needs_reasoning=True)):
+        style = replace(style, needs_reasoning=True)
+    choices = [(as_text, null) for null in (False, True) for as_text in (False, True)]
+    style = max((replace(style, arguments_as_text=text, null_content=null) for text, null in choices), key=shows_a_call)
     with_part = replace(style, thinking_part=True)
     if THOUGHT not in render("thought", style):
         text = render("thought", with_part)

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Collection
 
-from parsers.declaration import Format
+from parsers.declaration import Format, LiteralBody
 from parsers.detection import probes
 from parsers.detection.derived_spans import end_of_turn
 from parsers.detection.excerpts import turn
@@ -44,7 +44,10 @@ def reads(format: Format, rendered: Rendered, repairs: Collection[str] = ()) -> 
 
 def reads_any_value(format: Format, rendered: Rendered) -> bool:
     """Whether nested values and text with markup in it come back too."""
+    body = format.calls[0].call.body
     values = {"nested": probes.NESTED_ARGUMENTS, "markup": probes.MARKUP_ARGUMENTS}
+    if repr(probes.NESTED_ARGUMENTS[probes.LIST_KEY]) in rendered.get("nested", "") and isinstance(body, LiteralBody):
+        del values["nested"]  # The template has no way to write a list, and prints Python's.
     return all(_reads(format, rendered, *probe, repairs=("quoting", "value_type")) for probe in values.items())
 
 

@@ -1,6 +1,6 @@
 """A Jinja chat template, rendered in transformers' sandbox."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
@@ -24,22 +24,24 @@ def render_template(
 ) -> str:
     context = {"bos_token": "", "eos_token": "</s>", "documents": None, **variables}
     context |= {"messages": messages, "tools": tools, "add_generation_prompt": add_generation_prompt}
+    # The public wrapper takes variables as keyword arguments, among which a request's own could act as options.
+    # This name is private, and its loss must not pass for a fault of the template's.
+    from transformers.utils.chat_template_utils import _compile_jinja_template
+
+    compile = _compile_jinja_template.__wrapped__
     try:
-        return _compiled(source).render(context)
+        return _compiled(compile, source).render(context)
     except Exception as error:
         # A template is a program, and can fail in any way.
         raise TemplateRefusal(f"{type(error).__name__}: {error}") from error
 
 
 @lru_cache(maxsize=32)
-def _compiled(source: str) -> "Template":
+def _compiled(compile: Callable[[str], "Template"], source: str) -> "Template":
     from jinja2.runtime import LoopContext
     from jinja2.utils import Namespace
 
-    # The public wrapper takes variables as keyword arguments, among which a request's own could act as options.
-    from transformers.utils.chat_template_utils import _compile_jinja_template
-
-    template: Template = _compile_jinja_template.__wrapped__(source)
+    template = compile(source)
     checked = template.environment.getattr
 
     def read(owner: Any, name: str) -> Any:

@@ -39,10 +39,15 @@ def announces_calls(format: Format) -> bool:
     return bool(format.messages or header(layout.opening + layout.before).tags)
 
 
-def build_grammar(format: Format, demand: Demand, marker_ids: Mapping[str, int], answer_open: bool = False) -> str:
-    """`marker_ids` are the markers that are single tokens. `answer_open` says that the answer starts at once."""
+def build_grammar(
+    format: Format, demand: Demand, marker_ids: Mapping[str, int], answer_open: bool = False, begun: str = ""
+) -> str:
+    """`marker_ids` are the markers that are single tokens. `answer_open` says that the answer starts at once.
+
+    `begun` is what the prompt holds of the first marker.
+    """
     demand = replace(demand, tools=expressible_arguments(demand.tools))
-    grammar = _build(format, demand, marker_ids, answer_open)
+    grammar = _build(format, demand, marker_ids, answer_open, begun)
     # JSON bodies hold the very schemas that were just compiled, unless a string has a grammar of its own.
     is_json = bool(demand.tools) and isinstance(format.calls[0].call.body, JsonBody | EnvelopeBody)
     is_checked = not demand.tools or (is_json and not any(map(has_grammar, demand.tools.values())))
@@ -57,12 +62,12 @@ def build_grammar(format: Format, demand: Demand, marker_ids: Mapping[str, int],
 
     # One schema that cannot be expressed in this syntax must not take the other tools' with it.
     tools = {name: held(name, schema) for name, schema in demand.tools.items()}
-    return _build(format, replace(demand, tools=tools), marker_ids, answer_open)
+    return _build(format, replace(demand, tools=tools), marker_ids, answer_open, begun)
 
 
-def _build(format: Format, demand: Demand, marker_ids: Mapping[str, int], answer_open: bool) -> str:
+def _build(format: Format, demand: Demand, marker_ids: Mapping[str, int], answer_open: bool, begun: str = "") -> str:
     lark, answer = Lark(marker_ids), answer_span(format)
-    opener = "" if answer_open else lark.markup(answer.opener)
+    opener = "" if answer_open else lark.markup(answer.opener.removeprefix(begun))
     options = []
     if demand.answer_schema is not None:
         options.append(
@@ -78,7 +83,8 @@ def _build(format: Format, demand: Demand, marker_ids: Mapping[str, int], answer
         calls = either(run.rule() for run in runs)
         if not demand.prose or format.messages or format.answer:
             trails = demand.parallel and not (demand.prose or format.messages or format.answer)
-            options.append(f"{empty_answer} {calls} {_FIRST_WORD_OF_PROSE if trails else ''}")
+            first = either(run.rule(begun=begun) for run in runs) if begun else calls
+            options.append(f"{empty_answer} {first} {_FIRST_WORD_OF_PROSE if trails else ''}")
         if demand.prose:
             options += _prose(lark, format, opener, calls, runs[0])
     elif demand.prose:
@@ -87,7 +93,7 @@ def _build(format: Format, demand: Demand, marker_ids: Mapping[str, int], answer
         call_start = regex_to_lark(re.escape((layout.opening + layout.before).lstrip()[0]))
         text = rf"/\s{{0,4}}[^\s{call_start}](?s:.*)/"
         options.append(f"{opener} {lark.up_to(answer.closer, text) if answer.closer else text}")
-    spaced = not (format.messages or answer_open or (demand.prose and not format.answer))
+    spaced = not (format.messages or answer_open or begun or (demand.prose and not format.answer))
     ends = [lark.markup(end) for end in format.ends if format.always_answers and end not in marker_ids]
     return lark.text(f"{_SPACE if spaced else ''} {either(options)} {either([*ends, ''])}")
 
@@ -112,10 +118,10 @@ class _Run:
         self._lark, self._format, self._layout = lark, format, layout
         self._arguments, self._parallel = arguments, parallel
 
-    def rule(self, after_prose: bool = False) -> str:
+    def rule(self, after_prose: bool = False, begun: str = "") -> str:
         lark, layout, format = self._lark, self._layout, self._format
         head = layout.opening + layout.before
-        head, lead = head if format.messages else head.lstrip(), ""
+        head, lead = head if format.messages else head.lstrip().removeprefix(begun), ""
         if after_prose:
             trigger = header(head).tags[0] if head.startswith(header(head).tags[:1]) else header(head).trigger
             head, lead = head.removeprefix(trigger), lark.up_to(trigger)

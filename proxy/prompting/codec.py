@@ -25,6 +25,8 @@ class Codec:
     """Each id's own text is known, so the output can be cut between any two ids."""
     control_texts: frozenset[str] = frozenset()
     """The special tokens to take out of output that comes without ids."""
+    foreign_tokens: frozenset[str] = frozenset()
+    """The model's tokens that mean nothing in its format. One in a reply suggests that the format is wrong."""
 
     def __init__(self, shield: Shield = unshielded) -> None:
         self.shield = shield

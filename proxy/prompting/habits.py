@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from parsers.declaration import Between
 from parsers.detection import probes
+from parsers.detection.derived_spans import derive_label
 from parsers.detection.probes import Rendered
 
 
@@ -12,6 +13,8 @@ class Habits:
     """The defaults suit a server whose template we cannot see."""
 
     shows_tools: bool = True
+    tools_need_a_system: bool = False
+    """It shows tools only as part of a system message that it is given."""
     shows_calls: bool = True
     shows_results: bool = True
     shows_parallel_calls: bool = True
@@ -73,8 +76,10 @@ def habits_of(rendered: Rendered, span: Between | None) -> Habits:
     user_after_user = shows("two questions", probes.QUESTION, probes.FOLLOW_UP)
     shows_thought = shows("thought", probes.THOUGHT) or shows("thought and answer", probes.THOUGHT)
     has_a_field = shows_thought or shows("last thought", probes.THOUGHT)
-    # A template that marks a past turn as having no reasoning would contradict what we put in it.
+    # A template that labels a past turn, or marks it as having no reasoning, would contradict what we put in it.
     marks_past_turns = span is None or span.closer.strip() in between("answer", probes.QUESTION, probes.ANSWER)
+    marks_past_turns |= bool(derive_label(rendered, ()))
+    shows_tools = shows("question", probes.DESCRIPTION) or shows("system", probes.DESCRIPTION)
     late_systems = {
         "user": shows("system after question", probes.FOLLOW_UP, probes.RULE),
         "assistant": shows("system after answer", probes.ANSWER, probes.RULE),
@@ -82,9 +87,10 @@ def habits_of(rendered: Rendered, span: Between | None) -> Habits:
     }
     keywords = probes.KEYWORD_PARAMETERS if shows("keyword parameters", probes.TEXT_DESCRIPTION) else {}
     return Habits(
-        shows_tools=shows("question", probes.DESCRIPTION),
+        shows_tools=shows_tools,
+        tools_need_a_system=shows_tools and not shows("question", probes.DESCRIPTION),
         shows_calls=shows_calls,
-        shows_results=shows("call", probes.RESULT) and (shows_calls or shows("question", probes.DESCRIPTION)),
+        shows_results=shows("call", probes.RESULT) and (shows_calls or shows_tools),
         shows_parallel_calls=not shows_calls or shows("two calls", probes.TEXT, probes.TEXT),
         shows_text_beside_thought="thought and answer" in rendered or "thought" not in rendered,
         shows_thought=shows_thought,

@@ -59,7 +59,9 @@ def chat_messages(
         habits = replace(habits, system=False)
     if not habits.shows_results:
         chat = list(_results_as_text(chat))
-    prompt = tools_prompt(format, tools) if tools and not habits.shows_tools else ""
+    if tools and habits.shows_tools and habits.tools_need_a_system and not leading_systems(chat):
+        chat.insert(0, {"role": "system", "content": ""})
+    prompt = tools_prompt(format, tools) if tools and format.calls and not habits.shows_tools else ""
     chat = list(_with_system(chat, [prompt, schema_prompt or ""], habits))
     return list(_gaps_filled(chat if habits.user_after_user else _runs_merged(chat), habits))
 

@@ -7,6 +7,8 @@ from dataclasses import dataclass, replace
 from engine_adapter.contract import Conversation, Headers, Json, thinking_variables
 from parsers import Format, Position, position_after
 from parsers.detection.probes import THINK_TAGS
+from parsers.lexicon import lexicon
+from parsers.reading.prompt_end import begun_call
 from parsers.writing.layout import answer_span, reasoning_span
 from proxy.errors import CONTEXT_LENGTH_EXCEEDED, ApiError, too_long
 from proxy.json_text import dumps
@@ -157,8 +159,8 @@ async def _prefilled(model: Model, conversation: Conversation, headers: Headers)
     if model.habits.thinks_in_tags and content.lstrip().startswith(THINK_TAGS[0]):
         is_open = position_after(format, text) is Position.REASONING
         return text + (content.partition(THINK_TAGS[0])[2].lstrip("\n") if is_open else content)
-    text += closed_reasoning(format, text, reasoning)
-    return text + answer_opener(format, text) + content
+    text += unwritten(format, text, closed_reasoning(format, text, reasoning))
+    return text + unwritten(format, text, answer_opener(format, text)) + content
 
 
 def _before_prefill(conversation: Conversation) -> Conversation:
@@ -170,6 +172,11 @@ def _before_prefill(conversation: Conversation) -> Conversation:
 
 def _is_sealed(conversation: Conversation) -> bool:
     return SEAL in json.dumps([conversation.messages, conversation.tools, conversation.variables])
+
+
+def unwritten(format: Format, prompt: str, text: str) -> str:
+    """What is left to put after a prompt that ends in the sign with which every message begins."""
+    return text.removeprefix(begun_call(prompt, lexicon(format)))
 
 
 def closed_reasoning(format: Format, prompt: str, reasoning: str) -> str:

@@ -3,12 +3,12 @@
 import asyncio
 from collections.abc import Awaitable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from engine_adapter.contract import Conversation, Engine, EngineError, Headers, Json, ModelCard
-from parsers.detection.probes import PROBES, TOOLS, Rendered, Style, probe_template, tools_of
-from parsers.detection.template import TemplateRefusal, render_template
+from parsers.detection.probes import PROBES, SWITCHED, TOOLS, Rendered, Style, probe_template, tools_of, with_reasoning
+from parsers.detection.template import TemplateRefusal
 from proxy.errors import ApiError
 from proxy.offload import offloaded
 from proxy.prompting.codec import T, Tokens
@@ -39,23 +39,24 @@ class LocalRenderer:
 
     @classmethod
     def study(cls, template: str, without_tools: str | None, variables: Mapping[str, Any]) -> "LocalRenderer":
+        style, probes = probe_template(template, variables)
         try:
-            render_template(template, PROBES["question"], TOOLS, variables)
+            style.render(template, PROBES["question"], TOOLS, variables)
         except TemplateRefusal as refusal:
             raise ApiError(500, f"The chat template cannot render a simple question: {refusal}") from refusal
-        return cls(template, without_tools or template, variables, *probe_template(template, variables))
+        return cls(template, without_tools or template, variables, style, probes)
 
     async def render(self, conversation: Conversation, headers: Headers) -> str:
         variables = {**self.variables, **conversation.variables}
         template = self.template if conversation.tools else self.template_without_tools
 
-        def whole(chat: Sequence[Json]) -> str:
-            messages, prompts = list(map(self.style.apply, chat)), not conversation.continue_final
+        def whole(messages: Sequence[Json]) -> str:
+            prompts = not conversation.continue_final
             if not conversation.tools:
                 # No tools is None to transformers, but a template made for tools may loop over it regardless.
                 with suppress(TemplateRefusal):
-                    return render_template(template, messages, None, variables, prompts)
-            return render_template(template, messages, conversation.tools, variables, prompts)
+                    return self.style.render(template, messages, None, variables, prompts)
+            return self.style.render(template, messages, conversation.tools, variables, prompts)
 
         def render() -> str:
             if not conversation.continue_final:
@@ -81,25 +82,28 @@ class ServerRenderer:
     engine: Engine
     card: ModelCard
     probes: Rendered
+    needs_reasoning: bool = False
     name = "the server's own template"
 
     @classmethod
     async def study(
         cls, engine: Engine, card: ModelCard, variables: Mapping[str, Any], headers: Headers
     ) -> "ServerRenderer | None":
-        unprobed = cls(engine, card, {})
-
-        async def probe(name: str) -> str | None:
+        async def probe(name: str, needs_reasoning: bool = False) -> str | None:
             tools = () if card.renders_tools is False else tools_of(name)
-            conversation = Conversation(PROBES[name], tools, template_kwargs=variables)
-            return await unless_refused(unprobed.render_text(conversation, headers))
+            conversation = Conversation(PROBES[name], tools, template_kwargs={**variables, **SWITCHED.get(name, {})})
+            return await unless_refused(cls(engine, card, {}, needs_reasoning).render_text(conversation, headers))
 
         if not await probe("question"):
             return None
-        prompts = await asyncio.gather(*map(probe, PROBES))
-        return cls(engine, card, {name: prompt for name, prompt in zip(PROBES, prompts, strict=True) if prompt})
+        needs_reasoning = not await probe("answer") and bool(await probe("answer", needs_reasoning=True))
+        prompts = await asyncio.gather(*(probe(name, needs_reasoning) for name in PROBES))
+        probes = {name: prompt for name, prompt in zip(PROBES, prompts, strict=True) if prompt}
+        return cls(engine, card, probes, needs_reasoning)
 
     async def render(self, conversation: Conversation, headers: Headers) -> Tokens:
+        if self.needs_reasoning:
+            conversation = replace(conversation, messages=list(map(with_reasoning, conversation.messages)))
         return await self.engine.render(self.card, conversation, headers)
 
     async def render_text(self, conversation: Conversation, headers: Headers) -> str:

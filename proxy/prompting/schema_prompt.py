@@ -1,6 +1,7 @@
 """Showing the model an output schema, where its maker's encoder does. No other model's prompt changes."""
 
 import json
+import re
 
 from engine_adapter.contract import Json
 from parsers import Format
@@ -24,4 +25,5 @@ def schema_prompt(format: Format, response_format: Json) -> str | None:
     if not (format.schema_prompt and (given := response_format.get("json_schema"))):
         return None
     schema = {"description": given["description"], **given["schema"]} if "description" in given else given["schema"]
-    return format.schema_prompt.format(name=given["name"], schema=json.dumps(schema, ensure_ascii=False))
+    holes = {"name": given["name"], "schema": json.dumps(schema, ensure_ascii=False)}
+    return re.sub(r"\{(name|schema)\}", lambda hole: str(holes[hole[1]]), format.schema_prompt)

@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from llguidance import LLMatcher
 
 import parsers
 from parsers.detection import excerpts, probes
@@ -10,15 +11,16 @@ from parsers.detection.choice import format_of
 from parsers.detection.derived_spans import end_of_turn
 from parsers.detection.readback import reads_an_answer
 from parsers.detection.template import render_template
-from parsers.writing.grammar import Demand
+from parsers.events import Content
+from parsers.writing.grammar import Demand, build_grammar
 from parsers.writing.layout import write_calls
 from tests.outside import SHARED, shared_text
-from tests.parsers.support import cuts, decoded, parse, parse_every_way, tool
+from tests.parsers.support import cuts, decoded, events_of, parse, parse_every_way, tool
 from tests.parsers.test_grammar import check_walks, speller
 
 DECLARED = {
     "GLM": "glm",
-    "LFM2.5-8B": "pythonic",
+    "LFM2": "pythonic",
     "MiniMax": "minimax",
     "istral": "mistral",
     "Nemotron": "qwen-xml",
@@ -37,7 +39,6 @@ DECLARED = {
     "Cohere": "derived",
     "minicpm5": "derived",
     "phi4_mini": "derived",
-    "LFM2": None,
 }
 REAL = [path.name for path in sorted(SHARED.glob("templates/*.jinja"))] or ["any.jinja"]
 TOOLS = [
@@ -357,3 +358,54 @@ def test_special_tokens_settle_what_probes_cannot():
     assert format_of(rendered) is None
     assert format_of(rendered, ["<|tool_call_start|>", "<|tool_call_end|>"]).name == "pythonic"
     assert format_of({}, model_type="gpt_oss").name == "harmony"
+
+
+def test_a_lost_private_import_is_not_taken_for_a_bad_template(monkeypatch):
+    monkeypatch.delattr("transformers.utils.chat_template_utils._compile_jinja_template")
+    with pytest.raises(ImportError):
+        parsers.detect_format(INVENTED["other keys"])
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("{{ tools | tojson }}", "{% for t in tools %}{{ t.name + t.description }}{% endfor %}"),
+        ("{% if tools %}<|system|>{{ tools | tojson }}", "{% if true %}<|system|>{{ functions + datetime }}"),
+        ("{{ m.content }}", "{{ m.reasoning_content[:0] if m.role == 'assistant' }}{{ m.content }}"),
+    ],
+    ids=["flat tools", "tools as text", "reasoning in every turn"],
+)
+def test_a_template_is_given_what_it_insists_on(old, new):
+    source = INVENTED["other keys"]
+    assert parsers.detect_format(source.replace(old, new)) == parsers.detect_format(source)
+
+
+def test_a_label_before_every_answer_is_dropped_only_there():
+    labelled = "{{ 'Bot: ' if m.role == 'assistant' and m.content }}{{ m.content }}"
+    format = parsers.detect_format(INVENTED["other keys"].replace("{{ m.content }}", labelled))
+    assert parse_every_way(format, "Bot: A play.\nBot: Hello.", TOOLS)["content"] == "A play.\nBot: Hello."
+
+
+def test_a_grammar_does_not_repeat_the_sign_that_the_prompt_ends_in():
+    format = parsers.detect_format(IN_MESSAGES["the prompt ends in the sign for a recipient"][0])
+    words, demand = speller(format, False), Demand({"ping": {"type": "object"}})
+    for text, is_allowed in (("ping\n{}@@ping\n{}", True), ("@@ping\n{}", False)):
+        matcher = LLMatcher(words.guidance, build_grammar(format, demand, {}, begun="@@"), log_level=0)
+        assert matcher.consume_tokens(words.tokenizer.encode(text).ids) == is_allowed
+
+
+@pytest.mark.parametrize(
+    "text", ["import functools\nfunctools.partial(f)", "functools is a module.", "See functools[1].", "functools"]
+)
+def test_a_marker_that_is_a_word_stays_a_word(text):
+    format = parsers.detect_format(shared_text("templates/more/vllm-phi4_mini.jinja"))
+    events = events_of(format, [text], TOOLS)
+    assert parsers.collect(events)["content"] == text
+    assert {type(event) for event in events} == {Content}
+
+
+def test_reasoning_between_two_phrases_is_known_by_the_templates_words():
+    source = "{# Here is my thought process: #}" + INVENTED["other keys"]
+    text = "Here is my thought process:\nHm.\nHere is my response:\nFour."
+    message = parse_every_way(parsers.detect_format(source), text, TOOLS)
+    assert (message["reasoning_content"], message["content"]) == ("Hm.", "Four.")

@@ -1,0 +1,30 @@
+"""Taking out of rendered probes what a template writes and its model does not."""
+
+import re
+
+from parsers.declaration import PythonBody
+from parsers.detection.excerpts import after_question
+from parsers.detection.probes import ANSWER, ARGUMENTS, NUMBER, NUMBER_KEY, TEXT, TEXT_KEY, Rendered
+from parsers.writing.layout import write_arguments
+
+_LOOSE_KEYWORDS = re.compile(rf"""(?<=\(){TEXT_KEY}=["']?{TEXT}["']?,? ?{NUMBER_KEY}=["']?{NUMBER}["']?(?=\))""")
+_QUOTED_NUMBER = re.compile(rf"({NUMBER_KEY}:\s*)(<[^<>\s]+>){NUMBER}\2")
+
+
+def with_tidy_values(rendered: Rendered) -> Rendered:
+    """Some templates quote all of a call's values, or none. Their models write literals all the same."""
+    keywords = write_arguments(PythonBody(), ARGUMENTS)
+    return {
+        probe: _QUOTED_NUMBER.sub(rf"\g<1>{NUMBER}", _LOOSE_KEYWORDS.sub(keywords, text))
+        for probe, text in rendered.items()
+    }
+
+
+def without_empty_messages(rendered: Rendered) -> Rendered:
+    """Where an answer is a message of its own, some templates put an empty one before the calls."""
+    header, answer = after_question(rendered, "question"), after_question(rendered, "answer").partition(ANSWER)[0]
+    if not (
+        header.strip() and answer.startswith(header) and after_question(rendered, "call").startswith(answer + header)
+    ):
+        return rendered
+    return {probe: text.replace(answer + header, header) for probe, text in rendered.items()}

@@ -1,0 +1,1 @@
+"""Declarations that come from outside the code: an operator's file, or a capture."""
