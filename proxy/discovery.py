@@ -1,24 +1,25 @@
 """Finding out what a served model is: its renderer, its format, its tokenizer, and the mode that reaches it."""
 
 import asyncio
+import re
 from dataclasses import dataclass, replace
 
 from engine_adapter.contract import Engine, EngineError, Headers, ModelCard
-from parsers import FORMATS, Format, find_format
+from parsers import FORMATS, Format
 from parsers.detection.choice import fitted, format_of
-from parsers.detection.probes import ANSWER, QUESTION, THOUGHT, Rendered
+from parsers.detection.probes import ANSWER, QUESTION, THINK_TAGS, THOUGHT, Rendered
 from parsers.lexicon import lexicon
 from parsers.writing.layout import reasoning_span
 from proxy.errors import ApiError
 from proxy.model import Model
-from proxy.prompting.codec import Codec
+from proxy.prompting.codec import Codec, unlike_prose
 from proxy.prompting.efforts import study_efforts
 from proxy.prompting.files import ModelFiles
 from proxy.prompting.habits import TOOLLESS, Habits, habits_of
 from proxy.prompting.renderers import LocalRenderer, Renderer, ServerRenderer
-from proxy.prompting.server_codec import ServerCodec
+from proxy.prompting.server_codec import ServerCodec, token_shapes
 from proxy.prompting.tool_list import Switches
-from proxy.settings import Settings
+from proxy.settings import FormatName, Settings
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,7 @@ class Discovery:
             # Chat mode needs tokens only to count them.
             if error.is_outage or not chat_cause:
                 raise
+        codec.foreign_tokens = _foreign_tokens(format, codec, self.files, probes)
         format_is_known = found is not None or (teaches and has_chat_route)
         model = Model(self.engine, self.card, format, format_is_known, habits, renderer, codec, chat_cause, reasons)
         if renderer is None:
@@ -87,8 +89,8 @@ class Discovery:
             return None, f"the chat template fails here on a simple question ({error.__cause__})"
 
     async def _format(self, probes: Rendered, clues: list[str]) -> Format | None:
-        if self.settings.format:
-            return fitted(find_format(self.settings.format), probes)
+        if isinstance(self.settings.format, FormatName):
+            return fitted(self.settings.format.declaration, probes)
         model_type = self.card.model_type or (self.files and self.files.model_type) or None
         return await asyncio.to_thread(format_of, probes, clues, model_type)
 
@@ -125,6 +127,16 @@ class Discovery:
         return await asyncio.to_thread(LocalCodec, files.tokenizer, lexicon(format).markup, template_text, stop_ids)
 
 
+def _foreign_tokens(format: Format, codec: Codec, files: ModelFiles | None, probes: Rendered) -> frozenset[str]:
+    own = lexicon(format).markup
+    if not own:
+        return frozenset()  # The operator has asked for the output as it is.
+    turns = [prompt.partition(QUESTION)[2] for prompt in probes.values()]
+    shapes = unlike_prose(token_shapes(" ".join([*turns, *(files.added_tokens if files else ())])))
+    tokens = {*shapes, *codec.control_texts, *THINK_TAGS}
+    return frozenset(token for token in tokens if not any(token in marker for marker in own))
+
+
 def _reasons(format: Format, template: str, probes: Rendered) -> bool:
     """Formats and vocabularies are shared by models that reason and ones that do not. The template tells them apart."""
     span = reasoning_span(format)
@@ -134,4 +146,11 @@ def _reasons(format: Format, template: str, probes: Rendered) -> bool:
     echo = probes.get("inline thought")
     evidence = "".join([template, *(prompt for name, prompt in probes.items() if "inline thought" not in name)])
     hides_thought = echo is not None and ANSWER in echo and THOUGHT not in echo
-    return hides_thought or any(clue in evidence for clue in (span.opener.strip(), span.closer.strip(), THOUGHT))
+    # The time may move on between two prompts.
+    on, off = (re.sub(r"\d", "", probes.get(f"thinking {state}", "")) for state in ("on", "off"))
+    has_a_switch = bool(on and off) and on != off
+    return (
+        hides_thought
+        or has_a_switch
+        or any(clue in evidence for clue in (span.opener.strip(), span.closer.strip(), THOUGHT))
+    )

@@ -29,7 +29,7 @@ def _json_text(value: object) -> object:
         raise ValueError(f"expected a JSON object. {error}") from None
 
 
-def _template_file(path: Path) -> Path:
+def template_file(path: Path) -> Path:
     """Any text renders as Jinja, so the wrong file would give a wrong prompt and no error."""
     if not path.is_file():
         raise ValueError(f"there is no file {path}")
@@ -82,11 +82,13 @@ def _store(text: str) -> str:
     return text
 
 
-def _known_format(name: str) -> str:
-    import parsers  # not at the top, to keep --help quick
+class FormatName(str):
+    """A format's name or path. A file is read once, here, so that a later edit cannot fail a running server."""
 
-    parsers.find_format(name)
-    return name
+    def __init__(self, name_or_path: str) -> None:
+        from parsers.loading.toml_file import named_format  # not at the top, to keep --help quick
+
+        self.declaration = named_format(name_or_path)
 
 
 Key = Annotated[str, AfterValidator(_key)]
@@ -147,10 +149,12 @@ class ExistingServer(BaseModel):
 class Parsing(BaseModel):
     """Prompts and parsing"""
 
-    format: Annotated[str, AfterValidator(_known_format)] | None = Field(
-        None, description="The model's output format; see `tokensieve formats`. By default it is detected."
+    format: Annotated[str, AfterValidator(lambda text: FormatName(text))] | None = Field(
+        None,
+        description="The model's output format: a name from `tokensieve formats`, or a TOML file. "
+        "By default it is detected.",
     )
-    chat_template: Annotated[Path, AfterValidator(_template_file)] | None = Field(
+    chat_template: Annotated[Path, AfterValidator(template_file)] | None = Field(
         None, description="A Jinja file to use in place of the model's template."
     )
     chat_template_kwargs: Annotated[dict[str, Any], BeforeValidator(_json_text)] = Field(

@@ -13,6 +13,8 @@ proxy:
   image: tokensieve:0.1.0
   # Any flag of `tokensieve serve`, without its dashes. For example: {format: hermes, max-requests: 512}
   settings: {}
+  # The text of a format file, as from `--set-file proxy.formatFile=acme.toml`.
+  formatFile: ""
   # A Secret whose keys become variables, such as TOKENSIEVE_API_KEY.
   secret: ""
   # Set this if that Secret holds TOKENSIEVE_STORE, a URL with a password. `store` is then not used.

@@ -89,7 +89,7 @@ def doctor(settings: Settings) -> None:
 
 
 @main.command()
-@click.option("--format", "name", cls=Flag, required=True, metavar="NAME", help="See `tokensieve formats`.")
+@click.option("--format", "name", cls=Flag, required=True, metavar="NAME|FILE", help="See `tokensieve formats`.")
 @click.option(
     "--tools",
     cls=Flag,
@@ -107,17 +107,29 @@ def parse(name: str, tools: IO[bytes] | None, prompt: str, finish: Literal["stop
 
 
 @main.command()
-def formats() -> None:
-    """List the output formats, and the models that use each."""
-    from parsers import FORMATS
+@click.option(
+    "--from-template",
+    "template",
+    cls=Flag,
+    type=click.Path(path_type=Path),
+    help="Print the format that is detected in this Jinja chat template.",
+)
+@click.argument("name", required=False)
+def formats(template: Path | None, name: str | None) -> None:
+    """List the output formats. With a NAME, print that one as TOML, to edit and pass as --format FILE.
 
-    width = max(map(len, FORMATS))
-    for name, format in FORMATS.items():
-        click.echo(f"{name:{width}}  {format.models}")
+    With a file in place of the name, check it.
+    """
+    from proxy.cli.formats import declaration, detected, listing
+
+    if name and template:
+        raise click.UsageError("Give a NAME or --from-template, not both.")
+    text = declaration(name) if name else detected(template) if template else listing()
+    click.echo(text.encode(), nl=False)  # TOML is UTF-8, whatever the locale
 
 
 @main.command()
-@click.option("--format", "name", cls=Flag, metavar="NAME", help="Parse with this format instead of the recorded one.")
+@click.option("--format", "name", cls=Flag, metavar="NAME|FILE", help="Use this format, not the recorded one.")
 @click.argument("file", type=click.Path(exists=True, dir_okay=False, path_type=Path))
 def replay(name: str | None, file: Path) -> None:
     """Parse a capture again, and show the raw tokens beside the result."""

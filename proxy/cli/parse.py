@@ -7,6 +7,7 @@ import click
 
 import parsers
 from engine_adapter.contract import Json
+from parsers.loading import toml_file
 from proxy.cli.tools import chat_tools
 from proxy.terminal import visible, visible_json
 
@@ -18,9 +19,9 @@ def parse_file(
     return visible_json(parsers.collect(session.feed(_read_output(file)) + session.finalize(finish)))
 
 
-def named_format(name: str) -> parsers.Format:
+def named_format(name_or_path: str) -> parsers.Format:
     try:
-        return parsers.find_format(name)
+        return toml_file.named_format(name_or_path)
     except ValueError as error:
         raise click.UsageError(f"--format: {visible(str(error))}") from None
 

@@ -1,5 +1,8 @@
 import pytest
+import yaml
 
+from parsers import FORMATS
+from parsers.loading.toml_file import to_toml
 from proxy.cli import main
 from tests.deploy.manifests import DEPLOY, container, helm_template, output, plain_manifest, pod_of, variables
 from tests.proxy.cli.test_flags import settings_from
@@ -49,6 +52,19 @@ def test_settings_of_every_type_arrive():
     }
     settings = settings_of({"proxy": {"settings": given}})
     assert {name: getattr(settings, name.replace("-", "_")) for name in given} == given
+
+
+def test_a_format_file_is_mounted_where_the_proxy_looks():
+    text = to_toml(FORMATS["deepseek-v3"]).replace("\n", "\r\n")
+    rendered = helm_template({"proxy": {"formatFile": text}}).stdout
+    pod = pod_of(rendered)
+    proxy, (item,) = container(pod, "tokensieve"), pod["volumes"][-1]["downwardAPI"]["items"]
+    assert variables(proxy)["TOKENSIEVE_FORMAT"] == f"{proxy['volumeMounts'][-1]['mountPath']}/{item['path']}"
+    deployment = next(each for each in yaml.safe_load_all(rendered) if each["kind"] == "Deployment")
+    annotations = deployment["spec"]["template"]["metadata"]["annotations"]
+    assert annotations[item["fieldRef"]["fieldPath"].split("'")[1]] == text
+    assert "prometheus.io/scrape" in annotations
+    assert "cannot set format" in helm_template({"proxy": {"formatFile": text, "settings": {"format": "glm"}}}).stderr
 
 
 @pytest.mark.parametrize("file", ["sidecar.yaml", "patch.yaml"])

@@ -1,7 +1,9 @@
 import re
+from dataclasses import replace
 
 import parsers
 from parsers import declaration
+from parsers.loading.toml_file import from_toml
 from tests.outside import ROOT
 from tests.parsers.support import decoded, parse, tool
 
@@ -26,6 +28,8 @@ def test_the_example_declaration_works():
     exec(re.search(r"```python\n(.*?)```", PAGE, re.DOTALL)[1], names)
     output = '<mull>Cold?</mull><jobs><do>weather<with>{"city": "Oslo"}</do></jobs><|done|>'
     assert decoded(parse(names["ACME"], [output], TOOLS)) == MEANING
+    from_file = from_toml(re.search(r"```toml\n(.*?)```", PAGE, re.DOTALL)[1].encode())
+    assert from_file == replace(names["ACME"], models="")
 
 
 def test_the_example_session_works():

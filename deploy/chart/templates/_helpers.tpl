@@ -27,6 +27,9 @@ timeoutSeconds: 10
 {{- fail "With more than one replica, a stored response must be found by all of them. Set store to a redis:// URL, or to \"off\"." }}
 {{- end }}
 {{- $fixed := dict "host" "0.0.0.0" "port" 8080 "upstream" "http://127.0.0.1:8000" "store" $store "drain-delay" $proxy.drainDelay "grace-period" $proxy.gracePeriod }}
+{{- if $proxy.formatFile }}
+{{- $_ := set $fixed "format" "/etc/tokensieve/format.toml" }}
+{{- end }}
 {{- range $name, $_ := $proxy.settings }}
 {{- if hasKey $fixed ($name | lower | replace "_" "-") }}
 {{- fail (printf "proxy.settings cannot set %s: the chart does. See its values.yaml." $name) }}

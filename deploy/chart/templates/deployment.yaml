@@ -16,7 +16,8 @@ spec:
       labels:
         {{- include "tokensieve.labels" . | nindent 8 }}
       annotations:
-        {{- toYaml .Values.podAnnotations | nindent 8 }}
+        {{- $format := ternary (dict "tokensieve/format" $proxy.formatFile) dict (ne $proxy.formatFile "") }}
+        {{- toYaml (merge $format (.Values.podAnnotations | default dict)) | nindent 8 }}
     spec:
       # The proxy's drain delay and grace period, and half a minute for the engine to stop after it.
       terminationGracePeriodSeconds: {{ add $proxy.drainDelay $proxy.gracePeriod 30 }}
@@ -96,6 +97,9 @@ spec:
           volumeMounts:
             - {name: models, mountPath: /models, readOnly: true}
             - {name: proxy-tmp, mountPath: /tmp}
+            {{- if $proxy.formatFile }}
+            - {name: format, mountPath: /etc/tokensieve, readOnly: true}
+            {{- end }}
       volumes:
         {{- with .Values.modelClaim }}
         - {name: models, persistentVolumeClaim: {claimName: {{ quote . }}}}
@@ -106,3 +110,10 @@ spec:
         - {name: engine-tmp, emptyDir: {}}
         - {name: engine-shm, emptyDir: {medium: Memory}}
         - {name: proxy-tmp, emptyDir: {sizeLimit: 1Gi}}
+        {{- with $proxy.formatFile }}
+        # The file is an annotation of the pod, so a change to it replaces the pod.
+        - name: format
+          downwardAPI:
+            items:
+              - {path: format.toml, fieldRef: {fieldPath: "metadata.annotations['tokensieve/format']"}}
+        {{- end }}
