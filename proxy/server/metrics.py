@@ -34,6 +34,7 @@ class Metrics:
         self._repairs = counter("repairs", "Repairs made to the model's output.", "kind")
         self._dropped = counter("dropped", "Calls and text that were withheld.", "kind")
         self._recoveries = counter("recoveries", "Further generations of a turn.", "cause")
+        self._leaks = counter("leaks", "Choices whose content held markup: the format may be wrong.", "kind")
         self._failures = counter("turn_failures", "Requests that failed despite those continuations.", "code")
         self._upstream_errors = counter("upstream_errors", "Requests that the engine refused or failed.", "status")
         gauge("requests_in_progress", "Requests being served.").set_function(lambda: len(in_progress))
@@ -51,6 +52,7 @@ class Metrics:
             (self._repairs, outcome.repairs),
             (self._dropped, outcome.dropped),
             (self._recoveries, outcome.recoveries),
+            (self._leaks, outcome.leaks),
         ):
             for label, count in counts.items():
                 counter.labels(label).inc(count)

@@ -35,6 +35,7 @@ class Outcome:
     repairs: Counter[str] = field(default_factory=Counter)
     dropped: Counter[str] = field(default_factory=Counter)
     recoveries: Counter[str] = field(default_factory=Counter)
+    leaks: Counter[str] = field(default_factory=Counter)
 
     @classmethod
     def of(cls, request: web.Request, status: int, arrival: float) -> Self:
@@ -56,6 +57,7 @@ class Outcome:
             outcome.repairs += report.repairs
             outcome.dropped += report.dropped
             outcome.recoveries += report.recoveries
+            outcome.leaks.update([report.leak] if report.leak else [])
         return outcome
 
     def log_fields(self) -> dict[str, Any]:
@@ -74,6 +76,7 @@ class Outcome:
             "repairs": dict(self.repairs),
             "dropped": dict(self.dropped),
             "recoveries": dict(self.recoveries),
+            "leaks": dict(self.leaks),
         }
         return {name: value for name, value in fields.items() if value not in (None, {})}
 

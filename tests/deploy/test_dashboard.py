@@ -37,4 +37,10 @@ def test_prometheus_runs_every_query(bundled, tmp_path):
     with Child([program("prometheus"), f"--web.listen-address=127.0.0.1:{port}", *flags], port) as prometheus:
         prometheus.wait_for("/-/ready").wait_until(lambda: has_data(PANELS["Requests by status"][0]))
         empty = {title for title, targets in PANELS.items() if not all(list(map(has_data, targets)))}
-    assert empty <= {"Repairs", "Dropped calls and text", "Recoveries and failures", "Upstream errors"}
+    assert empty <= {
+        "Repairs",
+        "Dropped calls and text",
+        "Recoveries and failures",
+        "Markup in content",
+        "Upstream errors",
+    }
