@@ -97,6 +97,8 @@ class Report:
     dropped: Counter[str] = field(default_factory=Counter)
     recoveries: Counter[str] = field(default_factory=Counter)
     """Continuations that we started, by cause. Like repairs and drops, the keys are a small fixed set."""
+    leak: str | None = None
+    """The kind of markup that reached the content, if any did."""
     attempts: list[Attempt] = field(default_factory=list)
     events: list[ReplyEvent] = field(default_factory=list)
     """What the client was sent. Like the attempts, kept only when captures are on."""

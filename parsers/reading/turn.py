@@ -29,6 +29,7 @@ class TurnReader:
         if not toolbox.known:
             self.call_starts -= words.bare_starts
         self.watched = words.other_markup | self.call_starts | (words.call_markup if self.reads_calls else set())
+        self.watched |= {context.format.label} - {""}
         self._drafts_until = 0
         """Reasoning is known to close here, so no call before it can be real."""
 
@@ -68,6 +69,8 @@ class TurnReader:
         words = self.words
         if marker in self.call_starts:
             return self._calls(marker)
+        if marker == self.context.format.label:
+            return self._label(marker)
         if self.channel is self.reasoning and (marker in words.reasoning_closers or marker == words.answer_opener):
             return self._close_reasoning(marker)
         if self.channel is self.content and marker in words.reasoning_openers:
@@ -128,6 +131,13 @@ class TurnReader:
         marker = yield from tape.next(markers(*self.watched))
         if not (marker and (yield from self.structure(marker))):
             tape.take(begun)
+
+    def _label(self, marker: str) -> Reading[bool]:
+        if self.channel is not self.content or self.content.started:
+            return False
+        yield from self.tape.accept(markers(marker))
+        self._pass_structure()
+        return True
 
     def _open_reasoning(self, marker: str) -> Reading[bool]:
         around = self.around

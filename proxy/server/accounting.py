@@ -11,6 +11,7 @@ from aiohttp.typedefs import Handler, Middleware
 from proxy.errors import ApiError
 from proxy.server import slots
 from proxy.server.exchange import error_response
+from proxy.server.leak_warnings import LeakWarnings
 from proxy.server.metrics import Metrics
 from proxy.server.outcome import Outcome
 
@@ -23,10 +24,13 @@ _HEADERS_SENT = web.RequestKey("headers_sent", bool)
 
 
 def accounting(metrics: Metrics) -> Middleware:
+    leak_warnings = LeakWarnings()
+
     def settle(request: web.Request, outcome: Outcome) -> None:
         metrics.record(outcome)
         fields = {"id": request[slots.REQUEST_ID], "method": request.method, **outcome.log_fields()}
         log.info("request", extra={"fields": fields})
+        leak_warnings.record(outcome, request[slots.REQUEST_ID])
         # Both hold the prompt, and the request may live on: on an idle connection, or in a cycle with a traceback.
         request.pop(slots.JOB, None)
         request.pop(slots.ERROR, None)

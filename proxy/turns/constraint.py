@@ -9,6 +9,8 @@ from cachetools import LRUCache
 
 from engine_adapter.contract import Constraint
 from parsers import Format, Position, position_after
+from parsers.lexicon import lexicon
+from parsers.reading.prompt_end import begun_call
 from parsers.writing.grammar import Demand, announces_calls, build_grammar
 from parsers.writing.layout import answer_span, reasoning_span
 from proxy.model import Model
@@ -38,7 +40,8 @@ async def constraint_for(model: Model, demand: Demand, prompt: str, may_reason: 
     if position is Position.AFTER_ANSWER:
         format = replace(format, always_answers=False)
     starts_json = demand.answer_schema is not None and not (may_reason or answer_span(format).opener)
-    grammar = await _grammar(model, format, demand, answer_open=starts_json or position is Position.ANSWER)
+    begun = begun_call(prompt, lexicon(format))
+    grammar = await _grammar(model, format, demand, starts_json or position is Position.ANSWER, begun)
     if span is None or not may_reason:
         return Constraint(grammar)
 
@@ -53,10 +56,10 @@ async def constraint_for(model: Model, demand: Demand, prompt: str, may_reason: 
     return Constraint(grammar, "reasoning" if position is Position.REASONING else "undecided", openers, closers, budget)
 
 
-async def _grammar(model: Model, format: Format, demand: Demand, answer_open: bool) -> str:
+async def _grammar(model: Model, format: Format, demand: Demand, answer_open: bool, begun: str) -> str:
     markers = model.codec.vocabulary.markers
-    key = format, tuple(markers), hashlib.sha256(json.dumps(vars(demand)).encode()).digest(), answer_open
+    key = format, tuple(markers), hashlib.sha256(json.dumps(vars(demand)).encode()).digest(), answer_open, begun
     if (grammar := _grammars.get(key)) is None:
         ids = {text: id for id, text in markers.items()}
-        grammar = _grammars[key] = await asyncio.to_thread(build_grammar, format, demand, ids, answer_open)
+        grammar = _grammars[key] = await asyncio.to_thread(build_grammar, format, demand, ids, answer_open, begun)
     return grammar

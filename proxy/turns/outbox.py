@@ -3,9 +3,11 @@
 from collections.abc import Iterator
 
 from engine_adapter.contract import Step
+from parsers import Position, position_after
 from parsers.declaration import Between
-from proxy.extensions import Extensions
+from parsers.leaks import LeakWatch
 from proxy.reply import Content, Finished, Logprobs, Reasoning, ReplyEvent, Tokens, Usage
+from proxy.turns.source import Source
 
 _OF_REASONING = (Reasoning, Logprobs, Tokens)
 """The events that may come while the model reasons."""
@@ -14,14 +16,19 @@ _OF_REASONING = (Reasoning, Logprobs, Tokens)
 class Outbox:
     """Collects one choice's events between two writes."""
 
-    def __init__(self, extensions: Extensions, reports_progress: bool, tags: Between | None, is_open: bool) -> None:
-        """`tags` go around reasoning that is to stay in the content. If `is_open`, the prompt has the first."""
+    def __init__(self, source: Source) -> None:
+        extensions, policy, format = source.extensions, source.policy, source.model.format
+        # A client may ask for special tokens, or for JSON that looks like a call.
+        special_tokens = source.model.codec.foreign_tokens if extensions.skip_special_tokens else ()
+        self.leaks = LeakWatch(() if policy.check_answer else policy.tools, special_tokens)
         self.events: list[ReplyEvent] = []
-        self.reports_tokens = reports_progress or extensions.return_token_ids
+        self.reports_tokens = source.request.reports_progress or extensions.return_token_ids
         self._wants_ids, self._wants_reasoning = extensions.return_token_ids, extensions.include_reasoning
         self._holds_reasoning = not extensions.stream_reasoning
-        self._tags = tags if extensions.inlines_reasoning else None
-        self._opener = "" if is_open or not tags else tags.opener
+        self._tags = format.reasoning[0] if format.reasoning and extensions.inlines_reasoning else None
+        """Those around reasoning that is to stay in the content."""
+        prompt_has_opener = self._tags and position_after(format, source.ending) is Position.REASONING
+        self._opener = self._tags.opener if self._tags and not prompt_has_opener else ""
         self._in_reasoning = False
         self._looked_at = 0
         self._is_plain = self._wants_reasoning and not (self._holds_reasoning or self._tags)
@@ -37,6 +44,9 @@ class Outbox:
 
     def take(self) -> list[ReplyEvent]:
         events = self.events
+        for event in events[self._looked_at :]:
+            if type(event) is Content:
+                self.leaks.add(event.text)
         if self._is_plain:
             self.events = []
             return events

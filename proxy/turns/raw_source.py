@@ -10,7 +10,7 @@ from parsers.writing.layout import reasoning_span, write_calls
 from proxy.extensions import Extensions
 from proxy.json_text import as_utf8
 from proxy.model import Model
-from proxy.prompting.prompt import Prompt, answer_opener, empty_answer
+from proxy.prompting.prompt import Prompt, answer_opener, empty_answer, unwritten
 from proxy.request import Request
 from proxy.settings import Settings
 from proxy.turns.constraint import constraint_for, first_demand
@@ -156,7 +156,7 @@ class RawSource(Source):
         return Start(text + "".join(output.pieces[:count]), tokens + output.ids[:count]), length
 
     async def _extended(self, start: Start, text: str) -> Start:
-        if not text:
+        if not (text := unwritten(self.model.format, start.text, text)):
             return start
         more = await self.model.codec.encode(as_utf8(text), self.headers, continues=True)
         return Start(start.text + text, start.tokens + more)  # type: ignore[operator]  # Both are text, or ids.

@@ -6,7 +6,6 @@ from dataclasses import replace
 from time import monotonic
 
 from engine_adapter.contract import End, EngineError, Step, Stream
-from parsers import Position, position_after
 from parsers.events import Event, Reasoning, never_live
 from proxy.errors import CONTEXT_LENGTH_EXCEEDED, ApiError
 from proxy.reply import Emit, Finished, FinishReason, Report
@@ -34,9 +33,7 @@ class Turn:
         self._retries: list[Retry] = []
         self._own: Output
         """The latest output that is not a forced call. Retries go on from it."""
-        format = source.model.format
-        tags, is_open = next(iter(format.reasoning), None), position_after(format, source.ending) is Position.REASONING
-        self._outbox = Outbox(source.extensions, source.request.reports_progress, tags, is_open)
+        self._outbox = Outbox(source)
         self._min_tokens = source.extensions.min_tokens if source.model.engine.abilities.min_tokens_delays_stop else 0
         self._held_characters = 0
         self._answer_fault: str | None = None
@@ -224,7 +221,9 @@ class Turn:
         self._outbox.events.append(
             Finished(reason, usage, stop_string, self._cut_off_by if is_cut_off else None, receipt)
         )
-        await self._emit(self._index, self._outbox.take())
+        events = self._outbox.take()
+        self._report.leak = self._outbox.leaks.finish()
+        await self._emit(self._index, events)
 
     @property
     def _spent(self) -> int:
