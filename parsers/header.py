@@ -8,6 +8,7 @@ from parsers.markers import TAG, Markers, markers
 
 HOLE = re.compile(r"\{(name|key|type|id|index)\}")
 _QUOTED_HOLE = re.compile(rf"(\"?){HOLE.pattern}\1")
+_TAG_WITH_A_NAME = re.compile(r'(<[^<>\s=]+)(?: \w+)?="?\{name\}"?>\s*')
 _BREAK_BEFORE_A_TAG = re.compile(r"\s*\n\s*(?=<|\[[/A-Z])")
 
 
@@ -28,19 +29,42 @@ class Header:
         self.pieces = _pieces(literals[0])
         """The tags and words before the first hole."""
         self.steps: list[Markers | Hole] = list(map(markers, self.pieces))
-        for hole, literal in zip(holes, literals[1:], strict=True):
-            self.steps += [Hole(hole, _characters_before(literal)), *map(markers, _pieces(literal))]
+        for hole, before, after in zip(holes, literals[:-1], literals[1:], strict=True):
+            self.steps += [Hole(hole, _characters(hole, before, after)), *map(markers, _pieces(after))]
+        self.hole_names, self.plain = holes, _plain_pattern(self.steps)
+        """Matches the header at once where all of it has come and each hole holds one word, which is the usual case."""
 
 
 header = lru_cache(maxsize=2048)(Header)
+
+
+def loose_spellings(opener: str) -> tuple[str, ...]:
+    """Models confuse the ways in which a tag can carry a name."""
+    tag = _TAG_WITH_A_NAME.fullmatch(opener)
+    return tuple(f"{tag[1]}{joint}{{name}}>" for joint in (" name=", "=", " ")) if tag else ()
+
+
+def _plain_pattern(steps: list[Markers | Hole]) -> re.Pattern[str]:
+    if not steps or isinstance(steps[-1], Hole):
+        # Only what comes after such a header shows that it is over.
+        return markers().whole
+    word = r"\w{1,64}+"
+    parts = [
+        f'("{word}"|{word}(?!{step.characters.pattern[:-1]}))' if isinstance(step, Hole) else re.escape(*step.texts)
+        for step in steps
+    ]
+    return re.compile("".join(rf"\s*+{part}" for part in parts))
 
 
 def _pieces(literal: str) -> list[str]:
     return [piece.strip() for line in literal.split("\n") for piece in TAG.split(line) if piece.strip()]
 
 
-def _characters_before(literal: str) -> re.Pattern[str]:
+def _characters(hole: str, before: str, after: str) -> re.Pattern[str]:
     """An unquoted hole ends at what follows it: the next piece, or else the start of a body."""
-    follower = literal.strip()[:1]
-    stops = " " if follower.isalnum() else follower or "{([" + literal
+    follower = after.strip()[:1]
+    stops = " " if follower.isalnum() else follower or "{([" + after
+    # With a slash, a tag that is named for its key would be a closer.
+    stops += "/" if before.endswith("<") else ""
+    stops += '"' if hole == "key" else ""
     return re.compile(rf"[^\n<>{re.escape(stops)}]*")

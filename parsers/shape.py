@@ -62,10 +62,14 @@ class Shape:
     def required(self) -> frozenset[str]:
         return self._fold(lambda node: frozenset(map(str, _field(node, "required", list))), _union, _intersection)
 
+    def rules_out(self, key: str) -> bool:
+        """Whether the schema lists its properties, this key is not among them, and it invites no others."""
+        return key not in self.keys and self._fold(_lists_keys, any, any) and not self._fold(_invites_keys, any, any)
+
     def member(self, key: str, declared_only: bool = False) -> "Shape":
         """With `declared_only`, alternatives that do not mention the key have no say."""
-        if self.schema is True:
-            return self
+        if self.schema is True or "object" not in self.kinds:
+            return ANYTHING
         if (key, declared_only) not in self._members:
             child = self._child("object", lambda node: _own_member(node, key), declared_only)
             self._members[key, declared_only] = child
@@ -92,7 +96,7 @@ class Shape:
 
         schema = self._fold(lambda node: own(node) if kind in _own_kinds(node) else False, both, either)
         # Nothing fits a forbidden member, so there is nothing to mend it into.
-        return Shape(schema or True, self.root)
+        return _plain(schema) or Shape(schema or True, self.root)
 
     def _fold(self, own: Callable[[Schema], T], both: Callable[[list[T]], T], either: Callable[[list[T]], T]) -> T:
         """Combine what each node says through `$ref`, `allOf`, `anyOf` and `oneOf`, visiting each node once."""
@@ -119,6 +123,13 @@ class Shape:
 
 
 ANYTHING = Shape()
+_SCALARS = {kind: Shape({"type": kind}) for kind in ("string", "integer", "number", "boolean")}
+
+
+def _plain(schema: Schema) -> Shape | None:
+    """Most parameters are plain scalars. They share shapes, so that no request works those out again."""
+    kind = _field(schema, "type", str)
+    return _SCALARS.get(kind) if kind and _COMBINATORS.isdisjoint(schema) and _QUALIFIERS.isdisjoint(schema) else None
 
 
 def _field(node: Schema, keyword: str, kind: type[Any]) -> Any:
@@ -149,6 +160,16 @@ def _own_kinds(node: Schema) -> frozenset[str]:
         listed = set(map(kind_of, choices))
         kinds &= listed | {"integer", "number"} if listed & {"integer", "number"} else listed
     return frozenset(kinds | {"null"} if _field(node, "nullable", bool) else kinds)
+
+
+def _lists_keys(node: Schema) -> bool:
+    return isinstance(node, dict) and "properties" in node
+
+
+def _invites_keys(node: Schema) -> bool:
+    return isinstance(node, dict) and (
+        "patternProperties" in node or node.get("additionalProperties", False) is not False
+    )
 
 
 def _own_member(node: Schema, key: str) -> Schema:

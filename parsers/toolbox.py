@@ -12,8 +12,10 @@ Tools = Sequence[Mapping[str, Any]]
 
 _NAME = re.compile(r"\w[^\s<>{}()\[\]\"'`]*")
 _NAMESPACE = re.compile(r"^(?:functions?|tools?|default_api|call)[._:/-]+", re.IGNORECASE)
-_STUCK_HEADER = re.compile(r"(?:<\|.*|commentary|analysis|json|:\d+|(?<![\s?:])[\s?:]+)$")
+_STUCK_HEADER = re.compile(r"(?:<\|.*|(?<![_-])(?:commentary|analysis|json)|:\d+|(?<![\s?:])[\s?:]+)$")
 _CALL_NUMBER = re.compile(r"[._:-]\d+$")
+_CALL_ID = re.compile(r"[\W\d_]*|(?:call|toolu|chatcmpl-tool)[_-]?[a-zA-Z]*\d[a-zA-Z\d]*(?::\d+)?|[\da-f-]{24,}")
+_PARTS = re.compile(r"[.:/]+")
 _PUNCTUATION = re.compile(r"[\W_]+")
 
 
@@ -34,9 +36,6 @@ class Toolbox:
             return written
         plain = _NAMESPACE.sub("", written.strip())
         readings = [written, plain, _STUCK_HEADER.sub("", plain), _CALL_NUMBER.sub("", plain)]
-        namespace, _, rest = plain.partition(".")
-        if namespace == rest:
-            readings.append(rest)
         for reading in dict.fromkeys(readings):
             if reading in self.shapes:
                 return reading
@@ -44,7 +43,22 @@ class Toolbox:
                 return alike[0]
         if len(namespaced := self._by_last_parts.get(plain, [])) == 1:
             return namespaced[0]
-        return written if _NAME.fullmatch(written) else None
+        is_an_id = _CALL_ID.fullmatch(written) or _CALL_ID.fullmatch(plain)
+        return written if _NAME.fullmatch(written) and not is_an_id else None
+
+    def identify_called(self, written: str) -> str | None:
+        """As `identify`, where a marker says that a tool is being called, so any namespace may come before its name.
+
+        What comes after a tool's name may change what is asked of it, so that is no tool's name.
+        """
+        name = self.identify(written)
+        if name is None or name in self.shapes:
+            return name
+        for joint in _PARTS.finditer(name):
+            if name[joint.end() :] in self.shapes:
+                return name[joint.end() :]
+        plain = _NAMESPACE.sub("", name)
+        return None if any(plain[: joint.start()] in self.shapes for joint in _PARTS.finditer(plain)) else name
 
     def split_from_key(self, written: str) -> tuple[str, str] | None:
         """A tool's name and one of its keys, if `written` is those two run together in only one way."""

@@ -4,19 +4,21 @@ import re
 from typing import Protocol
 
 from parsers.declaration import Call, EnvelopeBody, JsonBody, LiteralBody, PythonBody, TagsBody
-from parsers.header import header
+from parsers.header import header, loose_spellings
 from parsers.markers import markers
-from parsers.reading.bodies.arguments import read_arguments
+from parsers.reading.bodies.arguments import read_arguments, unwrap_arguments
 from parsers.reading.bodies.envelope import EnvelopeReader
 from parsers.reading.bodies.notations import JSON, raw_quoted
 from parsers.reading.bodies.python_calls import read_python_calls
 from parsers.reading.bodies.tags import TagsReader
 from parsers.reading.context import Context
-from parsers.reading.headers import Found, read_header, skip_repetition
+from parsers.reading.damage import was_cut_short
+from parsers.reading.headers import Found, read_header, skip_doubling
 from parsers.reading.pending import PendingCall
 from parsers.reading.tape import Broken, Reading
 
 BETWEEN_CALLS = re.compile(r"[\s,;]*")
+_BRACE = markers("}")
 _MORE_OF_THE_BODY = markers("}", ',"', ', "')
 """After a call with no closer, these show that a bracket closed too early."""
 
@@ -44,29 +46,46 @@ class CallReader:
             raise Broken
         if opener.endswith("/>"):
             self.pending.take_arguments("{}")
-            self._run.deliver([self.pending])
+            self._deliver([self.pending])
             return
         listed = None
+        # With no closer, the next bracket is the first place where the call could end.
+        self.pending.likely_ends = self._words.damage_ends if self._call.closer else _BRACE
+        if not isinstance(body, EnvelopeBody | JsonBody):
+            self.pending.quotable = (*self._words.call_openers, *self._words.wrappers.texts)
         if isinstance(body, EnvelopeBody):
             yield from self._read_envelopes(body)
         elif isinstance(body, PythonBody):
             listed = yield from read_python_calls(tape, self.pending, self._run.new_call)
         elif isinstance(body, TagsBody) and (yield from tape.peek()) != "{":
-            yield from TagsReader(tape, self._words, body, self._call.closer, self.pending).read()
+            yield from TagsReader(tape, self._words, self._call, self.pending).read()
         else:
             yield from self._read_object(body)
         yield from self._read_closer()
-        self._run.deliver(listed or [self.pending])
+        if (yield from was_cut_short(tape, self._call, self.pending, self._words.turn_ends)):
+            raise Broken
+        self._deliver(listed or [self.pending])
+
+    def _deliver(self, calls: list[PendingCall]) -> None:
+        for call in calls:
+            unwrap_arguments(call)
+        self._run.deliver(calls)
 
     def _read_opener(self, recipient: str | None) -> Reading[str]:
         """Name the call, if its opener does. Returns the spelling that was read."""
         found = yield from read_header(self._tape, (self._call.opener, *self._call.variants))
         if not found:
-            raise Broken
+            found = yield from read_header(self._tape, loose_spellings(self._call.opener))
+            if not found or found.holes["name"] not in self.pending.toolbox.shapes:
+                raise Broken
+            self.pending.repairs.add("garbled_name")
         name = recipient
         if "name" in found.holes:
             name = yield from self._without_first_key(found)
-            if not found.spelling.endswith("/>") and (yield from self._skip_doubling(found)):
+            # With no closer, the same opener again is the next call.
+            if not found.spelling.endswith("/>") and (
+                yield from skip_doubling(self._tape, found, bool(self._call.closer))
+            ):
                 self.pending.repairs.add("doubled_tag")
         if name:
             self.pending.take_name(name)
@@ -85,13 +104,6 @@ class CallReader:
                 tape.rewind(tape.offset - len(key))
                 return name
         return written
-
-    def _skip_doubling(self, found: Found) -> Reading[bool]:
-        """Of the opener's last tag, or of all of it. With no closer, the same opener again is the next call."""
-        last_tag = [tag for tag in header(found.spelling).tags[1:][-1:] if found.spelling.rstrip().endswith(tag)]
-        if last_tag and (yield from self._tape.accept(markers(*last_tag))):
-            return True
-        return bool(self._call.closer) and (yield from skip_repetition(self._tape, found))
 
     def _reads_as_prose(self, opener: str) -> Reading[bool]:
         """In "calls go between <tool_call> and </tool_call>", nothing calls `and`. Nor does `>>> x` call `x`."""
@@ -134,7 +146,7 @@ class CallReader:
             else:
                 if not (yield from self._another_envelope_follows(in_array)):
                     return
-                self._run.deliver([self.pending])
+                self._deliver([self.pending])
             self.pending = self._run.new_call()
             # What has been reported cannot be read again as text, so nor can what goes on from it.
             self.pending.committed = self.pending.irrevocable = True

@@ -1,22 +1,25 @@
-"""Finding where a broken call ends, so that it takes no neighbour with it."""
+"""Finding where a broken call ends, so that it takes no neighbour with it, and whether a call ended too soon."""
 
 import re
+from collections.abc import Collection
 
-from parsers.declaration import EnvelopeBody
+from parsers.declaration import Call, EnvelopeBody, TagsBody
+from parsers.header import header
 from parsers.markers import Markers, markers
-from parsers.reading.headers import LONGEST_HOLE
+from parsers.reading.headers import LONGEST_HOLE, read_header
 from parsers.reading.pending import PendingCall
 from parsers.reading.tape import Reading, Tape
 
 _ENDS_OF_A_BODY = ("}", "]", ")", ">")
 _AFTER_A_WORD = frozenset(" ,;.")
+_AFTER_A_MEMBER = markers(",", "}", "]")
 _NAME = re.compile(r'[^"\n]*')
 
 
 def skip_to_end(tape: Tape, pending: PendingCall | None, ends: Markers) -> Reading[str]:
     """Skip to the first of `ends` that is outside the broken call's strings. It is returned, and not consumed."""
     failure = _back_to_last_value(tape, pending)
-    return (yield from _next_end(tape, ends, failure))
+    return (yield from _next_end(tape, ends, failure, pending.quotable if pending else ()))
 
 
 def skip_to_envelope(tape: Tape, pending: PendingCall, body: EnvelopeBody, ends: Markers) -> Reading[bool]:
@@ -34,6 +37,36 @@ def skip_to_envelope(tape: Tape, pending: PendingCall, body: EnvelopeBody, ends:
     return False
 
 
+def was_cut_short(tape: Tape, call: Call, pending: PendingCall, turn_ends: Markers) -> Reading[bool]:
+    """Whether the end of a raw value comes after the call, which shows that the call's own end was that value's text.
+
+    The search stops where the next call opens a value, so each part of a turn is searched once.
+    """
+    if not pending.value_closers or pending.is_draft:
+        return False
+    start, starved, found = tape.offset, tape.starved, False
+    if isinstance(call.body, TagsBody):
+        opener, sequels = call.body.opener, markers(header(call.body.opener).trigger, header(call.closer).trigger)
+    else:
+        opener, sequels = call.opener + "{", _AFTER_A_MEMBER
+    next_call, in_next_call = header(call.opener).trigger, False
+    wanted = markers(next_call, header(opener).trigger, *pending.value_closers, *turn_ends.texts)
+    while not found and (marker := (yield from tape.until(wanted))) and marker not in turn_ends.texts:
+        is_closer = marker in pending.value_closers
+        in_next_call |= marker == next_call
+        if in_next_call and not is_closer and (yield from read_header(tape, (opener,))):
+            break
+        tape.take(marker)
+        if is_closer:
+            yield from tape.run()
+            found = bool((yield from tape.next(sequels)))
+    if found:
+        pending.last_value = None
+        return True
+    tape.starved = starved
+    return not tape.reread(start)
+
+
 def _back_to_last_value(tape: Tape, pending: PendingCall | None) -> int:
     """An unclosed string has swallowed what followed it. Returns where reading failed."""
     failure = tape.offset
@@ -42,11 +75,17 @@ def _back_to_last_value(tape: Tape, pending: PendingCall | None) -> int:
     return failure
 
 
-def _next_end(tape: Tape, ends: Markers, failure: int) -> Reading[str]:
+def _next_end(tape: Tape, ends: Markers, failure: int, quotable: Collection[str] = ()) -> Reading[str]:
+    """A call that opens inside the broken one may be quoted by a value. To go on from there would run it."""
+    depth = 0
     while marker := (yield from tape.until(ends)):
         # Inside a string that may be unclosed, a marker counts only where a body could have ended.
         could_end = tape.offset >= failure or tape.behind(8).rstrip("` \n,;").endswith(_ENDS_OF_A_BODY)
-        if could_end and not (yield from _is_in_a_sentence(tape, marker)):
+        if marker in quotable:
+            depth += not (yield from _is_in_a_sentence(tape, marker))
+        elif depth:
+            depth -= 1
+        elif could_end and not (yield from _is_in_a_sentence(tape, marker)):
             break
         tape.take(marker)
     return marker

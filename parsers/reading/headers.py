@@ -20,13 +20,17 @@ class Found(NamedTuple):
 def read_header(tape: Tape, spellings: tuple[str, ...], repairs: set[str] | None = None) -> Reading[Found | None]:
     """The first of `spellings` that comes next. If none does, nothing is consumed.
 
-    Given `repairs`, a tag may also be doubled or missing, and that is noted there.
+    Given `repairs`, a tag may also be missing, or doubled if it is not the last, and that is noted there.
     """
     start = tape.offset
     for spelling in spellings:
+        declared = header(spelling)
+        if plain := declared.plain.match(tape.text, tape.pos):
+            tape.take(plain[0])
+            return Found(spelling, {name: plain[at].strip('"') for at, name in enumerate(declared.hole_names, 1)})
         needed = None if repairs is None else set[str]()
         try:
-            holes = yield from _read_steps(tape, header(spelling), needed)
+            holes = yield from _read_steps(tape, declared, needed)
         except Broken:
             tape.rewind(start)
             continue
@@ -36,17 +40,20 @@ def read_header(tape: Tape, spellings: tuple[str, ...], repairs: set[str] | None
     return None
 
 
-def skip_repetition(tape: Tape, found: Found) -> Reading[bool]:
-    """Consume the header that was just read, if it comes once more."""
+def skip_doubling(tape: Tape, found: Found, or_whole: bool = True) -> Reading[bool]:
+    """Consume the last tag of the header that was just read, or the whole header, if it comes once more."""
+    last_tag = [tag for tag in header(found.spelling).tags[1:][-1:] if found.spelling.rstrip().endswith(tag)]
+    if last_tag and (yield from tape.accept(markers(*last_tag))):
+        return True
     start = tape.offset
-    if (yield from read_header(tape, (found.spelling,))) == found:
+    if or_whole and (yield from read_header(tape, (found.spelling,))) == found:
         return True
     tape.rewind(start)
     return False
 
 
 def _read_steps(tape: Tape, declared: Header, repairs: set[str] | None) -> Reading[dict[str, str]]:
-    # With fewer tags, what is left would not tell a header from text, nor a doubled last tag from a value.
+    # With fewer tags, what is left would not tell a header from text.
     has_tags_to_spare = len(declared.tags) > 2
     holes = {}
     for step in declared.steps:
@@ -55,7 +62,7 @@ def _read_steps(tape: Tape, declared: Header, repairs: set[str] | None) -> Readi
         if isinstance(step, Hole):
             holes[step.name] = yield from _read_hole(tape, step)
         elif piece := (yield from tape.accept(step)):
-            may_repeat = piece in declared.tags and (has_tags_to_spare or step is not declared.steps[-1])
+            may_repeat = piece in declared.tags and step is not declared.steps[-1]
             if repairs is not None and may_repeat and (yield from tape.accept(step)):
                 repairs.add("doubled_tag")
         elif repairs is not None and has_tags_to_spare and "missing_tag" not in repairs and not tape.starved:

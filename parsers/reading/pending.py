@@ -1,9 +1,19 @@
 """A call while it is being read. Body readers name it and write its arguments, as JSON text."""
 
+import re
+from collections.abc import Collection
+
 from parsers.events import Arguments, Call, CallOpened, Emit, Event, IsLive, Note, never_live
-from parsers.reading.tape import Broken, Sink, Tape, discard
+from parsers.markers import Markers
+from parsers.reading.bodies.fit import members_of
+from parsers.reading.tape import Broken, Reading, Sink, Tape, discard
 from parsers.shape import ANYTHING
 from parsers.toolbox import Toolbox
+
+_FIRST_KEY = re.compile(r'\{\s*"((?:[^"\\]|\\.)*+)"\s*:')
+_PIECES_TO_A_KEY = 3
+"""A bracket, a space and the key."""
+_WRAPPER_KEYS = frozenset({"arguments", "args", "parameters", "params", "input", "kwargs"})
 
 
 class PendingCall:
@@ -14,12 +24,15 @@ class PendingCall:
         is_live: IsLive = never_live,
         bare: bool = False,
         by_id: bool = False,
+        is_draft: bool = False,
     ) -> None:
         self.toolbox, self._emit, self._is_live = toolbox, emit, is_live
         self.bare = bare
         """No marker says that this is a call, so only a declared name does."""
         self._by_id = by_id
         """Its opener came as the marker's own token, so inside a value only such tokens are markers."""
+        self.is_draft = is_draft
+        """It counts only if no text follows it."""
         self.name: str | None = None
         self.shape = ANYTHING
         self.repairs: set[str] = set()
@@ -29,10 +42,16 @@ class PendingCall:
         """Some of it, or of a call under the same opener, has been reported."""
         self.last_value: int | None = None
         """Where the latest string began. If it never closed, it has swallowed whatever followed the call."""
+        self.value_closers: set[str] = set()
+        """Those of its raw values. Nothing in such a value is escaped, so it may quote any marker."""
+        self.quotable: Collection[str] = ()
+        """The openers of calls that its values can quote as they stand. JSON's escapes would change such a call."""
+        self.likely_ends: Markers | None = None
         self._pieces: list[str] = []
+        self._is_open = self._is_flowing = False
 
     def take_name(self, written: str) -> None:
-        name = self.toolbox.identify(written)
+        name = self.toolbox.identify(written) if self.bare else self.toolbox.identify_called(written)
         if name is None or (self.bare and name not in self.toolbox.shapes):
             raise Broken
         if name != written:
@@ -49,6 +68,16 @@ class PendingCall:
         """Listed, or taken on trust because the tools are unknown."""
         return self.listed or not self.toolbox.known
 
+    @property
+    def streams(self) -> bool:
+        return self.name is not None and self.declared and self._is_live(self.name)
+
+    def gather(self, tape: Tape) -> Reading[str]:
+        """Wait for the likely end of a call that is held anyway, and return the text up to there."""
+        if self.likely_ends is None or self.is_draft or self.streams:
+            return ""
+        return (yield from tape.gather(self.likely_ends))
+
     def is_data(self, tape: Tape, marker: str) -> bool:
         """Whether the marker that comes next inside a value is only spelled like one."""
         return self._by_id and tape.spelled(marker)
@@ -56,22 +85,48 @@ class PendingCall:
     def begin_arguments(self, may_stream: bool = True) -> Sink:
         assert self.name is not None
         self.committed = True
-        if not (may_stream and self.declared and self._is_live(self.name)):
+        if not (may_stream and self.streams):
             return self._pieces.append
-        self.irrevocable = True
+        self.irrevocable = self._is_open = True
         self._emit(CallOpened(self.name))
         return self._stream
 
     def take_arguments(self, arguments: str) -> None:
         self.begin_arguments()(arguments)
 
+    def wrapped_value(self) -> str | None:
+        """The value of a lone parameter that may only be a wrapper around the arguments."""
+        text = "".join(self._pieces)
+        if (first := _FIRST_KEY.match(text)) and self._may_wrap(first[1]) and len(members_of(text) or ()) == 1:
+            return text[first.end() : -1].strip()
+        return None
+
+    def replace_arguments(self, arguments: str) -> None:
+        assert not self._is_flowing
+        self._pieces = [arguments]
+
     def events(self, start: int) -> list[Event]:
-        """The finished call. A repair is only trusted when it leads to a declared tool."""
-        if self.name is None or not self._pieces or (self.repairs and not self.declared):
+        """The finished call. A repair is only trusted when it leads to a declared tool, and a lost tag to its keys."""
+        arguments = "".join(self._pieces)
+        if self.name is None or (members := members_of(arguments)) is None or (self.repairs and not self.declared):
             raise Broken
-        return [*map(Note, sorted(self.repairs)), Call(self.name, "".join(self._pieces), start)]
+        if "missing_tag" in self.repairs and self.shape.keys and not members.keys() <= self.shape.keys.keys():
+            raise Broken
+        held = [Arguments(arguments)] if self._is_open and not self._is_flowing else []
+        return [*held, *map(Note, sorted(self.repairs)), Call(self.name, arguments, start)]
+
+    def _may_wrap(self, key: str) -> bool:
+        return key in _WRAPPER_KEYS and self.shape.rules_out(key)
 
     def _stream(self, piece: str) -> None:
-        if piece:
-            self._pieces.append(piece)
+        """Arguments flow once their first key shows that they are not wrapped."""
+        if not piece:
+            return
+        self._pieces.append(piece)
+        if self._is_flowing:
             self._emit(Arguments(piece))
+        elif len(self._pieces) <= _PIECES_TO_A_KEY:
+            first = _FIRST_KEY.match(text := "".join(self._pieces))
+            if first and not self._may_wrap(first[1]):
+                self._is_flowing = True
+                self._emit(Arguments(text))

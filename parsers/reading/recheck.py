@@ -4,7 +4,7 @@ from parsers.declaration import Format
 from parsers.events import Damaged, Event, Note
 from parsers.lexicon import lexicon
 from parsers.markers import markers
-from parsers.reading.bodies.arguments import read_arguments
+from parsers.reading.bodies.arguments import read_arguments, unwrap_arguments
 from parsers.reading.bodies.notations import JSON
 from parsers.reading.pending import PendingCall
 from parsers.reading.tape import Broken, Tape, at_once
@@ -23,6 +23,7 @@ def recheck_call(name: str, arguments: str, format: Format, tools: Tools, cut_of
             raise Broken
         if not arguments.strip():
             pending.repairs.discard("quoting")
+        unwrap_arguments(pending)
         return pending.events(0)
     except Broken:
         return [Damaged(f"{name} {arguments}", name=pending.name)]

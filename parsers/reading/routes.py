@@ -67,8 +67,11 @@ class RouteReader:
 
     def _read_field(self, field: str, route: Route) -> Reading[None]:
         tape, layout = self._tape, self._layout
-        if field in (layout.content_type, RECIPIENT):
-            yield from tape.run()
+        before = tape.offset
+        yield from tape.run()
+        # After a space, only a word that headers use is a channel or a role. Any other may begin a sentence.
+        if field not in (layout.content_type, RECIPIENT) and not (yield from tape.next(self._unmarked)):
+            tape.rewind(before)
         start = tape.offset
         word = yield from tape.run(_WORD, _LONGEST_WORD)
         if field == layout.channel:

@@ -42,7 +42,7 @@ class Tape:
         self.atoms: Collection[str] = ()
         """The parts of markers that the vocabulary has as single tokens."""
         self.atom_offsets: set[int] = set()
-        self._reread = self._furthest = 0
+        self._reread = self._furthest = self._gathered = 0
 
     @property
     def offset(self) -> int:
@@ -78,15 +78,14 @@ class Tape:
     def rewind(self, offset: int) -> None:
         """Go back over something of bounded length."""
         if offset < self.base:
-            pieces = [self.text]
-            while offset < self.base:
-                pieces.append(self.past.pop())
-                self.base -= len(pieces[-1])
-            if offset > self.base:
-                # Taking back no more than is needed keeps many short rewinds from building one long piece.
-                self.past.append(pieces[-1][: offset - self.base])
-                pieces[-1], self.base = pieces[-1][offset - self.base :], offset
-            self.text = "".join(reversed(pieces))
+            past, base, first = self.past, self.base, len(self.past)
+            while offset < base:
+                first -= 1
+                base -= len(past[first])
+            # Taking back no more than is needed keeps many short rewinds from building one long piece.
+            kept, past[first] = past[first][: offset - base], past[first][offset - base :]
+            self.text, self.base = "".join([*past[first:], self.text]), offset
+            past[first:] = [kept] if kept else []
         self.pos = offset - self.base
 
     def reread(self, offset: int) -> bool:
@@ -179,6 +178,17 @@ class Tape:
             if not self.wait(wanted.whole_or_begun.search, sink):
                 return ""
             yield
+
+    def gather(self, wanted: Markers) -> Reading[str]:
+        """The text up to and including the next marker, not consumed. Reading it at once costs less than by pieces."""
+        start, starved = self.offset, self.starved
+        if start < self._gathered:
+            # Several calls can share one marker, and to gather for each would not be linear.
+            return ""
+        self.take((yield from self.until(wanted)))
+        self._gathered, self.starved = self.offset, starved
+        self.rewind(start)
+        return self.text[self.pos : self._gathered - self.base]
 
     def skip_rest(self) -> Reading[str]:
         return self.until(markers())

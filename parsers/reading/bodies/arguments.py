@@ -1,7 +1,7 @@
 """Reading a named call's arguments where they are one value: an object, or a string that holds one."""
 
-from parsers.markers import markers
 from parsers.reading.bodies import strings
+from parsers.reading.bodies.fit import fitting_prefix, members_of
 from parsers.reading.bodies.notations import JSON, Notation
 from parsers.reading.bodies.values import ValueReader, convert
 from parsers.reading.pending import PendingCall
@@ -11,8 +11,13 @@ from parsers.shape import ANYTHING, Shape
 
 def read_arguments(tape: Tape, notation: Notation, pending: PendingCall) -> Reading[None]:
     reader = ValueReader(tape, notation, pending)
-    if (yield from tape.accept(markers("{"))):
-        yield from reader.members(pending.shape, pending.begin_arguments())
+    if (yield from tape.peek()) == "{":
+        write = pending.begin_arguments()
+        if fitting := fitting_prefix((yield from pending.gather(tape)), pending.shape):
+            write(tape.take(fitting))
+        else:
+            tape.take("{")
+            yield from reader.members(pending.shape, write)
     else:
         pieces: list[str] = []
         yield from reader.value(ANYTHING, pieces.append)
@@ -26,7 +31,21 @@ def take_whole_arguments(pending: PendingCall, value: str) -> None:
         pending.repairs.add("quoting")
     if value.strip() in ("", "null") and not pending.shape.required:
         value = "{}"
-    shape = Shape({"type": "object", "allOf": [pending.shape.schema]}, pending.shape.root)
-    if not (arguments := "{}" if value == "{}" else convert(value, shape, JSON)):
+    if not (arguments := _as_arguments(value, pending.shape)):
         raise Broken
     pending.take_arguments(arguments)
+
+
+def unwrap_arguments(pending: PendingCall) -> None:
+    """`{"arguments": {…}}` stands for the inner object, if the tool has all of its keys and not the outer one."""
+    if (value := pending.wrapped_value()) is None:
+        return
+    arguments = _as_arguments(strings.decode(value) if value.startswith('"') else value, pending.shape)
+    members = members_of(arguments or "")
+    if arguments and members is not None and members.keys() <= pending.shape.keys.keys():
+        pending.replace_arguments(arguments)
+        pending.repairs.add("wrapped_arguments")
+
+
+def _as_arguments(text: str, shape: Shape) -> str | None:
+    return "{}" if text == "{}" else convert(text, Shape({"type": "object", "allOf": [shape.schema]}, shape.root), JSON)

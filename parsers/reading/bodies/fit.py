@@ -1,7 +1,7 @@
-"""Whether a whole text is JSON that needs no mending. Most is, and the standard parser says so far sooner than ours."""
+"""Checks on a whole text of JSON. The standard parser makes them far sooner than ours."""
 
 import json
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from parsers.shape import Shape, kind_of
 
@@ -13,14 +13,36 @@ def _refuse(constant: str) -> NoReturn:
     raise ValueError(f"{constant} is not JSON")
 
 
-_parse = json.JSONDecoder(parse_constant=_refuse).decode
+def _without_loss(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    members = dict(pairs)
+    if len(members) < len(pairs) and any(members[key] != value for key, value in pairs):
+        raise ValueError("a key has two values")
+    return members
 
 
-def is_fitting_json(text: str, shape: Shape, depth: int = 0) -> bool:
+_parse_prefix = json.JSONDecoder(parse_constant=_refuse).raw_decode
+# Numbers stay as written, since Python refuses very long ones and takes 1 for true.
+_parse_strictly = json.JSONDecoder(
+    parse_constant=_refuse, parse_int=str.encode, parse_float=str.encode, object_pairs_hook=_without_loss
+).decode
+
+
+def members_of(text: str) -> dict[str, Any] | None:
+    """The members of a JSON object. None if the text is no such thing, or if a client would lose a value of it."""
     try:
-        return _fits(_parse(text), shape, depth)
+        members = _parse_strictly(text)
     except (ValueError, RecursionError):
-        return False
+        return None
+    return members if isinstance(members, dict) else None
+
+
+def fitting_prefix(text: str, shape: Shape, depth: int = 0) -> str:
+    """The JSON value that the text begins with, if it needs no mending. Most do not."""
+    try:
+        value, end = _parse_prefix(text)
+        return text[:end] if _fits(value, shape, depth) else ""
+    except (ValueError, RecursionError):
+        return ""
 
 
 def _fits(value: object, shape: Shape, depth: int) -> bool:

@@ -7,6 +7,7 @@ from parsers.header import header
 from parsers.markers import markers
 from parsers.reading.bodies.fit import DEEPEST
 from parsers.reading.bodies.raw_value import RawValue
+from parsers.reading.bodies.value_end import ValueEnd
 from parsers.reading.headers import read_header
 from parsers.reading.tape import Broken, Reading, Tape
 from parsers.shape import Shape
@@ -23,11 +24,7 @@ def is_nested(tape: Tape, body: TagsBody, key: str, shape: Shape, inside: bool =
     opener, closer, start = header(body.opener).trigger, closer_of(body, key), tape.offset
     takes_text = "string" in shape.kinds
     # A string may well begin with `<`.
-    if (
-        "{key}" not in body.closer
-        or not shape.kinds & {"array", "object"}
-        or (takes_text and not inside and opener == "<")
-    ):
+    if not shape.kinds & {"array", "object"} or (takes_text and not inside and opener == "<"):
         return False
     yield from tape.run()
     marker = yield from tape.next(markers(opener, closer))
@@ -35,7 +32,7 @@ def is_nested(tape: Tape, body: TagsBody, key: str, shape: Shape, inside: bool =
     return marker == opener or (marker == closer and not takes_text)
 
 
-def read_nested(tape: Tape, body: TagsBody, key: str, shape: Shape, depth: int = 1) -> Reading[str]:
+def read_nested(tape: Tape, body: TagsBody, end: ValueEnd, key: str, shape: Shape, depth: int = 1) -> Reading[str]:
     """The value's JSON, read up to and including its closer."""
     is_array, members = "array" in shape.kinds, list[str]()
     yield from tape.run()
@@ -46,20 +43,19 @@ def read_nested(tape: Tape, body: TagsBody, key: str, shape: Shape, depth: int =
         if not members and "object" in shape.kinds:
             is_array &= name == _ITEM
         if is_array:
-            members.append((yield from _read_member(tape, body, name, shape.item(len(members)), depth)))
+            members.append((yield from _read_member(tape, body, end, name, shape.item(len(members)), depth)))
         else:
-            value = yield from _read_member(tape, body, name, shape.member(name), depth)
+            value = yield from _read_member(tape, body, end, name, shape.member(name), depth)
             members.append(f"{encode_basestring(name)}: {value}")
         yield from tape.run()
     return f"[{', '.join(members)}]" if is_array else f"{{{', '.join(members)}}}"
 
 
-def _read_member(tape: Tape, body: TagsBody, key: str, shape: Shape, depth: int) -> Reading[str]:
+def _read_member(tape: Tape, body: TagsBody, end: ValueEnd, key: str, shape: Shape, depth: int) -> Reading[str]:
     if (yield from is_nested(tape, body, key, shape, inside=True)):
-        return (yield from read_nested(tape, body, key, shape, depth + 1))
+        return (yield from read_nested(tape, body, end, key, shape, depth + 1))
     pieces: list[str] = []
     value = RawValue(body, shape, None, pieces.append)
-    if not tape.take((yield from tape.until(markers(closer_of(body, key)), value.add))):
-        raise Broken
+    yield from end.pour(key, "", value.add, is_nested=True)
     value.close()
     return "".join(pieces)

@@ -1,15 +1,21 @@
 """Giving raw text its type, from the schema. It goes out as it comes, from the moment that it can only be a string."""
 
+import re
+from contextlib import suppress
 from json.encoder import encode_basestring
 
 from parsers.declaration import TagsBody
+from parsers.markers import markers
 from parsers.reading.bodies.notations import JSON, PYTHON
-from parsers.reading.bodies.strings import escape
+from parsers.reading.bodies.strings import decode, escape
 from parsers.reading.bodies.values import convert
-from parsers.reading.tape import Sink
+from parsers.reading.tape import Broken, Sink
 from parsers.shape import KINDS, Shape
 
 _LONGEST_CONSTANT = 16
+_ENDS_INSIDE_A_STRING = re.compile(
+    r"""\s*[\[{](?:[^"']++|"(?:[^"\\]++|\\.)*+"|'(?:[^'\\]++|\\.)*+')*+["']""", re.DOTALL
+)
 
 
 class RawValue:
@@ -41,7 +47,12 @@ class RawValue:
         """The JSON for the text, unless it stays a string as written."""
         shape = self._shape
         if not shape.takes_string(text):
-            return convert(text, shape, PYTHON) or self._unquoted(text.strip())
+            value = convert(text, shape, PYTHON) or self._unquoted(text.strip())
+            # Text of the wrong type is left for the agent to see, unless it seems to have ended at the wrong closer.
+            closer = markers(self._body.closer.strip()).whole
+            if not value and (closer.search(text) or _ENDS_INSIDE_A_STRING.match(text)):
+                raise Broken
+            return value
         if self._stated_string or shape.kinds == {"string"} or (text != text.strip() and not self._stated_other):
             return None
         if text == self._body.null and "null" in shape.kinds:
@@ -52,8 +63,10 @@ class RawValue:
         return convert(text, shape, PYTHON if text[:1] in ("[", "{") and not untyped else JSON)
 
     def _unquoted(self, text: str) -> str | None:
-        """A model that falls back on JSON's quoting writes `"3"` for 3, and `"auto"` for one of an enum."""
-        if len(text) < 2 or text[0] != text[-1] or text[0] not in "\"'":
+        """In JSON's quoting, a model writes `"3"` for 3, `"auto"` for auto, and `[\\"a\\"]` for a list."""
+        inside = text[1:-1] if len(text) > 1 and text[0] == text[-1] and text[0] in "\"'" else text
+        with suppress(ValueError):
+            inside = decode(f'"{inside}"')
+        if inside == text:
             return None
-        inside = text[1:-1]
         return encode_basestring(inside) if self._shape.takes_string(inside) else convert(inside, self._shape, PYTHON)

@@ -22,8 +22,8 @@ _OCTAL = re.compile(r"[0-7]*")
 _CHARACTER_NAME = re.compile(r"(?:\{([A-Za-z0-9 -]*)(\}?))?")
 _HEX_DIGITS = {"u": 4, "x": 2, "U": 8}
 _PYTHON_ESCAPES = {"a": "\a", "v": "\v", "\n": ""}
-_AFTER_AN_APOSTROPHE = re.compile(r"'(\s*)(\w*)")
-_AFTER_A_STRING = frozenset(",:)]}") | {""}
+_AFTER_AN_APOSTROPHE = re.compile(r"'(\s*)(\.?\w*)")
+_AFTER_A_STRING = frozenset(",:)]}+%") | {""}
 
 decode: Callable[[str], str] = json.loads
 
@@ -71,37 +71,21 @@ def read_python_raw(tape: Tape, quote: str, write: Sink) -> Reading[None]:
 def read_marked(tape: Tape, quote: str, write: Sink, pending: PendingCall) -> Reading[None]:
     """Read a string that has no escapes, up to and including the marker that closes it."""
     wanted = markers(quote)
-    if (yield from _is_marker(tape, quote, pending)) and (yield from _is_doubled_opener(tape, quote)):
-        tape.take(quote)
-        pending.repairs.add("doubled_tag")
+    pending.value_closers.add(quote)
     while (yield from tape.until(wanted, lambda text: write(encode_basestring(text)[1:-1]))):
-        if pending.is_data(tape, quote):
-            write(escape(tape.take(quote)))
-            continue
-        tape.take(quote)
-        if (yield from _is_marker(tape, quote, pending)):
+        if not pending.is_data(tape, quote):
             tape.take(quote)
-            pending.repairs.add("doubled_tag")
-        return
+            return
+        write(escape(tape.take(quote)))
     raise Broken
 
 
-def _is_marker(tape: Tape, quote: str, pending: PendingCall) -> Reading[bool]:
-    return bool((yield from tape.next(markers(quote)))) and not pending.is_data(tape, quote)
-
-
-def _is_doubled_opener(tape: Tape, quote: str) -> Reading[bool]:
-    """Two quotes in a row are an empty string only where a value can end."""
-    after = yield from tape.peek(len(quote))
-    return after not in _AFTER_A_STRING and not after.isspace()
-
-
 def _is_apostrophe(tape: Tape, has_apostrophes: bool) -> Reading[bool]:
-    """Some models leave apostrophes unescaped, so one closes its string only before what can follow a string."""
+    """Some models leave apostrophes unescaped, so one closes its string only before what Python lets follow one."""
     ahead = yield from tape.look(_AFTER_AN_APOSTROPHE, 256)
     space, word = ahead.groups()
     after = yield from tape.peek(len(ahead[0]))
-    if not word and after in _AFTER_A_STRING:
+    if (not word and after in _AFTER_A_STRING) or (word.startswith(".") and after == "("):
         return False
     is_adjacent_string = after in ("'", '"') and not has_apostrophes and (not word or (space and word in "rRuU"))
     is_next_keyword = space and word and after == "="

@@ -3,7 +3,7 @@
 import html
 from json.encoder import encode_basestring
 
-from parsers.declaration import TagsBody
+from parsers.declaration import Call, TagsBody
 from parsers.header import header
 from parsers.lexicon import Lexicon
 from parsers.markers import markers
@@ -12,30 +12,39 @@ from parsers.reading.bodies.notations import JSON
 from parsers.reading.bodies.raw_value import RawValue
 from parsers.reading.bodies.value_end import ValueEnd
 from parsers.reading.bodies.values import ValueReader
-from parsers.reading.headers import read_header, skip_repetition
+from parsers.reading.headers import Found, read_header, skip_doubling
 from parsers.reading.pending import PendingCall
-from parsers.reading.tape import Broken, Reading, Sink, Tape, discard
+from parsers.reading.tape import Broken, Reading, Sink, Tape
 from parsers.shape import Shape
 
 
 class TagsReader:
-    def __init__(self, tape: Tape, words: Lexicon, body: TagsBody, call_closer: str, pending: PendingCall) -> None:
+    def __init__(self, tape: Tape, words: Lexicon, call: Call, pending: PendingCall) -> None:
+        body = call.body
+        assert isinstance(body, TagsBody)
         self._tape, self._words, self._body, self._pending = tape, words, body, pending
-        self._call_closer = markers(header(call_closer).trigger)
-        self._written: dict[str, str] = {}
-        """Each key so far, with its value as the model wrote it."""
-        self._end = ValueEnd(tape, words, body, header(call_closer).trigger, pending, self._written)
+        self._call_closer = markers(header(call.closer).trigger)
+        self._given: set[str] = set()
+        self._end = ValueEnd(tape, words, call, pending, self._given)
         lead = body.opener.removeprefix(body.opener.rstrip())
         self._framing = markers(lead, lead and "\r" + lead)
 
     def read(self) -> Reading[None]:
         """Read up to the call's closer, or to where it should have been."""
         pending, write = self._pending, None
-        while parameter := (yield from self._next_parameter()):
-            write = write or pending.begin_arguments()
-            yield from self._parameter(*parameter, write)
-        if not ((yield from self._tape.next(self._call_closer)) or (yield from self._is_complete())):
-            raise Broken
+        if (yield from self._tape.next(markers(header(self._body.opener).trigger))):
+            yield from pending.gather(self._tape)
+        while True:
+            yield from self._tape.run()
+            if (yield from self._tape.next(self._call_closer)):
+                break
+            if found := (yield from self._read_opener()):
+                write = write or pending.begin_arguments()
+                yield from self._parameter(found, write)
+            elif (yield from self._is_complete()):
+                break
+            else:
+                raise Broken
         if write:
             write("}")
         else:
@@ -44,54 +53,47 @@ class TagsReader:
     def _is_complete(self) -> Reading[bool]:
         """With no closer to say so, only the schema can."""
         shape = self._pending.shape
-        has_all = shape.required <= self._written.keys() and bool(self._written or shape.schema is not True)
+        has_all = shape.required <= self._given and bool(self._given or shape.schema is not True)
         return (yield from self._tape.at_end_or(self._words.sequels)) and has_all
 
-    def _next_parameter(self) -> Reading[tuple[str, str | None] | None]:
-        """Its key, and the type that its opener states."""
-        tape, body, pending = self._tape, self._body, self._pending
-        yield from tape.run()
-        if (yield from tape.next(self._call_closer)):
-            return None
-        if not (found := (yield from read_header(tape, (body.opener, *body.variants), pending.repairs))):
-            return None
-        if body.closer.strip() and (yield from skip_repetition(tape, found)):
-            pending.repairs.add("doubled_tag")
-        if "missing_tag" in pending.repairs and (yield from self._has_no_value(found.spelling)):
-            raise Broken
-        key, declared = found.holes["key"], pending.shape.keys
-        if key not in declared and html.unescape(key) in declared:
+    def _read_opener(self) -> Reading[Found | None]:
+        tape, body, repairs = self._tape, self._body, self._pending.repairs
+        found = yield from read_header(tape, (body.opener, *body.variants), repairs)
+        if found and "missing_tag" in repairs and (tags := header(found.spelling).tags):
+            yield from self._check_start_without(tags[-1])
+        return found
+
+    def _check_start_without(self, tag: str) -> Reading[None]:
+        """Where a value's opening tag is gone, only text shows that there is a value, and where it starts."""
+        tape = self._tape
+        if tape.behind(len(tag)) != tag:
+            yield from tape.accept(markers("\n"))
+            first = yield from tape.peek()
+            is_markup = first == tag[0] and not (yield from tape.next(markers(self._body.closer.strip())))
+            if first.isspace() or is_markup:
+                raise Broken
+
+    def _parameter(self, found: Found, write: Sink) -> Reading[None]:
+        tape, body, pending, key = self._tape, self._body, self._pending, found.holes["key"]
+        if key not in pending.shape.keys and html.unescape(key) in pending.shape.keys:
             key = html.unescape(key)
-        return key, found.holes.get("type")
-
-    def _has_no_value(self, opener: str) -> Reading[bool]:
-        """Whether both of a value's tags are gone, with nothing in their place. An empty one would be our invention."""
-        tape, start, declared = self._tape, self._tape.offset, header(opener)
-        if not declared.tags or tape.behind(len(declared.tags[-1])) == declared.tags[-1]:
-            return False
-        yield from tape.run()
-        sequel = yield from tape.next(markers(declared.trigger, *self._call_closer.texts))
-        tape.rewind(start)
-        return bool(sequel)
-
-    def _parameter(self, key: str, stated_type: str | None, write: Sink) -> Reading[None]:
-        tape, pending, start = self._tape, self._pending, self._tape.offset
-        is_repeated = key in self._written
-        if not is_repeated:
-            write(f"{', ' if self._written else '{'}{encode_basestring(key)}: ")
         shape = pending.shape.member(key, declared_only=True)
-        yield from self._value(key, shape, stated_type, discard if is_repeated else write)
-        # A parameter said twice is harmless. Two values for one key leave no right choice.
-        if self._written.setdefault(key, text := tape.since(start)) != text:
+        # A tag that comes twice may be part of free text. In any other value it can only be doubled.
+        may_double = not shape.takes_any_string and "{key}" not in body.closer and bool(body.closer.strip())
+        is_doubled = may_double and (yield from skip_doubling(tape, found))
+        if key in self._given:
             raise Broken
-        yield from tape.run()
-        while (yield from tape.accept(markers(closer_of(self._body, key)))):
-            is_repeated = True
+        write(f"{', ' if self._given else '{'}{encode_basestring(key)}: ")
+        yield from self._value(key, shape, found.holes.get("type"), write)
+        self._given.add(key)
+        if may_double:
             yield from tape.run()
-        if is_repeated:
+            is_doubled |= bool((yield from tape.accept(markers(body.closer.strip()))))
+        if is_doubled:
             pending.repairs.add("doubled_tag")
-        if self._body.separator:
-            yield from tape.accept(markers(self._body.separator.strip()))
+        if body.separator:
+            yield from tape.run()
+            yield from tape.accept(markers(body.separator.strip()))
 
     def _value(self, key: str, shape: Shape, stated_type: str | None, write: Sink) -> Reading[None]:
         """Read a value and its closer."""
@@ -102,8 +104,8 @@ class TagsReader:
             yield from ValueReader(tape, JSON, self._pending).value(shape, write)
             if (closer := closer_of(body, key)) and not (yield from read_header(tape, (closer,))):
                 raise Broken
-        elif (yield from is_nested(tape, body, key, shape)):
-            write((yield from read_nested(tape, body, key, shape)))
+        elif "{key}" in body.closer and (yield from is_nested(tape, body, key, shape)):
+            write((yield from read_nested(tape, body, self._end, key, shape)))
         else:
             value = RawValue(body, shape, stated_type, write)
             yield from self._raw_text(key, framing, value.add)
@@ -111,11 +113,11 @@ class TagsReader:
 
     def _raw_text(self, key: str, framing: str, add: Sink) -> Reading[None]:
         tape, quote, closer = self._tape, self._body.quote, closer_of(self._body, key)
+        self._pending.value_closers |= {closer} - {""}
         if quote and (yield from tape.accept(markers(quote.opener))):
-            if not tape.take((yield from tape.until(markers(quote.closer + closer), add))):
-                raise Broken
+            yield from self._end.pour(key, "", add, quote)
         elif not closer:
             yield from self._end.pour_unclosed(add)
         # An empty value's two newlines may be one.
         elif not (framing and (yield from tape.accept(markers(closer)))):
-            yield from self._end.pour(key, closer, framing, add)
+            yield from self._end.pour(key, framing, add)

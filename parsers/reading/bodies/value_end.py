@@ -1,127 +1,212 @@
 """Finding where a tagged parameter's raw text ends.
 
-Only a value's own closer ends it outright. Any other marker inside it is held until what follows settles it, and
-the reading that needs no repair wins.
+A value ends at the closer that balances its opener, so it keeps any pairs of its own tags. If the turn holds no such
+closer, it ends at the first place where the call could go on. If that reading leaves tags over, the call is damaged.
 """
 
+import re
 from collections.abc import Collection
+from functools import lru_cache
 
-from parsers.declaration import TagsBody
+from parsers.declaration import Between, Call, TagsBody
 from parsers.header import header
 from parsers.lexicon import Lexicon
 from parsers.markers import markers
-from parsers.reading.headers import read_header
+from parsers.reading.headers import LONGEST_HOLE, read_header
 from parsers.reading.pending import PendingCall
-from parsers.reading.tape import Broken, Reading, Sink, Tape
+from parsers.reading.tape import Broken, Reading, Sink, Tape, discard
+
+_REST_OF_A_TAG = re.compile(r"[^<>]*>?")
+_LAST_TAG = re.compile(r"<(/?)([^\s<>]*)>?\s*\Z")
+_IN_A_SENTENCE = re.compile(r"(?:\S |`)\Z")
+
+
+class ValueTags:
+    """The markers that matter inside a value. Worked out once for each closer."""
+
+    def __init__(self, opener: str, closer: str, call_closer: str, framing: str, quote: Between | None) -> None:
+        closer = quote.closer + closer.strip() if quote else closer
+        self.closer, self.opener, self.call_closer = closer.strip(), header(opener).trigger, call_closer
+        self.trail = closer.removesuffix(closer.lstrip())
+        """The framing before the closer."""
+        self.own = (self.trail + self.closer, framing + self.closer)
+        """Where the opener had framing, so should the closer."""
+        self.nested: tuple[str, ...] = (self.opener,)
+        """What opens a pair that this closer would close."""
+        misspelt = [tag for tag in header(opener).tags if tag.startswith("</")]
+        if quote:
+            self.nested = (quote.opener,)
+        elif "</" in self.closer:
+            stem = self.closer.replace("</", "<", 1).removesuffix(">")
+            self.nested = tuple(stem + follower for follower in ">= ")
+            misspelt += [self.closer.removesuffix(">"), f"{stem}>"]
+        self.closers = markers(*(lead + tag for tag in (self.closer, *misspelt) for lead in ("", self.trail, framing)))
+        # Compact formats put nothing before the next marker, but their spread-out spellings put a newline.
+        sequels = (self.opener, call_closer)
+        spread = ["\n" + marker for marker in sequels if not self.closer.startswith(marker)]
+        self.all = markers(*self.closers.texts, *self.nested, *sequels, *spread)
+
+
+_value_tags = lru_cache(maxsize=1024)(ValueTags)
 
 
 class ValueEnd:
-    def __init__(
-        self, tape: Tape, words: Lexicon, body: TagsBody, call_closer: str, pending: PendingCall, given: Collection[str]
-    ) -> None:
+    def __init__(self, tape: Tape, words: Lexicon, call: Call, pending: PendingCall, given: Collection[str]) -> None:
         """`given` are the keys that the call has had so far."""
-        self._tape, self._words, self._body, self._pending, self._given = tape, words, body, pending, given
-        self._openers = (body.opener, *body.variants)
-        self._opener, self._call_closer = header(body.opener).trigger, call_closer
-        self._trail = body.closer.removesuffix(body.closer.lstrip())
-        """The framing before a value's closer."""
-        self._wrong_closers = [tag for tag in header(body.opener).tags if tag.startswith("</")]
-        if (closer := body.closer.strip()).startswith("</") and "{key}" not in closer:
-            garbled = (closer.removesuffix(">"), closer.replace("/", "", 1))
-            self._wrong_closers += [lead + tag for tag in garbled for lead in {"", self._trail}]
+        assert isinstance(call.body, TagsBody)
+        self._tape, self._words, self._body, self._pending, self._given = tape, words, call.body, pending, given
+        self._call_closer = header(call.closer).trigger
 
-    def pour(self, key: str, closer: str, framing: str, add: Sink) -> Reading[None]:
-        """Pour the value into `add`, and consume its `closer`. Where the opener had `framing`, so should that."""
-        tape = self._tape
-        own = (self._trail + closer, framing + closer)
-        closers = (closer, *self._wrong_closers)
-        # Compact formats put nothing before the next marker, but their spread-out spellings put a newline.
-        sequels = [lead + marker for marker in (self._opener, self._call_closer) for lead in ("", "\n")]
-        wanted = markers(*own, *closers, *sequels)
-        possible_end: int | None = None
-        held: list[str] = []
-        sink: Sink = add
+    def pour(
+        self, key: str, framing: str, add: Sink, quote: Between | None = None, is_nested: bool = False
+    ) -> Reading[None]:
+        """Pour the value into `add`, and consume its closer. Inside a `quote` or another value, only that ends it."""
+        tape, start = self._tape, self._tape.offset
+        closer = self._body.closer.replace("{key}", key)
+        tags = _value_tags(self._body.opener, closer, self._call_closer, framing, quote)
+        self._pending.value_closers.add(tags.closer)
+        depth, wanted, sink = 0, tags.all, add
+        guesses = _Guesses()
         while marker := (yield from tape.until(wanted, sink)):
-            if self._pending.is_data(tape, marker):
-                pass
-            elif marker in own:
-                add("".join(held))
-                tape.take(marker)
-                return
-            elif marker.strip() == self._opener:
-                if (yield from self._starts_parameter(key, marker, could_have_ended=possible_end is not None)):
-                    possible_end = tape.offset if possible_end is None else possible_end
+            if not self._pending.is_data(tape, marker):
+                if marker in tags.own and not depth:
+                    add(tape.since(guesses.first) if guesses.first is not None else "")
+                    tape.take(marker)
+                    return
+                if not is_nested and (not quote or marker == tags.closer or guesses.end is not None):
+                    yield from self._weigh(marker, key, tags, depth, guesses)
+                if guesses.is_certain:
                     break
-            elif possible_end is None and (yield from self._could_end(marker, is_closer=marker in closers)):
-                possible_end, sink = tape.offset, held.append
-            sink(tape.take(marker[0]))
-        if possible_end is None or not (marker or tape.finish == "stop" or self._had_ended("".join(held), closer)):
-            raise Broken
-        if not tape.reread(possible_end):
-            raise Broken
-        if (yield from tape.accept(markers(*closers))) != closer:
-            self._pending.repairs.add("missing_tag")
+                if guesses.first is not None and sink is add:
+                    wanted, sink = markers(*tags.all.texts, *self._words.call_openers), discard
+                if marker.strip() == tags.closer:
+                    depth = max(depth - 1, 0)
+                elif (yield from self._opens_a_pair(marker, tags)):
+                    depth += 1
+            sink(tape.take(marker))
+        yield from self._settle(guesses, start, tags, add)
 
     def pour_unclosed(self, add: Sink) -> Reading[None]:
         """In a format whose values have no closer, pour up to the next parameter or the end of the call."""
-        tape, trail = self._tape, self._trail
-        leads = {trail + self._body.separator + self._opener: self._opener, trail + self._call_closer: ""}
-        leads |= {self._opener: self._opener, self._call_closer: ""}
+        tape, trail, opener = self._tape, self._body.closer, header(self._body.opener).trigger
+        leads = {trail + self._body.separator + opener: opener, trail + self._call_closer: ""}
+        leads |= {opener: opener, self._call_closer: ""}
         while marker := (yield from tape.until(markers(*leads), add)):
-            start = tape.offset
-            tape.take(marker.removesuffix(leads[marker]))
-            ends = not leads[marker] or (yield from self._next_key())
-            tape.rewind(start)
+            ends = not leads[marker] or (yield from self._key_after(marker.removesuffix(leads[marker])))
             if ends and not self._pending.is_data(tape, marker):
                 return
             add(tape.take(marker[0]))
         raise Broken
 
-    def _could_end(self, marker: str, is_closer: bool) -> Reading[bool]:
-        """Whether what follows this unframed closer, or this call's closer, is what would follow a value's end."""
-        tape, start = self._tape, self._tape.offset
-        in_a_sentence = tape.behind(1) == " "
-        tape.take(marker)
-        ends_its_line = "\n" in (yield from tape.run())
-        if is_closer:
-            plausible = yield from tape.at_end_or(markers(self._opener, self._call_closer))
-        else:
-            plausible = (ends_its_line and not in_a_sentence) or (yield from tape.at_end_or(self._words.sequels))
-        tape.rewind(start)
-        return plausible
+    def _weigh(self, marker: str, key: str, tags: ValueTags, depth: int, guesses: "_Guesses") -> Reading[None]:
+        """Note what this marker says about where the value ends, in case nothing balances its opener."""
+        tape, bare = self._tape, marker.strip()
+        if bare == tags.opener and not guesses.call_ended:
+            other = yield from self._key_after("")
+            in_place = marker.startswith(tags.trail) and not _IN_A_SENTENCE.search(tape.behind(2))
+            if guesses.first is None and in_place and self._is_awaited(other, key):
+                guesses.first, guesses.next_key = tape.offset, other
+            elif other == guesses.next_key:
+                # The call opens this parameter again, so the first time was only text.
+                guesses.next_key = None
+        elif guesses.end is None and marker in tags.closers.texts:
+            other = yield from self._key_after(marker)
+            if other is not None or (yield from self._call_ends_after(marker)):
+                guesses.is_doubtful = other is not None and not self._is_awaited(other, key)
+                lacks_only_framing = bare == tags.closer and not depth and guesses.first is None
+                guesses.is_certain = lacks_only_framing and self._is_awaited(other, key)
+                guesses.take_end(tape.offset)
+        elif guesses.end is None and bare == tags.call_closer and (yield from self._call_ends_after("")):
+            guesses.take_end(tape.offset)
+        if guesses.end is not None:
+            guesses.follow(bare == tags.closer, bare == tags.call_closer, marker in self._words.call_openers)
 
-    def _had_ended(self, held: str, closer: str) -> bool:
-        """Whether the call was over before the limit fell, though its value's own closer never came."""
-        before, found, after = held.partition(self._call_closer or "\0")
-        after, words = after.strip(), self._words
-        if not found or not (words.sequels.whole_or_begun.match(after) or not after):
-            return False
-        return before.strip() == closer or bool(words.call_starts.whole.search(after))
-
-    def _starts_parameter(self, key: str, marker: str, could_have_ended: bool) -> Reading[bool]:
-        """Whether this opener is a real one, which shows that the value before it was left unclosed."""
-        tape, start, declared = self._tape, self._tape.offset, self._pending.shape.keys
-        other = yield from self._next_key()
-        if other is None or could_have_ended:
-            starts = other is not None
-        else:
-            awaited = other != key and other not in self._given and (other in declared or not declared)
-            starts = awaited and marker.startswith(self._trail) and not (yield from self._comes_again(other))
-        tape.rewind(start)
-        return starts
-
-    def _comes_again(self, key: str) -> Reading[bool]:
-        """Whether the call opens this parameter later on, so that the first time was only text."""
-        tape, start, found = self._tape, self._tape.offset, False
-        while not found and (yield from tape.until(markers(self._opener, self._call_closer))) == self._opener:
-            other = yield from self._next_key()
-            found = other == key
-            if other is None:
-                tape.take(self._opener)
-        if not tape.reread(start):
+    def _settle(self, guesses: "_Guesses", start: int, tags: ValueTags, add: Sink) -> Reading[None]:
+        """End the value where it was guessed to end."""
+        tape, end = self._tape, guesses.end if guesses.next_key is None else guesses.first
+        if end is None or guesses.first is None:
             raise Broken
-        return found
+        # The value is known to reach this far, so the search for the end of the damage need not go back into it.
+        self._pending.last_value = None
+        if guesses.is_doubtful:
+            raise Broken
+        if not guesses.is_certain and tape.finish == "length":
+            # What was cut may have been the rest of this value, if it quotes a call.
+            quotes_a_call = self._words.call_starts.whole.search(tape.since(start), 0, end - start)
+            was_closed = tape.since(end).lstrip().startswith(tags.closer) or guesses.another_began
+            if quotes_a_call or not (guesses.call_ended and was_closed):
+                raise Broken
+        if not tape.reread(end):
+            raise Broken
+        text, held = tape.since(start), tape.since(guesses.first)
+        is_closed = (yield from tape.accept(tags.closers)).strip() == tags.closer
+        # A value that begins with its opener may have had it doubled, and one that ends in a tag may be closed by it.
+        if text.lstrip().startswith(tags.nested) or (not is_closed and _ends_in_a_lone_tag(text)):
+            raise Broken
+        if not is_closed:
+            self._pending.repairs.add("missing_tag")
+        add(held)
 
-    def _next_key(self) -> Reading[str | None]:
-        found = yield from read_header(self._tape, self._openers)
+    def _opens_a_pair(self, marker: str, tags: ValueTags) -> Reading[bool]:
+        tape, start = self._tape, self._tape.offset
+        if not marker.lstrip().startswith(tags.nested):
+            return False
+        tape.take(marker)
+        rest = "" if marker.endswith(">") else (yield from tape.look(_REST_OF_A_TAG, LONGEST_HOLE))[0]
+        tape.rewind(start)
+        return not rest.endswith("/>")
+
+    def _is_awaited(self, other: str | None, key: str) -> bool:
+        declared = self._pending.shape.keys
+        return other not in (None, key) and other not in self._given and (other in declared or not declared)
+
+    def _key_after(self, marker: str) -> Reading[str | None]:
+        """The key of the parameter that opens right after this marker, if one does."""
+        tape, start = self._tape, self._tape.offset
+        tape.take(marker)
+        found = yield from read_header(tape, (self._body.opener, *self._body.variants))
+        tape.rewind(start)
         return found.holes["key"] if found else None
+
+    def _call_ends_after(self, marker: str) -> Reading[bool]:
+        """Whether the turn ends after this marker, or the call's closer comes and is no part of a sentence."""
+        tape, start = self._tape, self._tape.offset
+        in_a_sentence = not marker and tape.behind(1) == " "
+        tape.take(marker)
+        yield from tape.run()
+        if (yield from tape.accept(markers(self._call_closer))):
+            ends_its_line = "\n" in (yield from tape.run()) and not in_a_sentence
+            ends = bool(marker) or ends_its_line or (yield from tape.at_end_or(self._words.sequels))
+        else:
+            ends = not (yield from tape.peek())
+        tape.rewind(start)
+        return ends
+
+
+class _Guesses:
+    """Where a value ends if no closer balances its opener, and what the rest of the turn says to that."""
+
+    first: int | None = None
+    """From here on the value's text is held."""
+    next_key: str | None = None
+    """The parameter that opens at `first`, which shows that the value was left unclosed."""
+    end: int | None = None
+    """The first closer, of the value or of the call, after which the turn could go on."""
+    is_certain = is_doubtful = call_ended = another_began = _between_calls = False
+
+    def take_end(self, offset: int) -> None:
+        self.end = offset
+        if self.first is None:
+            self.first = offset
+
+    def follow(self, closes_a_value: bool, closes_a_call: bool, opens_a_call: bool) -> None:
+        """A value's closer outside every call shows that the guess ended the call too soon."""
+        self.is_doubtful |= closes_a_value and self._between_calls
+        self.call_ended |= closes_a_call
+        self.another_began |= opens_a_call and self.call_ended
+        self._between_calls = closes_a_call or (self._between_calls and not opens_a_call)
+
+
+def _ends_in_a_lone_tag(text: str) -> bool:
+    last = _LAST_TAG.search(text)
+    return last is not None and not (last[1] and f"<{last[2]}" in text[: last.start()])

@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from parsers.markers import markers
 from parsers.reading.bodies import strings
-from parsers.reading.bodies.fit import DEEPEST, is_fitting_json
+from parsers.reading.bodies.fit import DEEPEST, fitting_prefix
 from parsers.reading.bodies.notations import JSON, PYTHON, Notation, kind_of_json, scalar
 from parsers.reading.pending import PendingCall
 from parsers.reading.tape import Broken, Reading, Sink, Tape, at_once, discard
@@ -18,6 +18,7 @@ from parsers.toolbox import Toolbox
 
 _NO_TOOLS = Toolbox(None)
 _WORD = re.compile(r"[\w.+-]*")
+_FOREIGN_SPACE = re.compile(r"[^\S \t\n\r]")
 _BARE_TEXT = re.compile(r"[^,{}\[\]<\n]*")
 _BARE_KEY = {":": re.compile(r"[^:,{}<\n]*"), "=": re.compile(r"[^=,()\[\]{}'\"\s]*")}
 
@@ -70,11 +71,11 @@ class ValueReader:
                 if self._notation.python and (yield from tape.peek()) == closer:
                     space = ""
                     break
-            write(space)
+            write(self._as_json(space))
             yield from item(items)
             items += 1
             space = yield from tape.run()
-        write(space)
+        write(self._as_json(space))
         tape.take(closer)
         self._depth -= 1
         return commas
@@ -94,13 +95,20 @@ class ValueReader:
         before = yield from tape.run()
         if not (yield from tape.accept(markers(separator))):
             raise Broken
-        return strings.decode(quoted), f"{quoted}{before}:{(yield from tape.run())}"
+        return strings.decode(quoted), quoted + self._as_json(f"{before}:{(yield from tape.run())}")
 
     def text(self) -> Reading[str]:
         quote = yield from self._open_quote()
         if not quote:
             raise Broken
         return strings.decode((yield from self._whole_string(quote)))
+
+    def _as_json(self, gap: str) -> str:
+        """What stands between two tokens, without the spaces that Unicode has and JSON has not."""
+        if not gap.strip(" \t\n\r,:"):
+            return gap
+        self._pending.repairs.add("quoting")
+        return _FOREIGN_SPACE.sub(" ", gap)
 
     def _parenthesised(self, shape: Shape) -> Reading[str]:
         """A tuple, or one value in parentheses. Where only an array will do, that one is a tuple's forgotten comma."""
@@ -128,15 +136,14 @@ class ValueReader:
         return strings.read_marked(self._tape, quote, write, self._pending)
 
     def _inside_python_strings(self, opener: str, write: Sink) -> Reading[None]:
-        """Strings that stand side by side are one."""
+        """Strings with space between them are one. With none, the quotes may be unescaped text."""
         tape = self._tape
         while opener:
             if opener[0] in "rR":
                 yield from strings.read_python_raw(tape, opener[1:], write)
             else:
                 yield from strings.read_escaped(tape, opener.lstrip("uU"), write, True, self._pending.repairs)
-            yield from tape.run()
-            opener = yield from self._open_quote()
+            opener = (yield from tape.run()) and (yield from self._open_quote())
 
     def _whole_string(self, quote: str) -> Reading[str]:
         pieces: list[str] = []
@@ -171,7 +178,10 @@ class ValueReader:
             if fits or not shape.takes_string(word):
                 return value
             repairs.add("value_type")
-        elif word and notation.bare_keys and "string" in shape.kinds:
+        # A colon may belong to the key before it, unless the schema says that this key holds text.
+        elif (
+            word and notation.bare_keys and "string" in shape.kinds and (":" not in word or "object" not in shape.kinds)
+        ):
             repairs.add("quoting")
         else:
             raise Broken
@@ -183,7 +193,7 @@ def convert(text: str, shape: Shape, notation: Notation, depth: int = 0) -> str 
     text = text.strip()
     if text[:1] in "\"'":
         return None
-    if is_fitting_json(text, shape, depth):
+    if fitting_prefix(text, shape, depth) == text:
         return text
     tape, pending, pieces = Tape(text, finish="stop"), PendingCall(_NO_TOOLS), list[str]()
     try:
