@@ -5,7 +5,7 @@ A call is reported only when it is complete. A damaged one is skipped without ha
 
 from enum import IntEnum
 
-from parsers.declaration import Call, EnvelopeBody, PythonBody
+from parsers.declaration import Call, EnvelopeBody, PythonBody, TagsBody
 from parsers.events import Damaged, Emit, Note, never_live
 from parsers.lexicon import triggers
 from parsers.markers import markers
@@ -69,7 +69,8 @@ class CallRun:
             yield from self._skip_damage(None)
 
     def new_call(self) -> PendingCall:
-        return PendingCall(self._context.toolbox, self._emit, self._is_live, self._bare, self._by_id)
+        is_draft = self._doubt is Doubt.DRAFT
+        return PendingCall(self._context.toolbox, self._emit, self._is_live, self._bare, self._by_id, is_draft)
 
     def deliver(self, calls: list[PendingCall]) -> None:
         for event in [event for call in calls for event in call.events(self._start)]:
@@ -132,7 +133,7 @@ class CallRun:
         return True
 
     def _announced(self, call: Call) -> Reading[bool]:
-        if isinstance(call.body, PythonBody) and self._wrapper:
+        if isinstance(call.body, PythonBody | TagsBody) and self._wrapper:
             return True
         if not (starts := triggers(call)):
             return bool(self._recipient) and not self._count

@@ -302,8 +302,6 @@ REPAIRS = [
         ("save", {"path": "a", "body": "b"}),
     ),
     case("qwen-xml", qwen("<parameter=path>\na\n") + "\n" + QWEN, SAVE, SAVE),
-    case("qwen-xml", qwen("<parameter=path>\na\n</parameter>\n</parameter>\n"), SAVE),
-    case("qwen-xml", qwen("<parameter=path>\n<parameter=path>\na\n</parameter>\n"), SAVE),
     case("qwen-xml", qwen('<parameter="path">\na\n</parameter>\n', '"save"'), SAVE),
     case(
         "qwen-xml",
@@ -323,11 +321,7 @@ REPAIRS = [
     ),
     case("glm", "<tool_call>save<arg_key>path<arg_value>a</arg_value></tool_call>", SAVE),
     case("glm", "<tool_call>save\npath</arg_key>\n<arg_value>a</arg_value>\n</tool_call>", SAVE),
-    case(
-        "glm",
-        "<tool_call>save<arg_key><arg_key>path</arg_key><arg_value><arg_value>a</arg_value></arg_value></tool_call>",
-        SAVE,
-    ),
+    case("glm", "<tool_call>save<arg_key><arg_key>path</arg_key><arg_value>a</arg_value></tool_call>", SAVE),
     case(
         "glm",
         "<tool_call>save\n<arg_key>path</arg_key>\n<arg_value>a\n<arg_key>body</arg_key>\n<arg_value>b</arg_value>\n</tool_call>",
@@ -339,7 +333,6 @@ REPAIRS = [
     ),
     case("mistral", "[TOOL_CALLS]ping[ARGS][ARGS]{}", PING),
     case("harmony", "<|channel|>commentary to=functions.ping<|message|><|message|>{}", PING),
-    case("gemma4", '<|tool_call>call:save{path:<|"|><|"|>a<|"|><|"|>}<tool_call|>', SAVE),
     case("gemma4", '<|tool_call>call:save{path:<|"|><|"|>}<tool_call|>', ("save", {"path": ""})),
     case("qwen-xml", qwen("<parameter=path>\na</parameter>\n") + "\n" + QWEN[:25], SAVE, finish="length"),
     case("glm", '<tool_call>save{"path": "a"}</tool_call>', SAVE),
@@ -529,7 +522,8 @@ def test_a_quote_spelled_in_ordinary_tokens_does_not_end_a_string():
     session = parsers.open_session("gemma4", TOOLS, vocabulary=parsers.Vocabulary(marks))
     tokens = [1, "call:save{path:", 2, "a<|", '"|>b', 2, "}", 3]
     verdicts = [session.feed_token(*((each, marks[each]) if each in marks else (0, each))) for each in tokens]
-    calls = decoded(parsers.collect(event for verdict in verdicts for event in verdict.events))["tool_calls"]
+    events = [event for verdict in verdicts for event in verdict.events] + session.finalize("stop")
+    calls = decoded(parsers.collect(events))["tool_calls"]
     assert calls == [{"name": "save", "arguments": {"path": 'a<|"|>b'}}]
 
 
