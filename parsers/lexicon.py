@@ -1,5 +1,6 @@
 """The markers of a format, sorted by what each does. Worked out once for a format."""
 
+import re
 from functools import lru_cache
 
 from parsers.declaration import Call, EnvelopeBody, Format, LiteralBody, PythonBody, TagsBody
@@ -8,6 +9,7 @@ from parsers.markers import markers
 
 USUAL_KEYS = {"arguments": None, "parameters": None, "args": None, "id": "label", "type": "label", "index": "label"}
 """What models put in any envelope, whatever its declaration says."""
+_NAMESPACE = re.compile(r"<｜?\w+[:｜]")
 
 
 @lru_cache(maxsize=1024)
@@ -40,6 +42,8 @@ class Lexicon:
         messages, answer = format.messages, format.answer
         self.reasoning_openers = {span.opener.strip() for span in format.reasoning}
         self.reasoning_closers = {span.closer.strip() for span in format.reasoning}
+        self.untagged_openers = markers(*(_after_first_tag(span.opener) for span in format.reasoning))
+        """An opener's word, such as `thought`, which a model may write without the tag before it."""
         self.answer_opener = _delimited(answer.opener) if answer else ""
         self.answer_frames = {self.answer_opener, answer.closer.strip()} - {""} if answer else set()
         self.turn_ends = markers(*format.ends)
@@ -57,7 +61,12 @@ class Lexicon:
         self.closed_wrappers = {section.opener.strip() for section in sections if section.opener and section.closer}
         self.call_openers = {text for section in sections if section.call.opener for text in triggers(section.call)}
         self.bare_starts = {text for call in unwrapped if not call.opener for text in triggers(call)}
-        self.call_starts = markers(*self.wrappers.texts, *(text for call in unwrapped for text in triggers(call)))
+        stems = {stem[0] for each in sections if not each.required and (stem := _NAMESPACE.match(each.opener.strip()))}
+        self.wrapper_stems, self.closer_stems = markers(*stems), markers(*(f"</{stem[1:]}" for stem in stems))
+        """Any tag in the format's own namespace may be a misspelt wrapper."""
+        self.call_starts = markers(
+            *self.wrappers.texts, *stems, *(text for call in unwrapped for text in triggers(call))
+        )
         self.plain_starts = {text for text in self.call_starts.texts if text.isascii() and not {*text} & {*"<[{"}}
         """Starts that prose may well hold, such as `Action:`."""
         self.envelope_keys = {key for body in envelopes for key in (*body.keys, *USUAL_KEYS, "function")}
@@ -74,6 +83,11 @@ class Lexicon:
 
 
 lexicon = lru_cache(maxsize=256)(Lexicon)
+
+
+def _after_first_tag(opener: str) -> str:
+    rest = opener.partition(">")[2]
+    return rest if rest.endswith("\n") and rest.strip().isalpha() else ""
 
 
 def _delimited(opener: str) -> str:

@@ -47,7 +47,13 @@ class Session:
     in_reasoning: bool
 
     def __init__(
-        self, format: Format, tools: Tools | None, prompt: str, vocabulary: Vocabulary, is_live: IsLive
+        self,
+        format: Format,
+        tools: Tools | None,
+        prompt: str,
+        vocabulary: Vocabulary,
+        is_live: IsLive,
+        reads_bare_json: bool,
     ) -> None:
         self._events: list[Event] = []
         self._tape = tape = Tape()
@@ -55,8 +61,9 @@ class Session:
         self._vocabulary = vocabulary
         self._stopped = False
         reader = MessageReader if format.messages else TurnReader
-        self._reader = reader(Context(tape, format, lexicon(format), Toolbox(tools), self._events.append, is_live))
-        self._reading = self._reader.read(prompt) if self._reader.watched else self._read_plainly()
+        context = Context(tape, format, lexicon(format), Toolbox(tools), self._events.append, is_live, reads_bare_json)
+        self._reader = reader(context)
+        self._reading = self._reader.read(prompt) if self._reader.watched.texts else self._read_plainly()
         self._wake()
 
     @property
@@ -82,6 +89,9 @@ class Session:
         elif text:
             tape.past.append(text)
             tape.base += len(text)
+            # Nearly every token of text leaves here.
+            if (channel := self._channel) and channel.is_flowing and not text[-1].isspace():
+                return [channel.kind(text)]
             tape.sink(text)
         if not self._events:
             return []
@@ -126,7 +136,9 @@ class Session:
 
     def _wake(self) -> None:
         next(self._reading, None)
-        self.in_reasoning = self._reader.channel is self._reader.reasoning
+        channel = self._reader.channel
+        self.in_reasoning = channel is self._reader.reasoning
+        self._channel = channel if self._tape.sink == channel.write else None
 
     def _read_plainly(self) -> Reading[None]:
         yield from self._tape.until(markers(), lambda text: self._events.append(Content(text)))
@@ -139,7 +151,11 @@ def open_session(
     *,
     vocabulary: Vocabulary | None = None,
     is_live: IsLive = never_live,
+    reads_bare_json: bool = True,
 ) -> Session:
-    """`tools` are OpenAI Chat tools, or None if unknown. `is_live` says which tools' arguments may stream."""
+    """`tools` are OpenAI Chat tools, or None if unknown. `is_live` says which tools' arguments may stream.
+
+    Without `reads_bare_json`, a call's JSON that lacks the format's opener stays an answer.
+    """
     declared = find_format(format) if isinstance(format, str) else format
-    return Session(declared, tools, prompt or "", vocabulary or _NO_IDS, is_live)
+    return Session(declared, tools, prompt or "", vocabulary or _NO_IDS, is_live, reads_bare_json)

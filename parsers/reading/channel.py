@@ -7,35 +7,33 @@ from parsers.events import Emit, Event
 
 class Channel:
     def __init__(self, kind: Callable[[str], Event], emit: Emit) -> None:
-        self._kind, self._emit = kind, emit
+        self.kind, self._emit = kind, emit
         self.started = False
-        self._flowing = False
+        self.is_flowing = False
+        """Nothing is held, so text that does not end in whitespace goes out as it is."""
         self._space: list[str] = []
         self._before_marker: str | None = None
         """The whitespace before the markers that were just passed, if no text has come since."""
         self._trims = False
 
     def write(self, text: str) -> None:
-        if self._flowing and not text[-1].isspace():
-            self._emit(self._kind(text))
-            return
         body = text.rstrip()
         if not body:
             self._space.append(text)
-            self._flowing = False
+            self.is_flowing = False
             return
         rest = text[len(body) :]
-        if not self._flowing:
+        if not self.is_flowing:
             body = self._resumed("".join(self._space) + body)
-        self._emit(self._kind(body))
+        self._emit(self.kind(body))
         self._space = [rest] if rest else []
-        self._flowing = not rest
+        self.is_flowing = not rest
 
     def pass_marker(self, trim: bool = True) -> None:
         """Structure was just read, in this channel or on the way to it."""
         if self._before_marker is None:
             self._before_marker = "".join(self._space)
-        self._space, self._flowing, self._trims = [], False, trim
+        self._space, self.is_flowing, self._trims = [], False, trim
 
     def reopen(self, trim: bool = True) -> None:
         """A new span of this channel begins. It does not run into the last one."""
@@ -49,7 +47,7 @@ class Channel:
 
     def flush(self) -> None:
         if self._space and self._before_marker is None:
-            self._emit(self._kind("".join(self._space)))
+            self._emit(self.kind("".join(self._space)))
 
     def _resumed(self, text: str) -> str:
         if self.started:

@@ -17,3 +17,5 @@ class Context:
     toolbox: Toolbox
     emit: Emit
     is_live: IsLive
+    reads_bare_json: bool = True
+    """An answer that is only a call's JSON is that call. Not so if the client asked for JSON."""

@@ -3,6 +3,7 @@
 from parsers.events import Event, Note
 from parsers.markers import markers
 from parsers.reading.context import Context
+from parsers.reading.mentions import Place
 from parsers.reading.routes import RECIPIENT, Route, RouteReader
 from parsers.reading.run import CallRun, Doubt
 from parsers.reading.tape import Reading
@@ -13,12 +14,11 @@ _LISTENERS = (None, "user", "assistant", "self", "commentary")
 
 class MessageReader(TurnReader):
     def __init__(self, context: Context) -> None:
-        super().__init__(context)
         assert context.format.messages
         self._layout = context.format.messages
-        self._routes = RouteReader(self.tape, self._layout)
+        self._routes = RouteReader(context.tape, self._layout)
         self._ends = markers(self._layout.end, *context.format.ends)
-        self.watched |= self._routes.starts
+        super().__init__(context, self._routes.starts)
 
     def begin(self, prompt: str) -> Reading[None]:
         _, found, begun = prompt.rpartition(self._layout.start)
@@ -47,38 +47,53 @@ class MessageReader(TurnReader):
         return True
 
     def _end_of_message(self, marker: str) -> Reading[bool]:
-        tape, start = self.tape, self.tape.offset
-        if self.around.in_sentence() and (yield from self.around.words_follow(marker)):
+        """A header or the end of the turn after it shows that it is real, even where code was left open."""
+        tape, start, mentions = self.tape, self.tape.offset, self.mentions
+        if (yield from mentions.is_enclosed(marker)):
             return False
-        if self.around.in_code():
+        place, in_answer = (yield from mentions.place(with_spans=False)), self.channel is self.content
+        is_quoted = place in (Place.CODE, Place.QUOTATION) or mentions.may_be_in_a_span
+        if is_quoted or (yield from (mentions.is_mentioned if in_answer else mentions.is_set_off)(marker)):
             tape.take(marker)
             yield from tape.run()
-            is_real = (yield from tape.at_end_or(self._routes.fields)) or (yield from self._routes.read()).complete
+            is_last, tape.starved = not (yield from tape.peek()), False
+            has_field = bool((yield from tape.next(self._routes.fields)))
+            route = yield from self._routes.read()
+            is_real = is_last or route.complete or tape.cut_off or (has_field and not is_quoted)
             tape.rewind(start)
-            if not (is_real or tape.cut_off):
+            if not is_real or (is_quoted and tape.spelled(marker)):
                 return False
+            if is_quoted and in_answer and self._tool(route):
+                return (yield from self.draft())
         yield from self._next_messages()
         return True
 
     def _header_in_text(self, marker: str) -> Reading[bool]:
         """A header with no end of message before it."""
         tape, start, is_tag = self.tape, self.tape.offset, marker.strip() != RECIPIENT
-        quoted, tape.starved = self.around.in_code(), False
+        tape.starved = False
         route = yield from self._routes.read()
         if is_tag and tape.cut_off:
             yield from tape.skip_rest()
             return True
         tape.rewind(start)
-        to_a_tool = not self._is_text(route)
-        if (quoted and not to_a_tool) or not route.complete or route.channel == "":
-            self.around.mentions_markup |= is_tag
+        if not route.complete or route.channel == "":
+            self.mentions.has_mention |= is_tag
             return False
-        if to_a_tool and (quoted or self.channel is self.reasoning):
-            found = yield from self.draft()
-            self.around.mentions_markup = True
-            return found
-        yield from self._next_messages()
-        return True
+        to_a_tool, place = not self._is_text(route), (yield from self.place_of_call())
+        if tape.offset > start:
+            return True
+        is_quoted = place in (Place.CODE, Place.QUOTATION)
+        # A whole header ends reasoning as a closer would. Part of one may well be a draft's.
+        is_whole = route.start > start and not (yield from self.mentions.is_set_off(marker))
+        in_reasoning = self.channel is self.reasoning and not is_whole
+        if to_a_tool and (is_quoted or in_reasoning or self.addresses_the_user):
+            found = yield from self.draft(may_stand=place is not Place.QUOTATION)
+        elif found := not is_quoted:
+            yield from self._next_messages()
+            return True
+        self.mentions.has_mention |= is_tag
+        return found
 
     def _next_messages(self) -> Reading[None]:
         """Read headers, and messages to tools, until a message of text begins."""
@@ -100,6 +115,7 @@ class MessageReader(TurnReader):
             if self._is_text(route) or not (self.reads_calls or self._is_built_in(route)):
                 channel = self.reasoning if self._routes.is_reasoning(route) else self.content
                 self.enter(channel, trim=not route.complete)
+                self.addresses_the_user = route.recipient == "user" or self._routes.is_answer(route)
                 return
             yield from self._message_to_a_tool(route)
 

@@ -3,26 +3,32 @@
 A call is reported only when it is complete. A damaged one is skipped without harm to its neighbours.
 """
 
-from enum import IntEnum
+import re
+from enum import Enum, auto
 
+from parsers import events
 from parsers.declaration import Call, EnvelopeBody, PythonBody, TagsBody
 from parsers.events import Damaged, Emit, Note, never_live
 from parsers.lexicon import triggers
-from parsers.markers import markers
+from parsers.markers import Markers, markers
 from parsers.reading import damage
 from parsers.reading.call import BETWEEN_CALLS, CallReader
 from parsers.reading.context import Context
 from parsers.reading.pending import PendingCall
 from parsers.reading.tape import Broken, Reading
 
+_TAG_NAME = re.compile(r"[\w -]*")
+_LONGEST_TAG_NAME = 32
+_START_OF_A_CALL = re.compile(r"\s*[\w.:-]*\s*(?:[{\[<(].*)?", re.ASCII | re.DOTALL)
 
-class Doubt(IntEnum):
-    """How far the text around an opener suggests that it is only being mentioned."""
 
-    NONE = 0
-    WORDS_FOLLOW = 1
-    IN_SENTENCE = 2
-    DRAFT = 3
+class Doubt(Enum):
+    """How sure it is that an opener is used, and not only mentioned."""
+
+    NONE = auto()
+    DOUBTFUL = auto()
+    """Only a sound call counts, or a broken one to a declared tool."""
+    DRAFT = auto()
     """In reasoning, code or a quotation. The first thing that is not a sound call raises `Broken`."""
 
 
@@ -37,30 +43,42 @@ class CallRun:
         self._recipient: str | None = None
         self._count = 0
         """Of the calls so far, sound or damaged."""
+        self._wrapped: set[tuple[str, str]] = set()
+        """The names and arguments of those that a wrapper held."""
 
     def read(self) -> Reading[bool]:
         """Read from a marker that can start a run. False, with nothing consumed, if it was only mentioned."""
         tape, words, start = self._tape, self._words, self._tape.offset
-        self._by_id = not tape.spelled((yield from tape.next(words.call_starts)))
-        self._wrapper = yield from tape.accept(words.wrappers)
+        opener = yield from tape.next(words.call_starts)
+        self._by_id = not tape.spelled(opener)
+        self._wrapper = yield from (
+            self._misspelt_wrapper() if opener in words.wrapper_stems.texts else tape.accept(words.wrappers)
+        )
         while True:
             end, tape.starved = tape.offset, False
             yield from tape.run(BETWEEN_CALLS)
             if self._count:
                 if (yield from self._pass_joint()):
                     continue
-            elif self._doubt < Doubt.IN_SENTENCE and (yield from tape.accept(words.wrapper_closers)):
+            elif self._doubt is Doubt.NONE and (yield from tape.accept(words.wrapper_closers)):
                 return True
             if (yield from self._call()):
                 continue
-            if tape.cut_off and (self._count or not self._bare):
+            if tape.cut_off and (self._count or self._could_be_cut_off(start + len(opener))):
                 yield from self._skip_damage(None)
                 return True
-            if not self._count and (yield from self._only_mentioned()):
+            if not self._count and (self._doubt is not Doubt.NONE or not self._wrapper):
                 return self._give_up_unless_back_at(start)
+            if self._count and (yield from tape.at_end_or(words.turn_ends)):
+                return True
             if not (yield from self._skip_noise()):
                 tape.rewind(end if self._count else tape.offset)
                 return True
+
+    def read_unwrapped(self) -> Reading[bool]:
+        """Read one call as if the wrapper that it requires had come before it."""
+        self._wrapper = min(self._words.wrappers.texts)
+        return self._call()
 
     def read_addressed(self, recipient: str, start: int) -> Reading[None]:
         """Read the body of a message to a tool, whose header began at `start`."""
@@ -74,6 +92,8 @@ class CallRun:
 
     def deliver(self, calls: list[PendingCall]) -> None:
         for event in [event for call in calls for event in call.events(self._start)]:
+            if isinstance(event, events.Call) and self._is_an_echo(event.name, event.arguments, calls[0]):
+                event = Note("noise", dropped=True)
             self._emit(event)
         self._count, self._unreported = self._count + 1, self._tape.offset
 
@@ -85,6 +105,34 @@ class CallRun:
             self._report_damage(broken.name, ended=True)
         return resumes
 
+    def _is_an_echo(self, name: str, arguments: str, call: PendingCall) -> bool:
+        """Some models write a call once more after its wrapper. No tool may run twice for that."""
+        if self._wrapper:
+            self._wrapped.add((name, arguments))
+        return call.bare and not call.irrevocable and (name, arguments) in self._wrapped
+
+    def _misspelt_wrapper(self) -> Reading[str]:
+        """Consume a tag in the format's namespace that a call's opener follows, and return a right spelling."""
+        tape, words, start = self._tape, self._words, self._tape.offset
+        yield from self._skip_tag(words.wrapper_stems)
+        yield from tape.run()
+        if not (yield from tape.next(markers(*words.call_openers))):
+            tape.rewind(start)
+            return ""
+        return min(words.wrappers.texts)
+
+    def _skip_tag(self, stems: Markers) -> Reading[bool]:
+        if found := bool((yield from self._tape.accept(stems))):
+            yield from self._tape.run(_TAG_NAME, _LONGEST_TAG_NAME)
+            yield from self._tape.accept(markers(">"))
+        return found
+
+    def _could_be_cut_off(self, after_opener: int) -> bool:
+        """Words that the limit cuts short after a doubtful opener are no call."""
+        tape = self._tape
+        rest = tape.text[max(after_opener - tape.base, 0) :]
+        return not self._bare and (self._doubt is Doubt.NONE or bool(_START_OF_A_CALL.fullmatch(rest)))
+
     def _pass_joint(self) -> Reading[bool]:
         """Consume a marker that stands between two calls, if one comes next."""
         tape, words = self._tape, self._words
@@ -93,6 +141,9 @@ class CallRun:
             return True
         if (yield from tape.accept(words.call_closers)):
             self._emit(Note("stray_marker"))
+            return True
+        if self._wrapper and (yield from self._skip_tag(words.closer_stems)):
+            self._wrapper = ""
             return True
         self._unreported = start = tape.offset
         if self._wrapper or not (wrapper := (yield from tape.accept(words.wrappers))):
@@ -107,7 +158,7 @@ class CallRun:
     def _call(self) -> Reading[bool]:
         """Read one call, sound or damaged. False, with nothing consumed, if none starts here."""
         tape, start, opener = self._tape, self._tape.offset, ""
-        in_prose = self._doubt > Doubt.NONE and not self._count
+        in_prose = self._doubt is not Doubt.NONE and not self._count
         for section in self._context.format.calls:
             if (section.required and not self._wrapper) or not (yield from self._announced(section.call)):
                 continue
@@ -120,8 +171,10 @@ class CallRun:
                 yield from reader.read(self._recipient, in_prose)
                 return True
             except Broken:
-                if reader.pending.committed:
-                    yield from self._skip_damage(reader.pending)
+                pending = reader.pending
+                is_meant = not in_prose or self._doubt is Doubt.DRAFT or (pending.name and pending.declared)
+                if pending.committed and (is_meant or pending.irrevocable):
+                    yield from self._skip_damage(pending)
                     return True
             if self._give_up_unless_back_at(start):
                 return True
@@ -138,14 +191,6 @@ class CallRun:
         if not (starts := triggers(call)):
             return bool(self._recipient) and not self._count
         return bool((yield from self._tape.next(markers(*starts))))
-
-    def _only_mentioned(self) -> Reading[bool]:
-        """With no call read, whether the marker that started the run is text."""
-        if not self._wrapper or self._doubt is not Doubt.WORDS_FOLLOW:
-            return not self._wrapper or self._doubt > Doubt.NONE
-        tape, start = self._tape, self._tape.offset
-        marker = yield from tape.until(markers("\n", *self._words.sequels.texts))
-        return not (tape.reread(start) and marker in self._words.call_openers)
 
     def _skip_lone_opener(self, opener: str) -> Reading[None]:
         """An opener that no call follows is doubled, or stands for the last call's closer, or begins damage."""

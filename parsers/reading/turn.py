@@ -1,35 +1,42 @@
 """Reading a turn: text flows to reasoning or content until a marker comes, and each marker is structure or text."""
 
 import re
+from collections.abc import Collection
+from contextlib import suppress
 
 from parsers.events import Call, Content, Damaged, Event, Note, Reasoning
 from parsers.markers import Markers, markers
 from parsers.reading import prompt_end
 from parsers.reading.channel import Channel
 from parsers.reading.context import Context
+from parsers.reading.mentions import Mentions, Place
 from parsers.reading.prompt_end import Position
 from parsers.reading.run import CallRun, Doubt
-from parsers.reading.surroundings import Surroundings
-from parsers.reading.tape import Broken, Reading
+from parsers.reading.tape import Broken, Reading, discard
+from parsers.reading.whole_answer import read_whole_answer, stops_here
 
 _FIRST_WORD_IN_BRACKETS = re.compile(r"""[\[{\s"']*([\w.:-]*)""")
 _LONGEST_MARKER = 128
 
 
 class TurnReader:
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, more_markers: Collection[str] = ()) -> None:
         self.context, self.tape, self.emit = context, context.tape, context.emit
         self.words, self.toolbox = words, toolbox = context.words, context.toolbox
         self.content, self.reasoning = Channel(Content, self.emit), Channel(Reasoning, self.emit)
-        self.channel, self.around = self.content, self._new_span()
+        self.channel = self.content
         self.reasoning_end: int | None = None
         self.in_call = False
         self.reads_calls = bool(toolbox.shapes) or not toolbox.known
         self.call_starts = words.call_starts.texts if self.reads_calls else frozenset()
         if not toolbox.known:
             self.call_starts -= words.bare_starts
-        self.watched = words.other_markup | self.call_starts | (words.call_markup if self.reads_calls else set())
-        self.watched |= {context.format.label} - {""}
+        call_markup = words.call_markup if self.reads_calls else set()
+        self.watched = markers(*sorted(words.other_markup | self.call_starts | call_markup | {context.format.label, *more_markers}))
+        self.mentions = Mentions(context, self.watched)
+        self.addresses_the_user = False
+        """The text is a message whose header says so. A call has no place in it."""
+        self._has_called = False
         self._drafts_until = 0
         """Reasoning is known to close here, so no call before it can be real."""
 
@@ -43,11 +50,17 @@ class TurnReader:
             self.enter(self.content)
         elif position is Position.CALL:
             yield from self._go_on_from(prompt_end.begun_call(prompt, self.words))
+        elif position is Position.START and (yield from self.tape.accept(self.words.untagged_openers)):
+            self.enter(self.reasoning)
 
     def read(self, prompt: str) -> Reading[None]:
-        tape, watched = self.tape, markers(*self.watched)
+        tape, watched = self.tape, self.watched
         yield from self.begin(prompt)
-        while marker := (yield from tape.until(watched, self.channel.write)):
+        while True:
+            if self.call_starts and self.channel is self.content and not (self.content.started or self._has_called):
+                yield from self._whole_answer()
+            if not (marker := (yield from tape.until(watched, self.channel.write))):
+                break
             is_bracket = marker in self.words.bare_starts and not (yield from self._could_be_bare_call())
             if is_bracket or (self.channel is self.reasoning and tape.spelled(marker)):
                 self.channel.write(tape.take(marker))
@@ -60,7 +73,7 @@ class TurnReader:
 
     def enter(self, channel: Channel, trim: bool = True) -> None:
         self.content.pass_marker(trim)
-        self.channel, self.around = channel, self._new_span()
+        self.channel, self.mentions = channel, Mentions(self.context, self.watched)
         if channel is self.reasoning or self.context.format.messages:
             channel.reopen(trim or channel is self.reasoning)
 
@@ -77,22 +90,15 @@ class TurnReader:
             return self._open_reasoning(marker)
         return self._stray(marker)
 
-    def draft(self) -> Reading[bool]:
-        """Calls inside reasoning, code or a quotation count only if nothing else follows them and the turn stops.
-
-        A backtick that is never matched opens no code.
-        """
+    def draft(self, may_stand: bool = True) -> Reading[bool]:
+        """Read calls that count only if nothing else follows them and the turn stops. Otherwise they are text."""
         tape, events = self.tape, list[Event]()
         start = end = tape.offset
-        may_be_plain_text = self.channel is self.content and self.around.deep_in_a_span()
         try:
             while (yield from self.tentative_run(events)):
                 end = tape.offset
                 yield from tape.run()
-            stands = yield from self._stops_here()
-            if may_be_plain_text and events and not stands:
-                tape.rewind(end)
-                stands = yield from self.around.span_stays_open()
+            stands = may_stand and (yield from stops_here(self.context))
         except Broken:
             stands = False
         text = tape.since(start)
@@ -108,8 +114,20 @@ class TurnReader:
         tape.reread(end)
         if text := tape.since(start):
             self.channel.write(text)
-            self.around.mentions_markup = True
+            self.mentions.has_mention = True
         return bool(text)
+
+    def place_of_call(self) -> Reading[Place]:
+        """The call's own backticks must not close a span, so it is read first where one may be open."""
+        tape, start, end = self.tape, self.tape.offset, None
+        if self.mentions.may_be_in_a_span:
+            with suppress(Broken):
+                end = tape.offset if (yield from self.tentative_run([])) else None
+            if not tape.reread(start):
+                # Markers enough to spend the turn's allowance for reading again are no real call.
+                self.channel.write(tape.since(start))
+                return Place.QUOTATION
+        return (yield from self.mentions.place(end))
 
     def tentative_run(self, events: list[Event]) -> Reading[bool]:
         if not (yield from self.tape.next(markers(*self.call_starts))):
@@ -128,7 +146,7 @@ class TurnReader:
         if (yield from tape.next(markers(begun.rstrip()))):
             return
         tape.prepend(begun)
-        marker = yield from tape.next(markers(*self.watched))
+        marker = yield from tape.next(self.watched)
         if not (marker and (yield from self.structure(marker))):
             tape.take(begun)
 
@@ -139,19 +157,24 @@ class TurnReader:
         self._pass_structure()
         return True
 
+    def _whole_answer(self) -> Reading[None]:
+        tape, start = self.tape, self.tape.offset
+        events = yield from read_whole_answer(self.context, self.watched)
+        if any(isinstance(event, Call) for event in events):
+            self._adopt([Note("missing_wrapper"), *events], start)
+        else:
+            tape.rewind(start)
+
     def _open_reasoning(self, marker: str) -> Reading[bool]:
-        around = self.around
-        late = self.content.started and (yield from around.words_follow(marker))
-        if late or around.in_sentence() or around.after_an_ideograph() or around.in_code():
-            around.mentions_markup = True
+        if (yield from self.mentions.opener_is_mentioned(marker, self.content.started)):
+            self.mentions.has_mention = True
             return False
         self.tape.take(marker)
         self.enter(self.reasoning)
         return True
 
     def _close_reasoning(self, marker: str) -> Reading[bool]:
-        openers, closers = markers(*self.words.reasoning_openers), markers(*self.words.reasoning_closers)
-        if (yield from self.around.is_quoted(marker, openers, closers)):
+        if (yield from self.mentions.closer_is_mentioned(marker, markers(*self.words.reasoning_closers))):
             return False
         self.reasoning_end = self.tape.offset
         self.tape.take(marker)
@@ -160,42 +183,70 @@ class TurnReader:
 
     def _stray(self, marker: str) -> Reading[bool]:
         """A marker that opens or closes nothing here is dropped, unless it is being talked about."""
-        frames_the_answer = marker in self.words.answer_frames
-        expected = frames_the_answer or marker in self.words.turn_ends.texts
-        if self.around.mentions_markup and not expected:
-            return False
-        if (yield from self.around.is_mention(marker, frames_the_answer)):
-            return False
-        if marker in self.words.reasoning_openers and self.around.in_sentence():
+        is_expected = marker in self.words.answer_frames or marker in self.words.turn_ends.texts
+        if marker in self.words.call_openers and (yield from self._call_without_its_wrapper()):
+            return True
+        if (yield from self.mentions.is_mentioned(marker, is_expected)):
+            self.mentions.has_mention |= marker in self.words.call_openers
             return False
         self.tape.take(marker)
         self._pass_structure()
-        if frames_the_answer:
-            self.around = self._new_span()
-        if not expected:
+        if not is_expected:
             self.emit(Note("stray_marker"))
         return True
 
-    def _calls(self, marker: str) -> Reading[bool]:
-        around, bare = self.around, marker in self.words.bare_starts
-        if bare and around.in_data():
+    def _call_without_its_wrapper(self) -> Reading[bool]:
+        """Where the wrapper is required this is no call, but nor is it a mention. Only its words stay."""
+        tape, start, is_sound = self.tape, self.tape.offset, False
+        if (
+            self.channel is self.content
+            and not self.mentions.has_mention
+            and (yield from self.mentions.place()) is Place.PROSE
+        ):
+            with suppress(Broken):
+                is_sound = yield from CallRun(self.context, discard, Doubt.DRAFT).read_unwrapped()
+        if not is_sound and tape.reread(start):
             return False
-        self.in_call = True
-        if self.channel is self.reasoning or around.in_code() or around.closing_quote():
-            found = self.tape.offset >= self._drafts_until and (yield from self.draft())
-        elif found := (yield from CallRun(self.context, self.report, (yield from self._doubt(marker))).read()):
-            self._pass_structure()
-            around.mentions_markup = False
+        self.emit(Note("stray_marker"))
+        self.channel.write(markers(*self.words.call_markup).whole.sub("", tape.since(start)))
+        return True
+
+    def _calls(self, marker: str) -> Reading[bool]:
+        words, mentions, is_bare = self.words, self.mentions, marker in self.words.bare_starts
+        start, self.in_call = self.tape.offset, True
+        place = yield from self.place_of_call()
+        is_in_prose = place is Place.PROSE and self.channel is self.content and not self.addresses_the_user
+        if self.tape.offset > start:
+            found = True
+        elif is_in_prose and (not is_bare or mentions.starts_a_line()):
+            if found := (yield from self._run_in_prose(marker)):
+                self._has_called = True
+                self._pass_structure()
+        else:
+            found = start >= self._drafts_until and (yield from self.draft(may_stand=place is not Place.QUOTATION))
+            if not found and marker in words.wrappers.texts and (place is not Place.PROSE or self.addresses_the_user):
+                found = yield from self._quote_opening(marker)
         self.in_call = False
-        around.mentions_markup |= not (found or bare or marker in self.words.plain_starts)
+        mentions.has_mention |= not (found or is_bare or marker in words.plain_starts)
         return found
 
-    def _doubt(self, marker: str) -> Reading[Doubt]:
-        if marker in self.words.bare_starts or self.around.in_sentence():
-            return Doubt.IN_SENTENCE
-        if marker in self.words.plain_starts or (yield from self.around.words_follow(marker)):
-            return Doubt.WORDS_FOLLOW
-        return Doubt.NONE
+    def _run_in_prose(self, marker: str) -> Reading[bool]:
+        """A doubtful opener first gets the reading that can only find a call."""
+        is_a_marker = marker not in self.words.bare_starts and marker not in self.words.plain_starts
+        if not (is_a_marker and (yield from self.mentions.is_alone(marker))):
+            if (yield from CallRun(self.context, self.report, Doubt.DOUBTFUL).read()):
+                return True
+            if not (is_a_marker and (yield from self.mentions.body_has_begun(marker))):
+                return False
+        return (yield from CallRun(self.context, self.report, Doubt.NONE).read())
+
+    def _quote_opening(self, wrapper: str) -> Reading[bool]:
+        """The opener that follows a quoted wrapper is quoted with it, though it may start a line."""
+        tape = self.tape
+        opening = tape.take(wrapper) + (yield from tape.run())
+        self.channel.write(opening + (yield from tape.accept(markers(*self.words.call_openers))))
+        self.mentions.has_mention = True
+        return True
 
     def _could_be_bare_call(self) -> Reading[bool]:
         """Brackets are common in prose, so the first word inside gets a quick look before a call is tried."""
@@ -209,11 +260,6 @@ class TurnReader:
             return False
         return tape.text[tape.pos : tape.pos + _LONGEST_MARKER] in watched.beginnings
 
-    def _stops_here(self) -> Reading[bool]:
-        while (yield from self.tape.accept(self.words.turn_ends)):
-            yield from self.tape.run()
-        return (yield from self.tape.at_clean_stop())
-
     def _adopt(self, events: list[Event], start: int) -> None:
         """A draft has turned out to be the turn's real calls."""
         if self.channel is self.reasoning:
@@ -221,11 +267,9 @@ class TurnReader:
             self.emit(Note("unclosed_reasoning"))
         for event in events:
             self.emit(event)
+        self._has_called = True
         self.enter(self.content)
-
-    def _new_span(self) -> Surroundings:
-        return Surroundings(self.tape, has_bare_calls=bool(self.words.bare_starts))
 
     def _pass_structure(self) -> None:
         self.channel.pass_marker()
-        self.around.skip_structure()
+        self.mentions = Mentions(self.context, self.watched)

@@ -3,11 +3,11 @@
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 
 from engine_adapter.contract import End, Step
 from parsers import Vocabulary, collect, open_session
 from parsers.events import Call, Damaged, Event, IsLive, Note
-from parsers.toolbox import Tools
 from parsers.writing.forcing import Forcing, is_whole_json
 from proxy.extensions import Extensions
 from proxy.model import Model
@@ -15,6 +15,7 @@ from proxy.prompting.codec import Tokens
 from proxy.prompting.shield import SEAL
 from proxy.reply import Attempt
 from proxy.turns.parsed_reply import ParsedReply
+from proxy.turns.policy import Policy
 
 _RECENT_PIECES = 16
 
@@ -40,10 +41,11 @@ class Output:
     """Turns one generation's steps into parser events, and counts its tokens. It does no I/O."""
 
     def __init__(
-        self, model: Model, extensions: Extensions, tools: Tools, start: Start, budget: int | None, is_live: IsLive
+        self, model: Model, extensions: Extensions, policy: Policy, start: Start, budget: int | None, is_live: IsLive
     ) -> None:
         self.start, self._format, self._codec = start, model.format, model.codec
-        self._tools, self._is_live = () if start.is_json else tools, is_live
+        self._tools, self.reads_bare_json = () if start.is_json else policy.tools, policy.reads_bare_json
+        self._open_session = partial(open_session, is_live=is_live, reads_bare_json=policy.reads_bare_json)
         self._budget = sys.maxsize if budget is None else budget
         self._detokenizer = model.codec.detokenizer()
         self._opening = start.forcing.alone.replace(SEAL, "") if start.forcing else ""
@@ -81,7 +83,7 @@ class Output:
         if self._vocabulary and not self.ids:
             self._open(None)
         if step.parsed and not self._parsed:
-            self._parsed = ParsedReply(self._format, self._tools, self._is_live, self.session, bool(self._opening))
+            self._parsed = ParsedReply(self._format, self._tools, self._open_session, self.session, bool(self._opening))
         return self._read_parsed(step, self._parsed) if self._parsed else self._read_text(step.text)
 
     def finalize(self, finish: str) -> list[Event]:
@@ -116,9 +118,7 @@ class Output:
 
     def _open(self, vocabulary: Vocabulary | None) -> None:
         self._vocabulary, self._notable_ids = vocabulary, vocabulary.notable_ids if vocabulary else frozenset()
-        self.session = open_session(
-            self._format, self._tools, self.start.text, vocabulary=vocabulary, is_live=self._is_live
-        )
+        self.session = self._open_session(self._format, self._tools, self.start.text, vocabulary=vocabulary)
         self.session.feed_written(self._opening)
 
     def _read_ids(self, step: Step) -> Iterator[list[Event]]:

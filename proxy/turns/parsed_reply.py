@@ -1,10 +1,10 @@
 """Reading what a chat route's own parser has been through."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from engine_adapter.contract import CallPiece
-from parsers import FORMATS, Format, Session, open_session
-from parsers.events import Event, IsLive
+from parsers import FORMATS, Format, Session
+from parsers.events import Event
 from parsers.lexicon import lexicon
 from parsers.toolbox import Tools
 from parsers.writing.layout import after_reasoning, in_reasoning, reasoning_span
@@ -17,9 +17,11 @@ class ParsedReply:
     """Stands in for a session. Reasoning that the server split off, and content, each go through one of their own,
     since both may hold markup that it missed. The calls that it parsed are checked again, and come last."""
 
-    def __init__(self, format: Format, tools: Tools, is_live: IsLive, session: Session, is_forced: bool) -> None:
+    def __init__(
+        self, format: Format, tools: Tools, open_session: Callable[..., Session], session: Session, is_forced: bool
+    ) -> None:
         """`session` is at the end of the prompt, or inside the call that we began, if `is_forced`."""
-        self._format, self._tools, self._is_live, self._is_forced = format, tools, is_live, is_forced
+        self._format, self._tools, self._open_session, self._is_forced = format, tools, open_session, is_forced
         self._content, self._calls = session, ParsedCalls(format, tools)
         self._thought: Session | None = None
         self.reasoning: list[str] = []
@@ -86,8 +88,8 @@ class ParsedReply:
         return thought.finalize(finish) if thought else []
 
     def _session_after_reasoning(self) -> Session:
-        return open_session(self._format, self._tools, after_reasoning(self._format), is_live=self._is_live)
+        return self._open_session(self._format, self._tools, after_reasoning(self._format))
 
     def _session_in_reasoning(self) -> Session:
         format, tools = (self._format, self._tools) if self._format.calls else (FORMATS["hermes"], ())
-        return open_session(format, tools, in_reasoning(format), is_live=self._is_live)
+        return self._open_session(format, tools, in_reasoning(format))

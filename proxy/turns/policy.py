@@ -50,6 +50,8 @@ class Policy:
             self.check_answer = compile_schema(self.answer_schema, "the output format", "response_format")
         self.preamble_tokens = _preamble_tokens(request) if self.permitted and self.check_answer else 0
         """Under an output schema, how much prose may yet turn out to lead to a call."""
+        self.reads_bare_json = bool(self.permitted) and self.answer_schema is None and not request.prefill
+        """An answer that is only a call's JSON is taken for that call."""
         self._asked_budget = request.reasoning_budget
 
     @property

@@ -56,7 +56,7 @@ class Turn:
         budget = None if retry or source.enforces_budget else source.budget
         streams_calls = (source.request.stream and source.settings.stream_arguments) or self._only_reasons
         is_live = filter.may_stream if streams_calls else never_live
-        output = Output(source.model, source.extensions, source.policy.tools, start, budget, is_live)
+        output = Output(source.model, source.extensions, source.policy, start, budget, is_live)
         output.only_reasons = self._only_reasons
         filter.begin(retry, start.is_constrained)
         receipt.choice = dict.fromkeys(receipt.choice)  # They told how the last generation ended.

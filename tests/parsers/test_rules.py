@@ -15,6 +15,7 @@ TOOLS = [
 ]
 PING, SAVE = ("ping", {}), ("save", {"path": "a"})
 HERMES = '<tool_call>\n{"name": "save", "arguments": {"path": "a"}}\n</tool_call>'
+BARE_SAVE = '{"name": "save", "arguments": {"path": "a"}}'
 QWEN = "<tool_call>\n<function=save>\n<parameter=path>\na\n</parameter>\n</function>\n</tool_call>"
 ATEM = '<atem:function_calls>\n<atem:invoke name="ping">\n</atem:invoke>\n</atem:function_calls>'
 K3 = '<|open|>tools<|sep|><|open|>call tool="ping" index="1"<|sep|><|close|>call<|sep|><|close|>tools<|sep|>'
@@ -190,6 +191,14 @@ QUOTED = [
     case("hermes", f"Like this: ```xml\n{HERMES}\n``` See?", content=SAME),
     case("hermes", "Wrap it in <tool_call> and </tool_call>, like so.", content=SAME),
     case("hermes", "The tag is <tool_call>", content=SAME),
+    case("hermes", "- <tool_call>\n- </tool_call>", content=SAME),
+    case("hermes", 'Write <tool_call>{"name": NAME, "arguments": {...}}</tool_call> to call.', content=SAME),
+    case("glm", "模型用<tool_call>标签来", content=SAME, finish="length"),
+    case("hermes", f"> So it says.\n{HERMES}\nNot run.", content=SAME),
+    case("hermes", f"> So it says.\n{HERMES}", SAVE, content="> So it says."),
+    case("mistral", "| a | b |[TOOL_CALLS]ping[ARGS]{}", PING, content="| a | b |"),
+    case("qwen-xml", 'It says "<tool_call>\n<function=save>\n<parameter=path>..." there.', content=SAME),
+    case("onyx", f" to=user<|message|>So:\n{ATEM}", PING, content="So:"),
     case("hermes", "<tool_call> is the opening tag.", content=SAME),
     case("hermes", "Use `<think>` and `</think>`.", content=SAME),
     case("hermes", "Models write <think>thoughts</think> first.", content=SAME),
@@ -216,13 +225,13 @@ QUOTED = [
     case("qwen-xml", f"A ` tick {QWEN}\n\nSee `a`.", SAVE, content="A ` tick \n\nSee `a`."),
     case("hermes", f"Run `echo {HERMES} twice` now.", content=SAME),
     case("hermes", f"Run `echo {HERMES} twice", content=SAME, finish="length"),
-    case("hermes", f"Write `{HERMES} to save.", content=SAME),
+    case("hermes", f"Write `{HERMES} to save.", SAVE, content="Write ` to save."),
     case("hermes", f"A ` tick {HERMES} maybe.", reasoning=SAME, prompt=THINKING),
     case("hermes", f"Like this:\n~~~xml\n{HERMES}\n~~~\nSee?", content=SAME),
     case("hermes", f"~~~\n```\n{HERMES}\n```\n~~~\nSee?", content=SAME),
     case("hermes", f"```\n~~~\n{HERMES}\n```\nSee?", content=SAME),
     case("hermes", f"~~~\nls\n~~~\n{HERMES} Done.", SAVE, content="~~~\nls\n~~~\n Done."),
-    case("hermes", f"Plan\n~~~~\n  ~~~^^\n{HERMES} Done.", SAVE, content="Plan\n~~~~\n  ~~~^^\n Done."),
+    case("hermes", f"Plan\n~~~~\n{HERMES}", SAVE, content="Plan\n~~~~"),
     case("hermes", f"{TILDES}</think>Yes", content="Yes", reasoning=TILDES, prompt=THINKING),
     case("hermes", f"The <tool_call> tag starts one.\n{HERMES}", SAVE, content="The <tool_call> tag starts one."),
     case("hermes", '{"tag": "a</think>b"}', content=SAME),
@@ -239,6 +248,14 @@ QUOTED = [
 ]
 
 STRAYS = [
+    case("deepseek-dsml", '<｜DSML｜Calls\n<｜DSML｜invoke name="ping"/>\n</｜DSML｜call-s>So.', PING, content="So."),
+    case(
+        "minimax", 'So.\n<minimax:toolcall>\n<invoke name="ping">\n</invoke>\n</minimax:toolcall>', PING, content="So."
+    ),
+    case("minimax", "A\n<minimax:other> tag.", content=SAME),
+    case("deepseek-v31", f"Done.{BEGIN}{END}", content="Done."),
+    case("gemma4", "thought\nHm\n<channel|>Yes", content="Yes", reasoning="Hm"),
+    case("gemma4", "thoughts\nvary", content=SAME),
     case("deepseek-v31", f"{BEGIN}{OPEN}ping{SEP}{{}}{CLOSE}{END}{OPEN}ping{SEP}{{}}{CLOSE}", PING, content="ping{}"),
     case("hermes", "Yes.</think>", content="Yes."),
     case("hermes", HERMES.replace("</", "<"), SAVE),
@@ -431,7 +448,34 @@ VALUES = [
 ]
 
 BARE = [
-    case("pythonic", "Sure: [ping()] and [1, 2]", PING, content="Sure:  and [1, 2]"),
+    case("pythonic", "Sure: [ping()]", PING, content="Sure:"),
+    case("pythonic", "Sure:\n[ping()] and [1, 2]", PING, content="Sure:\n and [1, 2]"),
+    case("pythonic", "The page holds [ping()] which I ignore.", content=SAME),
+    case("pythonic", "<|python_start|>[ping()]<|python_end|>[ping()]<|python_end|>", PING),
+    case("pythonic", "<|python_start|>[ping(), ping()]<|python_end|>[save(path='a')]", PING, PING, SAVE),
+    case("llama-json", '{"name": "ping"};\n<|eom_id|>', PING),
+    case("llama-json", '[\n{"name": "Ada"},\n{"name": "ping"}\n]', content=SAME),
+    case("llama-json", '```json\n{"name": "ping"}\n```', PING),
+    case("hermes", BARE_SAVE, SAVE),
+    case(
+        "hermes",
+        f"Hm.\n</think>\n\n{BARE_SAVE}\n{BARE_SAVE}\n</tool_call>",
+        SAVE,
+        SAVE,
+        reasoning="Hm.",
+        prompt=THINKING,
+    ),
+    case("hermes", f"<tools>\n{BARE_SAVE}\n</tools>", SAVE),
+    case("hermes", f"~~~\n[{BARE_SAVE}]\n~~~\n", SAVE),
+    case("hermes", f"<tools>{BARE_SAVE}</other>", content=SAME),
+    case("hermes", f"So:\n{BARE_SAVE}", content=SAME),
+    case("hermes", f"{BARE_SAVE}\nis how.", content=SAME),
+    case("hermes", BARE_SAVE, content=SAME, finish="length"),
+    case("hermes", BARE_SAVE, content=SAME, tools=None),
+    case("hermes", BARE_SAVE.replace("save", "other"), content=SAME),
+    case("hermes", BARE_SAVE[:-1], content=SAME),
+    case("mistral", f" [{BARE_SAVE}]", SAVE),
+    case("qwen-xml", BARE_SAVE, content=SAME),
     case("pythonic", "[print(x=1)]", content=SAME),
     case("pythonic", "[ping(), save(path='a')", finish="length"),
     case("pythonic", "[see](link) and [pi", content=SAME, finish="length"),
@@ -446,6 +490,11 @@ BARE = [
 ]
 
 DAMAGED = [
+    case("hermes", 'So.<tool_call>{"name": "save", "arguments": {"path": }', content=SAME),
+    case("hermes", 'So.<tool_call>{"name": save}</tool_call>', content=SAME),
+    case("hermes", "So.<tool_call>\nsave(path='a')", content=SAME),
+    case("hermes", "<tool_call>no JSON</tool_call>", content=SAME),
+    case("deepseek-v31", f"So.{BEGIN}ping{SEP}{{}}{CLOSE}{END}", content=SAME),
     case("hermes", '<tool_call>{"arguments": {"path": "a"}, "body": "b", "name": "save"}</tool_call>', content=SAME),
     case("qwen-xml", "Wait.\n" + qwen("junk\n<parameter"), content=SAME),
     case("mistral", '[TOOL_CALLS]save[ARGS]{"path": "a"}, "body": "b"}', content=SAME),

@@ -1,0 +1,209 @@
+"""Where in a Markdown text we are: in code, a block quote, a table or a quotation, or in none of them.
+
+Blocks and code spans follow CommonMark, and tables follow GitHub. Work is linear in the text.
+"""
+
+import re
+from enum import Enum, auto
+from typing import NamedTuple
+from unicodedata import category
+
+_BLOCK_QUOTE = 0
+"""Among containers. Any other number is a list item's indentation."""
+_MOST_CONTAINERS = 32
+
+_SPACES = re.compile(" *")
+_LIST_MARKER = re.compile(r"(?:[-+*]|(\d{1,9})[.)])( +|$)")
+_FENCE = re.compile(r"`{3,}(?=[^`]*$)|~{3,}")
+_RULE = re.compile(r"([-*_])(?: *\1){2,} *$")
+_UNDERLINE = re.compile(r"(?:=+|-+) *$")
+_HEADING = re.compile(r"#{1,6}(?: |$)")
+_TABLE_RULE = re.compile(r"(?=.*\|)[|:]* *:?-[-|: ]*$")
+_OUTLASTS_A_PARAGRAPH = re.compile("```|~~~")
+_FRESH_START = re.compile(r".*\n\r?\n(?=\S)", re.DOTALL)
+
+_FAMILIES = ('"', "＂", "“”„‟⹂", "‘’‚‛", "«»", "‹›", "「」", "『』", "〝〞〟", "﹁﹂", "﹃﹄", "｢｣")
+"""Unicode's Quotation_Mark but for plain apostrophes. Languages turn a family's marks either way, so any closes any."""
+_FAMILY_OF = {mark: family for family in _FAMILIES for mark in family}
+_INLINE_SIGNS = re.compile(rf"\\?`+|\\.|</?(?:code|pre)\b|[{''.join(_FAMILIES)}]")
+
+
+class Leaf(Enum):
+    """What a line belongs to."""
+
+    NOTHING = auto()
+    PARAGRAPH = auto()
+    EMPTY_ITEM = auto()
+    HEADING = auto()
+    TABLE = auto()
+    FENCE = auto()
+    INDENTED_CODE = auto()
+
+
+class Line(NamedTuple):
+    """A line's place among the blocks."""
+
+    containers: tuple[int, ...] = ()
+    leaf: Leaf = Leaf.NOTHING
+    text: str = ""
+    """What follows the containers' own marks."""
+    fence: str = ""
+    continues: bool = False
+    """It goes on with the paragraph of the line before."""
+    is_lazy: bool = False
+    """It does so without the `>` of a block quote that the paragraph is in."""
+
+    @property
+    def in_block_quote(self) -> bool:
+        return _BLOCK_QUOTE in self.containers
+
+    def followed_by(self, line: str) -> "Line":
+        line = line.removesuffix("\r").expandtabs(4)
+        matched, at = self._continued_containers(line)
+        containers, is_inside = self.containers[:matched], matched == len(self.containers)
+        if self.fence and is_inside:
+            is_closer = _indent(line, at) < 4 and (rest := line[at:].strip(" ")).startswith(self.fence)
+            return Line(containers) if is_closer and not rest.strip(self.fence) else self
+        in_paragraph = self.leaf is Leaf.PARAGRAPH
+        opened, at = _opened_containers(line, at, interrupts=in_paragraph and is_inside)
+        containers, indent, text = containers + opened, _indent(line, at), line[at:].strip(" ")
+        may_continue = in_paragraph and not opened
+        if indent < 4 and (fence := _FENCE.match(text)):
+            return Line(containers, Leaf.FENCE, fence=fence[0])
+        if not text and opened and opened[-1] != _BLOCK_QUOTE:
+            return Line(containers, Leaf.EMPTY_ITEM)
+        if not text or (indent < 4 and (_RULE.match(text) or (may_continue and is_inside and _UNDERLINE.match(text)))):
+            return Line(containers)
+        if indent < 4 and _HEADING.match(text):
+            return Line(containers, Leaf.HEADING, text)
+        if indent >= 4 and not may_continue:
+            return Line(containers, Leaf.INDENTED_CODE)
+        if is_inside and not opened and (self.leaf is Leaf.TABLE or ("|" in self.text and _TABLE_RULE.match(text))):
+            return Line(containers, Leaf.TABLE, text)
+        if may_continue:
+            return Line(self.containers, Leaf.PARAGRAPH, text, continues=True, is_lazy=_BLOCK_QUOTE not in containers)
+        return Line(containers, Leaf.PARAGRAPH, text)
+
+    def _continued_containers(self, line: str) -> tuple[int, int]:
+        """How many of the containers the line is still in, and where their marks end."""
+        at = 0
+        for count, width in enumerate(self.containers):
+            first = at + _indent(line, at)
+            if width == _BLOCK_QUOTE and first - at < 4 and line.startswith(">", first):
+                at = first + 1 + line.startswith(" ", first + 1)
+            elif first == len(line) and self.leaf is Leaf.EMPTY_ITEM and count == len(self.containers) - 1:
+                return count, at  # An item cannot begin with two blank lines.
+            elif width != _BLOCK_QUOTE and (first - at >= width or first == len(line)):
+                at = min(at + width, first)
+            else:
+                return count, at
+        return len(self.containers), at
+
+
+def _opened_containers(line: str, at: int, interrupts: bool) -> tuple[tuple[int, ...], int]:
+    opened: list[int] = []
+    while len(opened) < _MOST_CONTAINERS and (indent := _indent(line, at)) < 4:
+        first = at + indent
+        if line.startswith(">", first):
+            opened.append(_BLOCK_QUOTE)
+            at = first + 1 + line.startswith(" ", first + 1)
+        elif (item := _LIST_MARKER.match(line, first)) and not _RULE.match(line, first):
+            is_empty = item.end() == len(line)
+            if interrupts and not opened and (is_empty or int(item[1] or 1) != 1):
+                break
+            # After five spaces, the item begins with indented code.
+            end = item.start(2) + 1 if is_empty or len(item[2]) > 4 else item.end()
+            opened.append(end - at)
+            at = min(end, len(line))
+        else:
+            break
+    return tuple(opened), at
+
+
+def _indent(line: str, at: int) -> int:
+    return _SPACES.match(line, at).end() - at  # type: ignore[union-attr]  # It always matches.
+
+
+class Scanner:
+    """Takes a text in pieces, each of which ends where a marker begins, and says where that is."""
+
+    def __init__(self) -> None:
+        self.line = self._previous = Line()
+        self.has_text = False
+        """The line has more than whitespace so far."""
+        self.after_fence = False
+        """The line so far closes a fence."""
+        self.quotations: frozenset[str] = frozenset()
+        """The families of the marks that are open on the line."""
+        self.spans: dict[str, frozenset[str]] = {}
+        """The signs that would close a code span here, each with the quotations that were open before it."""
+        self._pieces: list[str] = []
+
+    def read(self, text: str) -> None:
+        lines = self._from_fresh_start(text).split("\n")
+        for line in lines[:-1]:
+            begun, self._pieces = self._pieces, []
+            self._previous = self._previous.followed_by("".join(begun) + line)
+            if not begun:
+                self._begin(self._previous)
+            if self.spans or "`" in line or "<" in line:
+                self._read_inline(line)
+            self.has_text = False
+        last = lines[-1]
+        if not self._pieces:
+            # The marker is text on its line. But models write it right after a fence's closer, which still closes.
+            previous = self._previous
+            self.after_fence = bool(previous.fence and last.strip() and previous.followed_by(last).leaf is Leaf.NOTHING)
+            self._begin(previous.followed_by(last if self.after_fence else last + "x"))
+        self._pieces.append(last)
+        self._read_inline(last)
+        self.has_text |= bool(last.strip())
+
+    def _from_fresh_start(self, text: str) -> str:
+        """Only a fence outlasts a blank line and an unindented one, so most of a long text need not be read."""
+        if self._previous.fence or self.line.fence:
+            return text
+        sign = _OUTLASTS_A_PARAGRAPH.search(text)
+        if skipped := _FRESH_START.match(text, 0, sign.start() + 1 if sign else len(text)):
+            self._previous, self._pieces, self.has_text = Line(), [], False
+            return text[skipped.end() :]
+        return text
+
+    def _begin(self, line: Line) -> None:
+        self.line, self.quotations = line, frozenset()
+        self.spans = dict.fromkeys(self.spans if line.continues else (), self.quotations)
+
+    def _read_inline(self, text: str) -> None:
+        if self.line.leaf in (Leaf.FENCE, Leaf.INDENTED_CODE, Leaf.NOTHING):
+            return
+        for match in _INLINE_SIGNS.finditer(text):
+            sign = match[0]
+            if sign in _FAMILY_OF:
+                self._pass_mark(
+                    sign, text[max(match.start() - 1, 0) : match.start()], text[match.end() : match.end() + 1]
+                )
+            elif (closer := sign.lstrip("\\")) in self.spans:
+                self._close_span(closer)
+            elif sign[-1] == "`" and (opener := sign.removeprefix("\\`")):
+                self.spans.setdefault(opener, self.quotations)
+            elif sign[0] == "<" and sign[1] != "/":
+                self.spans.setdefault(f"</{sign[1:]}", self.quotations)
+
+    def _close_span(self, closer: str) -> None:
+        """All that was opened inside it was only code."""
+        sign = None
+        while sign != closer:
+            sign, self.quotations = self.spans.popitem()
+
+    def _pass_mark(self, mark: str, before: str, after: str) -> None:
+        family = _FAMILY_OF[mark]
+        if mark == "’" and (after.isalnum() or family not in self.quotations):
+            return  # An apostrophe.
+        # Inches, or the end of a quotation that began on another line.
+        only_closes = before.strip() and (after.isspace() or category(mark) in ("Pf", "Pe"))
+        if family in self.quotations or not only_closes:
+            self.quotations ^= {family}
+
+
+def is_quotation_mark(character: str) -> bool:
+    return character in _FAMILY_OF

@@ -1,0 +1,72 @@
+"""Calls that are the whole answer. There, a fence, a pair of tags or a missing opener cannot mean an example."""
+
+import re
+from dataclasses import replace
+from functools import lru_cache
+
+from parsers.declaration import Call, EnvelopeBody, Format, Section
+from parsers.events import Event
+from parsers.lexicon import lexicon
+from parsers.markers import Markers, markers
+from parsers.reading.context import Context
+from parsers.reading.run import CallRun, Doubt
+from parsers.reading.tape import Broken, Reading, Tape
+
+_RUNS = {sign: re.compile(f"{sign}*") for sign in "`~"}
+_WORD = re.compile(r"[\w+#.:-]*")
+_LONGEST_WORD = 32
+
+
+def read_whole_answer(context: Context, watched: Markers) -> Reading[list[Event]]:
+    """The events of such calls, if nothing but the end of the turn follows. The caller goes back if there are none."""
+    tape, events = context.tape, list[Event]()
+    yield from tape.run()
+    if (yield from tape.peek()) not in ("`", "~", "<", "{", "[") or (yield from tape.next(watched)):
+        return []
+    try:
+        closer = yield from _read_frame(tape)
+        reader = context if (yield from tape.next(context.words.call_starts)) else _without_openers(context)
+        while (yield from tape.next(reader.words.call_starts)):
+            if not (yield from CallRun(reader, events.append, Doubt.DRAFT).read()):
+                return []
+            yield from tape.run()
+    except Broken:
+        return []
+    yield from tape.accept(markers(closer, *context.words.call_closers.texts))
+    yield from tape.run()
+    return events if events and (yield from stops_here(context)) else []
+
+
+def stops_here(context: Context) -> Reading[bool]:
+    tape = context.tape
+    while (yield from tape.accept(context.words.turn_ends)):
+        yield from tape.run()
+    return (yield from tape.at_clean_stop())
+
+
+def _read_frame(tape: Tape) -> Reading[str]:
+    """Consume what opens code or an element, if that comes next, and return its closer."""
+    first, closer = (yield from tape.peek()), ""
+    if first in _RUNS:
+        closer = yield from tape.run(_RUNS[first], _LONGEST_WORD)
+        if len(closer) >= 3:
+            yield from tape.run(_WORD, _LONGEST_WORD)
+    elif first == "<":
+        tape.take(first)
+        closer = f"</{(yield from tape.run(_WORD, _LONGEST_WORD))}>"
+        if not (yield from tape.accept(markers(">"))):
+            raise Broken
+    yield from tape.run()
+    return closer
+
+
+def _without_openers(context: Context) -> Context:
+    format = _bare_format(context.format) if context.reads_bare_json and context.toolbox.known else context.format
+    return replace(context, format=format, words=lexicon(format))
+
+
+@lru_cache(maxsize=256)
+def _bare_format(format: Format) -> Format:
+    """A format whose calls are whole JSON objects after an opener, as a model writes it that forgets the opener."""
+    bodies = [each.call.body for each in format.calls if each.call.opener and isinstance(each.call.body, EnvelopeBody)]
+    return replace(format, calls=tuple(Section(Call("", body)) for body in bodies[:1]))
