@@ -101,6 +101,8 @@ class Section:
     """What stands between two calls, or None if a turn has only one."""
     required: bool = False
     """Without the opener there is no call."""
+    borrowed: bool = False
+    """It is another format's spelling, which these models write too. It is read, but says nothing in detection."""
 
 
 @dataclass(frozen=True)

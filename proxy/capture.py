@@ -24,6 +24,8 @@ class Attempt(BaseModel):
     finish: str | None
     markers: list[str] = []
     """Those that are one token each, if the engine sent ids. Spread over several pieces, they are only text."""
+    reads_bare_json: bool = False
+    """As in `parsers.open_session`."""
 
 
 class Choice(BaseModel):

@@ -82,6 +82,7 @@ class Attempt:
     finish: str | None = None
     markers: list[str] = field(default_factory=list)
     """Those that are single tokens, and so came as pieces of their own wherever they were structure."""
+    reads_bare_json: bool = True
 
 
 @dataclass(slots=True)

@@ -34,6 +34,7 @@ def format_of(rendered: Rendered, clues: Collection[str] = (), model_type: str |
     supplements = [each for each in SUPPLEMENTS if all(clue in evidence for clue in each.clues)]
     if TEXT in turn(rendered, "call", RESULT):
         format = _from_calls(rendered)
+        format = format and _with_borrowed_spellings(format)
     elif model_type in _BY_MODEL_TYPE:
         format = FORMATS[_BY_MODEL_TYPE[model_type]]
     elif probes.DESCRIPTION in (asked := rendered.get("question", "") + rendered.get("system", "")):
@@ -58,8 +59,17 @@ def fitted(format: Format, rendered: Rendered) -> Format:
 
 
 def spellings(format: Format) -> Iterator[Format]:
-    for section in format.calls:
+    for section in _with_own_spellings(format).calls:
         yield replace(format, calls=(section, *(other for other in format.calls if other is not section)))
+
+
+def _with_own_spellings(format: Format) -> Format:
+    return replace(format, calls=tuple(section for section in format.calls if not section.borrowed))
+
+
+def _with_borrowed_spellings(format: Format) -> Format:
+    declared = FORMATS.get(format.name, format).calls
+    return replace(format, calls=(*format.calls, *(section for section in declared if section.borrowed)))
 
 
 def _supplemented(format: Format, supplement: Supplement) -> Format:
@@ -74,7 +84,7 @@ def _supplemented(format: Format, supplement: Supplement) -> Format:
 
 
 def _from_calls(rendered: Rendered) -> Format | None:
-    formats = [_with_spans(format, rendered) for format in FORMATS.values() if format.calls]
+    formats = [_with_spans(_with_own_spellings(format), rendered) for format in FORMATS.values() if format.calls]
     tidy = with_tidy_values(rendered)
     readers = [format for format in formats if reads(format, tidy)]
     closest = readers[0] if readers else None

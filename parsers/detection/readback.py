@@ -11,6 +11,7 @@ from parsers.detection.excerpts import turn
 from parsers.detection.probes import RESULT, Json, Rendered
 from parsers.events import Call, Content, Damaged, Event, Note
 from parsers.header import HOLE
+from parsers.lexicon import lexicon
 from parsers.session import open_session
 from parsers.writing.layout import layouts, write_arguments
 
@@ -55,7 +56,9 @@ def reads_an_answer(format: Format, rendered: Rendered) -> bool:
     """Whether the template's own plain answer is read as anything but a call, whole or damaged."""
     session = open_session(format, _NESTED_TOOLS)
     events = session.feed(turn(rendered, "answer", probes.ANSWER) + probes.ANSWER) + session.finalize("stop")
-    return not any(isinstance(event, Call | Damaged) for event in events)
+    text = "".join(event.text for event in events if isinstance(event, Content))
+    has_opener = any(opener in text for opener in lexicon(format).call_openers)
+    return not (has_opener or any(isinstance(event, Call | Damaged) for event in events))
 
 
 def _reads(format: Format, rendered: Rendered, probe: str, arguments: Json, repairs: Collection[str]) -> bool:

@@ -1,7 +1,15 @@
 """Formats whose arguments are JSON."""
 
 from parsers.declaration import Between, Call, EnvelopeBody, Format, JsonBody, Section
-from parsers.formats.common import CHATML_END, DEEPSEEK_END, THINK, THINK_ON_OWN_LINES
+from parsers.formats.common import (
+    CHATML_END,
+    DEEPSEEK_END,
+    LLAMA_FUNCTION_TAG,
+    LLAMA_JSON_CALL,
+    PYTHON_CALLS,
+    THINK,
+    THINK_ON_OWN_LINES,
+)
 
 HERMES = Format(
     name="hermes",
@@ -76,13 +84,16 @@ KIMI_K2 = Format(
     call_id="functions.{name}:{index}",
 )
 
-_LLAMA_CALL = Call("", EnvelopeBody('{"name": "{name}", "parameters": '))
-
 LLAMA_JSON = Format(
     name="llama-json",
     models="Llama 3.1 to 3.3",
     reasoning=(THINK,),
-    calls=(Section(_LLAMA_CALL, separator=None), Section(_LLAMA_CALL, "<|python_tag|>", separator=None)),
+    calls=(
+        Section(LLAMA_JSON_CALL, separator=None),
+        Section(LLAMA_JSON_CALL, "<|python_tag|>", separator=None),
+        Section(PYTHON_CALLS, separator=", ", borrowed=True),
+        LLAMA_FUNCTION_TAG,
+    ),
     ends=("<|eot_id|>", "<|eom_id|>"),
 )
 

@@ -1,19 +1,19 @@
 """Formats whose arguments are literals in a notation other than JSON."""
 
-from parsers.declaration import Between, Call, Format, LiteralBody, PythonBody, Section
-from parsers.formats.common import THINK
-
-_PYTHON_CALLS = Call("", PythonBody())
+from parsers.declaration import Between, Call, Format, LiteralBody, Section
+from parsers.formats.common import LLAMA_FUNCTION_TAG, LLAMA_JSON_CALL, PYTHON_CALLS, THINK
 
 PYTHONIC = Format(
     name="pythonic",
     models="Llama 4, Llama 3.2 1B and 3B, LFM2",
     reasoning=(THINK,),
     calls=(
-        Section(_PYTHON_CALLS, separator=", "),
-        Section(_PYTHON_CALLS, "<|python_start|>", "<|python_end|>", separator=", "),
-        Section(_PYTHON_CALLS, "<|tool_call_start|>", "<|tool_call_end|>", separator=", "),
-        Section(_PYTHON_CALLS, "<|python_tag|>", separator=", "),
+        Section(PYTHON_CALLS, separator=", "),
+        Section(PYTHON_CALLS, "<|python_start|>", "<|python_end|>", separator=", "),
+        Section(PYTHON_CALLS, "<|tool_call_start|>", "<|tool_call_end|>", separator=", "),
+        Section(PYTHON_CALLS, "<|python_tag|>", separator=", "),
+        Section(LLAMA_JSON_CALL, separator=None, borrowed=True),
+        LLAMA_FUNCTION_TAG,
     ),
     ends=("<|eot|>", "<|eom|>", "<|eot_id|>"),
 )

@@ -32,7 +32,9 @@ class TurnReader:
         if not toolbox.known:
             self.call_starts -= words.bare_starts
         call_markup = words.call_markup if self.reads_calls else set()
-        self.watched = markers(*sorted(words.other_markup | self.call_starts | call_markup | {context.format.label, *more_markers}))
+        self.watched = markers(
+            *sorted(words.other_markup | self.call_starts | call_markup | {context.format.label, *more_markers})
+        )
         self.mentions = Mentions(context, self.watched)
         self.addresses_the_user = False
         """The text is a message whose header says so. A call has no place in it."""

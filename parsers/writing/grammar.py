@@ -14,7 +14,8 @@ from parsers.writing.layout import Layout, answer_span, layouts, reasoning_span
 from parsers.writing.rules import either
 from parsers.writing.schemas import Json, expressible, expressible_arguments, has_grammar, without_grammars
 
-_SPACE = r"/[ \n]{1,4}/?"
+_SPACE = r"/[ \n]{0,3}\n| {1,3}/?"
+"""Four spaces before a call would make it a block of code."""
 # A model that would go on in prose must be able to begin to. Else its newline commits it to one more call, for ever.
 _FIRST_WORD_OF_PROSE = r"/[ \n]{0,4}([A-Za-z`#*-]{1,8})?/"
 MOST_CALLS = 32

@@ -46,7 +46,9 @@ def show(file: Path, format_name: str | None) -> None:
             click.secho(f"\nChoice {index}, generation {number}", bold=True)
             click.echo(f"The prompt ends: {visible(attempt.prompt[-60:])}")
             vocabulary = parsers.Vocabulary(markers=dict(enumerate(attempt.markers)))
-            session = parsers.open_session(format, tools, attempt.prompt, vocabulary=vocabulary)
+            session = parsers.open_session(
+                format, tools, attempt.prompt, vocabulary=vocabulary, reads_bare_json=attempt.reads_bare_json
+            )
             console.print(_table(_rows(session, attempt), coloured=console.color_system is not None))
         click.secho(visible(f"Sent to the client at the time (finish reason: {choice.finish})"), bold=True)
         click.echo(visible_json(choice.result))

@@ -44,7 +44,7 @@ class Output:
         self, model: Model, extensions: Extensions, policy: Policy, start: Start, budget: int | None, is_live: IsLive
     ) -> None:
         self.start, self._format, self._codec = start, model.format, model.codec
-        self._tools, self.reads_bare_json = () if start.is_json else policy.tools, policy.reads_bare_json
+        self._tools, self._reads_bare_json = () if start.is_json else policy.tools, policy.reads_bare_json
         self._open_session = partial(open_session, is_live=is_live, reads_bare_json=policy.reads_bare_json)
         self._budget = sys.maxsize if budget is None else budget
         self._detokenizer = model.codec.detokenizer()
@@ -112,9 +112,11 @@ class Output:
     def attempt(self) -> Attempt:
         pieces = [self._opening, *self.pieces, self._rest]
         if self._parsed and self._parsed.reasoning:
-            return Attempt("", [*filter(None, [*self._parsed.reasoning_as_written(), *pieces])], self._finish)
-        markers = list(self._vocabulary.markers.values()) if self._vocabulary else []
-        return Attempt(self.start.text.replace(SEAL, ""), [*filter(None, pieces)], self._finish, markers)
+            prompt, pieces, markers = "", [*self._parsed.reasoning_as_written(), *pieces], []
+        else:
+            prompt = self.start.text.replace(SEAL, "")
+            markers = list(self._vocabulary.markers.values()) if self._vocabulary else []
+        return Attempt(prompt, [*filter(None, pieces)], self._finish, markers, self._reads_bare_json)
 
     def _open(self, vocabulary: Vocabulary | None) -> None:
         self._vocabulary, self._notable_ids = vocabulary, vocabulary.notable_ids if vocabulary else frozenset()

@@ -448,6 +448,16 @@ VALUES = [
 ]
 
 BARE = [
+    *(
+        case(format, text, SAVE)
+        for format in ("llama-json", "pythonic")
+        for call in (
+            '{"name": "save", "parameters": {"path": "a"}}',
+            '<function=save>{"path": "a"}</function>',
+            "[save(path='a')]",
+        )
+        for text in (call, f"<|python_tag|>{call}")
+    ),
     case("pythonic", "Sure: [ping()]", PING, content="Sure:"),
     case("pythonic", "Sure:\n[ping()] and [1, 2]", PING, content="Sure:\n and [1, 2]"),
     case("pythonic", "The page holds [ping()] which I ignore.", content=SAME),
