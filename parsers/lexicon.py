@@ -42,6 +42,7 @@ class Lexicon:
         messages, answer = format.messages, format.answer
         self.reasoning_openers = {span.opener.strip() for span in format.reasoning}
         self.reasoning_closers = {span.closer.strip() for span in format.reasoning}
+        self.reasoning_ends = markers(*self.reasoning_closers)
         self.untagged_openers = markers(*(_after_first_tag(span.opener) for span in format.reasoning))
         """An opener's word, such as `thought`, which a model may write without the tag before it."""
         self.answer_opener = _delimited(answer.opener) if answer else ""

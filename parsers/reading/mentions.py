@@ -48,6 +48,11 @@ class Mentions:
     def may_be_in_a_span(self) -> bool:
         return bool(self._text().spans)
 
+    def pass_draft(self) -> None:
+        """A call was kept as text. Its own quotes and backticks open and close nothing around it."""
+        self._scanner.read("x")
+        self._scanned, self.has_mention = self._tape.offset, True
+
     def place(self, end: int | None = None, with_spans: bool = True) -> Reading[Place]:
         """A code span counts only if it closes after `end`, since a call's own backticks close nothing."""
         text = self._text()
@@ -106,12 +111,12 @@ class Mentions:
         is_in_a_sentence = self._text().has_text and self._behind(1) == " "
         return is_in_a_sentence or (yield from self._after(marker)) == " " or (yield from self.is_mentioned(marker))
 
-    def closer_is_mentioned(self, marker: str, closers: Markers) -> Reading[bool]:
+    def closer_is_mentioned(self, marker: str) -> Reading[bool]:
         if (yield from self.is_enclosed(marker)):
             return True
         # To look for the end of a span that began on another line would hold back the answer for a stray backtick.
         is_quoted = (yield from self.place(with_spans=self._text().has_text)) in (Place.CODE, Place.QUOTATION)
-        return (is_quoted or (yield from self.is_set_off(marker))) and (yield from self._comes_again(marker, closers))
+        return (is_quoted or (yield from self.is_set_off(marker))) and (yield from self._comes_again(marker))
 
     def is_set_off(self, marker: str) -> Reading[bool]:
         """As a word is, by spaces or by the same sign on both sides, or as the pair of an opener on its line."""
@@ -186,10 +191,10 @@ class Mentions:
         tape.rewind(start)
         return closes
 
-    def _comes_again(self, marker: str, closers: Markers) -> Reading[bool]:
+    def _comes_again(self, marker: str) -> Reading[bool]:
         tape, start = self._tape, self._tape.offset
         tape.take(marker)
-        while (marker := (yield from tape.until(closers))) and (
+        while (marker := (yield from tape.until(self._words.reasoning_ends))) and (
             tape.spelled(marker) or (yield from self._is_between_marks(marker))
         ):
             tape.take(marker)

@@ -4,38 +4,32 @@ import re
 from collections.abc import Collection
 from contextlib import suppress
 
-from parsers.events import Call, Content, Damaged, Event, Note, Reasoning
+from parsers.events import Call, Damaged, Event, Note
 from parsers.markers import Markers, markers
 from parsers.reading import prompt_end
-from parsers.reading.channel import Channel
 from parsers.reading.context import Context
-from parsers.reading.mentions import Mentions, Place
+from parsers.reading.mentions import Place
 from parsers.reading.prompt_end import Position
 from parsers.reading.run import CallRun, Doubt
 from parsers.reading.tape import Broken, Reading, discard
+from parsers.reading.text import TextReader
 from parsers.reading.whole_answer import read_whole_answer, stops_here
 
 _FIRST_WORD_IN_BRACKETS = re.compile(r"""[\[{\s"']*([\w.:-]*)""")
 _LONGEST_MARKER = 128
 
 
-class TurnReader:
+class TurnReader(TextReader):
+    """Reads a whole turn: its text, its calls, and the drafts that may yet turn out to be calls."""
+
     def __init__(self, context: Context, more_markers: Collection[str] = ()) -> None:
-        self.context, self.tape, self.emit = context, context.tape, context.emit
-        self.words, self.toolbox = words, toolbox = context.words, context.toolbox
-        self.content, self.reasoning = Channel(Content, self.emit), Channel(Reasoning, self.emit)
-        self.channel = self.content
-        self.reasoning_end: int | None = None
+        words, self.toolbox = context.words, context.toolbox
         self.in_call = False
-        self.reads_calls = bool(toolbox.shapes) or not toolbox.known
+        self.reads_calls = bool(self.toolbox.shapes) or not self.toolbox.known
         self.call_starts = words.call_starts.texts if self.reads_calls else frozenset()
-        if not toolbox.known:
+        if not self.toolbox.known:
             self.call_starts -= words.bare_starts
-        call_markup = words.call_markup if self.reads_calls else set()
-        self.watched = markers(
-            *sorted(words.other_markup | self.call_starts | call_markup | {context.format.label, *more_markers})
-        )
-        self.mentions = Mentions(context, self.watched)
+        super().__init__(context, {*self.call_starts, *(words.call_markup if self.reads_calls else ()), *more_markers})
         self.addresses_the_user = False
         """The text is a message whose header says so. A call has no place in it."""
         self._has_called = False
@@ -73,24 +67,12 @@ class TurnReader:
                 self.channel.write(tape.take(marker))
         self.content.flush()
 
-    def enter(self, channel: Channel, trim: bool = True) -> None:
-        self.content.pass_marker(trim)
-        self.channel, self.mentions = channel, Mentions(self.context, self.watched)
-        if channel is self.reasoning or self.context.format.messages:
-            channel.reopen(trim or channel is self.reasoning)
-
     def structure(self, marker: str) -> Reading[bool]:
-        """Consume the structure that `marker` starts. False, with nothing consumed, if it is only text."""
-        words = self.words
         if marker in self.call_starts:
             return self._calls(marker)
-        if marker == self.context.format.label:
-            return self._label(marker)
-        if self.channel is self.reasoning and (marker in words.reasoning_closers or marker == words.answer_opener):
-            return self._close_reasoning(marker)
-        if self.channel is self.content and marker in words.reasoning_openers:
-            return self._open_reasoning(marker)
-        return self._stray(marker)
+        if marker in self.words.call_openers:
+            return self._call_without_its_wrapper(marker)
+        return super().structure(marker)
 
     def draft(self, may_stand: bool = True) -> Reading[bool]:
         """Read calls that count only if nothing else follows them and the turn stops. Otherwise they are text."""
@@ -104,7 +86,7 @@ class TurnReader:
         except Broken:
             stands = False
         text = tape.since(start)
-        if closer := markers(*self.words.reasoning_closers).whole.search(text):
+        if self.channel is self.reasoning and (closer := self.words.reasoning_ends.whole.search(text)):
             # An unfinished draft can run on through the end of reasoning, and even be closed by the real call.
             if self.words.call_starts.whole.search(text, closer.end()):
                 stands, end = False, start
@@ -116,7 +98,7 @@ class TurnReader:
         tape.reread(end)
         if text := tape.since(start):
             self.channel.write(text)
-            self.mentions.has_mention = True
+            self.mentions.pass_draft()
         return bool(text)
 
     def place_of_call(self) -> Reading[Place]:
@@ -152,13 +134,6 @@ class TurnReader:
         if not (marker and (yield from self.structure(marker))):
             tape.take(begun)
 
-    def _label(self, marker: str) -> Reading[bool]:
-        if self.channel is not self.content or self.content.started:
-            return False
-        yield from self.tape.accept(markers(marker))
-        self._pass_structure()
-        return True
-
     def _whole_answer(self) -> Reading[None]:
         tape, start = self.tape, self.tape.offset
         events = yield from read_whole_answer(self.context, self.watched)
@@ -167,37 +142,7 @@ class TurnReader:
         else:
             tape.rewind(start)
 
-    def _open_reasoning(self, marker: str) -> Reading[bool]:
-        if (yield from self.mentions.opener_is_mentioned(marker, self.content.started)):
-            self.mentions.has_mention = True
-            return False
-        self.tape.take(marker)
-        self.enter(self.reasoning)
-        return True
-
-    def _close_reasoning(self, marker: str) -> Reading[bool]:
-        if (yield from self.mentions.closer_is_mentioned(marker, markers(*self.words.reasoning_closers))):
-            return False
-        self.reasoning_end = self.tape.offset
-        self.tape.take(marker)
-        self.enter(self.content)
-        return True
-
-    def _stray(self, marker: str) -> Reading[bool]:
-        """A marker that opens or closes nothing here is dropped, unless it is being talked about."""
-        is_expected = marker in self.words.answer_frames or marker in self.words.turn_ends.texts
-        if marker in self.words.call_openers and (yield from self._call_without_its_wrapper()):
-            return True
-        if (yield from self.mentions.is_mentioned(marker, is_expected)):
-            self.mentions.has_mention |= marker in self.words.call_openers
-            return False
-        self.tape.take(marker)
-        self._pass_structure()
-        if not is_expected:
-            self.emit(Note("stray_marker"))
-        return True
-
-    def _call_without_its_wrapper(self) -> Reading[bool]:
+    def _call_without_its_wrapper(self, opener: str) -> Reading[bool]:
         """Where the wrapper is required this is no call, but nor is it a mention. Only its words stay."""
         tape, start, is_sound = self.tape, self.tape.offset, False
         if (
@@ -208,7 +153,7 @@ class TurnReader:
             with suppress(Broken):
                 is_sound = yield from CallRun(self.context, discard, Doubt.DRAFT).read_unwrapped()
         if not is_sound and tape.reread(start):
-            return False
+            return (yield from super().structure(opener))
         self.emit(Note("stray_marker"))
         self.channel.write(markers(*self.words.call_markup).whole.sub("", tape.since(start)))
         return True
@@ -217,13 +162,15 @@ class TurnReader:
         words, mentions, is_bare = self.words, self.mentions, marker in self.words.bare_starts
         start, self.in_call = self.tape.offset, True
         place = yield from self.place_of_call()
+        if place is Place.CODE and self.channel is self.content and not self.content.started:
+            place = yield from self._place_after_leading_space()
         is_in_prose = place is Place.PROSE and self.channel is self.content and not self.addresses_the_user
         if self.tape.offset > start:
             found = True
         elif is_in_prose and (not is_bare or mentions.starts_a_line()):
             if found := (yield from self._run_in_prose(marker)):
                 self._has_called = True
-                self._pass_structure()
+                self.pass_structure()
         else:
             found = start >= self._drafts_until and (yield from self.draft(may_stand=place is not Place.QUOTATION))
             if not found and marker in words.wrappers.texts and (place is not Place.PROSE or self.addresses_the_user):
@@ -231,6 +178,16 @@ class TurnReader:
         self.in_call = False
         mentions.has_mention |= not (found or is_bare or marker in words.plain_starts)
         return found
+
+    def _place_after_leading_space(self) -> Reading[Place]:
+        """Some templates indent a turn's calls. Only prose after them shows that the indent was a code block's."""
+        tape, start, prose_follows = self.tape, self.tape.offset, False
+        with suppress(Broken):
+            if (yield from self.tentative_run([])):
+                yield from tape.run()
+                prose_follows = not (yield from tape.at_end_or(self.watched))
+        tape.rewind(start)
+        return Place.CODE if prose_follows else Place.PROSE
 
     def _run_in_prose(self, marker: str) -> Reading[bool]:
         """A doubtful opener first gets the reading that can only find a call."""
@@ -271,7 +228,3 @@ class TurnReader:
             self.emit(event)
         self._has_called = True
         self.enter(self.content)
-
-    def _pass_structure(self) -> None:
-        self.channel.pass_marker()
-        self.mentions = Mentions(self.context, self.watched)

@@ -1,29 +1,39 @@
-"""Each field case, from an engine's token stream to the official client."""
+"""Each field case and each fault case, from an engine's token stream to the official client."""
 
 import json
 
 import pytest
-from openai import AsyncOpenAI
+from openai import AsyncOpenAI, UnprocessableEntityError
 
+from parsers.loading.toml_file import to_toml
 from tests.fakes import ALL, FakeMinimal, Script
 from tests.outside import shared_cases
+from tests.parsers.test_fault_cases import format_of, is_damaged
 from tests.proxy.core.support import tokenizer_for
 from tests.serving import in_process
 
 
-@pytest.mark.parametrize("case", shared_cases("field.jsonl"))
-async def test_field_case_through_http(tmp_path, case):
+@pytest.mark.parametrize("case", [*shared_cases("field.jsonl"), *shared_cases("parser-faults.jsonl")])
+async def test_case_through_http(tmp_path, case):
     template = "{% for m in messages %}{{ m.content }}{% endfor %}{{ " + json.dumps(case["generation_prompt"]) + " }}"
-    folder = tokenizer_for(tmp_path, case["format"], template)
+    format = format_of(case)
+    folder = tokenizer_for(tmp_path, format, template)
+    if "template" in case:
+        (tmp_path / "format.toml").write_text(to_toml(format))
+        format = str(tmp_path / "format.toml")
     ask = {"model": "any", "messages": [{"role": "user", "content": "Go."}], "tools": case["tools"]}
     reason = "length" if case["finish"] == "length" else "tool_calls" if case["expected"]["tool_calls"] else "stop"
     async with (
         FakeMinimal(folder, context_length=100_000) as fake,
-        in_process(upstream=fake.url, tokenizer=folder, format=case["format"]) as url,
+        in_process(upstream=fake.url, tokenizer=folder, format=format) as url,
         AsyncOpenAI(base_url=f"{url}/v1", api_key="none") as client,
     ):
         for size in (1, 3, ALL):
             fake.script(Script(case["raw_output"], per_chunk=size, finish=case["finish"]))
+            if case.get("or_damaged") and is_damaged(case):
+                with pytest.raises(UnprocessableEntityError, match="invalid_tool_call"):
+                    await client.chat.completions.create(**ask)
+                continue
             streamed = {"content": "", "reasoning": "", "tool_calls": []}
             async for chunk in await client.chat.completions.create(**ask, stream=True):
                 delta = chunk.choices[0].delta.model_dump()
@@ -31,6 +41,8 @@ async def test_field_case_through_http(tmp_path, case):
                     streamed[key] += delta.get(key) or type(streamed[key])()
             whole = (await client.chat.completions.create(**ask)).choices[0]
             assert (chunk.choices[0].finish_reason, whole.finish_reason) == (reason, reason)
+            assert len(fake.generations) == 2 or not case["expected"]["content"], "a mention forced a call"
+            fake.generations.clear()
             for message in (streamed, whole.message.model_dump()):
                 functions = [call["function"] for call in message["tool_calls"] or ()]
                 assert case["expected"] == {

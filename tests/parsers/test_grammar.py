@@ -14,6 +14,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 import parsers
 from engine_adapter.local.vocabulary import Vocabulary
 from parsers.detection.choice import spellings
+from parsers.events import Damaged
 from parsers.lexicon import lexicon
 from parsers.writing.grammar import Demand, announces_calls, build_grammar
 from parsers.writing.layout import answer_span, write_calls
@@ -101,6 +102,12 @@ class Speller:
 speller = cache(Speller)
 
 
+def is_ambiguous(text, format):
+    """No grammar can keep a free object from repeating a key, or a JSON string from spelling its value's closer."""
+    closer = re.escape(getattr(format.calls[0].call.body, "closer", "").strip())
+    return re.search(r'[{,] ?("[^"]*"):.*, ?\1:', text) or (closer and re.search(f': ?"[^"]*{closer}[^"]*"}}', text))
+
+
 def check_walks(format, markers_are_tokens, count=15):
     words, rng = speller(format, markers_are_tokens), random.Random(5)
     start = words.matcher(Demand(SCHEMAS))
@@ -108,7 +115,10 @@ def check_walks(format, markers_are_tokens, count=15):
     assert len(texts) > count // 3
     for text in texts:
         session = parsers.open_session(format, TOOLS)
-        message = decoded(parsers.collect(session.feed(text) + session.finalize("stop")))
+        events = session.feed(text) + session.finalize("stop")
+        if any(isinstance(event, Damaged) for event in events) and is_ambiguous(text, format):
+            continue
+        message = decoded(parsers.collect(events))
         assert message["tool_calls"] and re.fullmatch(r"[A-Za-z`#*-]{0,8}", message["content"] or ""), text
         for call in message["tool_calls"]:
             jsonschema.validate(call["arguments"], SCHEMAS[call["name"]])

@@ -13,7 +13,7 @@ import pytest
 import parsers
 from parsers.declaration import EnvelopeBody, JsonBody, LiteralBody, PythonBody, TagsBody
 from parsers.detection import excerpts, probes
-from parsers.detection.template import TemplateRefusal, render_template
+from parsers.detection.template import TemplateRefusal
 from parsers.events import Damaged
 from parsers.header import HOLE
 from parsers.lexicon import lexicon
@@ -61,7 +61,7 @@ class Template:
             {"role": "assistant", "content": "", "tool_calls": made, **prose},
             {"role": "tool", "tool_call_id": probes.IDS[0], "name": calls[0][0], "content": probes.RESULT},
         ]
-        text = render_template(self.source, list(map(self.style.apply, messages)), TOOLS, {})
+        text = self.style.render(self.source, messages, TOOLS, {})
         return excerpts.turn({**self.probed, "ours": text}, "ours", probes.RESULT)
 
     def render(self, calls, **prose):

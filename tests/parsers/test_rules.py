@@ -16,6 +16,7 @@ TOOLS = [
 PING, SAVE = ("ping", {}), ("save", {"path": "a"})
 HERMES = '<tool_call>\n{"name": "save", "arguments": {"path": "a"}}\n</tool_call>'
 BARE_SAVE = '{"name": "save", "arguments": {"path": "a"}}'
+SPACED, QUOTES_A_TURN = '{"zone": "a" }', '{"zone": "</think><tool_call>"}'
 QWEN = "<tool_call>\n<function=save>\n<parameter=path>\na\n</parameter>\n</function>\n</tool_call>"
 ATEM = '<atem:function_calls>\n<atem:invoke name="ping">\n</atem:invoke>\n</atem:function_calls>'
 K3 = '<|open|>tools<|sep|><|open|>call tool="ping" index="1"<|sep|><|close|>call<|sep|><|close|>tools<|sep|>'
@@ -191,6 +192,10 @@ QUOTED = [
     case("hermes", f"Like this: ```xml\n{HERMES}\n``` See?", content=SAME),
     case("hermes", "Wrap it in <tool_call> and </tool_call>, like so.", content=SAME),
     case("hermes", "The tag is <tool_call>", content=SAME),
+    case("hermes", f'It says "run {hermes(SPACED)} and {HERMES} now".', content=SAME),
+    case("hermes", f"    {HERMES}\n\nNot run.", content=SAME),
+    case("hermes", f"      {HERMES}\n{HERMES[:30]}", SAVE, finish="length"),
+    case("hermes", f"```\n{hermes(QUOTES_A_TURN)}", ("water", {"zone": "</think><tool_call>"})),
     case("hermes", "- <tool_call>\n- </tool_call>", content=SAME),
     case("hermes", 'Write <tool_call>{"name": NAME, "arguments": {...}}</tool_call> to call.', content=SAME),
     case("glm", "模型用<tool_call>标签来", content=SAME, finish="length"),

@@ -26,7 +26,11 @@ def call(name="weather", arguments='{"city": "Oslo"}'):
 
 def tokenizer_for(folder, format="hermes", template=HERMES, **options):
     """Each marker that a real vocabulary would have as one token is one here."""
-    shapes = {shape for text in lexicon(parsers.find_format(format)).texts for shape in token_shapes(text)}
+    shapes = {
+        shape
+        for text in lexicon(parsers.find_format(format) if isinstance(format, str) else format).texts
+        for shape in token_shapes(text)
+    }
     tokens = sorted(shape for shape in shapes if not any(other != shape and other in shape for other in shapes))
     return build_tokenizer(folder, tokens, template=template, **options)
 

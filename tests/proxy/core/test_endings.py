@@ -3,7 +3,7 @@
 import pytest
 
 from proxy.errors import ApiError
-from proxy.request import Message
+from proxy.request import Message, ToolChoice
 from tests.fakes import ALL, CHATML, HERMES, FakeLlamaCpp, FakeMinimal, FakeOpenAi, FakeVllm, Refusal, Script
 from tests.proxy.core.support import REQUIRED, call, rig, tokenizer_for
 
@@ -74,3 +74,16 @@ async def test_a_thought_that_the_template_begins_is_open_for_every_purpose(tmp_
         assert (outcome.reasoning, outcome.content) == (None, " world")
         await raw.ask("so", '{"name": "clock", "arguments": {}}', tool_choice=REQUIRED)
         assert raw.added() == "so\n</think>\n\n<tool_call>\n"
+
+
+async def test_bare_json_is_a_call_only_where_a_call_may_be_meant(raw):
+    bare = '{"name": "weather", "arguments": {"city": "Oslo"}}'
+    assert (await raw.ask(bare)).calls == [("weather", '{"city": "Oslo"}')]
+    begun = [Message("user", "Show one."), Message("assistant", "Here: ")]
+    for fields in (
+        {"output_schema": {"type": "object"}},
+        {"tool_choice": ToolChoice("none")},
+        {"messages": begun, "prefill": True},
+    ):
+        outcome = await raw.ask(bare, **fields)
+        assert (outcome.content, outcome.calls) == (bare, []), fields
