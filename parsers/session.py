@@ -90,8 +90,14 @@ class Session:
             tape.past.append(text)
             tape.base += len(text)
             # Nearly every token of text leaves here.
-            if (channel := self._channel) and channel.is_flowing and not text[-1].isspace():
-                return [channel.kind(text)]
+            if (channel := self._channel) and channel.is_flowing:
+                if not text[-1].isspace():
+                    if channel.space:
+                        text, channel.space = "".join(channel.space) + text, []
+                    return [channel.kind(text)]
+                if text.isspace():
+                    channel.space.append(text)
+                    return []
             tape.sink(text)
         if not self._events:
             return []

@@ -10,30 +10,25 @@ class Channel:
         self.kind, self._emit = kind, emit
         self.started = False
         self.is_flowing = False
-        """Nothing is held, so text that does not end in whitespace goes out as it is."""
-        self._space: list[str] = []
+        """Text has gone out since the last marker, so more of it needs only the held whitespace before it."""
+        self.space: list[str] = []
         self._before_marker: str | None = None
         """The whitespace before the markers that were just passed, if no text has come since."""
         self._trims = False
 
     def write(self, text: str) -> None:
-        body = text.rstrip()
-        if not body:
-            self._space.append(text)
-            self.is_flowing = False
-            return
-        rest = text[len(body) :]
-        if not self.is_flowing:
-            body = self._resumed("".join(self._space) + body)
-        self._emit(self.kind(body))
-        self._space = [rest] if rest else []
-        self.is_flowing = not rest
+        if body := text.rstrip():
+            held = "".join(self.space) + body
+            self._emit(self.kind(held if self.is_flowing else self._resumed(held)))
+            self.space, self.is_flowing = [], True
+        if len(body) < len(text):
+            self.space.append(text[len(body) :])
 
     def pass_marker(self, trim: bool = True) -> None:
         """Structure was just read, in this channel or on the way to it."""
         if self._before_marker is None:
-            self._before_marker = "".join(self._space)
-        self._space, self.is_flowing, self._trims = [], False, trim
+            self._before_marker = "".join(self.space)
+        self.space, self.is_flowing, self._trims = [], False, trim
 
     def reopen(self, trim: bool = True) -> None:
         """A new span of this channel begins. It does not run into the last one."""
@@ -42,12 +37,12 @@ class Channel:
 
     def take_space(self) -> str:
         """The held whitespace, for markup that turned out to be text."""
-        space, self._space = "".join(self._space), []
+        space, self.space = "".join(self.space), []
         return space if self.started else ""
 
     def flush(self) -> None:
-        if self._space and self._before_marker is None:
-            self._emit(self.kind("".join(self._space)))
+        if self.space and self._before_marker is None:
+            self._emit(self.kind("".join(self.space)))
 
     def _resumed(self, text: str) -> str:
         if self.started:

@@ -58,6 +58,12 @@ class Line(NamedTuple):
         return _BLOCK_QUOTE in self.containers
 
     def followed_by(self, line: str) -> "Line":
+        if not (self.containers or self.fence or self.leaf is Leaf.TABLE):
+            # Nearly every line is blank, or begins with a word.
+            if not line:
+                return _NO_LINE
+            if line[0].isalpha():
+                return Line((), Leaf.PARAGRAPH, line, "", self.leaf is Leaf.PARAGRAPH)
         line = line.removesuffix("\r").expandtabs(4)
         matched, at = self._continued_containers(line)
         containers, is_inside = self.containers[:matched], matched == len(self.containers)
@@ -100,6 +106,9 @@ class Line(NamedTuple):
         return len(self.containers), at
 
 
+_NO_LINE = Line()
+
+
 def _opened_containers(line: str, at: int, interrupts: bool) -> tuple[tuple[int, ...], int]:
     opened: list[int] = []
     while len(opened) < _MOST_CONTAINERS and (indent := _indent(line, at)) < 4:
@@ -128,7 +137,7 @@ class Scanner:
     """Takes a text in pieces, each of which ends where a marker begins, and says where that is."""
 
     def __init__(self) -> None:
-        self.line = self._previous = Line()
+        self.line = self._previous = _NO_LINE
         self.has_text = False
         """The line has more than whitespace so far."""
         self.after_fence = False
@@ -140,7 +149,7 @@ class Scanner:
         self._pieces: list[str] = []
 
     def read(self, text: str) -> None:
-        lines = self._from_fresh_start(text).split("\n")
+        lines = (self._from_fresh_start(text) if "\n" in text else text).split("\n")
         for line in lines[:-1]:
             begun, self._pieces = self._pieces, []
             self._previous = self._previous.followed_by("".join(begun) + line)
@@ -159,19 +168,24 @@ class Scanner:
         self._read_inline(last)
         self.has_text |= bool(last.strip())
 
+    def may_end_in_a_fence(self, unread: str) -> bool:
+        text = "".join(self._pieces[:1]) + unread
+        return bool(self._previous.fence) or "```" in text or "~~~" in text
+
     def _from_fresh_start(self, text: str) -> str:
         """Only a fence outlasts a blank line and an unindented one, so most of a long text need not be read."""
         if self._previous.fence or self.line.fence:
             return text
         sign = _OUTLASTS_A_PARAGRAPH.search(text)
         if skipped := _FRESH_START.match(text, 0, sign.start() + 1 if sign else len(text)):
-            self._previous, self._pieces, self.has_text = Line(), [], False
+            self._previous, self._pieces, self.has_text = _NO_LINE, [], False
             return text[skipped.end() :]
         return text
 
     def _begin(self, line: Line) -> None:
         self.line, self.quotations = line, frozenset()
-        self.spans = dict.fromkeys(self.spans if line.continues else (), self.quotations)
+        if self.spans:
+            self.spans = dict.fromkeys(self.spans if line.continues else (), self.quotations)
 
     def _read_inline(self, text: str) -> None:
         if self.line.leaf in (Leaf.FENCE, Leaf.INDENTED_CODE, Leaf.NOTHING):

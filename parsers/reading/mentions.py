@@ -112,6 +112,9 @@ class Mentions:
         return is_in_a_sentence or (yield from self._after(marker)) == " " or (yield from self.is_mentioned(marker))
 
     def closer_is_mentioned(self, marker: str) -> Reading[bool]:
+        # At the start of a line only a fence can quote it, and most reasoning has none to look for.
+        if self._behind(1) == "\n" and not self._scanner.may_end_in_a_fence(self._tape.since(self._scanned)):
+            return False
         if (yield from self.is_enclosed(marker)):
             return True
         # To look for the end of a span that began on another line would hold back the answer for a stray backtick.

@@ -58,6 +58,8 @@ class CallRun:
             end, tape.starved = tape.offset, False
             yield from tape.run(BETWEEN_CALLS)
             if self._count:
+                if (yield from tape.at_clean_stop()):
+                    return True
                 if (yield from self._pass_joint()):
                     continue
             elif self._doubt is Doubt.NONE and (yield from tape.accept(words.wrapper_closers)):

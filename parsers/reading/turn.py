@@ -190,14 +190,13 @@ class TurnReader(TextReader):
         return Place.CODE if prose_follows else Place.PROSE
 
     def _run_in_prose(self, marker: str) -> Reading[bool]:
-        """A doubtful opener first gets the reading that can only find a call."""
-        is_a_marker = marker not in self.words.bare_starts and marker not in self.words.plain_starts
-        if not (is_a_marker and (yield from self.mentions.is_alone(marker))):
-            if (yield from CallRun(self.context, self.report, Doubt.DOUBTFUL).read()):
-                return True
-            if not (is_a_marker and (yield from self.mentions.body_has_begun(marker))):
-                return False
-        return (yield from CallRun(self.context, self.report, Doubt.NONE).read())
+        """An opener first gets the reading that can only find a call. Only if none is there does doubt matter."""
+        if (yield from CallRun(self.context, self.report, Doubt.DOUBTFUL).read()):
+            return True
+        if marker in self.words.bare_starts or marker in self.words.plain_starts:
+            return False
+        is_meant = (yield from self.mentions.is_alone(marker)) or (yield from self.mentions.body_has_begun(marker))
+        return is_meant and (yield from CallRun(self.context, self.report, Doubt.NONE).read())
 
     def _quote_opening(self, wrapper: str) -> Reading[bool]:
         """The opener that follows a quoted wrapper is quoted with it, though it may start a line."""

@@ -31,7 +31,7 @@ async def test_case_through_http(tmp_path, case):
         for size in (1, 3, ALL):
             fake.script(Script(case["raw_output"], per_chunk=size, finish=case["finish"]))
             if case.get("or_damaged") and is_damaged(case):
-                with pytest.raises(UnprocessableEntityError, match="invalid_tool_call"):
+                with pytest.raises(UnprocessableEntityError, match="cannot be read"):
                     await client.chat.completions.create(**ask)
                 continue
             streamed = {"content": "", "reasoning": "", "tool_calls": []}
