@@ -31,9 +31,13 @@ class Lexicon:
         declared = list(map(header, strings))
         tags = {tag for each in declared for tag in each.tags}
         whole = {each.trigger for each in declared if each.tags and not each.has_holes and each.trigger[0] != "`"}
-        self.call_markup = tags | whole | self.wrapper_closers.texts
+        of_calls = tags | whole | self.wrapper_closers.texts
+        self.call_markup = of_calls - {section.call.closer for section in format.calls if section.borrowed}
         """What has no place outside a call."""
-        self.texts = self.call_markup | self.other_markup | self.wrappers.texts | {each.trigger for each in declared}
+        inner = {*tags, *(each.trigger for each in declared)} - self.call_closers.texts - self.wrapper_closers.texts
+        self.inner_markup = markers(*sorted(inner))
+        """What comes between a run's first marker and a call's end."""
+        self.texts = of_calls | self.other_markup | self.wrappers.texts | {each.trigger for each in declared}
         """Every marker."""
         self.markup = (self.texts | strings) - {""}
         """A token of the vocabulary that occurs in one of these is a marker's own."""
@@ -48,6 +52,8 @@ class Lexicon:
         self.answer_opener = _delimited(answer.opener) if answer else ""
         self.answer_frames = {self.answer_opener, answer.closer.strip()} - {""} if answer else set()
         self.turn_ends = markers(*format.ends)
+        self.frames = self.answer_frames | self.turn_ends.texts
+        """What stands around the answer or after the turn."""
         self._borders = {*format.ends, *([messages.end, messages.start] if messages else [])}
         self.other_markup = self._borders | self.reasoning_openers | self.reasoning_closers | self.answer_frames
         if messages:
@@ -59,6 +65,7 @@ class Lexicon:
         unwrapped = [section.call for section in sections if not section.required]
         envelopes = [call.body for call in unwrapped if isinstance(call.body, EnvelopeBody)]
         self.wrappers = markers(*(section.opener.strip() for section in sections))
+        self.names_in_opener = any(each.call.opener.rstrip().endswith("{name}") for each in sections)
         self.closed_wrappers = {section.opener.strip() for section in sections if section.opener and section.closer}
         self.call_openers = {text for section in sections if section.call.opener for text in triggers(section.call)}
         self.bare_starts = {text for call in unwrapped if not call.opener for text in triggers(call)}

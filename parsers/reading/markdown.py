@@ -6,11 +6,11 @@ Blocks and code spans follow CommonMark, and tables follow GitHub. Work is linea
 import re
 from enum import Enum, auto
 from typing import NamedTuple
-from unicodedata import category
+from unicodedata import category, east_asian_width
 
 _BLOCK_QUOTE = 0
 """Among containers. Any other number is a list item's indentation."""
-_MOST_CONTAINERS = 32
+_MOST_NESTED = 32
 
 _SPACES = re.compile(" *")
 _LIST_MARKER = re.compile(r"(?:[-+*]|(\d{1,9})[.)])( +|$)")
@@ -25,7 +25,7 @@ _FRESH_START = re.compile(r".*\n\r?\n(?=\S)", re.DOTALL)
 _FAMILIES = ('"', "＂", "“”„‟⹂", "‘’‚‛", "«»", "‹›", "「」", "『』", "〝〞〟", "﹁﹂", "﹃﹄", "｢｣")
 """Unicode's Quotation_Mark but for plain apostrophes. Languages turn a family's marks either way, so any closes any."""
 _FAMILY_OF = {mark: family for family in _FAMILIES for mark in family}
-_INLINE_SIGNS = re.compile(rf"\\?`+|\\.|</?(?:code|pre)\b|[{''.join(_FAMILIES)}]")
+_INLINE_SIGNS = re.compile(rf"\\?`+|\\\\|</?(?:code|pre)\b|[{''.join(_FAMILIES)}]")
 
 
 class Leaf(Enum):
@@ -52,6 +52,8 @@ class Line(NamedTuple):
     """It goes on with the paragraph of the line before."""
     is_lazy: bool = False
     """It does so without the `>` of a block quote that the paragraph is in."""
+    cuts_a_fence: bool = False
+    """It lacks the indent of the list item that an open fence was in."""
 
     @property
     def in_block_quote(self) -> bool:
@@ -88,7 +90,7 @@ class Line(NamedTuple):
             return Line(containers, Leaf.TABLE, text)
         if may_continue:
             return Line(self.containers, Leaf.PARAGRAPH, text, continues=True, is_lazy=_BLOCK_QUOTE not in containers)
-        return Line(containers, Leaf.PARAGRAPH, text)
+        return Line(containers, Leaf.PARAGRAPH, text, cuts_a_fence=bool(self.fence) and not self.in_block_quote)
 
     def _continued_containers(self, line: str) -> tuple[int, int]:
         """How many of the containers the line is still in, and where their marks end."""
@@ -111,7 +113,7 @@ _NO_LINE = Line()
 
 def _opened_containers(line: str, at: int, interrupts: bool) -> tuple[tuple[int, ...], int]:
     opened: list[int] = []
-    while len(opened) < _MOST_CONTAINERS and (indent := _indent(line, at)) < 4:
+    while len(opened) < _MOST_NESTED and (indent := _indent(line, at)) < 4:
         first = at + indent
         if line.startswith(">", first):
             opened.append(_BLOCK_QUOTE)
@@ -142,9 +144,9 @@ class Scanner:
         """The line has more than whitespace so far."""
         self.after_fence = False
         """The line so far closes a fence."""
-        self.quotations: frozenset[str] = frozenset()
-        """The families of the marks that are open on the line."""
-        self.spans: dict[str, frozenset[str]] = {}
+        self.quotations = ""
+        """The marks that are open on the line."""
+        self.spans: dict[str, str] = {}
         """The signs that would close a code span here, each with the quotations that were open before it."""
         self._pieces: list[str] = []
 
@@ -168,6 +170,11 @@ class Scanner:
         self._read_inline(last)
         self.has_text |= bool(last.strip())
 
+    def read_call(self) -> None:
+        """A call stands in the text as a word would, whatever it holds."""
+        self.read("x")
+        self.has_text = False
+
     def may_end_in_a_fence(self, unread: str) -> bool:
         text = "".join(self._pieces[:1]) + unread
         return bool(self._previous.fence) or "```" in text or "~~~" in text
@@ -183,7 +190,7 @@ class Scanner:
         return text
 
     def _begin(self, line: Line) -> None:
-        self.line, self.quotations = line, frozenset()
+        self.line, self.quotations = line, ""
         if self.spans:
             self.spans = dict.fromkeys(self.spans if line.continues else (), self.quotations)
 
@@ -210,13 +217,21 @@ class Scanner:
             sign, self.quotations = self.spans.popitem()
 
     def _pass_mark(self, mark: str, before: str, after: str) -> None:
-        family = _FAMILY_OF[mark]
-        if mark == "’" and (after.isalnum() or family not in self.quotations):
+        family, kind = _FAMILY_OF[mark], category(mark)
+        opener = next((each for each in reversed(self.quotations) if each in family), None)
+        if (mark == "’" and (after.isalnum() or not opener)) or (mark == "‘" and after.isdigit()):
             return  # An apostrophe.
-        # Inches, or the end of a quotation that began on another line.
-        only_closes = before.strip() and (after.isspace() or category(mark) in ("Pf", "Pe"))
-        if family in self.quotations or not only_closes:
-            self.quotations ^= {family}
+        if opener and not (opener == mark and kind in ("Pi", "Ps")):
+            self.quotations = "".join(self.quotations.rsplit(opener, 1))
+        elif (kind in ("Pi", "Ps") or _could_open(before, after)) and len(self.quotations) < _MOST_NESTED:
+            self.quotations += mark
+
+
+def _could_open(before: str, after: str) -> bool:
+    """Not inches, nor the end of a quotation that began on another line. Only wide scripts put no space before one."""
+    if not before.strip() or before in ":([{=":
+        return True
+    return not (after.isspace() or (before.isalnum() and east_asian_width(before) != "W") or before in ".!?")
 
 
 def is_quotation_mark(character: str) -> bool:

@@ -18,16 +18,20 @@ from parsers.reading.tape import Reading
 _FARTHEST_LOOK = 2000
 _BLANKS = re.compile(r"[^\S\n]*")
 _LINE = re.compile(r"[^\n]*")
+_UP_TO_A_BACKTICK, _BACKTICKS = re.compile(r"[^\n`]*"), re.compile("`*")
 _SPAN_CLOSER = re.compile(r"`+|</(?:code|pre)")
-_AFTER_A_NAME = re.compile(r"[^\w.:-]")
-_MEMBER_FOLLOWS = ("[", ",", '":')
-"""What comes before a member of a JSON list or object."""
+_OPENING_APOSTROPHE = re.compile(r"(?:^|[\s(\[:])'\Z")
+_BEFORE_A_MEMBER = re.compile(r'(?:\[|":|["\]}\d],)\s*\Z')
+"""Of a JSON list or object."""
+_NAME = re.compile(r"[\w.:-]*", re.ASCII)
+_OBJECT_BEGUN = re.compile(r"""\[?\s*\{\s*(?:["']|\w+\s*:|$)""")
+_WORDS_AFTER_MARKUP = re.compile(r'>\s*[^\W\d_][^<>{}"]*$')
 
 
 class Place(Enum):
     PROSE = auto()
     EDGE = auto()
-    """Right after a block quote or a table's row, with no blank line to say that it is over."""
+    """Where a model may have meant to go on with a block quote, a table or a list's fence, and may not have."""
     CODE = auto()
     """In a fence, which may never close, or after an indent."""
     QUOTATION = auto()
@@ -37,10 +41,12 @@ class Place(Enum):
 class Mentions:
     """Judges the markers in one stretch of text between two pieces of structure. Each comes next on the tape."""
 
-    def __init__(self, context: Context, watched: Markers) -> None:
+    def __init__(self, context: Context, watched: Markers, after_a_call: bool = False) -> None:
         self._tape, self._words, self._toolbox, self._watched = context.tape, context.words, context.toolbox, watched
         self._start = self._scanned = self._tape.offset
         self._scanner = Scanner()
+        if after_a_call:
+            self._scanner.read_call()
         self.has_mention = False
         """An opener has stayed text, so the markers that go with it do too."""
 
@@ -50,29 +56,31 @@ class Mentions:
 
     def pass_draft(self) -> None:
         """A call was kept as text. Its own quotes and backticks open and close nothing around it."""
-        self._scanner.read("x")
+        self._scanner.read_call()
+        self._scanner.has_text = True
         self._scanned, self.has_mention = self._tape.offset, True
 
     def place(self, end: int | None = None, with_spans: bool = True) -> Reading[Place]:
         """A code span counts only if it closes after `end`, since a call's own backticks close nothing."""
         text = self._text()
-        line, is_row = text.line, text.line.leaf is Leaf.TABLE or text.line.text.startswith("|")
+        line = text.line
         if line.in_block_quote and not line.is_lazy:
             return Place.QUOTATION
         if line.leaf in (Leaf.FENCE, Leaf.INDENTED_CODE):
             return Place.CODE
         # Elsewhere a straight apostrophe is only that.
-        if text.quotations or self._behind(2).strip() == "'":
+        if text.quotations or (text.has_text and _OPENING_APOSTROPHE.search(self._behind(2))):
             return Place.QUOTATION
         if with_spans and text.spans and (yield from self._span_closes(end)):
             return Place.QUOTATION
-        if is_row and text.has_text and self._behind(1) != "|":
+        if line.leaf is Leaf.TABLE and text.has_text and self._behind(1) != "|":
             return Place.QUOTATION
-        return Place.EDGE if is_row or line.in_block_quote else Place.PROSE
+        is_edge = line.leaf is Leaf.TABLE or line.text.startswith("|") or line.in_block_quote or line.cuts_a_fence
+        return Place.EDGE if is_edge else Place.PROSE
 
     def starts_a_line(self) -> bool:
         """And is no member of a JSON value that is spread over lines."""
-        return not (self._text().has_text or self._behind(80).rstrip().endswith(_MEMBER_FOLLOWS))
+        return not (self._text().has_text or _BEFORE_A_MEMBER.search(self._behind(80)))
 
     def is_alone(self, marker: str) -> Reading[bool]:
         """Whether nothing about the marker is doubtful."""
@@ -81,35 +89,42 @@ class Mentions:
     def body_has_begun(self, opener: str) -> Reading[bool]:
         """For an opener that no sound call follows: whether the model set out to write one all the same."""
         tape, words, start = self._tape, self._words, self._tape.offset
-        has_text_before = self._text().has_text
+        starts_a_line, is_wrapper = not self._text().has_text, opener in words.wrappers.texts
         tape.take(opener)
-        gap, line = (yield from tape.run()), (yield from tape.run(_LINE, _FARTHEST_LOOK)).rstrip()
+        gap, after_gap = (yield from tape.run()), tape.offset
+        if not (has_begun := is_wrapper and bool((yield from tape.next(words.wrapper_closers)))):
+            has_begun, is_abutting = (yield from self._call_goes_on()), starts_a_line and not gap
+            if has_begun or is_abutting or is_wrapper:
+                yield from tape.run(_LINE, _FARTHEST_LOOK)
+                line = tape.since(after_gap).rstrip().partition(opener)[0]
+                has_begun |= is_abutting and line.endswith(tuple(words.call_closers.texts))
+                has_begun |= is_wrapper and any(each in line for each in words.call_openers)
+                # An example with placeholders, in a sentence that goes on.
+                has_begun &= "\n" in gap or not _WORDS_AFTER_MARKUP.search(line)
         tape.rewind(start)
-        is_closed = line.endswith(tuple(words.call_closers.texts | words.wrapper_closers.texts))
-        names_a_tool = (self._toolbox.identify(_AFTER_A_NAME.split(line, 1)[0]) or "") in self._toolbox.shapes
-        if opener in words.wrappers.texts and line in words.wrapper_closers.texts:
-            return True
-        if has_text_before and "\n" not in gap:
-            return is_closed and (names_a_tool or "{" in line)
-        has_opener = opener in words.wrappers.texts and any(each in line for each in words.call_openers)
-        return names_a_tool or has_opener or line.startswith(("{", "[{")) or (is_closed and not gap)
+        return has_begun
 
     def is_mentioned(self, marker: str, is_expected: bool = False) -> Reading[bool]:
         """For a marker that starts no call and ends no reasoning. An expected one frames the answer or the turn."""
-        if is_expected and not (yield from self.is_enclosed(marker)) and (yield from self._structure_follows(marker)):
+        if (self.has_mention or self._text().after_fence or self._tape.spelled(marker)) and not is_expected:
+            return True
+        if (yield from self.is_quoted()):
+            return True
+        if is_expected and (yield from self._structure_follows(marker)):
             return False
-        if (self.has_mention or self._text().after_fence) and not is_expected:
-            return True
-        if (yield from self.place()) in (Place.CODE, Place.QUOTATION):
-            return True
         return self._text().has_text and (yield from self._text_follows(marker))
 
+    def is_quoted(self, with_spans: bool = True) -> Reading[bool]:
+        return (yield from self.place(with_spans=with_spans)) in (Place.CODE, Place.QUOTATION)
+
     def opener_is_mentioned(self, marker: str, answer_has_begun: bool) -> Reading[bool]:
-        """Reasoning that opens wrongly would swallow the answer, so one side that reads as a sentence is enough."""
+        """Reasoning that opens wrongly would swallow the answer, so a word on one side is enough."""
+        if self._tape.spelled(marker):
+            return True
         if not answer_has_begun:
             return False
-        is_in_a_sentence = self._text().has_text and self._behind(1) == " "
-        return is_in_a_sentence or (yield from self._after(marker)) == " " or (yield from self.is_mentioned(marker))
+        follows_a_word = self._text().has_text and ((before := self._behind(1)) == " " or before.isalnum())
+        return follows_a_word or (yield from self._after(marker)) == " " or (yield from self.is_mentioned(marker))
 
     def closer_is_mentioned(self, marker: str) -> Reading[bool]:
         # At the start of a line only a fence can quote it, and most reasoning has none to look for.
@@ -118,18 +133,21 @@ class Mentions:
         if (yield from self.is_enclosed(marker)):
             return True
         # To look for the end of a span that began on another line would hold back the answer for a stray backtick.
-        is_quoted = (yield from self.place(with_spans=self._text().has_text)) in (Place.CODE, Place.QUOTATION)
+        is_quoted = yield from self.is_quoted(with_spans=self._text().has_text)
         return (is_quoted or (yield from self.is_set_off(marker))) and (yield from self._comes_again(marker))
 
     def is_set_off(self, marker: str) -> Reading[bool]:
-        """As a word is, by spaces or by the same sign on both sides, or as the pair of an opener on its line."""
+        """As a word is, by spaces, emphasis or a table's bars, or as the pair of an opener on its line."""
         if not self._text().has_text:
             return False
         before, line = self._behind(1), self._behind(80).rpartition("\n")[2]
         if any(opener in line for opener in self._words.reasoning_openers):
             return True
-        after = "" if before.isalnum() else (yield from self._after(marker))
-        return bool(after) and (before == after or (before.isspace() and category(after)[0] in "ZP"))
+        if before.isspace():
+            after = yield from self._after(marker)
+            # A sign that could begin Markdown is likelier the answer's first.
+            return after not in ("", "*", "#", '"') and category(after) in ("Zs", "Po", "Pe")
+        return before in "*_|" and before == (yield from self._after(marker))
 
     def is_enclosed(self, marker: str) -> Reading[bool]:
         """Whether the marker is all that a code span or a quotation holds."""
@@ -147,6 +165,21 @@ class Mentions:
 
     def _after(self, marker: str) -> Reading[str]:
         return self._tape.peek(len(marker))
+
+    def _call_goes_on(self) -> Reading[bool]:
+        """Read on after an opener, as far as it takes to see an object begin, or a name with markup beside it."""
+        tape, words = self._tape, self._words
+        if has_markup := bool((yield from tape.accept(words.inner_markup))):
+            yield from tape.run()
+        if not (name := (yield from tape.run(_NAME, _FARTHEST_LOOK))):
+            is_bracket = (yield from tape.peek()) in ("{", "[")
+            return is_bracket and bool(_OBJECT_BEGUN.match((yield from tape.run(_LINE, _FARTHEST_LOOK))))
+        if (yield from tape.peek()) in (("(", "{", ">", '"') if has_markup else ("(", "{")):
+            return True
+        yield from tape.accept(markers("\n"))
+        if (yield from tape.next(words.call_closers)):
+            return words.names_in_opener or name in self._toolbox.shapes
+        return bool((yield from tape.next(words.inner_markup)))
 
     def _is_between_marks(self, marker: str) -> Reading[bool]:
         before = self._behind(1)
@@ -181,8 +214,10 @@ class Mentions:
         tape, start, text = self._tape, self._tape.offset, self._text()
         tape.pos += 0 if end is None else end - start
         line, limit, closes = text.line, tape.offset + _FARTHEST_LOOK, False
-        written = yield from tape.run(_LINE, _FARTHEST_LOOK)
-        while not (closes := not text.spans.keys().isdisjoint(_SPAN_CLOSER.findall(written))):
+        while not closes and tape.offset < limit and (yield from tape.peek()) not in ("", "\n"):
+            written = yield from tape.run(_UP_TO_A_BACKTICK, limit - tape.offset)
+            closes = self._closes_a_span(written + (yield from tape.run(_BACKTICKS, _FARTHEST_LOOK)))
+        while not closes:
             if not (yield from tape.accept(markers("\n"))) or tape.offset >= limit:
                 closes = text.has_text and tape.finish == "length" and not (yield from tape.peek())
                 break
@@ -191,8 +226,12 @@ class Mentions:
             if not (line := line.followed_by(written)).continues:
                 closes = line.fence in text.spans and written.strip().partition(" ")[0] == line.fence
                 break
+            closes = self._closes_a_span(written)
         tape.rewind(start)
         return closes
+
+    def _closes_a_span(self, written: str) -> bool:
+        return not self._scanner.spans.keys().isdisjoint(_SPAN_CLOSER.findall(written))
 
     def _comes_again(self, marker: str) -> Reading[bool]:
         tape, start = self._tape, self._tape.offset

@@ -52,6 +52,7 @@ class MessageReader(TurnReader):
         if (yield from mentions.is_enclosed(marker)):
             return False
         place, in_answer = (yield from mentions.place(with_spans=False)), self.channel is self.content
+        is_own_token = bool(tape.atoms) and not tape.spelled(marker)
         is_quoted = place in (Place.CODE, Place.QUOTATION) or mentions.may_be_in_a_span
         if is_quoted or (yield from (mentions.is_mentioned if in_answer else mentions.is_set_off)(marker)):
             tape.take(marker)
@@ -63,8 +64,10 @@ class MessageReader(TurnReader):
             tape.rewind(start)
             if not is_real or (is_quoted and tape.spelled(marker)):
                 return False
-            if is_quoted and in_answer and self._tool(route):
-                return (yield from self.draft())
+            may_be_a_draft = is_quoted and self._tool(route) and not is_own_token
+            # Where the quoting is less than plain, what is no sound call is a damaged one.
+            if may_be_a_draft and ((is_draft := (yield from self.draft())) or (in_answer and place is Place.CODE)):
+                return is_draft
         yield from self._next_messages()
         return True
 
@@ -83,7 +86,9 @@ class MessageReader(TurnReader):
         to_a_tool, place = not self._is_text(route), (yield from self.place_of_call())
         if tape.offset > start:
             return True
-        is_quoted = place in (Place.CODE, Place.QUOTATION)
+        is_quoted = place in (Place.CODE, Place.QUOTATION) or (
+            tape.spelled(marker) and not self.mentions.starts_a_line()
+        )
         # A whole header ends reasoning as a closer would. Part of one may well be a draft's.
         is_whole = route.start > start and not (yield from self.mentions.is_set_off(marker))
         in_reasoning = self.channel is self.reasoning and not is_whole

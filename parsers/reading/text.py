@@ -63,7 +63,7 @@ class TextReader:
 
     def _stray(self, marker: str) -> Reading[bool]:
         """A marker that opens or closes nothing here is dropped, unless it is being talked about."""
-        is_expected = marker in self.words.answer_frames or marker in self.words.turn_ends.texts
+        is_expected = marker in self.words.frames
         if (yield from self.mentions.is_mentioned(marker, is_expected)):
             self.mentions.has_mention |= marker in self.words.call_openers
             return False
@@ -73,6 +73,6 @@ class TextReader:
             self.emit(Note("stray_marker"))
         return True
 
-    def pass_structure(self) -> None:
+    def pass_structure(self, was_a_call: bool = False) -> None:
         self.channel.pass_marker()
-        self.mentions = Mentions(self.context, self.watched)
+        self.mentions = Mentions(self.context, self.watched, was_a_call)

@@ -72,6 +72,8 @@ class TurnReader(TextReader):
             return self._calls(marker)
         if marker in self.words.call_openers:
             return self._call_without_its_wrapper(marker)
+        if marker in self.words.frames and self.channel is self.content:
+            return self._frame(marker)
         return super().structure(marker)
 
     def draft(self, may_stand: bool = True) -> Reading[bool]:
@@ -142,6 +144,24 @@ class TurnReader(TextReader):
         else:
             tape.rewind(start)
 
+    def _frame(self, marker: str) -> Reading[bool]:
+        """Code or a quotation may be left open, so there too it is real if only more structure and calls follow."""
+        tape, start, frames = self.tape, self.tape.offset, markers(*sorted(self.words.frames))
+        if not (yield from self.mentions.is_quoted(with_spans=False)):
+            return (yield from super().structure(marker))
+        tape.starved, is_real = False, False
+        with suppress(Broken):
+            while (yield from tape.accept(frames)) or (yield from self.tentative_run([])):
+                yield from tape.run()
+            is_real = not (yield from tape.peek())
+        is_real |= tape.cut_off
+        if not tape.reread(start):
+            self.channel.write(tape.since(start))
+        elif is_real:
+            tape.take(marker)
+            self.pass_structure()
+        return tape.offset > start
+
     def _call_without_its_wrapper(self, opener: str) -> Reading[bool]:
         """Where the wrapper is required this is no call, but nor is it a mention. Only its words stay."""
         tape, start, is_sound = self.tape, self.tape.offset, False
@@ -170,11 +190,13 @@ class TurnReader(TextReader):
         elif is_in_prose and (not is_bare or mentions.starts_a_line()):
             if found := (yield from self._run_in_prose(marker)):
                 self._has_called = True
-                self.pass_structure()
+                self.pass_structure(was_a_call=True)
         else:
             found = start >= self._drafts_until and (yield from self.draft(may_stand=place is not Place.QUOTATION))
             if not found and marker in words.wrappers.texts and (place is not Place.PROSE or self.addresses_the_user):
                 found = yield from self._quote_opening(marker)
+            elif not found and is_in_prose and self.tape.cut_off:
+                found = yield from self._run_in_prose(marker)  # A bare call that would have ended the turn.
         self.in_call = False
         mentions.has_mention |= not (found or is_bare or marker in words.plain_starts)
         return found

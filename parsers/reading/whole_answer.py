@@ -4,17 +4,21 @@ import re
 from dataclasses import replace
 from functools import lru_cache
 
-from parsers.declaration import Call, EnvelopeBody, Format, Section
-from parsers.events import Event
+from parsers import declaration
+from parsers.declaration import EnvelopeBody, Format, Section
+from parsers.events import Call, Event
 from parsers.lexicon import lexicon
 from parsers.markers import Markers, markers
+from parsers.reading.bodies.fit import members_of
 from parsers.reading.context import Context
 from parsers.reading.run import CallRun, Doubt
 from parsers.reading.tape import Broken, Reading, Tape
+from parsers.toolbox import Toolbox
 
 _RUNS = {sign: re.compile(f"{sign}*") for sign in "`~"}
 _WORD = re.compile(r"[\w+#.:-]*")
 _LONGEST_WORD = 32
+_ARGUMENTS_KEY = re.compile(r"""(?:arguments|parameters|args)["']?\s*:""")
 
 
 def read_whole_answer(context: Context, watched: Markers) -> Reading[list[Event]]:
@@ -26,11 +30,14 @@ def read_whole_answer(context: Context, watched: Markers) -> Reading[list[Event]
     try:
         closer = yield from _read_frame(tape)
         reader = context if (yield from tape.next(context.words.call_starts)) else _without_openers(context)
+        start = tape.offset
         while (yield from tape.next(reader.words.call_starts)):
             if not (yield from CallRun(reader, events.append, Doubt.DRAFT).read()):
                 return []
             yield from tape.run()
     except Broken:
+        return []
+    if reader is not context and not _are_plainly_calls(events, tape.since(start), context.toolbox):
         return []
     yield from tape.accept(markers(closer, *context.words.call_closers.texts))
     yield from tape.run()
@@ -42,6 +49,14 @@ def stops_here(context: Context) -> Reading[bool]:
     while (yield from tape.accept(context.words.turn_ends)):
         yield from tape.run()
     return (yield from tape.at_clean_stop())
+
+
+def _are_plainly_calls(events: list[Event], text: str, toolbox: Toolbox) -> bool:
+    """Data may name a tool too, as a list of tools or a tool's own schema does."""
+    calls = [event for event in events if isinstance(event, Call)]
+    given = (((members_of(call.arguments) or {}).keys(), toolbox.shape(call.name).keys) for call in calls)
+    has_arguments = len(_ARGUMENTS_KEY.findall(text)) >= len(calls)
+    return has_arguments and all(not (keys and declared) or keys & declared.keys() for keys, declared in given)
 
 
 def _read_frame(tape: Tape) -> Reading[str]:
@@ -69,4 +84,4 @@ def _without_openers(context: Context) -> Context:
 def _bare_format(format: Format) -> Format:
     """A format whose calls are whole JSON objects after an opener, as a model writes it that forgets the opener."""
     bodies = [each.call.body for each in format.calls if each.call.opener and isinstance(each.call.body, EnvelopeBody)]
-    return replace(format, calls=tuple(Section(Call("", body)) for body in bodies[:1]))
+    return replace(format, calls=tuple(Section(declaration.Call("", body)) for body in bodies[:1]))

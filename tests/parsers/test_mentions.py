@@ -57,6 +57,7 @@ PLAIN = [
     "> A quotation.\n",
     "| a | b |\n|---|---|\n| 1 | 2 |\n",
     "A stray ` tick.\n",
+    "I will read 'a.txt'",
     "The range is [0, 5).",
     "- An item\n  - and another",
 ]
@@ -143,6 +144,29 @@ def test_a_quoted_closer_acts_only_if_it_is_the_last(format):
         assert (message["reasoning_content"], len(message["tool_calls"])) == (thought.strip(), 1), thought
 
 
+@pytest.mark.parametrize(
+    "text",
+    ['It is 27".', 'a 27"-wide one, 5\'10".', 'ארה"ב.', "the ‘90s", 'In "C:\\dir\\" now.', "|x| is 3.", "In 'a.txt' "],
+)
+def test_a_mark_that_opens_no_quotation_hides_no_call_on_its_line(text):
+    format = parsers.FORMATS["deepseek-v31"]
+    message = parsers.collect(read_answer(format, text + call_in(format)))
+    assert (message["content"], len(message["tool_calls"])) == (text.strip(), 1)
+    session = parsers.open_session(format, TOOLS, "<think>")
+    assert Content("Hi") in session.feed(f"{text}</think>Hi")
+
+
+def test_a_mention_holds_back_no_more_than_its_own_word():
+    for mention in ("Use `<tool_call>` tags", "Use <tool_call> tags", "用<tool_call>标签"):
+        events = parsers.open_session("hermes", TOOLS).feed(f"{mention} for that")
+        assert parsers.collect(events)["content"] == f"{mention} for that"
+
+
+def test_spelled_markers_of_reasoning_are_text():
+    text, vocabulary = "So:\n<think>\na\n</think>\nok", parsers.Vocabulary({1: "<think>", 2: "</think>"})
+    assert parsers.collect(events_of("hermes", list(text), TOOLS, vocabulary=vocabulary))["content"] == text
+
+
 @every_format
 def test_a_spelled_opener_is_never_damage(format):
     for opener in sorted(lexicon(format).call_starts.texts - lexicon(format).bare_starts):
@@ -195,8 +219,8 @@ LEADS = [
 ]
 WORDS = ["a", "b c", "`", "``", "`x`", "\\`", "a\\", "*"]
 LINES = ["", "", "", "```", "```py", "````", "~~~", "~~~~ x", "``` `", "---", "===", "# a", "-", "a | b\n--- | ---"]
-FENCE_AFTER_A_SPAN = regex.compile(r"(?s)```.*wipe.*\n *```")
-"""We let such a fence close the span."""
+MORE_CAREFUL = regex.compile(r"(?s)```.*wipe.*\n *```|(?:[-*]|\d[.)])\s.*(?:```|~~~).*wipe")
+"""We let a fence close a span, and doubt a line that cuts off a list's fence."""
 INDENTED_IN_A_CONTAINER = regex.compile(r"(?m)^\s*(?:> >|[-*] |\d[.)] ).*\n(?:.+\n)*?(?: {4}|\t)\s*[-*#`~]")
 """markdown-it-py may start a block at such a line, where CommonMark's paragraph goes on."""
 
@@ -232,7 +256,7 @@ def test_code_and_quotations_are_what_commonmark_says():
         is_run = any(isinstance(event, Call) for event in events)
         is_quoted = is_code_or_quotation(document, "wipe")
         assert not (is_run and is_quoted), repr(document)
-        assert is_run or is_quoted or FENCE_AFTER_A_SPAN.search(document), repr(document)
+        assert is_run or is_quoted or MORE_CAREFUL.search(document), repr(document)
         assert is_run or parsers.collect(events)["content"] == document
         assert not any(isinstance(event, Damaged | Reasoning) for event in events)
         runs += is_run

@@ -70,6 +70,8 @@ class ValueEnd:
         while marker := (yield from tape.until(wanted, sink)):
             if not self._pending.is_data(tape, marker):
                 if marker in tags.own and not depth:
+                    if guesses.another_began and not self._opens_a_call(start, guesses.end):
+                        raise Broken  # The tags that balance lie in two calls.
                     add(tape.since(guesses.first) if guesses.first is not None else "")
                     tape.take(marker)
                     return
@@ -132,9 +134,8 @@ class ValueEnd:
             raise Broken
         if not guesses.is_certain and tape.finish == "length":
             # What was cut may have been the rest of this value, if it quotes a call.
-            quotes_a_call = self._words.call_starts.whole.search(tape.since(start), 0, end - start)
             was_closed = tape.since(end).lstrip().startswith(tags.closer) or guesses.another_began
-            if quotes_a_call or not (guesses.call_ended and was_closed):
+            if self._opens_a_call(start, end) or not (guesses.call_ended and was_closed):
                 raise Broken
         if not tape.reread(end):
             raise Broken
@@ -146,6 +147,10 @@ class ValueEnd:
         if not is_closed:
             self._pending.repairs.add("missing_tag")
         add(held)
+
+    def _opens_a_call(self, start: int, end: int | None) -> bool:
+        """Whether the value's text does, between these offsets."""
+        return bool(end and self._words.call_starts.whole.search(self._tape.since(start), 0, end - start))
 
     def _opens_a_pair(self, marker: str, tags: ValueTags) -> Reading[bool]:
         tape, start = self._tape, self._tape.offset
