@@ -196,7 +196,7 @@ class TurnReader(TextReader):
             if not found and marker in words.wrappers.texts and (place is not Place.PROSE or self.addresses_the_user):
                 found = yield from self._quote_opening(marker)
             elif not found and is_in_prose and self.tape.cut_off:
-                found = yield from self._run_in_prose(marker)  # A bare call that would have ended the turn.
+                found = yield from self._drop_cut_off_call()
         self.in_call = False
         mentions.has_mention |= not (found or is_bare or marker in words.plain_starts)
         return found
@@ -219,6 +219,17 @@ class TurnReader(TextReader):
             return False
         is_meant = (yield from self.mentions.is_alone(marker)) or (yield from self.mentions.body_has_begun(marker))
         return is_meant and (yield from CallRun(self.context, self.report, Doubt.NONE).read())
+
+    def _drop_cut_off_call(self) -> Reading[bool]:
+        """A bare call in mid-line may have been about to end the turn. A whole one stays text: words may follow."""
+        start, events = self.tape.offset, list[Event]()
+        yield from CallRun(self.context, events.append, Doubt.DOUBTFUL).read()
+        if events != [Note("cut_off_call", dropped=True)]:
+            self.tape.rewind(start)
+            return False
+        self.emit(events[0])
+        self.pass_structure()
+        return True
 
     def _quote_opening(self, wrapper: str) -> Reading[bool]:
         """The opener that follows a quoted wrapper is quoted with it, though it may start a line."""
