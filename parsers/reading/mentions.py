@@ -25,6 +25,7 @@ _BEFORE_A_MEMBER = re.compile(r'(?:\[|":|["\]}\d],)\s*\Z')
 """Of a JSON list or object."""
 _NAME = re.compile(r"[\w.:-]*", re.ASCII)
 _OBJECT_BEGUN = re.compile(r"""\[?\s*\{\s*(?:["']|\w+\s*:|$)""")
+_KEY_BEGUN = re.compile(r"""\{\s*["'\w]""")
 _WORDS_AFTER_MARKUP = re.compile(r'>\s*[^\W\d_][^<>{}"]*$')
 
 
@@ -101,6 +102,7 @@ class Mentions:
                 has_begun |= is_wrapper and any(each in line for each in words.call_openers)
                 # An example with placeholders, in a sentence that goes on.
                 has_begun &= "\n" in gap or not _WORDS_AFTER_MARKUP.search(line)
+                has_begun |= is_abutting and bool(_KEY_BEGUN.match(line))
         tape.rewind(start)
         return has_begun
 

@@ -100,7 +100,9 @@ class Tape:
 
     def spelled(self, marker: str) -> bool:
         """Whether the marker that comes next arrived in ordinary tokens, though it has a token of its own."""
-        return any(atom in marker and self.offset + marker.index(atom) not in self.atom_offsets for atom in self.atoms)
+        offsets = (self.offset + marker.index(atom) for atom in self.atoms if atom in marker)
+        # A negative offset is in the prompt, whose markers the template wrote.
+        return any(offset >= 0 and offset not in self.atom_offsets for offset in offsets)
 
     def wait(self, wakes: Callable[[str], object] = len, sink: Sink = discard) -> bool:
         """Get ready for the next chunk, which the caller then yields for. False if there is none."""
