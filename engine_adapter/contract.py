@@ -8,7 +8,7 @@ from collections.abc import AsyncGenerator, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from engine_adapter.fields import CONSTRAINTS, for_the_chat_route
+from engine_adapter.fields import for_the_chat_route, own_constraint
 
 Json = dict[str, Any]
 Headers = Mapping[str, str]
@@ -214,7 +214,7 @@ class Generation:
 
     @property
     def is_constrained(self) -> bool:
-        return self.has_our_constraint or any(self.extra.get(name) for name in CONSTRAINTS)
+        return self.has_our_constraint or bool(own_constraint(self.extra))
 
 
 @dataclass(slots=True)

@@ -68,6 +68,11 @@ def for_a_raw_route(fields: Fields) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if name not in HINTS and not _is_chat_only(name)}
 
 
+def own_constraint(fields: Fields) -> dict[str, Any]:
+    """The client's regex, grammar or structural tag, in the server's own words."""
+    return {name: value for name, value in fields.items() if name in CONSTRAINTS and value}
+
+
 def is_handed_over(fields: Fields) -> bool:
     """Whether one server reads the prompt and another decodes. That works for one generation."""
     return any(fields.get(name) is not None for name in (*HANDOVERS, "bootstrap_room"))

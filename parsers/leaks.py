@@ -43,15 +43,8 @@ _MARKED_CALL = re.compile(
 )
 
 
-def find_leak(text: str, tools: Tools, special_tokens: Collection[str] = ()) -> Leak | None:
-    """Whether a reply's content holds something shaped like a call, or else one of the model's special tokens."""
-    watch = LeakWatch(tools, special_tokens)
-    watch.add(text)
-    return watch.finish()
-
-
 class LeakWatch:
-    """The same check on content that comes in pieces. It reads and forgets a few paragraphs at a time."""
+    """Finds something shaped like a call, or else a special token. It reads and forgets a few paragraphs at a time."""
 
     def __init__(self, tools: Tools, special_tokens: Collection[str]) -> None:
         self._tools, self._special_tokens = tools, frozenset(special_tokens)

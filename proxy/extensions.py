@@ -5,7 +5,7 @@ from typing import Annotated, Any
 from pydantic import ConfigDict, Field
 
 from engine_adapter.contract import Json
-from engine_adapter.fields import CONSTRAINTS, Fields, without
+from engine_adapter.fields import Fields, without
 from proxy.dialects.wire import Integer, Wire
 
 _INLINING = ("separate_reasoning", "reasoning_format")
@@ -44,8 +44,3 @@ class Extensions(Wire):
     def for_the_server(self, extra: Fields) -> Json:
         """We must be able to tell the reasoning, whatever the client is to get of it."""
         return without(extra, "include_reasoning", *(_INLINING if self.inlines_reasoning else ()))
-
-
-def own_constraint(extra: Fields) -> Json:
-    """The client's regex, grammar or structural tag, in the server's own words."""
-    return {name: value for name, value in extra.items() if name in CONSTRAINTS and value}

@@ -8,11 +8,11 @@ from dataclasses import replace
 from typing import TypeVar
 
 from engine_adapter.contract import Engine, EngineError, Headers, ModelCard
-from engine_adapter.fields import PREFILL, is_handed_over, without
+from engine_adapter.fields import PREFILL, is_handed_over, own_constraint, without
 from engine_adapter.upstream import Upstream
 from proxy.discovery import Discovery
 from proxy.errors import ApiError
-from proxy.extensions import Extensions, own_constraint
+from proxy.extensions import Extensions
 from proxy.job import Job
 from proxy.model import Model
 from proxy.offload import offloaded

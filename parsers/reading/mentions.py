@@ -38,6 +38,10 @@ class Place(Enum):
     QUOTATION = auto()
     """Also a table's cell, and a code span."""
 
+    @property
+    def is_quoted(self) -> bool:
+        return self in (Place.CODE, Place.QUOTATION)
+
 
 class Mentions:
     """Judges the markers in one stretch of text between two pieces of structure. Each comes next on the tape."""
@@ -117,7 +121,7 @@ class Mentions:
         return self._text().has_text and (yield from self._text_follows(marker))
 
     def is_quoted(self, with_spans: bool = True) -> Reading[bool]:
-        return (yield from self.place(with_spans=with_spans)) in (Place.CODE, Place.QUOTATION)
+        return (yield from self.place(with_spans=with_spans)).is_quoted
 
     def opener_is_mentioned(self, marker: str, answer_has_begun: bool) -> Reading[bool]:
         """Reasoning that opens wrongly would swallow the answer, so a word on one side is enough."""

@@ -53,7 +53,7 @@ class MessageReader(TurnReader):
             return False
         place, in_answer = (yield from mentions.place(with_spans=False)), self.channel is self.content
         is_own_token = bool(tape.atoms) and not tape.spelled(marker)
-        is_quoted = place in (Place.CODE, Place.QUOTATION) or mentions.may_be_in_a_span
+        is_quoted = place.is_quoted or mentions.may_be_in_a_span
         if is_quoted or (yield from (mentions.is_mentioned if in_answer else mentions.is_set_off)(marker)):
             tape.take(marker)
             yield from tape.run()
@@ -86,17 +86,15 @@ class MessageReader(TurnReader):
         to_a_tool, place = not self._is_text(route), (yield from self.place_of_call())
         if tape.offset > start:
             return True
-        is_quoted = place in (Place.CODE, Place.QUOTATION) or (
-            tape.spelled(marker) and not self.mentions.starts_a_line()
-        )
+        is_quoted = place.is_quoted or (tape.spelled(marker) and not self.mentions.starts_a_line())
         # A whole header ends reasoning as a closer would. Part of one may well be a draft's.
         is_whole = route.start > start and not (yield from self.mentions.is_set_off(marker))
         in_reasoning = self.channel is self.reasoning and not is_whole
-        if to_a_tool and (is_quoted or in_reasoning or self.addresses_the_user):
-            found = yield from self.draft(may_stand=place is not Place.QUOTATION)
-        elif found := not is_quoted:
+        may_be_a_draft = to_a_tool and (is_quoted or in_reasoning or self.addresses_the_user)
+        if not (may_be_a_draft or is_quoted):
             yield from self._next_messages()
             return True
+        found = may_be_a_draft and (yield from self.draft(may_stand=place is not Place.QUOTATION))
         self.mentions.has_mention |= is_tag
         return found
 

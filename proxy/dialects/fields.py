@@ -71,7 +71,7 @@ class CommonFields(Wire):
         return self.model_extra or {}
 
     def sampling(
-        self, max_tokens: int | None, logit_bias: Mapping[int, float] | None = None, logprobs: int | None = None
+        self, max_tokens: int | None, logit_bias: Mapping[str, float] | None = None, logprobs: int | None = None
     ) -> Sampling:
         return Sampling(
             max_tokens=max_tokens,
@@ -83,7 +83,7 @@ class CommonFields(Wire):
             presence_penalty=self.presence_penalty,
             frequency_penalty=self.frequency_penalty,
             repetition_penalty=self.repetition_penalty,
-            logit_bias=logit_bias,
+            logit_bias={int(token): bias for token, bias in logit_bias.items()} if logit_bias else None,
             logprobs=logprobs,
         )
 

@@ -25,7 +25,7 @@ Content = str | list[Json]
 
 _DEEPEST_ARGUMENTS = 200
 _FILLER = {"role": "user", "content": "..."}
-_SYSTEM_ROLES = ("system", "developer")
+SYSTEM_ROLES = ("system", "developer")
 
 
 def chat_messages(
@@ -164,7 +164,7 @@ def _results_as_text(chat: list[Json]) -> Iterator[Json]:
 
 
 def leading_systems(chat: Sequence[Json]) -> int:
-    return next((at for at, message in enumerate(chat) if message["role"] not in _SYSTEM_ROLES), len(chat))
+    return next((at for at, message in enumerate(chat) if message["role"] not in SYSTEM_ROLES), len(chat))
 
 
 def _with_system(chat: list[Json], additions: list[str], habits: Habits) -> Iterator[Json]:
@@ -179,7 +179,7 @@ def _with_system(chat: list[Json], additions: list[str], habits: Habits) -> Iter
         yield {"role": "system" if habits.system else "user", "content": system}
     previous = ""
     for message in chat[len(leading) :]:
-        if message["role"] in _SYSTEM_ROLES:
+        if message["role"] in SYSTEM_ROLES:
             yield message | {"role": "system" if previous in habits.system_after else "user"}
         else:
             previous = message["role"]

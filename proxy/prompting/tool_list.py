@@ -9,6 +9,7 @@ from typing import Any
 from engine_adapter.contract import Conversation, Headers, Json
 from parsers.detection import probes
 from proxy.prompting.habits import Habits
+from proxy.prompting.history import SYSTEM_ROLES
 from proxy.prompting.renderers import Renderer, unless_refused
 from proxy.request import Message
 
@@ -53,7 +54,7 @@ class Switches:
         self._hides: dict[str, bool] = {}
 
     async def hide(self, tools: Sequence[Json], messages: Sequence[Message], headers: Headers) -> bool:
-        leading = takewhile(lambda message: message.role in ("system", "developer"), messages)
+        leading = takewhile(lambda message: message.role in SYSTEM_ROLES, messages)
         system = "\n".join(message.content for message in leading if isinstance(message.content, str))
         switches = " ".join(sorted({found[0] for found in islice(_SWITCH.finditer(system), _MOST_SWITCHES)}))
         if not switches:

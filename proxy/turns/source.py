@@ -7,11 +7,11 @@ from dataclasses import replace
 from functools import cached_property
 
 from engine_adapter.contract import Generation, Headers, Json, Receipt, Stream
-from engine_adapter.fields import CONSTRAINTS, for_one_generation, without
+from engine_adapter.fields import CONSTRAINTS, for_one_generation, own_constraint, without
 from parsers.writing.forcing import Forcing, force_call
 from parsers.writing.layout import WrittenCall, reasoning_span
 from parsers.writing.schemas import expressible
-from proxy.extensions import Extensions, own_constraint
+from proxy.extensions import Extensions
 from proxy.json_text import loads_utf8
 from proxy.model import Model
 from proxy.prompting.shield import Shield, shield_json

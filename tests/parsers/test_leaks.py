@@ -3,7 +3,7 @@
 import pytest
 
 import parsers
-from parsers.leaks import LeakWatch, find_leak
+from parsers.leaks import LeakWatch
 from parsers.writing.layout import write_calls
 from tests.outside import ROOT
 from tests.parsers.support import tool
@@ -11,6 +11,12 @@ from tests.parsers.support import tool
 TOOLS = [tool("weather", city="string"), tool("clock"), tool("search", query="string")]
 TOKENS = {"<|im_start|>", "[INST]", "</think>"}
 CALL = '<tool_call>{"name": "weather", "arguments": {"city": "Oslo"}}</tool_call>'
+
+
+def find_leak(text, tools, special_tokens=()):
+    watch = LeakWatch(tools, special_tokens)
+    watch.add(text)
+    return watch.finish()
 
 
 @pytest.mark.parametrize("format", [f for f in parsers.FORMATS.values() if f.calls], ids=lambda format: format.name)

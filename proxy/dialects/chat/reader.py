@@ -114,7 +114,7 @@ def read(data: Json) -> Translation:
         tool_choice=_tool_choice(body.tool_choice, body.parallel_tool_calls),
         sampling=body.sampling(
             limit if limit and limit > 0 else None,
-            logit_bias={int(token): bias for token, bias in body.logit_bias.items()} or None,
+            logit_bias=body.logit_bias,
             logprobs=max(body.top_logprobs, 0) if body.logprobs else None,
         ),
         n=body.n,

@@ -8,6 +8,7 @@ from typing import Annotated, Literal
 from pydantic import ConfigDict, Field
 
 from engine_adapter.contract import Json
+from engine_adapter.fields import present
 from proxy.dialects.parts import as_json_text
 from proxy.dialects.responses.archive import Archive
 from proxy.dialects.wire import Wire, invalid, quoted
@@ -89,4 +90,4 @@ def _parts(content: str | list[Json], text_type: str) -> list[Json]:
 
 
 def _filled(data: Json, kind: str) -> Json:
-    return _DEFAULTS.get(kind, {}) | {name: value for name, value in data.items() if value is not None} | {"type": kind}
+    return _DEFAULTS.get(kind, {}) | present(**data) | {"type": kind}

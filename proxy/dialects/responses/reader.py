@@ -78,13 +78,12 @@ def _translate(data: Json, body: Body, earlier: list[Json], items: list[Json], a
         raise missing("input")
     messages, variables = _in_context(messages, body.reasoning.context)
     output_schema = body.text.format.output_schema("text.format")
-    bias = {int(token): value for token, value in body.logit_bias.items()}
     request = Request(
         model=body.model,
         messages=messages,
         tools=toolbox.tools,
         tool_choice=read_tool_choice(body.tool_choice, body.parallel_tool_calls, toolbox),
-        sampling=body.sampling(body.max_output_tokens, bias or None, body.logprobs),
+        sampling=body.sampling(body.max_output_tokens, body.logit_bias, body.logprobs),
         stop=body.stop,
         stream=body.stream,
         output_schema=output_schema,
