@@ -29,6 +29,7 @@ def served(folder, capacity=64, **options):
 
 @asynccontextmanager
 async def post(url, **body):
+    body = {"seed": 0} | body  # Without one, the engine samples differently on each run.
     async with aiohttp.ClientSession() as session, session.post(f"{url}/v1/completions", json=body) as response:
         yield response
 

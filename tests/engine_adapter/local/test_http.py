@@ -90,7 +90,9 @@ async def test_characters_leave_whole_and_a_cut_one_is_not_lost(llama):
 async def test_each_choice_reasons_within_its_budget_and_then_follows_the_grammar(url):
     grammar = f'<[{CALL}]> %json {{"enum": ["calm", "wind"]}}'
     body = saying(grammar, phase="reasoning", closers=[[UNTHINK]], budget=2)
-    for choice in (await complete(url, **body, n=4, temperature=1, logit_bias={str(EOS): 100}))["choices"]:
+    # The model wants to stop and never wants to close, so only the budget can end its reasoning.
+    bias = {str(EOS): 100, str(UNTHINK): -100}
+    for choice in (await complete(url, **body, n=4, temperature=1, logit_bias=bias))["choices"]:
         ids = choice["token_ids"]
         assert ids[2:4] == [UNTHINK, CALL] and ids.index(EOS) == len(ids) - 1
         assert json.loads(TOKENIZER.decode(ids[4:-1])) in ("calm", "wind")
