@@ -76,12 +76,7 @@ class Gateway:
         return Job(source)
 
     async def count_tokens(self, request: Request, headers: Headers) -> int:
-        policy = await self._policy(request)
-        model = await self._model(request.model, headers)
-        if not model.chat_cause and not has_media(request, model) and model.engine.abilities.takes_ids:
-            return len((await build_prompt(model, request, policy.shown_tools, self._settings, headers)).tokens)
-        conversation, _ = await build_conversation(model, request, policy.shown_tools, self._settings, headers)
-        return await ChatSource.count(model, conversation, headers)
+        return await self.or_by_the_only_model(request, headers, lambda: self._count(request, headers))
 
     async def or_by_the_only_model(self, request: Request, headers: Headers, answer: Callable[[], Awaitable[T]]) -> T:
         """A name that the server does not list goes to it first. If it has no such model, its only one answers."""
@@ -98,6 +93,14 @@ class Gateway:
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def _count(self, request: Request, headers: Headers) -> int:
+        policy = await self._policy(request)
+        model = await self._model(request.model, headers)
+        if not model.chat_cause and not has_media(request, model) and model.engine.abilities.takes_ids:
+            return len((await build_prompt(model, request, policy.shown_tools, self._settings, headers)).tokens)
+        conversation, _ = await build_conversation(model, request, policy.shown_tools, self._settings, headers)
+        return await ChatSource.count(model, conversation, headers)
 
     async def _policy(self, request: Request) -> Policy:
         return await offloaded(lambda: Policy(request, self._settings), tools=len(request.tools))

@@ -65,8 +65,7 @@ class _Api:
 
     async def count_tokens(self, http_request: web.Request) -> web.Response:
         request, _ = await self._translate(http_request, messages.read_for_counting)
-        gateway, headers = self._gateway, http_request[slots.UPSTREAM_HEADERS]
-        count = await gateway.or_by_the_only_model(request, headers, lambda: gateway.count_tokens(request, headers))
+        count = await self._gateway.count_tokens(request, http_request[slots.UPSTREAM_HEADERS])
         return _json_response({"input_tokens": count})
 
     async def create_response(self, http_request: web.Request) -> web.StreamResponse:

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 
+import httpx
 import pytest
 
 from engine_adapter.contract import EngineError
@@ -16,6 +17,7 @@ from tests.engine_adapter.connected import CALL, connected, opened
 from tests.fakes.llama_swap import FakeLlamaSwap
 from tests.fakes.server import SEEN, Refused
 from tests.replies import PATHS
+from tests.serving import in_process
 
 pytestmark = pytest.mark.usefixtures("empty_model_cache")
 
@@ -59,6 +61,23 @@ async def test_the_only_model_answers_to_a_name_that_the_server_lacks(hermes_fol
             reply = await ask(path, model="any", stream=stream)
             assert reply.text == "Hello!"
     assert (reply.wire["model"], asked(fake)) == ("one", ["any", "one", "one"])
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("/v1/messages/count_tokens", {"messages": [{"role": "user", "content": "Hi"}]}),
+        ("/v1/responses/input_tokens", {"input": "Hi"}),
+    ],
+)
+async def test_the_only_model_counts_for_a_name_that_the_server_lacks(hermes_folder, path, body):
+    async with (
+        Reticent(hermes_folder, ["one"]) as fake,
+        in_process(upstream=fake.url) as url,
+        httpx.AsyncClient(base_url=url) as client,
+    ):
+        lacking, listed = [await client.post(path, json={**body, "model": name}) for name in ("any", "one")]
+    assert (lacking.status_code, lacking.json()) == (200, listed.json())
 
 
 @pytest.mark.parametrize(
