@@ -13,9 +13,13 @@ def openai_logprob(token: Logprob) -> Json:
     return own | {"top_logprobs": top}
 
 
+def bytes_of(token: Logprob) -> bytes:
+    return bytes(_bytes(token.token, token.token_bytes[0] if token.token_bytes else None))
+
+
 def _scored(token: str, logprob: float, given_bytes: list[int] | None) -> Json:
-    return {
-        "token": token,
-        "logprob": max(logprob, _LEAST),
-        "bytes": given_bytes or list(token.encode(errors="replace")),
-    }
+    return {"token": token, "logprob": max(logprob, _LEAST), "bytes": _bytes(token, given_bytes)}
+
+
+def _bytes(token: str, given: list[int] | None) -> list[int]:
+    return given or list(token.encode(errors="replace"))

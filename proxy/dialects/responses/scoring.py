@@ -1,7 +1,8 @@
 """Responses gives log-probabilities for the text of messages alone, while the core reports them for every token.
 
 They also arrive apart from the text, which may have been held back. So each piece of text is looked up among the
-tokens that wait. If they do not spell it, as when a server shows half of a character, it gets them all.
+tokens that wait, by its bytes. If they do not spell it, as when a server gives no bytes for half of a character, it
+gets them all.
 """
 
 from bisect import bisect_left
@@ -9,7 +10,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 
 from engine_adapter.contract import Json, Logprob
-from proxy.dialects.logprobs import openai_logprob
+from proxy.dialects.logprobs import bytes_of, openai_logprob
 from proxy.reply import CallEnded, Content, Logprobs, Reasoning, ReplyEvent
 
 
@@ -52,10 +53,10 @@ class Scorer:
 
 def _spelling(text: str, tokens: list[Logprob]) -> tuple[int, int] | None:
     """The first run of tokens that spells the text. It may begin with white space that the text lacks."""
-    pieces = [token.token for token in tokens]
-    spelled, starts = "".join(pieces), [0, *accumulate(map(len, pieces))]
+    wanted, pieces = text.encode(errors="replace"), [bytes_of(token) for token in tokens]
+    spelled, starts = b"".join(pieces), [0, *accumulate(map(len, pieces))]
     for first, piece in enumerate(pieces):
         blank = len(piece[:-1]) - len(piece[:-1].lstrip())
-        if (found := spelled.find(text, starts[first], starts[first] + blank + len(text))) >= 0:
-            return first, bisect_left(starts, found + len(text), first)
+        if (found := spelled.find(wanted, starts[first], starts[first] + blank + len(wanted))) >= 0:
+            return first, bisect_left(starts, found + len(wanted), first)
     return None

@@ -1,3 +1,6 @@
+from itertools import pairwise
+from random import Random
+
 import pytest
 
 from engine_adapter.contract import Logprob
@@ -31,3 +34,15 @@ def test_a_text_gets_its_own_tokens_whether_or_not_it_is_streamed(steps, scored)
         scorer = Scorer()
         texts = [event for events in writes for event in scorer.scored(events) if isinstance(event, ScoredText)]
         assert [token["token"] for text in texts for token in text.logprobs] == scored
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_tokens_that_split_characters_are_matched_by_their_bytes(seed):
+    random, text = Random(seed), "Il fait beau 🦩, très 晴れ."
+    data = text.encode()
+    cuts = [0, *sorted(random.sample(range(1, len(data)), 12)), len(data)]
+    own = [data[start:end] for start, end in pairwise(cuts)]
+    pieces = [b"so", b"</think>", b"\n\n", *own, b"<eos>"]
+    step = Logprobs([Logprob(piece.decode(errors="replace"), -1.0, token_bytes=[list(piece)]) for piece in pieces])
+    _, scored = Scorer().scored([Reasoning("so"), Content(text), step])
+    assert [bytes(token["bytes"]) for token in scored.logprobs] == own
