@@ -21,7 +21,7 @@ from engine_adapter.contract import (
     Stream,
     thinking_variables,
 )
-from engine_adapter.fields import PREFILL, present, without
+from engine_adapter.fields import PREFILL, own_constraint, present, without
 from engine_adapter.folders import readable_folder
 from engine_adapter.generic import Generic, after, stop_ids_of, unstreamed, writes_its_own_syntax
 from engine_adapter.token_limit import TokenLimit
@@ -136,6 +136,10 @@ class Sglang(Generic):
 
     def chat_body(self, conversation: Conversation, generation: Generation) -> Json:
         body = super().chat_body(conversation, generation)
+        # The reasoning parser does not see the message so far, and could take what follows it for thought.
+        # A client's grammar waits for the end of that thought, so only the parser can say what the grammar bound.
+        if conversation.continue_final and not (generation.verbatim and own_constraint(generation.extra)):
+            body["separate_reasoning"] = False
         # Unstreamed, its parser leaves a broken call as text.
         return unstreamed(body) if conversation.tools and not generation.streams else body
 
@@ -147,9 +151,7 @@ class Sglang(Generic):
 
     def conversation_fields(self, conversation: Conversation) -> Json:
         fields = super().conversation_fields(conversation)
-        # The reasoning parser does not see the message so far, and could take what follows it for thought.
-        going_on = {"continue_final_message": True, "separate_reasoning": False}
-        return fields | going_on if conversation.continue_final else fields
+        return fields | {"continue_final_message": True} if conversation.continue_final else fields
 
     def tool_choice(self, choice: str | Json) -> str | Json:
         """A name would leave only that tool in the prompt."""

@@ -1,5 +1,7 @@
 """Walks every field of the servers' own Chat request models."""
 
+import re
+
 import pytest
 
 from tests.servers.comparison import QUESTION
@@ -119,6 +121,7 @@ def test_a_grammar_beside_a_prefill_or_a_tiny_limit_works_as_directly(compare, s
         direct, ours = (side(" three 12", **fields, **more) for side in (compare.direct, compare.ours))
         # Where the server files it all as reasoning, we go on to an answer.
         assert ours.reply.reasoning == direct.reply.reasoning and direct.reply.text in ("", ours.reply.text)
+        assert re.fullmatch("[0-9]{0,2}", ours.reply.text)
 
 
 def test_reasoning_that_stays_in_the_content_is_still_known_for_reasoning(compare):
