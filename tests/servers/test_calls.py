@@ -20,7 +20,8 @@ def test_one_call(compare, model):
 
 
 def test_text_and_then_parallel_calls(compare, model):
-    reply = compare.same(f"I will look.\n{written(model, PARIS, TIME)}", tools=TOOLS, **NO_THINKING)
+    # Without the delay SGLang may merge tokens, and its own parser then loses the text just before a call.
+    reply = compare.same(f"I will look.\n{written(model, PARIS, TIME)}", tools=TOOLS, delay=0.005, **NO_THINKING)
     assert reply == Choice("I will look.", "", [PARIS, TIME], "tool_calls")
 
 

@@ -135,8 +135,9 @@ def test_harmless_routes_answer_as_directly(server, proxies, route):
 
 @pytest.mark.models(JSON_CALLER, servers=["vllm", "sglang"], modes=["raw"])
 def test_each_key_and_salt_has_a_cache_of_its_own(server, proxies, route):
-    url = proxies(route, "--api-key", "first", "--api-key", "second").url
-    prompt = [{"role": "user", "content": f"{route} {COUNTING * 20}"}]
+    # The routes share a server, so each needs keys that have cached nothing yet.
+    url = proxies(route, "--api-key", f"first-{route}", "--api-key", f"second-{route}").url
+    prompt = [{"role": "user", "content": COUNTING * 20}]
 
     def cached(key, **fields):
         def hits():
@@ -147,7 +148,7 @@ def test_each_key_and_salt_has_a_cache_of_its_own(server, proxies, route):
         before = hits()
         server.play("Hello")
         body = {"messages": prompt, **NO_THINKING, **fields}
-        CLIENT.post(f"{url}/v1/chat/completions", json=body, headers={"x-api-key": key}).raise_for_status()
+        CLIENT.post(f"{url}/v1/chat/completions", json=body, headers={"x-api-key": f"{key}-{route}"}).raise_for_status()
         return hits() > before
 
     first_and_again = [False, True]
