@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from engine_adapter import machine
 from engine_adapter.local import cores, memory
 
 
@@ -32,7 +33,7 @@ def test_threads_follow_the_cores_that_others_leave(monkeypatch, tmp_path, quota
 @pytest.mark.parametrize("name", ["memory.max", "memory/memory.limit_in_bytes"])
 def test_a_containers_limit_bounds_the_cache(monkeypatch, tmp_path, name):
     (tmp_path / "memory").mkdir()
-    monkeypatch.setattr(memory, "CGROUP", tmp_path)
+    monkeypatch.setattr(machine, "CGROUP", tmp_path)
     (tmp_path / name).write_text("max\n")
     assert memory.cache_budget(torch.device("cpu")) > 0
     (tmp_path / name).write_text("1000\n")
