@@ -86,11 +86,6 @@ class Generic(Engine):
     async def entry(self, model: str, headers: Headers) -> Json:
         return next((entry for entry in await self.models(headers) if entry["id"] == model), {})
 
-    async def base_entry(self, model: str, headers: Headers) -> Json:
-        """A LoRA adapter has the tokenizer and the context of its parent."""
-        entry = await self.entry(model, headers)
-        return (await self.entry(entry["parent"], headers) if entry.get("parent") else None) or entry
-
     def chat_only(self, fields: Mapping[str, Any]) -> list[str]:
         if fields.get("max_tokens", 1) < self.lowest_limit:
             message = f"`max_tokens` must be at least {self.lowest_limit} for {self.name}."

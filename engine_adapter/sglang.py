@@ -67,7 +67,7 @@ class Sglang(Generic):
         """The chat route holds a grammar back until the output closes reasoning, whatever we say."""
 
     async def describe(self, model: str, headers: Headers) -> ModelCard:
-        entry = await self.base_entry(model, headers)
+        entry = await self.entry(model, headers)
         info = await self.ask_optional("/model_info", headers)
         # This answer holds the command line, keys included. One field is read, and none is kept.
         if (await self.ask_optional("/server_info", headers)).get("sampling_defaults") == "openai":

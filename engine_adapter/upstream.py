@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from time import monotonic
 
+from engine_adapter.catalog import parent_of
 from engine_adapter.contract import Engine, EngineError, Headers, Json, ModelCard
 from engine_adapter.generic import Generic, list_models
 from engine_adapter.kinds import KINDS, UNKNOWN, identify
@@ -37,6 +38,8 @@ class Choice:
     """The same object until the server or the model changes. Names that the server does not list may share one."""
     name: str
     """The name to ask the server by."""
+    entries: list[Json]
+    """The server's list of models."""
 
 
 class Upstream:
@@ -62,6 +65,7 @@ class Upstream:
         server = await self._current(headers)
         entries = await server.entries_for(model, headers)
         entry, name = await server.choose(model, entries, headers)
+        entry = parent_of(entry, entries)  # A LoRA adapter has its parent's tokenizer, template and context.
         known = server.known(entry, entries)
         async with known.lock:
             if known.checked_against is not entries:
@@ -70,7 +74,7 @@ class Upstream:
                 with self._discovering(headers) as credentials:
                     await server.check(known, entry, entries, credentials)
             assert known.card
-            return Choice(server.engine, known.card, name)
+            return Choice(server.engine, known.card, name, entries)
 
     async def find(self, model: str | None, headers: Headers) -> tuple[Engine, ModelCard]:
         """That choice, with a card that is ready for a generation."""

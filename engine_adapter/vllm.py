@@ -35,7 +35,7 @@ class Vllm(Generic):
     """No route tells. The first refusal does."""
 
     async def describe(self, model: str, headers: Headers) -> ModelCard:
-        entry = await self.base_entry(model, headers)
+        entry = await self.entry(model, headers)
         tokenizer = await self.ask_optional("/tokenizer_info", headers)
         template = tokenizer.get("chat_template")
         return ModelCard(

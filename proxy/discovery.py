@@ -62,6 +62,7 @@ class Discovery:
         codec.foreign_tokens = _foreign_tokens(format, codec, self.files, probes)
         format_is_known = found is not None or (teaches and has_chat_route)
         model = Model(self.engine, self.card, format, format_is_known, habits, renderer, codec, chat_cause, reasons)
+        model = replace(model, base_name=self.card.id)
         if renderer is None:
             return model
         defaults = self.settings.chat_template_kwargs

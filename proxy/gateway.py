@@ -4,12 +4,14 @@ import asyncio
 import logging
 import math
 from collections.abc import Awaitable, Callable
+from contextvars import Context
 from dataclasses import replace
 from typing import TypeVar
 
-from engine_adapter.contract import Engine, EngineError, Headers, ModelCard
+from engine_adapter.catalog import base_models, listed
+from engine_adapter.contract import EngineError, Headers, Json, ModelCard
 from engine_adapter.fields import PREFILL, is_handed_over, own_constraint, without
-from engine_adapter.upstream import Upstream
+from engine_adapter.upstream import Choice, Upstream
 from proxy.discovery import Discovery
 from proxy.errors import ApiError
 from proxy.extensions import Extensions
@@ -35,9 +37,11 @@ _TOO_FEW_TO_REASON = 16
 
 
 class Gateway:
-    def __init__(self, upstream: Upstream, settings: Settings) -> None:
-        self._upstream, self._settings = upstream, settings
+    def __init__(self, upstream: Upstream, settings: Settings, on_discovery: Callable[[], None] = lambda: None) -> None:
+        self._upstream, self._settings, self._on_discovery = upstream, settings, on_discovery
         self._files: ModelFiles | None = None
+        self._owner_of_files = settings.upstream_model
+        """The model that `--tokenizer` belongs to: the one that the operator named, or the server's only one."""
         self._template: str | None = None
         self._models: dict[str, tuple[ModelCard, asyncio.Task[Model]]] = {}
 
@@ -50,10 +54,14 @@ class Gateway:
         if settings.tokenizer and self._files is None:
             self._files = await asyncio.to_thread(load_files, settings.tokenizer, settings.trust_remote_code)
 
-    async def warm_up(self) -> None:
-        """Discover the model now if there is only one. With more, that could load one that nobody wants."""
-        if len(await self._upstream.models(self._upstream.transport.own_headers)) == 1:
-            await self._model(None, {})
+    async def warm_up(self, name: str | None = None) -> ModelCard | None:
+        """Discover the named model now, or the only one. With more, that could load one that nobody wants."""
+        entries = await self._upstream.models(self._upstream.transport.own_headers)
+        if name or len(entries) == 1:
+            return (await self._model(name, {})).card
+        if entries and self._settings.tokenizer:
+            self._takes_our_files(entries[0]["id"], entries)
+        return None
 
     async def describe(self, name: str | None, headers: Headers) -> str:
         return (await self._model(name, headers)).summary()
@@ -107,10 +115,10 @@ class Gateway:
 
     async def _model(self, name: str | None, headers: Headers) -> Model:
         choice = await self._upstream.choose(name, headers)
-        engine, card = choice.engine, choice.card
+        card = choice.card
         known, task = self._models.get(card.id, (None, None))
         if task is None or known is not card or (task.done() and (task.cancelled() or task.exception())):
-            task = asyncio.create_task(self._discover(engine, card, headers))
+            task = asyncio.create_task(self._discover(choice, headers), context=Context())
             self._models = {
                 id: (c, t) for id, (c, t) in self._models.items() if self._upstream.holds(c) or not t.done()
             }
@@ -119,9 +127,26 @@ class Gateway:
         model = task.result() if task.done() else await asyncio.shield(task)
         return model if choice.name == card.id else replace(model, card=replace(model.card, id=choice.name))
 
-    async def _discover(self, engine: Engine, card: ModelCard, headers: Headers) -> Model:
+    def _takes_our_files(self, name: str, entries: list[Json]) -> bool:
+        """Another model's tokenizer would give the server wrong ids, and no error."""
+        bases = base_models(entries)
+        if len(set(bases.values())) <= 1:
+            self._owner_of_files = self._settings.upstream_model or name
+            return True
+        if not (owner := listed(self._owner_of_files or "", entries)):
+            message = (
+                f"--tokenizer fits one model, and the upstream has several: {', '.join(list(bases)[:8])}. "
+                "Say whose it is with --model NAME, or give each model a table in --config FILE."
+            )
+            raise ApiError(500, message, code="ambiguous_tokenizer")
+        return bases.get(name) == bases[owner["id"]]
+
+    async def _discover(self, choice: Choice, headers: Headers) -> Model:
         await self.load_local()
-        files = self._files
+        engine, card, settings = choice.engine, choice.card, self._settings
+        files = self._files if self._files and self._takes_our_files(card.id, choice.entries) else None
+        if self._files and not files:
+            settings = settings.model_copy(update={"tokenizer": None})
         if files:
             card = replace(card, folder=files.folder)
         elif card.folder:
@@ -131,7 +156,8 @@ class Gateway:
                 if not (engine.abilities.renders or card.raw_obstacle):
                     raise
                 log.info("%s. Going on without it.", error.message.rstrip("."))
-        model = await Discovery(engine, card, files, self._template, self._settings, headers).run()
+        model = await Discovery(engine, card, files, self._template, settings, headers).run()
+        self._on_discovery()
         log.log(logging.INFO if model.format_is_known else logging.WARNING, "%s", model.summary())
         return model
 

@@ -11,7 +11,8 @@ from proxy.turns.turn import Turn
 class Job:
     def __init__(self, source: Source) -> None:
         self._source = source
-        self.model = source.model.card.reply_name or source.model.card.id
+        self.model = source.settings.name or source.model.card.reply_name or source.model.card.id
+        self.base_model = source.settings.name or source.model.base_name
         self.format, self.tools = source.model.format, source.policy.tools
         self.prompt_tokens = source.prompt_tokens
         self.reports = [Report() for _ in range(source.request.n)]

@@ -5,13 +5,20 @@ from typing import Any, NoReturn
 
 import orjson
 
+from proxy.offload import checkpoint
+
 
 def loads(raw: bytes) -> Any:
     """The standard parser, unlike orjson, takes a byte-order mark and lone surrogates, and keeps long integers exact.
 
-    The hook changes nothing, but it is Python: after each object, a thread can hand the interpreter back.
+    The hook changes nothing, but it is Python: after each object, a thread can hand the interpreter back, or stop.
     """
-    return json.loads(raw, object_hook=lambda fields: fields)
+    return json.loads(raw, object_hook=_unchanged)
+
+
+def _unchanged(fields: object) -> object:
+    checkpoint()
+    return fields
 
 
 def dumps(value: object) -> bytes:

@@ -32,6 +32,8 @@ class Model:
     efforts: Mapping[str, Effort] = field(default_factory=dict)
     """What to send for each effort that a client may ask for. Any other word is sent as it is."""
     switches: Switches | None = None
+    base_name: str = ""
+    """The name under which it was discovered. `card.id` is the one that a request asks for, such as an adapter's."""
 
     def may_reason_after(self, prompt: str) -> bool:
         position = position_after(self.format, prompt)

@@ -1,19 +1,61 @@
-"""Work that grows with a request runs in a thread once it is large, so that other streams keep moving."""
+"""Work that grows with a request runs in a thread once it is large, so that other streams keep moving.
+
+A thread cannot be stopped from outside, so long work calls `checkpoint`, which ends it once its client has left.
+"""
 
 import asyncio
+import threading
 from collections.abc import Callable
+from concurrent.futures import Executor, ThreadPoolExecutor
+from contextlib import suppress
+from contextvars import ContextVar, copy_context
 from typing import TypeVar
+
+from proxy.budget import CURRENT_LEASE
 
 T = TypeVar("T")
 
 # Costs are in bytes of JSON that could be parsed in the same time.
-_TOO_MUCH_FOR_THE_LOOP = 128 * 1024
-_TOKENISING_A_CHARACTER, _A_MESSAGE, _A_TOOL = 16, 2048, 4096
+_TOO_MUCH_FOR_THE_LOOP, _LONG = 128 * 1024, 8 * 2**20
+_TOKENISING_A_CHARACTER, _A_MESSAGE, _A_TOOL, _A_VALUE = 16, 2048, 4096, 64
+
+# Each busy thread slows the event loop, so there are few. Long work has its own, so that short work never waits for it.
+_short_work, _long_work = ThreadPoolExecutor(4, "short"), ThreadPoolExecutor(1, "long")
+_abandoned: ContextVar[threading.Event | None] = ContextVar("abandoned", default=None)
 
 
 async def offloaded(
-    work: Callable[[], T], *, size: int = 0, tokenised: int = 0, messages: int = 0, tools: int = 0
+    work: Callable[[], T], *, size: int = 0, tokenised: int = 0, messages: int = 0, tools: int = 0, values: int = 0
 ) -> T:
-    """The work reads `size` bytes, tokenises so many characters, and goes through so many messages and tools."""
-    cost = size + tokenised * _TOKENISING_A_CHARACTER + messages * _A_MESSAGE + tools * _A_TOOL
-    return await asyncio.to_thread(work) if cost > _TOO_MUCH_FOR_THE_LOOP else work()
+    """The work reads `size` bytes, tokenises so many characters, and goes through so many of the others."""
+    cost = size + tokenised * _TOKENISING_A_CHARACTER + messages * _A_MESSAGE + tools * _A_TOOL + values * _A_VALUE
+    if cost <= _TOO_MUCH_FOR_THE_LOOP:
+        return work()
+    return await in_thread(work, _long_work if cost > _LONG else _short_work)
+
+
+async def in_thread(work: Callable[[], T], threads: Executor = _short_work) -> T:
+    """The request keeps its lease until the thread is done, even if its client leaves sooner."""
+    context, abandoned, loop = copy_context(), threading.Event(), asyncio.get_running_loop()
+    context.run(_abandoned.set, abandoned)
+    future = threads.submit(context.run, work)
+    try:
+        return await asyncio.wrap_future(future)
+    except asyncio.CancelledError:
+        abandoned.set()
+        if lease := CURRENT_LEASE.get():
+            lease.retain()
+
+            def release(_: object) -> None:
+                with suppress(RuntimeError):  # The loop has closed.
+                    loop.call_soon_threadsafe(lease.release)
+
+            future.add_done_callback(release)
+        raise
+    finally:
+        del future  # An error refers to this frame, and the cycle would keep the body alive.
+
+
+def checkpoint() -> None:
+    if (abandoned := _abandoned.get()) and abandoned.is_set():
+        raise asyncio.CancelledError

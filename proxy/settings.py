@@ -124,6 +124,9 @@ class ExistingServer(BaseModel):
     upstream: Annotated[str, AfterValidator(_http_url)] | None = Field(
         None, description="URL of an inference server, with or without /v1. Without it, the bundled engine runs."
     )
+    shadow: bool = Field(
+        False, description="Relay every request and the server's own reply untouched, and only count the faults."
+    )
     upstream_key: Key | None = Field(
         None,
         repr=False,
@@ -136,7 +139,12 @@ class ExistingServer(BaseModel):
         "auto", description="raw sends a rendered prompt; chat uses the server's chat route; auto prefers raw."
     )
     tokenizer: str | None = Field(
-        None, description="The model's tokenizer, as a Hugging Face id or a folder, where it cannot be discovered."
+        None,
+        description="The model's tokenizer, as a Hugging Face id or a folder, where it cannot be discovered. "
+        "If the server has several models, --model says whose it is.",
+    )
+    pacing: Literal["auto", "off"] = Field(
+        "auto", description="auto asks the server for several tokens in an event where no client can tell."
     )
     pass_route: list[Annotated[str, AfterValidator(_route)]] = Field(
         [], description="A further path to pass to the upstream untouched."
@@ -188,8 +196,15 @@ class Limits(BaseModel):
     """Limits"""
 
     max_requests: PositiveInt = Field(4096, description="The most requests in progress at once.")
+    max_memory: Size | None = Field(
+        None,
+        description="The memory to stay within, for all workers together. By default it is the container's limit. "
+        "With a bundled engine or with no limit, it is a quarter of what there is.",
+    )
     max_body_bytes: Size = Field(ByteSize(32 * MIB), description="The largest request body.")
     max_depth: PositiveInt = Field(128, le=200, description="The deepest nesting of JSON in a request.")
+    max_values: PositiveInt = Field(2_000_000, description="The most JSON values in a request.")
+    max_messages: PositiveInt = Field(50_000, description="The most messages or input items in a request.")
     max_tools: PositiveInt = Field(1024, description="The most tools in a request.")
     max_schema_bytes: Size = Field(ByteSize(MIB), description="The largest JSON schema in a request.")
     max_choices: PositiveInt = Field(128, description="The largest n.")
@@ -197,12 +212,17 @@ class Limits(BaseModel):
     client_timeout: PositiveFloat = Field(
         600, description="Seconds that a client may take to send its body, or go without reading any of its reply."
     )
+    idle_timeout: PositiveFloat = Field(
+        620, description="Seconds that a connection may stay open with no request. Keep it above a load balancer's."
+    )
     max_event_bytes: Size = Field(ByteSize(16 * MIB), description="The largest event in the engine's stream.")
 
 
 class Operating(BaseModel):
     """Operation"""
 
+    config: Path | None = Field(None, description="A TOML file of settings, with a table for each model to serve.")
+    workers: PositiveInt = Field(1, le=256, description="Processes that serve requests. Each can use one core.")
     drain_delay: NonNegativeFloat = Field(
         0, description="Seconds after SIGTERM in which readiness fails but new requests are still served."
     )
@@ -213,6 +233,7 @@ class Operating(BaseModel):
     capture: Path | None = Field(
         None, description="A folder in which to record each request's prompt, raw output and result."
     )
+    capture_only_faults: bool = Field(False, description="Record only the requests in which something went wrong.")
     capture_max_bytes: Size = Field(ByteSize(256 * MIB), description="Past this, the oldest captures are deleted.")
 
 
@@ -221,10 +242,34 @@ class Settings(Operating, Limits, Storing, EngineOptions, Parsing, ExistingServe
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, hide_input_in_errors=True)
 
+    # Only a config file sets these.
+    models: list["Settings"] = Field([], exclude=True)
+    name: str | None = Field(None, exclude=True)
+    aliases: list[Annotated[str, Field(min_length=1)]] = Field([], exclude=True)
+
+    @property
+    def backends(self) -> list["Settings"]:
+        """The settings of each model in the config file, or else these alone."""
+        return self.models or [self]
+
+    @property
+    def upstream_model(self) -> str | None:
+        """The upstream's model that the operator has named."""
+        return self.model if self.upstream and "model" in self.model_fields_set else None
+
     @model_validator(mode="after")
-    def _one_engine(self) -> Self:
-        if self.mode == "chat" and not self.upstream:
+    def _fit_together(self) -> Self:
+        if self.workers > 1 and self.store == "memory" and self.name is None:
+            raise ValueError(
+                "--workers cannot share the memory store, so a stored response would be found only by chance. "
+                "Add --store redis://HOST, or --store off if no client uses previous_response_id"
+            )
+        if self.upstream or self.models:
+            return self
+        if self.mode == "chat":
             raise ValueError("--mode chat needs --upstream: the bundled engine has no chat route")
-        if self.upstream_kind != "auto" and not self.upstream:
+        if self.shadow:
+            raise ValueError("--shadow needs --upstream: it relays that server's own replies")
+        if self.upstream_kind != "auto":
             raise ValueError("--upstream-kind needs --upstream")
         return self

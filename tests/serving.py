@@ -63,13 +63,14 @@ def without_torch(folder):
     return [Path(folder, "bin", "python"), TOKENSIEVE]
 
 
-def samples(text):
+def samples(text, summed_over=("model",)):
     """A metrics page as {'name{label=value}': number}."""
-    return {
-        sample.name + "".join(f"{{{key}={value}}}" for key, value in sorted(sample.labels.items())): sample.value
-        for family in text_string_to_metric_families(text)
-        for sample in family.samples
-    }
+    found = {}
+    for family in text_string_to_metric_families(text):
+        for name, labels, value, *_ in family.samples:
+            name += "".join(f"{{{key}={labels[key]}}}" for key in sorted(labels) if key not in summed_over)
+            found[name] = found.get(name, 0) + value
+    return found
 
 
 class Child(subprocess.Popen):

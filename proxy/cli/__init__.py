@@ -1,21 +1,19 @@
 """The command line. What a user can get wrong ends in one line, and each command imports only what it runs."""
 
 import os
-from collections.abc import Coroutine
 from pathlib import Path
-from typing import IO, Any, Literal, TypeVar
+from typing import IO, Any, Literal
 
 import click
 from pydantic import Field
 
 from engine_adapter.local.options import EngineOptions
+from proxy.cli.doctor import doctor
 from proxy.cli.flags import Flag, flags_of, refuse_misspelt_variables
 from proxy.cli.install import require_engine_extra
 from proxy.errors import ApiError
 from proxy.settings import Listening, Settings
 from proxy.terminal import visible
-
-Result = TypeVar("Result")
 
 
 class Commands(click.Group):
@@ -51,12 +49,15 @@ def main() -> None:
 @flags_of(Settings)
 def serve(settings: Settings) -> None:
     """Serve the Chat, Responses and Messages APIs. The model is on the bundled engine, or at --upstream."""
-    if not settings.upstream:
-        _check_bundled_engine(settings)
-    from proxy.server import lifecycle, logs
+    for backend in settings.backends:
+        if not backend.upstream:
+            _check_bundled_engine(backend)
+    from uvloop import run
+
+    from proxy.server import lifecycle, logs, workers
 
     logs.configure(settings.log_level)
-    _run(lifecycle.serve(settings))
+    run(lifecycle.until_signalled(workers.supervising(settings)) if settings.workers > 1 else lifecycle.serve(settings))
 
 
 class EngineSettings(EngineOptions, Listening):
@@ -75,17 +76,7 @@ def engine(settings: EngineSettings) -> None:
     server.serve(settings, settings.host, settings.port)
 
 
-@main.add_command
-@flags_of(Settings)
-def doctor(settings: Settings) -> None:
-    """Check calls and JSON output on --upstream, directly and through the proxy. Takes the flags of serve."""
-    if not settings.upstream:
-        raise click.UsageError("doctor needs --upstream URL.")
-    from proxy.doctor import run
-    from proxy.server import logs
-
-    logs.configure("error")
-    raise SystemExit(_run(run(settings)))
+main.add_command(doctor)
 
 
 @main.command()
@@ -150,9 +141,3 @@ def _check_bundled_engine(options: EngineOptions) -> None:
     if os.path.isfile(options.model):
         raise click.UsageError("--model: this is a file. Give the model's folder, which holds config.json.")
     require_engine_extra()
-
-
-def _run(work: Coroutine[Any, Any, Result]) -> Result:
-    import uvloop
-
-    return uvloop.run(work)

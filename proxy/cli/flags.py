@@ -12,6 +12,8 @@ import click
 from pydantic import BaseModel, ByteSize, ValidationError
 from pydantic.fields import FieldInfo
 
+from proxy.config import ConfigError, ConfigFile
+from proxy.settings import Settings
 from proxy.terminal import visible
 
 Model = TypeVar("Model", bound=BaseModel)
@@ -88,10 +90,18 @@ class Setting:
             [flag_name(self.name)],
             default=None,
             is_flag=not self.metavar,
-            multiple=self.repeats,
+            multiple=self.repeats or self.name == "upstream",
+            callback=_one_upstream if self.name == "upstream" else None,
             metavar=self.metavar,
             help=f"{self.field.description}{notes}",
         )
+
+
+def _one_upstream(context: click.Context, option: click.Parameter, urls: tuple[str, ...]) -> str | None:
+    """Click would keep the last, and the operator would believe that both are served."""
+    if len(set(urls)) > 1:
+        raise click.UsageError("--upstream takes one server. To serve several, give each a table in --config FILE.")
+    return urls[0] if urls else None
 
 
 def _kinds(annotation: Any) -> Iterator[Any]:
@@ -108,17 +118,28 @@ def flags_of(model: type[Model]) -> Callable[[Callable[[Model], None]], click.Co
         def run(**values: Any) -> None:
             if stray := click.get_current_context().args:
                 raise click.UsageError(f"An argument belongs to no flag. {_place_for(stray[0])}")
+            given = {name: value for name, value in values.items() if value not in (None, ())}
             try:
-                settings = model(**{name: value for name, value in values.items() if value not in (None, ())})
+                settings: Any = _configured(model, given) if "config" in given else model(**given)
             except ValidationError as error:
                 raise BadSetting(error) from None
+            except ConfigError as error:
+                raise click.UsageError(visible(str(error))) from None
             function(settings)
 
-        options: list[click.Parameter] = [Setting(*item).option() for item in model.model_fields.items()]
+        fields = {name: field for name, field in model.model_fields.items() if not field.exclude}
+        options: list[click.Parameter] = [Setting(*item).option() for item in fields.items()]
         epilog = "Every flag is also an environment variable: --api-key is TOKENSIEVE_API_KEY."
         return click.command(params=options, epilog=epilog, context_settings={"allow_extra_args": True})(run)
 
     return decorate
+
+
+def _configured(model: type[BaseModel], given: dict[str, Any]) -> BaseModel:
+    """A command may have flags of its own, beside those that a config file can hold."""
+    flags = {name: value for name, value in given.items() if name in Settings.model_fields}
+    settings = ConfigFile(Path(given["config"])).settings(flags)
+    return model(**given | {name: getattr(settings, name) for name in settings.model_fields_set})
 
 
 def _place_for(argument: str) -> str:

@@ -6,12 +6,13 @@ import click
 import httpx
 
 from engine_adapter.contract import Headers
+from proxy.backends import connect
 from proxy.doctor.answer import Answer
 from proxy.doctor.attempt import Fault, attempt
 from proxy.doctor.probes import PROBES, Probe
 from proxy.doctor.verdict import Verdict, verdict, with_losses
 from proxy.gateway import Gateway
-from proxy.server.lifecycle import connect, serving
+from proxy.server.lifecycle import serving
 from proxy.settings import Settings
 from proxy.terminal import visible
 
@@ -22,6 +23,7 @@ async def run(settings: Settings) -> int:
     """The exit status: 0 if the proxy passes every probe that it must, and does no worse than the server alone."""
     model, direct_url, headers = await _detect(settings)
     own = {"host": "127.0.0.1", "port": 0, "api_key": [], "store": "off", "drain_delay": 0, "grace_period": 0}
+    own |= {"workers": 1, "shadow": False}
     timeout = httpx.Timeout(settings.first_token_timeout, connect=settings.connect_timeout)
     findings_by_remedy: dict[str, list[str]] = defaultdict(list)
     failed = False

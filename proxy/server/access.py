@@ -38,7 +38,6 @@ def _end_to_end(request: web.Request) -> dict[str, str]:
 class Keys:
     def __init__(self, settings: Settings) -> None:
         self._ours = {_fingerprint(key) for key in settings.api_key}
-        self._upstream_key = settings.upstream_key
 
     @web.middleware
     async def check(self, request: web.Request, handler: Handler) -> web.StreamResponse:
@@ -50,13 +49,10 @@ class Keys:
                 raise ApiError(401, message, code="invalid_api_key")
             headers = {name: value for name, value in headers.items() if _fingerprint(value) not in self._ours}
             headers[SALT_HEADER] = sha256(b"cache salt" + min(held)).hexdigest() + headers.get(SALT_HEADER, "")
-            if self._upstream_key:
-                headers.pop("x-api-key", None)
-                headers["authorization"] = f"Bearer {self._upstream_key}"
         if key := headers.get("x-api-key"):
             # Anthropic's clients send only this header, and the routes that we call read only the other.
             headers.setdefault("authorization", f"Bearer {key}")
-        request[slots.UPSTREAM_HEADERS] = headers
+        request[slots.CALLER_HEADERS] = headers
         return await handler(request)
 
 

@@ -1,12 +1,13 @@
 """The routes, and the order of the guards in front of them. A route is guarded unless it is a probe."""
 
-from collections.abc import Awaitable, Sequence
+import asyncio
+from collections.abc import Awaitable, Mapping, Sequence
 
 from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
 
-from engine_adapter.upstream import Upstream
-from proxy.gateway import Gateway
+from proxy.backends import Backends
+from proxy.budget import Budget
 from proxy.server import accounting, exchange, passthrough, reply_headers, slots
 from proxy.server.access import Keys, Origins
 from proxy.server.capture_folder import CaptureFolder
@@ -14,18 +15,18 @@ from proxy.server.metrics import Metrics
 from proxy.server.probes import Probes
 from proxy.server.traffic import Traffic
 from proxy.settings import Settings
-from proxy.store import Store
-
-_GENERATING = frozenset({"/v1/chat/completions", "/v1/responses", "/v1/messages"})
+from proxy.store import open_store
 
 
 class Service:
-    def __init__(self, settings: Settings, upstream: Upstream, store: Store) -> None:
-        self._settings, self._upstream, self._store = settings, upstream, store
-        self.gateway = Gateway(upstream, settings)
-        self.traffic = Traffic(settings)
-        self._metrics = Metrics(self.traffic)
-        self.probes = Probes(settings, upstream, self._metrics)
+    """All that answers requests in one process."""
+
+    def __init__(self, settings: Settings, engine_sockets: Mapping[str | None, str], budget: Budget) -> None:
+        self._settings, self._store = settings, open_store(settings)
+        self.backends = Backends(settings, engine_sockets, on_discovery=budget.own.measure)
+        self.traffic = Traffic(settings, budget)
+        self._metrics = Metrics(budget)
+        self._probes = Probes(self.backends, self._metrics)
 
     def application(self) -> web.Application:
         settings, origins = self._settings, Origins(self._settings)
@@ -38,37 +39,33 @@ class Service:
             reply_headers.remember,
         ]
         if settings.capture:
-            guards.append(CaptureFolder(settings.capture, settings.capture_max_bytes).record)
-        probes = self.probes.routes()
+            guards.append(CaptureFolder(settings).record)
+        probes = self._probes.routes()
         app = web.Application(
-            middlewares=[_except_on(probes, guard) for guard in guards],
-            client_max_size=settings.max_body_bytes,
-            handler_args={"auto_decompress": False},  # `Traffic` does it, within the limit
+            middlewares=[_except_on(probes, guard) for guard in guards], client_max_size=settings.max_body_bytes
         )
         app.on_response_prepare.extend([accounting.label, origins.label, reply_headers.label])
         app.add_routes(probes)
         app.add_routes([web.get("/v1/models", self._models), web.get("/v1/models/{id:.+}", self._model)])
-        for route in exchange.routes(self.gateway, self._store, settings):
-            handler = route.handler if route.path in _GENERATING else self._authorized(route.handler)
-            app.router.add_route(route.method, route.path, handler)
-        app.add_routes(passthrough.routes(self._upstream, settings))
+        app.add_routes(exchange.routes(self.backends, self._store, settings))
+        app.add_routes(passthrough.routes(self.backends, settings))
         return app
 
-    def _authorized(self, handler: Handler) -> Handler:
-        """A protected server stays protected on a route that we answer without it."""
+    async def drain(self) -> None:
+        self._probes.stopping = True
+        await asyncio.sleep(self._settings.drain_delay)
+        await self.traffic.drain(self._settings.grace_period)
 
-        async def authorized(request: web.Request) -> web.StreamResponse:
-            await self._upstream.authorize(request[slots.UPSTREAM_HEADERS])
-            return await handler(request)
-
-        return authorized
+    async def close(self) -> None:
+        await self.backends.close()
+        await self._store.close()
 
     async def _models(self, request: web.Request) -> web.Response:
-        models = await self._upstream.models(request[slots.UPSTREAM_HEADERS])
+        models = await self.backends.models(request[slots.CALLER_HEADERS])
         return web.json_response({"object": "list", "data": models})
 
     async def _model(self, request: web.Request) -> web.Response:
-        for model in await self._upstream.models(request[slots.UPSTREAM_HEADERS]):
+        for model in await self.backends.models(request[slots.CALLER_HEADERS]):
             if model["id"] == request.match_info["id"]:
                 return web.json_response(model)
         raise web.HTTPNotFound

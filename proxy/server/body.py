@@ -1,23 +1,98 @@
-"""A request body becomes a JSON object that the rest of the proxy can trust.
+"""A request body becomes a JSON object that the rest of the proxy can trust, within the budget for memory.
 
 It is not too deep, its numbers are finite and exact, and its strings encode as UTF-8. The content type is not looked
 at: people leave it out, and `curl -d` calls JSON a form.
 """
 
+import json
 import math
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 from aiohttp import web
 
 from engine_adapter.contract import Json
+from proxy.budget import reserve
 from proxy.errors import ApiError
 from proxy.json_text import loads
+from proxy.offload import checkpoint, offloaded
+from proxy.settings import Limits
+
+
+class Weight(NamedTuple):
+    """What a body costs in memory, known before it is parsed."""
+
+    size: int
+    width: int
+    """The bytes that Python spends on each character of a text that holds the body's widest one."""
+    values: int
+
+    @property
+    def parsed(self) -> int:
+        return self.size * self.width + self.values * _BYTES_A_VALUE
+
+    @property
+    def while_prepared(self) -> int:
+        """Parsing, reading, rendering and tokenising each make a copy, and some of those live at the same time."""
+        return _COPIES * self.parsed
+
+    def with_stored(self, size: int) -> "Weight":
+        """With that many bytes of a stored history, which was not weighed."""
+        return Weight(self.size + size, self.width, self.values + size // _BYTES_A_VALUE)
+
 
 BYTES = web.RequestKey("body", bytes)
-"""The body, with its `Content-Encoding` undone. `request.read()` gives it as it was sent."""
+"""The body, with its `Content-Encoding` undone. aiohttp's `request.read()` no longer has it."""
+WEIGHT = web.RequestKey("weight", Weight)
+"""Set by `parsed`."""
 
+_COPIES, _BYTES_A_VALUE = 4, 160
+_WINDOW = 2**18
+_ENDS_AND_OPENERS = b",[{"
+_FOUR_BYTE_LEADS = b"\xf0\xf1\xf2\xf3\xf4"
 _SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+async def parsed(request: web.Request, limits: Limits) -> Json:
+    """The request's lease grows by all that preparing this body can take."""
+    raw = request[BYTES]
+    weight = request[WEIGHT] = await offloaded(lambda: weigh(raw, limits.max_values), size=len(raw) // 4)
+    reserve(weight.while_prepared)
+    data = await offloaded(lambda: parse(raw, limits.max_depth), size=len(raw), values=weight.values)
+    for name in ("messages", "input"):
+        items = data.get(name)
+        if isinstance(items, list) and len(items) > limits.max_messages and isinstance(items[0], dict):
+            message = f"The request has more than {limits.max_messages} messages (--max-messages)."
+            raise ApiError(400, message, code="too_many_messages", param=name)
+    return data
+
+
+def weigh(raw: bytes, max_values: int) -> Weight:
+    if not (encoding := json.detect_encoding(raw)).startswith("utf-8"):
+        raw = raw.decode(encoding, "replace").encode()
+    values, in_string, escaped, width = 1, False, b"", 1
+    # In windows, so that the thread lets go of the interpreter, and a flood of values is refused at its start.
+    for start in range(0, len(raw), _WINDOW):
+        checkpoint()
+        text = (escaped + raw[start : start + _WINDOW]).replace(b"\\\\", b"")
+        escaped = b"\\" if text.endswith(b"\\") else b""
+        parts = text.replace(b'\\"', b"").split(b'"')
+        values += sum(map(b"".join(parts[in_string::2]).count, _ENDS_AND_OPENERS))
+        in_string ^= len(parts) % 2 == 0
+        if values > max_values:
+            message = f"The request body holds more than {max_values} JSON values (--max-values)."
+            raise ApiError(413, message, code="request_too_large")
+        width = 4 if width == 4 else max(width, _width(raw[start : start + _WINDOW + 2]))
+    return Weight(len(raw), width, values)
+
+
+def _width(text: bytes) -> int:
+    is_ascii, has_escapes = text.isascii(), b"\\u" in text
+    if has_escapes and (b"\\ud" in text or b"\\uD" in text):
+        return 4
+    if not is_ascii and any(lead in text for lead in _FOUR_BYTE_LEADS):
+        return 4
+    return 2 if has_escapes or not is_ascii else 1
 
 
 def parse(raw: bytes, max_depth: int) -> Json:
@@ -44,6 +119,7 @@ def _sound(value: Any, depth: int, max_depth: int) -> Any:
         return value
     if depth > max_depth:
         raise _too_deep(max_depth)
+    checkpoint()
     if kind is list:
         return [_sound(item, depth + 1, max_depth) for item in value]
     return {_sound(key, depth, max_depth): _sound(item, depth + 1, max_depth) for key, item in value.items()}

@@ -7,7 +7,6 @@ import re
 import time
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from aiohttp import web
@@ -16,6 +15,7 @@ from aiohttp.typedefs import Handler
 from proxy.capture import Capture
 from proxy.errors import ApiError
 from proxy.server import slots
+from proxy.settings import Settings
 
 if TYPE_CHECKING:
     from proxy.gateway import Job
@@ -26,7 +26,9 @@ _OUR_FILES = re.compile(r"\d{19}-[\w.-]+\.capture\.json")
 
 
 class CaptureFolder:
-    def __init__(self, folder: Path, max_bytes: int) -> None:
+    def __init__(self, settings: Settings) -> None:
+        folder, max_bytes = settings.capture, settings.capture_max_bytes
+        assert folder is not None
         try:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         except OSError as error:

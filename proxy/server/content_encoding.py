@@ -3,16 +3,18 @@
 aiohttp can do this too, but on the event loop, and it goes on through the whole of a body that we have refused.
 """
 
-import asyncio
 import sys
 import zlib
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from aiohttp import web
 
+from proxy.budget import reserve
 from proxy.dialects.wire import quoted
 from proxy.errors import ApiError
+from proxy.offload import in_thread
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -21,6 +23,7 @@ else:
 
 _NONE = {"", "identity", "utf-8", "utf8"}  # Hand-written clients put the charset here, and servers let them.
 _MOST_FRAMES = 64
+_LEAST_GUESS = 8192
 
 
 def _inflater(data: bytes) -> Any:
@@ -43,16 +46,22 @@ async def decoded(data: bytes, header: str, limit: int) -> bytes:
         message = f"Content-Encoding {quoted(header)} is not supported. Use {', '.join(_DECOMPRESSORS)} or none."
         raise ApiError(415, message, code="unsupported_content_encoding")
     try:
-        return await asyncio.to_thread(_decompress, data, encoding, limit)
+        # Nothing says how large it will be, so we ask the budget for a guess, and for more if that proves too small.
+        room = 0
+        while room < limit:
+            room = min(8 * max(room, len(data), _LEAST_GUESS), limit)
+            reserve(2 * room)
+            if (body := await in_thread(partial(_decompress, data, encoding, room))) is not None:
+                return body
+        raise web.HTTPRequestEntityTooLarge(limit)
     except (ValueError, zlib.error, zstd.ZstdError) as error:
         message = f"The request body does not match its Content-Encoding, {encoding}: {error}."
         raise ApiError(400, message, code="invalid_content_encoding") from None
 
 
-def _decompress(data: bytes, encoding: str, limit: int) -> bytes:
-    """A body may be several frames, one after another."""
+def _decompress(data: bytes, encoding: str, room: int) -> bytes | None:
+    """None if it takes more room. A body may be several frames, one after another."""
     frames: list[bytes] = []
-    room = limit
     while data:
         if len(frames) == _MOST_FRAMES:
             raise ValueError(f"it has more than {_MOST_FRAMES} frames")
@@ -60,7 +69,7 @@ def _decompress(data: bytes, encoding: str, limit: int) -> bytes:
         frames.append(decompressor.decompress(data, room + 1))
         room -= len(frames[-1])
         if room < 0:
-            raise web.HTTPRequestEntityTooLarge(limit)
+            return None
         if not decompressor.eof:
             raise ValueError("it is cut off")
         data = decompressor.unused_data

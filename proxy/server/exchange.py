@@ -7,29 +7,32 @@ import asyncio
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 from aiohttp import web
 
-from engine_adapter.contract import Json
+from engine_adapter.contract import Headers, Json
+from proxy.backends import Backend, Backends
 from proxy.dialects import chat, messages, responses
 from proxy.dialects.errors import anthropic_error, openai_error
 from proxy.dialects.writer import Translation, Writer, joined
 from proxy.errors import CONTEXT_LENGTH_EXCEEDED, ApiError, TurnFailure
-from proxy.gateway import Gateway, Job
+from proxy.job import Job
 from proxy.json_text import dumps
 from proxy.offload import offloaded
 from proxy.reply import ReplyEvent
+from proxy.request import Request
 from proxy.server import body, slots
 from proxy.server.event_stream import EventStream
-from proxy.server.traffic import cutoff
+from proxy.server.traffic import cutoff, settle
 from proxy.settings import Settings
 from proxy.store import Store
 
 log = logging.getLogger(__name__)
 
 
-def routes(gateway: Gateway, store: Store, settings: Settings) -> list[web.RouteDef]:
-    api = _Api(gateway, store, settings)
+def routes(backends: Backends, store: Store, settings: Settings) -> list[web.RouteDef]:
+    api = _Api(backends, store, settings)
     return [
         web.post("/v1/chat/completions", api.chat),
         web.post("/v1/responses", api.create_response),
@@ -54,8 +57,8 @@ def error_response(http_request: web.Request, error: ApiError) -> web.Response:
 
 
 class _Api:
-    def __init__(self, gateway: Gateway, store: Store, settings: Settings) -> None:
-        self._gateway, self._store, self._settings = gateway, store, settings
+    def __init__(self, backends: Backends, store: Store, settings: Settings) -> None:
+        self._backends, self._store, self._settings = backends, store, settings
 
     async def chat(self, http_request: web.Request) -> web.StreamResponse:
         return await self._answer(http_request, await self._translate(http_request, chat.read))
@@ -65,8 +68,7 @@ class _Api:
 
     async def count_tokens(self, http_request: web.Request) -> web.Response:
         request, _ = await self._translate(http_request, messages.read_for_counting)
-        count = await self._gateway.count_tokens(request, http_request[slots.UPSTREAM_HEADERS])
-        return _json_response({"input_tokens": count})
+        return _json_response({"input_tokens": await self._count(http_request, request)})
 
     async def create_response(self, http_request: web.Request) -> web.StreamResponse:
         translation, truncating = await self._translate_response(http_request)
@@ -85,19 +87,22 @@ class _Api:
     async def count_input_tokens(self, http_request: web.Request) -> web.Response:
         translation, _ = await self._translate_response(http_request)
         with _responses_field_names():
-            count = await self._gateway.count_tokens(translation.request, http_request[slots.UPSTREAM_HEADERS])
+            count = await self._count(http_request, translation.request)
         return _json_response({"object": "response.input_tokens", "input_tokens": count})
 
     async def list_input_items(self, http_request: web.Request) -> web.Response:
+        await self._authorize(http_request)
         response_id, archive = http_request.match_info["id"], self._archive(http_request)
         return _json_response(await responses.list_input_items(response_id, http_request.query, archive))
 
     async def get_response(self, http_request: web.Request) -> web.Response:
+        await self._authorize(http_request)
         if http_request.query.get("stream") == "true":
             raise ApiError(400, "A stored response cannot be streamed again.", param="stream")
         return _json_response(await self._archive(http_request).response(http_request.match_info["id"]))
 
     async def delete_response(self, http_request: web.Request) -> web.Response:
+        await self._authorize(http_request)
         response_id = http_request.match_info["id"]
         await self._archive(http_request).delete(response_id)
         return _json_response({"id": response_id, "object": "response.deleted", "deleted": True})
@@ -105,27 +110,49 @@ class _Api:
     def _archive(self, http_request: web.Request) -> responses.Archive:
         return responses.Archive(self._store, http_request.headers, self._settings.max_body_bytes)
 
+    async def _authorize(self, http_request: web.Request) -> None:
+        """A protected server stays protected on a route that we answer without it.
+
+        With several, none is asked. A caller finds only what was stored under a key that one of them accepted.
+        """
+        if self._backends.only:
+            backend = await self._backends.find(None)
+            await backend.upstream.authorize(backend.headers(http_request[slots.CALLER_HEADERS]))
+
     async def _translate(self, http_request: web.Request, read: Callable[[Json], Translation]) -> Translation:
-        raw = http_request[body.BYTES]
-        return await offloaded(lambda: read(body.parse(raw, self._settings.max_depth)), size=len(raw))
+        data = await body.parsed(http_request, self._settings)
+        weight = http_request[body.WEIGHT]
+        return await offloaded(lambda: read(data), size=weight.size, values=weight.values)
 
     async def _translate_response(self, http_request: web.Request) -> tuple[Translation, Translation | None]:
-        raw = http_request[body.BYTES]
-        data = await offloaded(lambda: body.parse(raw, self._settings.max_depth), size=len(raw))
-        translation = await responses.read(data, len(raw), self._archive(http_request))
+        data, archive = await body.parsed(http_request, self._settings), self._archive(http_request)
+        weight = http_request[body.WEIGHT]
+        translation = await responses.read(data, weight.parsed, archive)
+        http_request[body.WEIGHT] = weight.with_stored(archive.bytes_read)
         return translation, responses.truncating(data, translation)
 
-    async def _answer(self, http_request: web.Request, translation: Translation) -> web.StreamResponse:
-        return await self._gateway.or_by_the_only_model(
-            translation[0], http_request[slots.UPSTREAM_HEADERS], lambda: self._attempt(http_request, translation)
-        )
+    async def _route(self, http_request: web.Request, request: Request) -> tuple[Backend, Request, Headers]:
+        backend = await self._backends.find(request.model)
+        if backend.name:
+            http_request[slots.MODEL], request = backend.name, replace(request, model=backend.model_for(request.model))
+        return backend, request, backend.headers(http_request[slots.CALLER_HEADERS])
 
-    async def _attempt(self, http_request: web.Request, translation: Translation) -> web.StreamResponse:
-        request, make_writer = translation
-        job = http_request[slots.JOB] = await self._gateway.prepare(request, http_request[slots.UPSTREAM_HEADERS])
-        if request.stream:
-            return await _stream(http_request, job, make_writer(job), self._settings.keep_alive)
-        return await _collect(http_request, job, make_writer(job), request.n)
+    async def _count(self, http_request: web.Request, request: Request) -> int:
+        backend, request, headers = await self._route(http_request, request)
+        await backend.upstream.authorize(headers)
+        return await backend.gateway.count_tokens(request, headers)
+
+    async def _answer(self, http_request: web.Request, translation: Translation) -> web.StreamResponse:
+        backend, request, headers = await self._route(http_request, translation.request)
+
+        async def attempt() -> web.StreamResponse:
+            job = http_request[slots.JOB] = await backend.gateway.prepare(request, headers)
+            settle(http_request, request.n)
+            if request.stream:
+                return await _stream(http_request, job, translation.make_writer(job), backend.settings.keep_alive)
+            return await _collect(http_request, job, translation.make_writer(job), request.n)
+
+        return await backend.gateway.or_by_the_only_model(request, headers, attempt)
 
 
 @contextmanager

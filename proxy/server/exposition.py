@@ -1,7 +1,10 @@
 """Joining the upstream's metrics to ours. One bad line fails a whole scrape, so only valid lines are passed on."""
 
+import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+
+from proxy.terminal import visible
 
 _NAME = r"[a-zA-Z_:][\w:]*+"
 _LABEL = re.compile(r'([a-zA-Z_]\w*+)[ \t]*+=[ \t]*+"(?:[^"\\]++|\\[\\"n])*+"', re.ASCII)
@@ -18,12 +21,31 @@ _DESCRIPTION = re.compile(
 _OUR_FAMILY = re.compile(rb"^# TYPE (\S+)", re.MULTILINE)
 _SUFFIX = re.compile(r"_(?:total|created|bucket|sum|count)$")
 _LONGEST_LINE = 2**16
+_SERVER_LABEL = "tokensieve_upstream"
 
 
 def joined(theirs: bytes, ours: bytes) -> bytes:
     """Where both have a family, as when the upstream is another tokensieve, ours is kept."""
     taken = {_family(name.decode()) for name in _OUR_FAMILY.findall(ours)}
     return "".join(f"{line}\n" for line in _valid_lines(theirs.decode(errors="replace"), taken)).encode() + ours
+
+
+def merged(pages: Mapping[str, bytes]) -> bytes:
+    """Several servers' pages as one, each family in one place. The label `tokensieve_upstream` tells them apart."""
+    descriptions: dict[str, dict[str, str]] = {}
+    samples: dict[str, list[str]] = {}
+    for server, page in pages.items():
+        label, family = f"{_SERVER_LABEL}={json.dumps(visible(server), ensure_ascii=False)}", ""
+        for line in _valid_lines(page.decode(errors="replace"), set()):
+            if sample := _SAMPLE.fullmatch(line):
+                name, labels = sample["name"], ",".join(filter(None, [label, (sample["labels"] or "").strip()]))
+                family = family if family in (name, _family(name)) else name
+                samples.setdefault(family, []).append(f"{name}{{{labels}}} {line[sample.start('value') :]}")
+            else:
+                _, kind, family = line.split()[:3]
+                descriptions.setdefault(family, {}).setdefault(kind, line)
+    lines = (line for name in samples for line in [*descriptions.get(name, {}).values(), *samples[name]])
+    return "".join(f"{line}\n" for line in lines).encode()
 
 
 def _valid_lines(page: str, taken: set[str]) -> Iterator[str]:

@@ -1,30 +1,47 @@
 """Our Prometheus metrics. Every name starts with `tokensieve_`, and no label value is chosen by a client."""
 
 import asyncio
-from collections.abc import Sized
+import os
+from collections.abc import Iterator
+from functools import partial
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, generate_latest, values
+from prometheus_client.core import GaugeMetricFamily, Metric
+from prometheus_client.multiprocess import MultiProcessCollector
+from prometheus_client.registry import Collector
 
 from engine_adapter.contract import EngineError
+from proxy.budget import Budget
 from proxy.errors import TurnFailure
 from proxy.server.outcome import Outcome
 
 _PREFIX = "tokensieve"
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 300, 900)
+_MOST_MODELS = 64
+
+
+def share_through(folder: str, worker: int) -> None:
+    """Keep this process's counts in files that any worker can add up. A worker that is restarted goes on from them."""
+    os.environ["PROMETHEUS_MULTIPROC_DIR"] = folder
+    values.ValueClass = values.MultiProcessValue(lambda: worker)  # type: ignore[no-untyped-call]
 
 
 class Metrics:
-    def __init__(self, in_progress: Sized) -> None:
-        registry = self.registry = CollectorRegistry()
+    def __init__(self, budget: Budget) -> None:
+        self.registry = CollectorRegistry()
+        self.registry.register(_Gauges(budget))
+        has_workers = len(budget.usages) > 1
+        if has_workers:
+            MultiProcessCollector(self.registry)  # type: ignore[no-untyped-call]
+        registry = None if has_workers else self.registry
+        self._models: set[str] = set()
 
         def counter(name: str, meaning: str, *labels: str) -> Counter:
-            return Counter(name, meaning, labels, _PREFIX, registry=registry)
+            return Counter(name, meaning, ("model", *labels), _PREFIX, registry=registry)
 
         def seconds(name: str, meaning: str, *labels: str) -> Histogram:
+            labels = ("model", *labels)
             return Histogram(name, meaning, labels, _PREFIX, unit="seconds", registry=registry, buckets=_SECONDS)
-
-        def gauge(name: str, meaning: str) -> Gauge:
-            return Gauge(name, meaning, (), _PREFIX, registry=registry)
 
         self._requests = counter("requests", "Requests that have ended, by outcome.", "route", "status")
         self._duration = seconds("request_duration", "From a request's arrival to its end.", "route")
@@ -37,15 +54,13 @@ class Metrics:
         self._leaks = counter("leaks", "Choices whose content held markup: the format may be wrong.", "kind")
         self._failures = counter("turn_failures", "Requests that failed despite those continuations.", "code")
         self._upstream_errors = counter("upstream_errors", "Requests that the engine refused or failed.", "status")
-        gauge("requests_in_progress", "Requests being served.").set_function(lambda: len(in_progress))
-        gauge("tasks", "Tasks on the event loop.").set_function(lambda: len(asyncio.all_tasks()))
-        ProcessCollector(_PREFIX, registry=registry)
 
     def record(self, outcome: Outcome) -> None:
-        self._requests.labels(outcome.route, outcome.status).inc()
-        self._duration.labels(outcome.route).observe(outcome.seconds)
+        model = self.model_label(outcome.base_model)
+        self._requests.labels(model, outcome.route, outcome.status).inc()
+        self._duration.labels(model, outcome.route).observe(outcome.seconds)
         if outcome.first_token_seconds is not None:
-            self._first_token.observe(outcome.first_token_seconds)
+            self._first_token.labels(model).observe(outcome.first_token_seconds)
         for counter, counts in (
             (self._tokens, outcome.tokens),
             (self._finishes, outcome.finishes),
@@ -55,11 +70,47 @@ class Metrics:
             (self._leaks, outcome.leaks),
         ):
             for label, count in counts.items():
-                counter.labels(label).inc(count)
+                counter.labels(model, label).inc(count)
         if isinstance(outcome.error, TurnFailure):
-            self._failures.labels(outcome.error.code).inc()
+            self._failures.labels(model, outcome.error.code).inc()
         elif isinstance(outcome.error, EngineError):
-            self._upstream_errors.labels(outcome.error.status).inc()
+            self._upstream_errors.labels(model, outcome.error.status).inc()
+
+    def model_label(self, model: str | None) -> str:
+        """A server can gain models without end, so those past the first few share one label."""
+        if model and len(self._models) < _MOST_MODELS:
+            self._models.add(model)
+        return model if model in self._models else "other" if model else ""
 
     def render(self) -> bytes:
         return generate_latest(self.registry)
+
+
+class _Gauges(Collector):
+    """What is read at the moment of a scrape."""
+
+    def __init__(self, budget: Budget) -> None:
+        self._budget = budget
+
+    def collect(self) -> Iterator[Metric]:
+        budget = self._budget
+        for name, meaning, value in (
+            ("requests_in_progress", "Requests being served.", budget.requests),
+            ("memory_leased_bytes", "Memory set aside for the requests in progress.", budget.leased),
+            ("memory_budget_bytes", "The most that can be set aside for them.", budget.capacity),
+            ("tasks", "Tasks on the event loop of the worker that answers.", len(asyncio.all_tasks())),
+        ):
+            yield GaugeMetricFamily(f"{_PREFIX}_{name}", meaning, value)
+        yield from self._processes()
+
+    def _processes(self) -> list[Metric]:
+        """With workers, the last usage is that of their parent, which serves no request."""
+        workers, families = self._budget.usages[:-1], dict[str, Metric]()
+        if not workers:
+            return list(ProcessCollector(_PREFIX, registry=None).collect())
+        for index, usage in enumerate(workers):
+            for family in ProcessCollector(_PREFIX, partial(str, usage.pid), registry=None).collect():
+                samples, family.samples = family.samples, []
+                labelled = (sample._replace(labels={"worker": str(index)}) for sample in samples)
+                families.setdefault(family.name, family).samples += labelled
+        return list(families.values())

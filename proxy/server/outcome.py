@@ -28,6 +28,8 @@ class Outcome:
     seconds: float
     error: ApiError | None
     model: str | None = None
+    base_model: str | None = None
+    """A name from the config file or the server's list, and never one that a client made up."""
     format: str | None = None
     first_token_seconds: float | None = None
     tokens: Counter[str] = field(default_factory=Counter)
@@ -43,8 +45,9 @@ class Outcome:
         route = resource.canonical if resource else "other"
         outcome = cls(route, error.status if error else status, time.monotonic() - arrival, error)
         if (job := request.get(slots.JOB)) is None:
+            outcome.base_model = request.get(slots.MODEL)
             return outcome
-        outcome.model, outcome.format = job.model, job.format.name
+        outcome.model, outcome.base_model, outcome.format = job.model, job.base_model, job.format.name
         if not error and all(report.finish for report in job.reports):
             outcome.status = 200  # an SDK hangs up as soon as it has the last event
         firsts = (report.first_token_at - arrival for report in job.reports if report.first_token_at is not None)

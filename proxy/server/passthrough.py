@@ -8,15 +8,17 @@ from time import monotonic
 from aiohttp import ClientResponse, web
 from multidict import CIMultiDict
 
-from engine_adapter.contract import Json
+from engine_adapter.contract import Headers, Json
 from engine_adapter.salt import SALT_HEADER, salted
-from engine_adapter.upstream import Upstream
 from engine_adapter.wire.timeouts import Timeouts, Watchdog
+from proxy.backends import Backend, Backends
 from proxy.dialects.refusals import refuse_paths, refuse_templates
+from proxy.errors import ApiError
 from proxy.json_text import dumps, loads
 from proxy.offload import offloaded
 from proxy.server import body, reply_headers, slots
-from proxy.settings import Settings
+from proxy.server.traffic import settle
+from proxy.settings import Limits, Settings
 
 _OPENAI_ROUTES = (
     *("/v1/completions", "/v1/embeddings", "/v1/audio/speech", "/v1/audio/transcriptions", "/v1/audio/translations"),
@@ -41,70 +43,107 @@ _ABOUT_THE_BODY = ("Content-Type", "Accept", "Accept-Encoding", "Accept-Language
 """Not its length or encoding: we have decoded the request's body."""
 
 
-def routes(upstream: Upstream, settings: Settings) -> list[web.RouteDef]:
-    relay = _Relay(upstream, settings.max_depth)
-    return [
-        *(web.route("*", path, relay.untouched) for path in dict.fromkeys(settings.pass_route)),
-        *(web.post(path, relay.openai) for path in _OPENAI_ROUTES if path not in settings.pass_route),
-        *(
-            web.route(method, path, relay.guarded)
-            for method, paths in _SERVER_ROUTES.items()
-            for path in paths
-            if path not in settings.pass_route
-        ),
+def routes(backends: Backends, settings: Settings) -> list[web.RouteDef]:
+    relay = _Relay(backends, settings)
+    opened = dict.fromkeys(path for backend in backends for path in backend.settings.pass_route)
+    usual = [
+        *(web.post(path, relay.openai) for path in _OPENAI_ROUTES),
+        *(web.route(method, path, relay.guarded) for method, paths in _SERVER_ROUTES.items() for path in paths),
     ]
+    return [web.route("*", path, relay.untouched) for path in opened] + [r for r in usual if r.path not in opened]
 
 
 class _Relay:
-    def __init__(self, upstream: Upstream, max_depth: int) -> None:
-        self._upstream, self._max_depth = upstream, max_depth
+    def __init__(self, backends: Backends, settings: Settings) -> None:
+        self._backends, self._settings = backends, settings
 
     async def untouched(self, request: web.Request) -> web.StreamResponse:
-        return await self._send(request, await self._path(request), request[body.BYTES])
+        needs_the_name = any(backend.name for backend in self._backends)
+        fields = await fields_if_json(request, self._settings) if needs_the_name else None
+        backend, headers = await self._route(request, fields)
+        if request.path in backend.settings.pass_route:
+            return await self._send(request, backend, await renamed(fields, backend, headers))
+        # Another model's table opened this path. For this model, the usual rules hold.
+        if request.method == "POST" and request.path in _OPENAI_ROUTES:
+            return await self.openai(request)
+        if request.path in _SERVER_ROUTES.get(request.method, ()):
+            return await self.guarded(request)
+        raise web.HTTPNotFound
 
     async def openai(self, request: web.Request) -> web.StreamResponse:
-        raw = request[body.BYTES]
-        with suppress(ValueError, RecursionError):  # The server cannot read a template in it either.
-            fields = await offloaded(lambda: loads(raw), size=len(raw))
-            refuse_templates(fields if isinstance(fields, dict) else {})
-        return await self._send(request, await self._path(request), await self._salted(request))
+        fields = await fields_if_json(request, self._settings)
+        refuse_templates(fields or {})
+        backend, headers = await self._route(request, fields)
+        return await self._send(request, backend, await self._edited(request, fields, backend, headers))
 
     async def guarded(self, request: web.Request) -> web.StreamResponse:
         """Under chat's rules: the caller must have access to the model, and may name no template or path."""
-        await self._upstream.authorize(request[slots.UPSTREAM_HEADERS])
-        if request[body.BYTES]:
-            fields = await self._fields(request)
-            refuse_templates(fields)
-            refuse_paths(fields)
-        return await self._send(request, request.rel_url.raw_path_qs, await self._salted(request))
+        fields = await body.parsed(request, self._settings) if request[body.BYTES] else None
+        backend, headers = await self._route(request, fields)
+        await backend.upstream.authorize(headers)
+        refuse_templates(fields or {})
+        refuse_paths(fields or {})
+        return await self._send(request, backend, await self._edited(request, fields, backend, headers))
 
-    async def _path(self, request: web.Request) -> str:
+    async def _route(self, request: web.Request, fields: Json | None) -> tuple[Backend, Headers]:
+        name = (fields or {}).get("model") or request.query.get("model")
+        backend = await self._backends.find(name if isinstance(name, str) else None)
+        return backend, backend.headers(request[slots.CALLER_HEADERS])
+
+    async def _edited(
+        self, request: web.Request, fields: Json | None, backend: Backend, headers: Headers
+    ) -> Json | None:
+        """A key's prompts are kept apart on every route that generates."""
+        edited = await renamed(fields, backend, headers)
+        fills_the_cache = request.path == "/v1/completions" or request.path in _GENERATING
+        if fills_the_cache and SALT_HEADER in headers and (await backend.upstream.engine(headers)).abilities.salts:
+            return salted(edited or fields or await body.parsed(request, self._settings), headers)
+        return edited
+
+    async def _send(self, request: web.Request, backend: Backend, edited: Json | None) -> web.StreamResponse:
         path = request.rel_url.raw_path_qs
         if request.path in _OPENAI_ROUTES and path.startswith("/v1/"):
-            return (await self._upstream.engine(request[slots.UPSTREAM_HEADERS])).prefix + path.removeprefix("/v1")
-        return path
+            engine = await backend.upstream.engine(backend.headers(request[slots.CALLER_HEADERS]))
+            path = engine.prefix + path.removeprefix("/v1")
+        return await relay(request, backend, path, request[body.BYTES] if edited is None else dumps(edited))
 
-    async def _salted(self, request: web.Request) -> bytes:
-        """A key's prompts are kept apart on every route that generates."""
-        headers = request[slots.UPSTREAM_HEADERS]
-        fills_the_cache = request.path == "/v1/completions" or request.path in _GENERATING
-        if fills_the_cache and SALT_HEADER in headers and (await self._upstream.engine(headers)).abilities.salts:
-            return dumps(salted(await self._fields(request), headers))
-        return request[body.BYTES]
 
-    async def _fields(self, request: web.Request) -> Json:
-        raw = request[body.BYTES]
-        return await offloaded(lambda: body.parse(raw, self._max_depth), size=len(raw))
+async def fields_if_json(request: web.Request, limits: Limits) -> Json | None:
+    """For a body that the server is to judge. It may be a form or a sound file."""
+    if request.content_type.startswith("multipart/") and request[body.BYTES].startswith(b"--"):
+        return None
+    try:
+        return await body.parsed(request, limits)
+    except ApiError as error:
+        if error.code != "invalid_json":
+            raise
+    # Some servers read what we refuse, such as NaN. If this fails too, they cannot read a template in it either.
+    with suppress(ValueError, RecursionError):
+        fields = await offloaded(lambda: loads(request[body.BYTES]), size=len(request[body.BYTES]))
+        return fields if isinstance(fields, dict) else None
+    return None
 
-    async def _send(self, request: web.Request, path: str, data: bytes) -> web.StreamResponse:
-        about_the_body = {name: request.headers[name] for name in _ABOUT_THE_BODY if name in request.headers}
-        headers, transport = {**request[slots.UPSTREAM_HEADERS], **about_the_body}, self._upstream.transport
-        deadline = monotonic() + transport.timeouts.first_token
-        with transport.guard():
-            async with asyncio.timeout(transport.timeouts.first_token):
-                theirs = await transport.open(request.method, path, headers, data)
-            async with theirs:
-                return await _pump(request, theirs, deadline, transport.timeouts)
+
+async def renamed(fields: Json | None, backend: Backend, headers: Headers) -> Json | None:
+    """The fields with the upstream's own name for a config file's model. None if they can go as they are."""
+    if backend.name is None or not fields or "model" not in fields:
+        return None
+    name = (await backend.upstream.choose(backend.model_for(None), headers)).name
+    return None if fields["model"] == name else fields | {"model": name}
+
+
+async def relay(request: web.Request, backend: Backend, path: str, data: bytes) -> web.StreamResponse:
+    about_the_body = {name: request.headers[name] for name in _ABOUT_THE_BODY if name in request.headers}
+    headers = {**backend.headers(request[slots.CALLER_HEADERS]), **about_the_body}
+    transport = backend.upstream.transport
+    deadline = monotonic() + transport.timeouts.first_token
+    if body.WEIGHT in request:
+        settle(request, choices=1)
+    with transport.guard():
+        async with asyncio.timeout(transport.timeouts.first_token):
+            theirs = await transport.open(request.method, path, headers, data)
+        async with theirs:
+            return await _pump(request, theirs, deadline, transport.timeouts)
 
 
 async def _pump(

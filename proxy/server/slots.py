@@ -12,8 +12,11 @@ if TYPE_CHECKING:
 
 REQUEST_ID = web.RequestKey("request_id", str)
 
-UPSTREAM_HEADERS: web.RequestKey[Headers] = web.RequestKey("upstream_headers")
-"""The end-to-end headers, with the right credential. They say nothing of the body: no `Content-*`, no `Accept*`."""
+CALLER_HEADERS: web.RequestKey[Headers] = web.RequestKey("caller_headers")
+"""The end-to-end headers, for `Backend.headers`. They hold no key of ours, and no `Content-*` or `Accept*`."""
+
+MODEL = web.RequestKey("model", str)
+"""The config file's name for the model, once the request has been routed."""
 
 JOB: "web.RequestKey[Job]" = web.RequestKey("job")
 """Set once the request is prepared."""

@@ -7,6 +7,7 @@ import pytest
 
 from engine_adapter.contract import EngineError
 from engine_adapter.local.metrics import Metrics as EngineMetrics
+from proxy.budget import Budget
 from proxy.cli.flags import Setting, flag_name
 from proxy.gateway import Gateway
 from proxy.server.event_stream import EventStream
@@ -161,7 +162,7 @@ def test_a_log_line_cannot_be_broken_or_drive_a_terminal(formatter):
 
 async def test_the_manual_lists_every_metric():
     manual = (ROOT / "docs/operations.md").read_text()
-    families = [*Metrics([]).registry.collect(), *EngineMetrics().registry.collect()]
+    families = [*Metrics(Budget(Settings())).registry.collect(), *EngineMetrics().registry.collect()]
     assert len(families) > 20
     assert [each.name for each in families if f"`{each.name}" not in manual and "_process_" not in each.name] == []
 

@@ -1,0 +1,129 @@
+"""One budget bounds the requests in progress, in number and in bytes, across all workers.
+
+Each request holds a lease, and says how many bytes it needs before it takes them. Past the budget it is refused.
+"""
+
+import ctypes
+import os
+import threading
+from collections.abc import Sequence
+from contextvars import ContextVar
+
+from engine_adapter.machine import container_memory, physical_memory, resident_memory
+from proxy.errors import ApiError
+from proxy.settings import MIB, Settings
+
+IDLE_CONNECTION_BYTES = 32 * MIB
+"""What connections with no request in progress may hold in each worker."""
+_CACHE_BYTES = 32 * MIB
+"""Of token ids, schemas and grammars, in each worker."""
+_LEAST_CAPACITY = 64 * MIB
+_SHARE_FOR_ADMISSION = 0.9
+"""The rest is kept for replies that are under way to grow into."""
+_SHARE_FOR_LARGE_REQUESTS, _LARGE = 0.75, 8 * MIB
+"""A few large requests must leave room for many ordinary ones."""
+
+CURRENT_LEASE: ContextVar["Lease | None"] = ContextVar("lease", default=None)
+
+
+class Usage(ctypes.Structure):
+    """One process's part. Only that process writes it, so workers can share an array of these with no lock."""
+
+    pid: int
+    requests: int
+    leased: int
+    resting: int
+    _fields_ = [(name, ctypes.c_int64) for name in ("pid", "requests", "leased", "resting")]
+
+    def measure(self) -> None:
+        """Note what the process holds for no request: its libraries and tokenizers."""
+        self.pid, self.resting = os.getpid(), max(self.resting, resident_memory() - self.leased)
+
+
+class Budget:
+    def __init__(self, settings: Settings, usages: Sequence[Usage] = (), own: int = 0) -> None:
+        self.usages = usages or [Usage()]
+        self.own = self.usages[own]
+        self.own.measure()
+        self._max_requests, self._max_memory = settings.max_requests, settings.max_memory or _default(settings)
+        store = settings.store_max_bytes if settings.store == "memory" else 0
+        self._set_aside = store + settings.workers * (IDLE_CONNECTION_BYTES + _CACHE_BYTES)
+        self._lock = threading.Lock()
+
+    @property
+    def requests(self) -> int:
+        return sum(usage.requests for usage in self.usages)
+
+    @property
+    def leased(self) -> int:
+        return sum(usage.leased for usage in self.usages)
+
+    @property
+    def capacity(self) -> int:
+        resting = sum(usage.resting for usage in self.usages)
+        return max(self._max_memory - resting - self._set_aside, _LEAST_CAPACITY)
+
+    def open(self) -> "Lease":
+        # Counting first and checking after keeps two workers from both taking the last place.
+        self.change(requests=1)
+        if self.requests > self._max_requests:
+            self.change(requests=-1)
+            raise _overloaded(f"its limit of {self._max_requests} requests at once (--max-requests)")
+        return Lease(self)
+
+    def change(self, requests: int = 0, size: int = 0) -> None:
+        with self._lock:
+            self.own.requests += requests
+            self.own.leased += size
+
+    def take(self, more: int, total: int, is_running: bool) -> None:
+        """`more` bytes, for a request that then holds `total`."""
+        share = 1 if is_running else _SHARE_FOR_LARGE_REQUESTS if total > _LARGE else _SHARE_FOR_ADMISSION
+        self.change(size=more)
+        if self.leased <= (most := self.capacity * share):
+            return
+        self.change(size=-more)
+        if total <= most or is_running:
+            raise _overloaded("its limit on memory (--max-memory)")
+        message = f"This request needs {total // MIB} MiB of memory, and one may have {most // MIB:.0f} (--max-memory)."
+        raise ApiError(413, message, code="request_too_large")
+
+
+class Lease:
+    """One request's place and bytes. They return to the budget when the last task or thread that uses them ends."""
+
+    def __init__(self, budget: Budget) -> None:
+        self._budget, self._users = budget, 1
+        self.size = 0
+
+    def resize(self, size: int, is_running: bool = False) -> None:
+        if size > self.size:
+            self._budget.take(size - self.size, size, is_running)
+        else:
+            self._budget.change(size=size - self.size)
+        self.size = size
+
+    def retain(self) -> None:
+        self._users += 1
+
+    def release(self) -> None:
+        self._users -= 1
+        if not self._users:
+            self._budget.change(requests=-1, size=-self.size)
+
+
+def reserve(size: int, is_running: bool = False) -> None:
+    """Add to the current request's lease, if this is a request's work. Raises `ApiError` past the budget."""
+    if lease := CURRENT_LEASE.get():
+        lease.resize(lease.size + size, is_running)
+
+
+def _default(settings: Settings) -> int:
+    """All of a container that we have to ourselves, and otherwise a quarter of what there is."""
+    limit = container_memory()
+    has_an_engine = any(model.upstream is None for model in settings.backends)
+    return limit if limit and not has_an_engine else (limit or physical_memory()) // 4
+
+
+def _overloaded(limit: str) -> ApiError:
+    return ApiError(503, f"The server is at {limit}.", code="overloaded", retry_after="1")

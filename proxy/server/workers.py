@@ -1,0 +1,156 @@
+"""Several processes behind one port. The first owns the port and the bundled engines, and keeps the workers running.
+
+A worker drains on SIGTERM, and stops at once when its pipe closes, so even a killed parent leaves nothing behind.
+"""
+
+import asyncio
+import gc
+import logging
+import multiprocessing
+import signal
+import socket
+import tempfile
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from typing import Any
+
+import uvloop
+
+from proxy.budget import Budget, Usage
+from proxy.errors import ApiError
+from proxy.server import logs, metrics
+from proxy.server.lifecycle import Engines, all_of, announce, announce_shutdown, answering, listening, tune_process
+from proxy.settings import Settings
+
+log = logging.getLogger(__name__)
+
+_RESTART_SECONDS, _LAST_SECONDS = 1.0, 5.0
+_processes = multiprocessing.get_context("spawn")
+
+
+@dataclass(frozen=True)
+class _Shared:
+    """What the workers have in common."""
+
+    settings: Settings
+    listener: socket.socket
+    engine_sockets: Mapping[str | None, str]
+    usages: Sequence[Usage]
+    metrics_folder: str
+
+
+@asynccontextmanager
+async def supervising(settings: Settings) -> AsyncIterator[str]:
+    """As `lifecycle.serving`, with `settings.workers` processes."""
+    usages: Any = _processes.RawArray(Usage, settings.workers + 1)
+    budget = Budget(settings, usages, own=settings.workers)
+    async with AsyncExitStack() as stack:
+        listener = stack.enter_context(listening(settings))
+        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="tokensieve-"))
+        engines = await stack.enter_async_context(Engines(settings))
+        shared = _Shared(settings, listener, engines.sockets, usages, folder)
+        workers = [_Worker(shared, index) for index in range(settings.workers)]
+        stack.push_async_callback(lambda: all_of(*(worker.stop() for worker in workers)))
+        await all_of(engines.start(), *(worker.start() for worker in workers))
+        yield announce(settings, listener)
+        announce_shutdown(budget.requests)
+        await all_of(*(worker.drain() for worker in workers))
+
+
+class _Worker:
+    """The parent's handle on one worker."""
+
+    def __init__(self, shared: _Shared, index: int) -> None:
+        self._shared, self._index = shared, index
+        self._watch: asyncio.Task[None] | None = None
+        self._spawn()
+
+    async def start(self) -> None:
+        """Returns when the worker serves. From then on, it is started again whenever it exits."""
+        await _readable(self._pipe.fileno())
+        try:
+            problem = self._pipe.recv()
+        except (EOFError, ConnectionError):
+            problem = "A worker ended while it started."
+        if problem:
+            raise ApiError(500, problem)
+        self._watch = asyncio.create_task(self._keep_running())
+
+    async def drain(self) -> None:
+        await self._stop_watching()
+        self._process.terminate()
+        await _readable(self._process.sentinel)
+
+    async def stop(self) -> None:
+        await self._stop_watching()
+        self._pipe.close()
+        try:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(_readable(self._process.sentinel), _LAST_SECONDS)
+        finally:
+            self._process.kill()
+            self._process.join()
+
+    def _spawn(self) -> None:
+        self._pipe, theirs = _processes.Pipe()
+        self._process = _processes.Process(target=_run_worker, args=(self._shared, self._index, theirs))
+        self._process.start()
+        theirs.close()
+
+    async def _keep_running(self) -> None:
+        while True:
+            await _readable(self._process.sentinel)
+            self._process.join()
+            self._pipe.close()
+            usage = self._shared.usages[self._index]
+            usage.requests = usage.leased = 0
+            log.error("Worker %d exited with status %s. Starting it again.", self._index, self._process.exitcode)
+            await asyncio.sleep(_RESTART_SECONDS)
+            self._spawn()
+
+    async def _stop_watching(self) -> None:
+        if self._watch:
+            self._watch.cancel()
+            await asyncio.wait([self._watch])
+
+
+def _run_worker(shared: _Shared, index: int, parent: Connection) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches every process, and the parent counts the signals.
+    logs.configure(shared.settings.log_level)
+    metrics.share_through(shared.metrics_folder, index)
+    tune_process()
+    try:
+        uvloop.run(_work(shared, index, parent))
+    except (ApiError, OSError) as error:
+        with suppress(OSError):
+            parent.send(str(error))
+        raise SystemExit(1) from None
+
+
+async def _work(shared: _Shared, index: int, parent: Connection) -> None:
+    settings, main, terminated = shared.settings, asyncio.current_task(), asyncio.Event()
+    assert main is not None
+    if settings.capture:
+        share = settings.capture_max_bytes // settings.workers
+        settings = settings.model_copy(update={"capture": settings.capture / str(index), "capture_max_bytes": share})
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, terminated.set)
+    orphaned = asyncio.create_task(_readable(parent.fileno()))
+    orphaned.add_done_callback(lambda _: main.cancel())
+    budget = Budget(settings, shared.usages, index)
+    with suppress(asyncio.CancelledError):
+        async with answering(settings, shared.listener, shared.engine_sockets, budget, gc.freeze) as (service, opened):
+            await opened
+            parent.send(None)
+            await terminated.wait()
+            await service.drain()
+
+
+async def _readable(descriptor: int) -> None:
+    loop, event = asyncio.get_running_loop(), asyncio.Event()
+    loop.add_reader(descriptor, event.set)
+    try:
+        await event.wait()
+    finally:
+        loop.remove_reader(descriptor)
