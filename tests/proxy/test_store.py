@@ -7,7 +7,7 @@ import redis
 
 from proxy.errors import ApiError
 from proxy.settings import Settings
-from proxy.store import MemoryStore, open_store
+from proxy.store import MemoryStore, Node, open_store
 from tests.serving import free_port
 from tests.valkey import valkey, valkey_cluster
 
@@ -38,6 +38,19 @@ async def test_entries_are_kept_until_deleted(store):
 async def test_a_key_that_is_written_again_has_the_later_value(store):
     assert await store.put({"again": b"1"}) and await store.put({"again": b"2"})
     assert await store.get(["again"]) == [b"2"]
+
+
+async def test_a_path_outlives_the_nodes_that_it_runs_through(store):
+    for name, parent in [("a", ""), ("b", "a"), ("c", "b"), ("d", "a")]:
+        assert await store.put({}, node=Node("tree", name, parent, name.encode()))
+    await store.delete_node("tree", "a")
+    await store.delete_node("tree", "a")
+    assert [await store.get_path("tree", name) for name in "abcde"] == [None, b"ab", b"abc", b"ad", None]
+
+
+async def test_nothing_is_kept_with_a_node_whose_parent_is_gone(store):
+    assert not await store.put({"orphan": b"x"}, node=Node("no tree", "b", "a", b"x"))
+    assert await store.get(["orphan"]) == [None] and await store.get_path("no tree", "b") is None
 
 
 async def test_a_burst_of_callers_is_served(store):
@@ -86,6 +99,58 @@ async def test_any_mix_of_owners_stays_within_the_limit_and_spares_a_small_one()
         await store.delete(rng.choices(keys, k=rng.randrange(2)))
     assert 100_000 < sum(len(value or b"") for value in await store.get(list(set(keys)))) <= 200_000
     assert await store.get(["small"]) == [b"x"]
+
+
+@pytest.mark.parametrize("seed", range(5))
+async def test_an_api_key_within_its_equal_share_loses_nothing_to_the_others(seed):
+    rng, owners = random.Random(seed), ["quiet", "a", "b", "c"]
+    store, paths = MemoryStore(max_bytes=200_000, ttl=60, api_keys=owners), {}
+    assert await store.put({"quiet": bytes(49_000)}, "quiet")
+    for turn in range(500):
+        owner, name, value = rng.choice(owners[1:]), str(turn), rng.randbytes(rng.choice([100, 5000, 60_000, 99_000]))
+        parent = rng.choice(["", *[name for tree, name in paths if tree == owner][-3:]])
+        if await store.put({}, owner, Node(owner, name, parent, value)):
+            paths[owner, name] = paths.get((owner, parent), b"") + value
+            assert await store.get_path(owner, name) == paths[owner, name]
+        else:
+            assert parent or len(value) > 50_000
+    assert await store.get(["quiet"]) == [bytes(49_000)]
+    assert all([await store.get_path(*node) in (None, path) for node, path in paths.items()])
+
+
+async def test_one_large_write_cannot_cut_api_keys_below_their_equal_shares():
+    store = MemoryStore(max_bytes=100_000, ttl=60, api_keys="abcd")
+    for owner in "abc":
+        await store.put({owner: bytes(24_000)}, owner)
+    assert [await store.put({"d": bytes(size)}, "d") for size in (45_000, 24_000)] == [False, True]
+    assert None not in await store.get("abcd")
+
+
+async def test_a_full_valkey_declines_a_node_whole_and_still_deletes_one():
+    with valkey() as url, redis.from_url(url) as observer:
+        store = open_store(Settings(store=url))
+        for name, parent in [("a", ""), ("b", "a")]:
+            await store.put({}, node=Node("tree", name, parent, name.encode()))
+        observer.config_set("maxmemory", 1)
+        with pytest.raises(ApiError, match="store failed"):
+            await store.put({}, node=Node("tree", "c", "b", b"c"))
+        assert [await store.get_path("tree", name) for name in "abc"] == [b"a", b"ab", None]
+        for name in "ab":
+            await store.delete_node("tree", name)
+        await store.close()
+        assert observer.keys() == []
+
+
+async def test_a_node_that_reaches_valkey_twice_is_added_once():
+    with valkey() as url, redis.from_url(url) as observer:
+        store = open_store(Settings(store=url))
+        for name, parent in [("a", ""), ("b", "a"), ("b", "a")]:
+            assert await store.put({}, node=Node("tree", name, parent, name.encode()))
+        assert await store.get_path("tree", "b") == b"ab"
+        for name in "ab":
+            await store.delete_node("tree", name)
+        await store.close()
+        assert observer.keys() == []
 
 
 async def test_memory_forgets_by_age(monkeypatch):

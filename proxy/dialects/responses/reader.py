@@ -5,7 +5,7 @@ from functools import partial
 
 from engine_adapter.contract import Json
 from proxy.dialects.fields import CHAT_FIELDS, Refusal, refuse
-from proxy.dialects.responses.archive import Archive
+from proxy.dialects.responses.archive import Archive, History
 from proxy.dialects.responses.body import Body, echo
 from proxy.dialects.responses.conversation import is_unfinished, read_items
 from proxy.dialects.responses.tools import read_tool_choice, read_tools
@@ -46,7 +46,7 @@ class _Reference(Wire):
 async def read(data: Json, size: int, archive: Archive) -> Translation:
     body = Body.read(data)
     refuse(body.unknown, _REFUSED)
-    earlier = await archive.conversation(body.previous_response_id) if body.previous_response_id else []
+    earlier = await archive.conversation(body.previous_response_id) if body.previous_response_id else History([])
     stored = await archive.items(_references(body.input))
     items = [stored.get(position, item) for position, item in enumerate(body.input)]
     return await offloaded(partial(_translate, data, body, earlier, items, archive), size=size + archive.bytes_read)
@@ -69,8 +69,8 @@ def _references(items: list[Json]) -> dict[int, str]:
     }
 
 
-def _translate(data: Json, body: Body, earlier: list[Json], items: list[Json], archive: Archive) -> Translation:
-    located = [*each(earlier, "previous_response_id"), *each(items, "input")]
+def _translate(data: Json, body: Body, earlier: History, items: list[Json], archive: Archive) -> Translation:
+    located = [*each(earlier.items, "previous_response_id"), *each(items, "input")]
     toolbox = read_tools(body.tools, located)
     messages = [Message("system", body.instructions)] if body.instructions else []
     messages += read_items(located, toolbox)
@@ -95,7 +95,7 @@ def _translate(data: Json, body: Body, earlier: list[Json], items: list[Json], a
         extra=server_fields(data, ON_RESPONSES),
     )
     is_stored = body.store and archive.enabled
-    save = partial(archive.save, input_items=earlier + items) if is_stored else None
+    save = partial(archive.save, pending=earlier.followed_by(items)) if is_stored else None
     fields = echo(body, data) | {"store": is_stored} | ({"id": body.request_id} if body.request_id else {})
     return Translation(request, partial(ResponsesWriter, fields, toolbox, save, scored=body.logprobs is not None))
 

@@ -75,6 +75,25 @@ async def test_one_callers_key_never_reads_anothers(tokenizer):
         assert (await proxy.send(RESPONSES, second, headers=alice)).text == "Sunny."
 
 
+@pytest.mark.parametrize("flood", ["one chain", "many responses", "many second credentials"])
+async def test_one_key_cannot_evict_anothers_response(tokenizer, flood):
+    alice, bob = ({"Authorization": f"Bearer {key}"} for key in ("sk-alice", "sk-bob"))
+    async with scripted(tokenizer, api_key=["sk-alice", "sk-bob"], store_max_bytes=60_000) as proxy:
+        hers = (await proxy.send(RESPONSES, request_body(RESPONSES, "Keep this. " * 1000), headers=alice)).wire
+        his = []
+        for turn in range(30):
+            fields = {"previous_response_id": his[-1][0]} if flood == "one chain" and his else {}
+            headers = bob | {"x-api-key": f"other-{turn}"} if flood == "many second credentials" else bob
+            body = request_body(RESPONSES, "Fill it. " * 220, **fields)
+            if (response := (await proxy.send(RESPONSES, body, headers=headers)).wire)["store"]:
+                his.append((response["id"], headers))
+        statuses = [(await proxy.http.get(f"{RESPONSES}/{name}", headers=sent)).status_code for name, sent in his]
+        assert (statuses[0], statuses[-1]) == (404, 200)
+        assert (await proxy.http.get(f"{RESPONSES}/{hers['id']}", headers=alice)).json() == hers
+        await proxy.send(RESPONSES, request_body(RESPONSES, "More.", previous_response_id=hers["id"]), headers=alice)
+        assert "Keep this. " * 999 in proxy.prompt
+
+
 @pytest.mark.parametrize(
     ("settings", "fields", "words"),
     [

@@ -1,5 +1,9 @@
+import json
+
 import pytest
 
+from proxy.dialects.responses import item_lines
+from proxy.dialects.responses.archive import History
 from proxy.errors import ApiError
 from proxy.request import Message
 from proxy.store import MemoryStore
@@ -47,14 +51,21 @@ async def test_version_1_stays_readable(store, body):
     assert request.messages == [Message("user", "Hi"), Message("assistant", "Hej", calls=[])]
 
 
-async def test_version_1_is_what_we_write():
+async def test_an_earlier_release_can_read_all_that_we_write_but_the_input_and_knows_it():
     store = MemoryStore(2**20, 60)
-    assert await new_archive(store, BEARER).save(RESPONSE, [QUESTION])
-    assert await store.get(list(VERSION_1)) == list(VERSION_1.values())
+    assert await new_archive(store, BEARER).save(RESPONSE, History([]).followed_by([QUESTION]))
+    record, *rest = await store.get(list(VERSION_1))
+    assert json.loads(record)["version"] == 2 and rest == list(VERSION_1.values())[1:]
+
+
+async def test_version_1_is_deleted_even_if_it_is_too_large_to_continue(store):
+    await store.put({f"{_OWNER}:input:resp_1": b'{"version":1,"data":[{"content":"%b"}]}' % (b"x" * 2000)})
+    await new_archive(store, BEARER, max_bytes=1000).delete("resp_1")
+    assert await store.get(list(VERSION_1)) == [None] * 3
 
 
 async def test_a_later_version_is_not_misread(store):
-    await store.put({f"{_OWNER}:response:resp_2": b'{"version":2,"data":"?"}'})
+    await store.put({f"{_OWNER}:response:resp_2": b'{"version":3,"data":"?"}'})
     assert "later release" in (await refusal(new_archive(store, BEARER).response("resp_2"))).message
 
 
@@ -89,5 +100,15 @@ async def test_references_cannot_build_a_body_past_the_limit(store):
 
 async def test_long_integers_survive():
     archive, items = new_archive(), [{"type": "additional_tools", "tools": [{"maximum": 2**70 + 1}]}]
-    await archive.save(RESPONSE, items)
-    assert await archive.conversation("resp_1") == [*items, ANSWER]
+    await archive.save(RESPONSE, History([]).followed_by(items))
+    assert (await archive.conversation("resp_1")).items == [*items, ANSWER]
+
+
+@pytest.mark.parametrize(
+    "value", [2**70 + 1, -(2**63) - 1, 2**64 - 1, 0.1, "\ud83d", "a\tb\nc", "x" * 300_000], ids=type
+)
+@pytest.mark.parametrize("at", [0, 31, 32, 100])
+def test_joined_lines_give_back_every_value(value, at):
+    lists = [[{"text": str(turn) * (1000 // len(str(turn)))}] * (turn % 3) for turn in range(100)]
+    lists.insert(at, [{"value": value}, {}])
+    assert item_lines.decode(b"".join(map(item_lines.encode, lists))) == [item for items in lists for item in items]
