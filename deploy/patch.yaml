@@ -1,30 +1,43 @@
 # Adds tokensieve to a Deployment that already runs an engine:
 #   kubectl patch deployment NAME --patch-file deploy/patch.yaml
-# First change the four marked lines to match it. Then point its Service at the port named tokensieve.
+# First change the image, and the lines that end in a comment, to match it.
+# Then point its Service or its router at the proxy's port, or traffic goes round the proxy.
 spec:
+  # A new pod that came first would wait for ever for the GPU that the old one holds.
+  strategy: {type: RollingUpdate, rollingUpdate: {maxSurge: 0, maxUnavailable: 1}}
   template:
     spec:
       terminationGracePeriodSeconds: 155
       containers:
         - name: vllm # the engine's container
+          # If the engine has a liveness probe, add this line. A hung engine may ignore SIGTERM.
+          # livenessProbe: {terminationGracePeriodSeconds: 20}
           lifecycle:
-            # The engine gets its SIGTERM only once the proxy has drained and closed its port.
+            # When the pod stops, the engine gets its SIGTERM only once the proxy has drained and closed its port.
+            # A failed liveness probe runs this too. The proxy is then not draining, and nothing waits for it.
             preStop:
               exec:
                 command:
                   - python3
                   - -c
                   - |
-                    import socket, time
-                    while socket.socket().connect_ex(("127.0.0.1", 8080)) == 0:
-                        time.sleep(1)
+                    import contextlib, http.client, socket, sys, time
+                    address = ("127.0.0.1", int(sys.argv[1]))
+                    time.sleep(3)
+                    with contextlib.suppress(OSError):
+                        proxy = http.client.HTTPConnection(*address, timeout=15)
+                        proxy.request("GET", "/readyz")
+                        draining = b"shutting down" in proxy.getresponse().read()
+                        while draining and socket.socket().connect_ex(address) == 0:
+                            time.sleep(1)
+                  - &port "8080" # the proxy's port, which must not be the engine's
         - name: tokensieve
           image: tokensieve:0.1.0
           command: [tokensieve, serve]
           env:
             - {name: TOKENSIEVE_UPSTREAM, value: "http://127.0.0.1:8000"} # the engine's port
-            - {name: TOKENSIEVE_HOST, value: 0.0.0.0}
-            - {name: TOKENSIEVE_PORT, value: "8080"}
+            - {name: TOKENSIEVE_HOST, value: 0.0.0.0} # "::" for IPv6
+            - {name: TOKENSIEVE_PORT, value: *port}
             - {name: TOKENSIEVE_DRAIN_DELAY, value: "5"}
             - {name: TOKENSIEVE_GRACE_PERIOD, value: "120"}
             # Safe with any number of replicas. With one, memory works; with more, a redis:// URL does.
@@ -33,7 +46,7 @@ spec:
             - {name: HF_HUB_OFFLINE, value: "1"}
             - {name: HF_MODULES_CACHE, value: /tmp/modules}
           ports:
-            - {name: tokensieve, containerPort: 8080}
+            - {name: tokensieve, containerPort: 8080} # the proxy's port again
           readinessProbe:
             httpGet: {path: /readyz, port: tokensieve}
             periodSeconds: 5
@@ -42,6 +55,7 @@ spec:
             httpGet: {path: /healthz, port: tokensieve}
             timeoutSeconds: 5
             failureThreshold: 6
+            terminationGracePeriodSeconds: 10
           resources:
             requests: {cpu: 500m, memory: 512Mi}
             limits: {memory: 2Gi}

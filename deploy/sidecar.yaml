@@ -26,6 +26,12 @@ metadata:
     app.kubernetes.io/instance: "tokensieve"
 spec:
   replicas: 1
+  strategy:
+    # A new pod that came first would wait for ever for the GPU that the old one holds.
+    type: RollingUpdate
+    rollingUpdate: {maxSurge: 0, maxUnavailable: 1}
+  # For the old pod to stop, ten minutes to pull the images, and for the model to load.
+  progressDeadlineSeconds: 2555
   selector:
     matchLabels:
       app.kubernetes.io/name: tokensieve
@@ -36,8 +42,8 @@ spec:
         app.kubernetes.io/name: tokensieve
         app.kubernetes.io/instance: "tokensieve"
       annotations:
-        prometheus.io/port: "8080"
-        prometheus.io/scrape: "true"
+        "prometheus.io/port": "8080"
+        "prometheus.io/scrape": "true"
     spec:
       # The proxy's drain delay and grace period, and half a minute for the engine to stop after it.
       terminationGracePeriodSeconds: 155
@@ -56,23 +62,11 @@ spec:
         # so the engine outlives every stream.
         - name: vllm
           restartPolicy: Always
-          image: "vllm/vllm-openai:v0.33.0"
           command: [vllm, serve, "Qwen/Qwen3-0.6B", --host, 127.0.0.1, --port, "8000"]
+          image: "vllm/vllm-openai:v0.33.0"
           env:
             - {name: HOME, value: /home/vllm}
             - {name: HF_HOME, value: /models}
-          startupProbe:
-            exec:
-              command: [python3, -c, "import urllib.request; urllib.request.urlopen('http://127.0.0.1:8000/health')"]
-            periodSeconds: 10
-            timeoutSeconds: 10
-            failureThreshold: 180
-          livenessProbe:
-            exec:
-              command: [python3, -c, "import urllib.request; urllib.request.urlopen('http://127.0.0.1:8000/health')"]
-            periodSeconds: 10
-            timeoutSeconds: 10
-            failureThreshold: 6
           resources:
             limits:
               nvidia.com/gpu: 1
@@ -88,10 +82,44 @@ spec:
             - {name: engine-home, mountPath: /home/vllm}
             - {name: engine-tmp, mountPath: /tmp}
             - {name: engine-shm, mountPath: /dev/shm}
+          # The engine listens on loopback, where the kubelet's HTTP probes cannot reach it.
+          startupProbe:
+            exec:
+              command:
+                - python3
+                - -c
+                - |
+                  import http.client
+                  engine = http.client.HTTPConnection("127.0.0.1", 8000, timeout=9)
+                  engine.request("GET", "/health")
+                  assert engine.getresponse().status == 200
+            periodSeconds: 10
+            timeoutSeconds: 10
+            failureThreshold: 180
+            terminationGracePeriodSeconds: 10
+          livenessProbe:
+            exec:
+              command:
+                - python3
+                - -c
+                - |
+                  import http.client
+                  def get(path):
+                      engine = http.client.HTTPConnection("127.0.0.1", 8000, timeout=9)
+                      engine.request("GET", path)
+                      return engine.getresponse()
+                  assert get("/health").status == 200
+                  # /health passes while the engine's loop hangs. This route, where vLLM has it, asks the loop.
+                  assert b"probe_timeout" not in get("/health_generate?timeout_s=8").read()
+            periodSeconds: 10
+            timeoutSeconds: 10
+            failureThreshold: 12
+            # A hung engine may ignore SIGTERM, and has no streams to finish.
+            terminationGracePeriodSeconds: 10
       containers:
         - name: tokensieve
-          image: "tokensieve:0.1.0"
           command: [tokensieve, serve]
+          image: "tokensieve:0.1.0"
           env:
             - {name: HF_HOME, value: /models}
             - {name: HF_HUB_OFFLINE, value: "1"}
@@ -102,16 +130,6 @@ spec:
             - {name: TOKENSIEVE_PORT, value: "8080"}
             - {name: TOKENSIEVE_STORE, value: "memory"}
             - {name: TOKENSIEVE_UPSTREAM, value: "http://127.0.0.1:8000"}
-          ports:
-            - {name: http, containerPort: 8080}
-          readinessProbe:
-            httpGet: {path: /readyz, port: http}
-            periodSeconds: 5
-            timeoutSeconds: 5
-          livenessProbe:
-            httpGet: {path: /healthz, port: http}
-            timeoutSeconds: 5
-            failureThreshold: 6
           resources:
             limits:
               memory: 2Gi
@@ -125,6 +143,17 @@ spec:
           volumeMounts:
             - {name: models, mountPath: /models, readOnly: true}
             - {name: proxy-tmp, mountPath: /tmp}
+          ports:
+            - {name: http, containerPort: 8080}
+          readinessProbe:
+            httpGet: {path: /readyz, port: http}
+            periodSeconds: 5
+            timeoutSeconds: 5
+          livenessProbe:
+            httpGet: {path: /healthz, port: http}
+            timeoutSeconds: 5
+            failureThreshold: 6
+            terminationGracePeriodSeconds: 10
       volumes:
         - {name: models, emptyDir: {}}
         - {name: engine-home, emptyDir: {}}

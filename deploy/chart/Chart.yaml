@@ -1,6 +1,6 @@
 apiVersion: v2
 name: tokensieve
-description: vLLM, with tokensieve in front of it in the same pod
+description: tokensieve, in one pod with vLLM or alone before an upstream
 type: application
 version: 0.1.0
 appVersion: 0.1.0

@@ -6,11 +6,15 @@
 import json
 import subprocess
 
+import pytest
 import yaml
 
 from tests.outside import ROOT, program
 
 DEPLOY = ROOT / "deploy"
+CHART = DEPLOY / "chart"
+RELEASED = "947ed6a"
+"""The commit of the first chart that people installed."""
 HEADING = """\
 # vLLM with tokensieve in front of it. Set the model and tokensieve's image, then:
 #   kubectl apply --filename deploy/sidecar.yaml
@@ -24,28 +28,56 @@ def run(name, *arguments, **options):
 
 def output(name, *arguments, **options):
     result = run(name, *arguments, **options)
+    assert result.returncode == 0, result.stdout[-2000:] + result.stderr
+    return result.stdout
+
+
+def helm_template(values=None, chart=CHART, release="tokensieve"):
+    text = values if isinstance(values, str) else json.dumps(values or {})
+    return run("helm", "template", release, chart, "--values", "-", input=text)
+
+
+def rendered(values=None, **options):
+    result = helm_template(values, **options)
     assert result.returncode == 0, result.stderr
     return result.stdout
 
 
-def helm_template(values=None):
-    text = values if isinstance(values, str) else json.dumps(values or {})
-    return run("helm", "template", "tokensieve", DEPLOY / "chart", "--values", "-", input=text)
+def released_chart(folder):
+    if run("git", "-C", ROOT, "archive", "--output", folder / "chart.tar", RELEASED, "deploy/chart").returncode:
+        pytest.skip(f"this clone lacks commit {RELEASED}")
+    output("tar", "-xf", "chart.tar", cwd=folder)
+    return folder / "deploy/chart"
 
 
 def plain_manifest():
-    lines = helm_template().stdout.splitlines(keepends=True)
+    lines = rendered().splitlines(keepends=True)
     return HEADING + "".join(line for line in lines[1:] if not line.startswith("# Source:"))
 
 
+def objects(manifest):
+    """By kind. The patch names none."""
+    return {item.get("kind", "Deployment"): item for item in yaml.safe_load_all(manifest) if item}
+
+
 def pod_of(manifest):
-    (deployment,) = [item for item in yaml.safe_load_all(manifest) if item.get("kind", "Deployment") == "Deployment"]
-    return deployment["spec"]["template"]["spec"]
+    found = objects(manifest)
+    if "InferenceService" in found:
+        return found["InferenceService"]["spec"]["predictor"]
+    return found["Deployment"]["spec"]["template"]["spec"]
 
 
-def container(pod, name):
-    (found,) = [item for item in pod.get("initContainers", []) + pod["containers"] if item["name"] == name]
+def container(pod, *names):
+    (found,) = [item for item in pod.get("initContainers", []) + pod["containers"] if item["name"] in names]
     return found
+
+
+def proxy_of(pod):
+    return container(pod, "tokensieve", "transformer-container")
+
+
+def engine_of(pod):
+    return container(pod, "vllm", "kserve-container")
 
 
 def variables(container):

@@ -1,21 +1,32 @@
+from base64 import b64decode
+
 import pytest
-import yaml
 
 from parsers import FORMATS
 from parsers.loading.toml_file import to_toml
 from proxy.cli import main
-from tests.deploy.manifests import DEPLOY, container, helm_template, output, plain_manifest, pod_of, variables
+from tests.deploy.manifests import (
+    CHART,
+    DEPLOY,
+    engine_of,
+    helm_template,
+    objects,
+    output,
+    plain_manifest,
+    pod_of,
+    proxy_of,
+    rendered,
+    variables,
+)
 from tests.proxy.cli.test_flags import settings_from
 
 
 def settings_of(values):
-    rendered = helm_template(values)
-    assert rendered.returncode == 0, rendered.stderr
-    return settings_from(**variables(container(pod_of(rendered.stdout), "tokensieve")))
+    return settings_from(**variables(proxy_of(pod_of(rendered(values)))))
 
 
 def test_it_passes_lint():
-    assert "0 chart(s) failed" in output("helm", "lint", "--strict", DEPLOY / "chart")
+    assert "0 chart(s) failed" in output("helm", "lint", "--strict", CHART)
 
 
 def test_the_plain_manifest_is_the_chart():
@@ -36,6 +47,22 @@ def test_several_replicas_need_a_shared_store_or_none():
         ("replicaCount: 2", "replicaCount"),
         ("engine: {args: --max-model-len 8192}", "args"),
         ("proxy: {settings: {grace_period: 600}}", "cannot set grace_period"),
+        ("proxy: {env: [{name: TOKENSIEVE_PORT, value: '1'}]}", "cannot set TOKENSIEVE_PORT"),
+        ("proxy: {env: {OTEL_SERVICE_NAME: llm}}", "env"),
+        ("proxy: {settings: {workers: 4}}", "redis://"),
+        ({"proxy": {"configFile": '\ufeffstore = "redis://cache"\r\n'}}, "cannot set store"),
+        ({"proxy": {"configFile": 'port = 8080\n  "grace_period"=600\n'}}, "cannot set grace_period"),
+        ("proxy: {configFile: x, settings: {config: /other.toml}}", "cannot set config"),
+        ("proxy: {formatFile: x, settings: {format: glm}}", "cannot set format"),
+        ("proxy: {configFile: x, files: {config.toml: z}}", "proxy.configFile takes that name"),
+        ("proxy: {files: {formats/acme.toml: x}}", "formats/acme.toml"),
+        ("upstream: vllm:8000", "upstream"),
+        ("engine: {enabled: false}", "set upstream"),
+        ("podLabels: {app.kubernetes.io/name: llm}", "finds its pods"),
+        ("podDisruptionBudget: {enabled: true, minAvailable: 1, maxUnavailable: 1}", "not both"),
+        ("serviceAccount: {name: theirs, annotations: {role: reader}}", "needs serviceAccount.create"),
+        ("serviceMonitor: {enable: true}", "enable"),
+        ("strategy: {maxSurge: 1}", "maxSurge"),
     ],
 )
 def test_a_value_that_would_be_ignored_or_misread_is_refused(values, said):
@@ -54,23 +81,49 @@ def test_settings_of_every_type_arrive():
     assert {name: getattr(settings, name.replace("-", "_")) for name in given} == given
 
 
-def test_a_format_file_is_mounted_where_the_proxy_looks():
+def test_files_arrive_as_written_and_a_change_replaces_the_pod():
     text = to_toml(FORMATS["deepseek-v3"]).replace("\n", "\r\n")
-    rendered = helm_template({"proxy": {"formatFile": text}}).stdout
-    pod = pod_of(rendered)
-    proxy, (item,) = container(pod, "tokensieve"), pod["volumes"][-1]["downwardAPI"]["items"]
-    assert variables(proxy)["TOKENSIEVE_FORMAT"] == f"{proxy['volumeMounts'][-1]['mountPath']}/{item['path']}"
-    deployment = next(each for each in yaml.safe_load_all(rendered) if each["kind"] == "Deployment")
-    annotations = deployment["spec"]["template"]["metadata"]["annotations"]
-    assert annotations[item["fieldRef"]["fieldPath"].split("'")[1]] == text
-    assert "prometheus.io/scrape" in annotations
-    assert "cannot set format" in helm_template({"proxy": {"formatFile": text, "settings": {"format": "glm"}}}).stderr
+    files = {"ours.jinja": "{{ messages }}\t \n", "1": ""}
+    first, same, changed = (
+        objects(rendered({"proxy": {"formatFile": given, "files": files}})) for given in (text, text, text + "#")
+    )
+    stored = {name: b64decode(data).decode() for name, data in first["Secret"]["data"].items()}
+    assert stored == {"format.toml": text, **files}
+    assert first["Deployment"] == same["Deployment"] != changed["Deployment"]
 
 
-@pytest.mark.parametrize("file", ["sidecar.yaml", "patch.yaml"])
+def test_the_engine_makes_way_for_a_proxy_on_its_port():
+    pod = pod_of(rendered({"proxy": {"port": 8000}}))
+    settings = settings_from(**variables(proxy_of(pod)))
+    assert (settings.port, settings.upstream) == (8000, "http://127.0.0.1:8001")
+    assert engine_of(pod)["command"][-2:] == ["--port", "8001"]
+    assert "8000" not in str(engine_of(pod))
+
+
+def test_a_proxy_alone_may_download_a_tokenizer_unless_it_has_the_models_claim():
+    alone = {"upstream": "https://llm.example/v1"}
+    assert "HF_HUB_OFFLINE" not in variables(proxy_of(pod_of(rendered(alone))))
+    proxy = proxy_of(pod_of(rendered(alone | {"modelClaim": "models"})))
+    assert variables(proxy)["HF_HUB_OFFLINE"] == "1"
+    assert {"name": "models", "mountPath": variables(proxy)["HF_HOME"], "readOnly": True} in proxy["volumeMounts"]
+
+
+def test_a_budget_of_zero_is_kept():
+    budget = objects(rendered("podDisruptionBudget: {enabled: true, maxUnavailable: 0}"))["PodDisruptionBudget"]
+    assert budget["spec"]["maxUnavailable"] == 0
+
+
+def test_the_kserve_recipe_probes_as_the_chart_does():
+    ours, theirs = (pod_of((DEPLOY / file).read_text()) for file in ("sidecar.yaml", "recipes/kserve.yaml"))
+    for find in (engine_of, proxy_of):
+        for probe in ("startupProbe", "livenessProbe", "readinessProbe"):
+            assert find(theirs).get(probe) == find(ours).get(probe)
+
+
+@pytest.mark.parametrize("file", ["sidecar.yaml", "patch.yaml", "recipes/kserve.yaml"])
 def test_a_manifest_uses_real_settings_and_leaves_time_to_drain(file):
     pod = pod_of((DEPLOY / file).read_text())
-    given = variables(container(pod, "tokensieve"))
+    given = variables(proxy_of(pod))
     known = {param.envvar for param in main.commands["serve"].params}
     assert {name for name in given if name.startswith("TOKENSIEVE_")} <= known
     settings = settings_from(**given)

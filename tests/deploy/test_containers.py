@@ -1,71 +1,39 @@
-"""The containers' own commands, variables and probes, run as local processes. No image is built.
+"""Each manifest's proxy runs in the built image, with its own command, variables, mounts and probes.
 
-Only addresses change: ports become free ones on loopback, and mount points become temporary folders.
+Only addresses change: ports become free ones on loopback. The engine is a scripted vLLM.
 """
 
 import json
-import os
 import re
-import shlex
-import shutil
 import signal
 import subprocess
 import sys
+from base64 import b64decode
 from contextlib import contextmanager
-from pathlib import Path
-from string import Template
 
 import pytest
 
-from tests.deploy.manifests import DEPLOY, container, output, pod_of, variables
+from parsers import FORMATS
+from parsers.loading.toml_file import to_toml
+from tests.deploy.manifests import DEPLOY, engine_of, objects, output, pod_of, proxy_of, rendered, variables
 from tests.fakes import HERMES, FakeVllm, Script, build_tokenizer
-from tests.outside import ROOT
 from tests.proxy.server.bodies import CALL, CHAT, TOOLS, body, content
-from tests.serving import CLIENT, Child, free_port
+from tests.serving import CLIENT, Child, child, free_port
 
 MODEL = "org/model"
 
 
-def instructions(name):
-    lines = (DEPLOY / name).read_text().splitlines()
-    return [line.split(" ", 1) for line in lines if line and not line.startswith("#")]
-
-
-class Image:
-    """deploy/Dockerfile, carried out in a folder."""
-
-    def __init__(self, root):
-        self.root, self.variables, self.command = root, {"PATH": os.defpath}, []
-        source = root / "src"
-        source.mkdir()
-        for word, text in instructions("Dockerfile"):
-            text = text.replace("/opt/", f"{root}/opt/")
-            if word == "COPY" and not text.startswith("--from"):
-                *names, target = text.split()
-                for name in names:
-                    (shutil.copytree if (ROOT / name).is_dir() else shutil.copy)(ROOT / name, source / target)
-            elif word == "RUN":
-                path = f"{Path(sys.executable).parent}:{os.defpath}"
-                subprocess.run(text, shell=True, check=True, cwd=source, env={**os.environ, "PATH": path})
-            elif word == "ENV":
-                self.variables |= (pair.split("=") for pair in shlex.split(Template(text).substitute(self.variables)))
-            elif word in ("ENTRYPOINT", "CMD"):
-                self.command += json.loads(text)
-        shutil.rmtree(source)
-
-
 class Pod:
-    def __init__(self, image, folder):
-        self.image, self.folder, self.port = image, folder, free_port()
+    def __init__(self, folder):
+        self.folder, self.port = folder, free_port()
         repository = folder / "models/hub" / f"models--{MODEL.replace('/', '--')}"
         revision = "0" * 40
-        self.engine = FakeVllm(build_tokenizer(repository / "snapshots" / revision, template=HERMES), root=MODEL)
+        self.snapshot = build_tokenizer(repository / "snapshots" / revision, template=HERMES)
+        self.engine = FakeVllm(self.snapshot, root=MODEL)
         (repository / "refs").mkdir()
         (repository / "refs/main").write_text(revision)
-        (folder / "tmp").mkdir()
 
     def local(self, text):
-        text = re.sub("^/(models|tmp)(?=/modules$|$)", lambda found: f"{self.folder}{found[0]}", text)
         addresses = {
             "8080": str(self.port),
             "8000": str(self.engine.port),
@@ -74,73 +42,83 @@ class Pod:
         }
         return re.sub(r"\b8080\b|\b8000\b|0\.0\.0\.0|vllm:", lambda found: addresses[found[0]], text)
 
-    def start(self, command, variables=()):
-        given = {"TOKENSIEVE_PORT": "8080", **self.image.variables, **dict(variables)}
+    def start(self, image, command, variables, **options):
+        given = {"TOKENSIEVE_PORT": "8080", **image.variables, **variables}
         given = {name: self.local(value) for name, value in given.items() if value is not None}
-        return Child(map(self.local, command), self.port, given)
+        return image.start(map(self.local, command), self.port, given, **options)
 
-    def passes(self, command):
-        with self.start(command) as process:
-            return process.wait(30) == 0
+    def start_proxy(self, image, manifest):
+        spec, found = proxy_of(pod_of(manifest)), objects(manifest)
+        volumes = {volume["name"]: volume for volume in pod_of(manifest)["volumes"]}
+        read_only, scratch = {}, []
+        for mount in spec["volumeMounts"]:
+            if mount["name"] == "models":
+                read_only[mount["mountPath"]] = self.folder / "models"
+            elif secret := volumes[mount["name"]].get("secret"):
+                assert secret["secretName"] == found["Secret"]["metadata"]["name"]
+                read_only[mount["mountPath"]] = self._unpacked(found["Secret"])
+            else:
+                scratch.append(mount["mountPath"])
+        if "InferenceService" in found:  # KServe adds this mount itself.
+            read_only["/mnt/models"], self.engine.root = self.snapshot, engine_of(pod_of(manifest))["command"][2]
+        return self.start(image, spec["command"], variables(spec), read_only=read_only, scratch=scratch)
+
+    def _unpacked(self, secret):
+        """As the kubelet lays it out, with each file behind a link."""
+        data = self.folder / "secret/..data"
+        data.mkdir(parents=True)
+        for name, text in secret["data"].items():
+            (data / name).write_text(self.local(b64decode(text).decode()))
+            (data.parent / name).symlink_to(f"..data/{name}")
+        return data.parent
+
+    def in_the_engines_container(self, action):
+        """Its image is not ours, so our own Python stands in."""
+        python, *arguments = action["exec"]["command"]
+        assert python == "python3"
+        return Child([sys.executable, *map(self.local, arguments)], 0)
+
+    def call_a_tool(self, proxy, **fields):
+        self.engine.requests.clear()
+        self.engine.script(CALL)
+        reply = CLIENT.post(proxy.url + CHAT, json=body(tools=TOOLS, **fields))
+        assert reply.json()["choices"][0]["finish_reason"] == "tool_calls"
+        assert isinstance(self.engine.generations[-1].body["prompt"], list), "raw mode"
 
     @contextmanager
-    def serving(self, command, variables):
-        """Checks a tool call in raw mode, offline, with nothing written beside the model."""
-        before = {path: path.stat().st_mtime_ns for path in (self.folder / "models").rglob("*")}
-        with self.start(command, variables) as proxy:
-            proxy.wait_for("/readyz")
-            self.engine.requests.clear()
-            self.engine.script(CALL)
-            reply = CLIENT.post(proxy.url + CHAT, json=body(tools=TOOLS)).json()
-            assert reply["choices"][0]["finish_reason"] == "tool_calls"
-            assert isinstance(self.engine.generations[0].body["prompt"], list)
+    def serving(self, proxy):
+        with proxy:
+            self.call_a_tool(proxy.wait_for("/readyz"))
             assert "/detokenize" not in [seen.path for seen in self.engine.requests], "the shared tokenizer was found"
             yield proxy
-        assert {path: path.stat().st_mtime_ns for path in (self.folder / "models").rglob("*")} == before
-
-
-@pytest.fixture(scope="module")
-def image(tmp_path_factory):
-    return Image(tmp_path_factory.mktemp("image"))
 
 
 @pytest.fixture
-def pod(image, tmp_path):
-    pod = Pod(image, tmp_path)
+def pod(tmp_path):
+    pod = Pod(tmp_path)
     with pod.engine.in_thread():
         yield pod
 
 
-def test_the_sidecar_has_no_torch(pod):
-    assert pod.passes(["python", "-c", "import proxy.cli"])
-    assert not pod.passes(["python", "-c", "import torch"])
-
-
-def test_the_gpu_image_is_built_and_started_in_the_same_way():
-    sidecar, gpu = instructions("Dockerfile"), instructions("Dockerfile.gpu")
-    differing = [(word, text) for word, text in sidecar if [word, text] not in gpu]
-    assert [word for word, _ in differing] == ["RUN", "ENV"]
-    assert ["RUN", differing[0][1].removesuffix(".") + "'.[engine]'"] in gpu
-    assert ["ENV", differing[1][1] + " HF_HOME=/models"] in gpu
-
-
-def test_the_compose_service_serves(pod):
+def test_the_compose_service_serves(pod, image):
     config = output("docker-compose", "--file", DEPLOY / "compose.yaml", "config", "--format", "json", env={})
     service = json.loads(config)["services"]["tokensieve"]
-    check = service["healthcheck"]["test"][1:]
-    assert not pod.passes(check)
-    with pod.serving(pod.image.command, service["environment"]):
-        assert pod.passes(check)
+    check = list(map(pod.local, service["healthcheck"]["test"][1:]))
+    assert image.run(*check)[0] != 0
+    mounts = {"read_only": {service["volumes"][0]["target"]: pod.folder / "models"}, "scratch": service["tmpfs"]}
+    with pod.serving(pod.start(image, image.command, service["environment"], **mounts)):
+        assert image.run(*check)[0] == 0
 
 
-@pytest.mark.parametrize("file", ["sidecar.yaml", "patch.yaml"])
-def test_a_manifests_container_serves_answers_its_probes_and_drains(pod, file):
-    spec = container(pod_of((DEPLOY / file).read_text()), "tokensieve")
+@pytest.mark.parametrize("file", ["sidecar.yaml", "patch.yaml", "recipes/kserve.yaml"])
+def test_a_manifests_container_serves_answers_its_probes_and_drains(pod, image, file):
+    manifest = (DEPLOY / file).read_text()
+    spec = proxy_of(pod_of(manifest))
     (port,) = spec["ports"]
     assert str(port["containerPort"]) == variables(spec)["TOKENSIEVE_PORT"]
     probes = [spec[name]["httpGet"] for name in ("livenessProbe", "readinessProbe")]
     assert {probe["port"] for probe in probes} == {port["name"]}
-    with pod.serving(spec["command"], variables(spec)) as proxy:
+    with pod.serving(pod.start_proxy(image, manifest)) as proxy:
 
         def answers():
             return [CLIENT.get(proxy.url + probe["path"]).status_code for probe in probes]
@@ -155,22 +133,60 @@ def test_a_manifests_container_serves_answers_its_probes_and_drains(pod, file):
         assert proxy.wait(15) == 0
 
 
+def test_a_proxy_alone_serves_without_the_models_files(pod, image):
+    pod.engine.root = "/on/another/machine"
+    with pod.start_proxy(image, rendered({"upstream": "http://vllm:8000", "proxy": {"drainDelay": 0}})) as proxy:
+        pod.call_a_tool(proxy.wait_for("/readyz"))
+
+
+def test_the_format_file_is_read(pod, image):
+    text = to_toml(FORMATS["hermes"]).replace('name = "hermes"', 'name = "acme"')
+    manifest = rendered({"proxy": {"formatFile": text, "drainDelay": 0}})
+    with pod.serving(pod.start_proxy(image, manifest)) as proxy:
+        assert "format acme;" in proxy.output()
+
+
+def test_with_ipv6_it_answers_in_both_families(pod, image):
+    if image.run("grep", "--quiet", "^0*1 ", "/proc/net/if_inet6")[0]:
+        pytest.skip("this machine has no IPv6 loopback")
+    manifest = rendered({"service": {"ipFamilies": ["IPv6"]}, "proxy": {"drainDelay": 0}})
+    with pod.serving(pod.start_proxy(image, manifest)):
+        assert CLIENT.get(f"http://[::1]:{pod.port}/readyz").is_success
+
+
 @pytest.mark.parametrize("probe", ["startupProbe", "livenessProbe"])
 def test_the_engines_probes_follow_its_health(pod, probe):
-    command = container(pod_of((DEPLOY / "sidecar.yaml").read_text()), "vllm")[probe]["exec"]["command"]
-    assert pod.passes(command)
-    pod.engine.healthy = False
-    assert not pod.passes(command)
+    """This vLLM has no /health_generate, like those before 0.36."""
+    action = engine_of(pod_of((DEPLOY / "sidecar.yaml").read_text()))[probe]
+    for pod.engine.healthy in (True, False):
+        with pod.in_the_engines_container(action) as check:
+            assert (check.wait(10) == 0) == pod.engine.healthy
 
 
-def test_the_patch_holds_the_engine_until_the_proxy_has_gone(pod):
-    spec = pod_of((DEPLOY / "patch.yaml").read_text())
-    sidecar = container(spec, "tokensieve")
+@contextmanager
+def proxy_and_hook(pod, file, drain_delay):
+    with child("serve", "--upstream", pod.engine.url, "--drain-delay", drain_delay, HF_HUB_OFFLINE="1") as proxy:
+        pod.port = int(proxy.url.rpartition(":")[2])
+        action = engine_of(pod_of((DEPLOY / file).read_text()))["lifecycle"]["preStop"]
+        with pod.in_the_engines_container(action) as hook:
+            yield proxy, hook
+
+
+@pytest.mark.parametrize("file", ["patch.yaml", "recipes/kserve.yaml"])
+def test_the_hook_holds_the_engine_until_the_proxys_last_stream_has_ended(pod, file):
+    pod.engine.script(Script("Hello! How can I help you today?", pause=1))
     with (
-        pod.serving(sidecar["command"], variables(sidecar)) as proxy,
-        pod.start(container(spec, "vllm")["lifecycle"]["preStop"]["exec"]["command"]) as hook,
+        proxy_and_hook(pod, file, drain_delay=1) as (proxy, hook),
+        CLIENT.stream("POST", proxy.url + CHAT, json=body(stream=True)),
     ):
         proxy.send_signal(signal.SIGTERM)
         with pytest.raises(subprocess.TimeoutExpired):
-            hook.wait(3)
-        assert proxy.wait(15) == hook.wait(5) == 0
+            hook.wait(5)
+        assert proxy.wait(60) == hook.wait(5) == 0
+
+
+def test_the_patchs_hook_does_not_hold_an_engine_that_failed_its_probe(pod):
+    with proxy_and_hook(pod, "patch.yaml", drain_delay=0) as (proxy, hook):
+        pod.engine.healthy = False
+        assert hook.wait(10) == 0
+        assert proxy.poll() is None

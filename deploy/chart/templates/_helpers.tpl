@@ -1,52 +1,116 @@
-{{- define "tokensieve.labels" -}}
+{{/*
+`helm upgrade --reuse-values` keeps the defaults of the chart that made the release.
+So the templates allow for the absence of any value that an earlier chart lacked.
+*/}}
+
+{{- define "tokensieve.selector" -}}
 app.kubernetes.io/name: tokensieve
 app.kubernetes.io/instance: {{ .Release.Name | quote }}
 {{- end }}
 
-{{- define "tokensieve.confinement" -}}
+{{/* Kubernetes takes only strings as labels and annotations, and `--set` makes numbers and booleans. */}}
+{{- define "tokensieve.strings" -}}
+{{- range $name, $value := . }}
+{{- if not (kindIs "invalid" $value) }}
+{{ quote $name }}: {{ ternary $value (toJson $value) (kindIs "string" $value) | quote }}
+{{- end }}
+{{- end }}
+{{- end }}
+
+{{/* Takes the root context, and an object's own labels. */}}
+{{- define "tokensieve.labels" -}}
+{{- $selector := include "tokensieve.selector" (first .) }}
+{{- $given := mergeOverwrite dict ((first .).Values.labels | default dict) (last . | default dict) }}
+{{- range $name, $_ := fromYaml $selector }}
+{{- if hasKey $given $name }}
+{{- fail (printf "The label %s cannot be set: the chart finds its pods by it." $name) }}
+{{- end }}
+{{- end }}
+{{- $selector }}
+{{- include "tokensieve.strings" $given }}
+{{- end }}
+
+{{/* Takes the root context, and optionally an object's own name, labels and annotations. */}}
+{{- define "tokensieve.metadata" -}}
+metadata:
+  name: {{ .name | default .root.Release.Name | quote }}
+  labels:
+    {{- include "tokensieve.labels" (list .root .labels) | nindent 4 }}
+  {{- with .annotations }}
+  annotations:
+    {{- include "tokensieve.strings" . | trim | nindent 4 }}
+  {{- end }}
+{{- end }}
+
+{{/* Empty if the proxy stands alone. */}}
+{{- define "tokensieve.hasEngine" -}}
+{{- if and (not .Values.upstream) (dig "enabled" true .Values.engine) }}yes{{ end }}
+{{- end }}
+
+{{- define "tokensieve.port" -}}
+{{ .Values.proxy.port | default 8080 }}
+{{- end }}
+
+{{- define "tokensieve.enginePort" -}}
+{{ ternary 8001 8000 (eq (include "tokensieve.port" .) "8000") }}
+{{- end }}
+
+{{/* The files of /etc/tokensieve, as a Secret's data. Empty if there are none. */}}
+{{- define "tokensieve.files" -}}
+{{- $files := deepCopy (.Values.proxy.files | default dict) }}
+{{- range $name, $text := dict "config.toml" .Values.proxy.configFile "format.toml" .Values.proxy.formatFile }}
+{{- if and $text (hasKey $files $name) }}
+{{- fail (printf "proxy.files cannot hold %s: proxy.%sFile takes that name." $name (trimSuffix ".toml" $name)) }}
+{{- else if $text }}
+{{- $_ := set $files $name $text }}
+{{- end }}
+{{- end }}
+{{- range $name, $text := $files }}
+{{ quote $name }}: {{ b64enc $text | quote }}
+{{- end }}
+{{- end }}
+
+{{/* What the two containers share. Takes a container's values, and the chart's own variables and mounts for it. */}}
+{{- define "tokensieve.container" -}}
+{{- $given := .values -}}
+image: {{ $given.image | quote }}
+{{- with $given.imagePullPolicy }}
+imagePullPolicy: {{ . }}
+{{- end }}
+env:
+  {{- include "tokensieve.overlaid" (list "name" .env $given.env) | trim | nindent 2 }}
+{{- if or $given.secret $given.envFrom }}
+envFrom:
+  {{- with $given.secret }}
+  - secretRef: {name: {{ quote . }}}
+  {{- end }}
+  {{- with $given.envFrom }}
+  {{- toYaml . | nindent 2 }}
+  {{- end }}
+{{- end }}
+resources:
+  {{- toYaml $given.resources | nindent 2 }}
 securityContext:
   allowPrivilegeEscalation: false
   readOnlyRootFilesystem: true
   capabilities: {drop: [ALL]}
+volumeMounts:
+  {{- include "tokensieve.overlaid" (list "mountPath" .mounts $given.volumeMounts) | trim | nindent 2 }}
 {{- end }}
 
-{{/* The engine listens on loopback, where the kubelet's HTTP probes cannot reach it. */}}
-{{- define "tokensieve.engineCheck" -}}
-exec:
-  command: [python3, -c, "import urllib.request; urllib.request.urlopen('http://127.0.0.1:8000/health')"]
-periodSeconds: 10
-timeoutSeconds: 10
+{{/* Takes a key, the chart's list as text with one item a line, and the user's list, whose items replace ours. */}}
+{{- define "tokensieve.overlaid" -}}
+{{- $key := first . }}
+{{- $taken := list }}
+{{- range last . }}
+{{- $taken = append $taken (get . $key) }}
 {{- end }}
-
-{{/* The proxy's settings as variables. */}}
-{{- define "tokensieve.settings" -}}
-{{- $proxy := .Values.proxy }}
-{{- /* YAML reads a bare `off` as false. */}}
-{{- $store := regexReplaceAll "^false$" (toString .Values.store) "off" }}
-{{- if and (gt (int .Values.replicas) 1) (eq $store "memory") (not $proxy.secretHasStore) }}
-{{- fail "With more than one replica, a stored response must be found by all of them. Set store to a redis:// URL, or to \"off\"." }}
-{{- end }}
-{{- $fixed := dict "host" "0.0.0.0" "port" 8080 "upstream" "http://127.0.0.1:8000" "store" $store "drain-delay" $proxy.drainDelay "grace-period" $proxy.gracePeriod }}
-{{- if $proxy.formatFile }}
-{{- $_ := set $fixed "format" "/etc/tokensieve/format.toml" }}
-{{- end }}
-{{- range $name, $_ := $proxy.settings }}
-{{- if hasKey $fixed ($name | lower | replace "_" "-") }}
-{{- fail (printf "proxy.settings cannot set %s: the chart does. See its values.yaml." $name) }}
+{{- range index . 1 | splitList "\n" | compact }}
+{{- if not (has (get (fromYamlArray . | first) $key) $taken) }}
+{{ . }}
 {{- end }}
 {{- end }}
-{{- if $proxy.secretHasStore }}
-{{- $fixed = omit $fixed "store" }}
-- name: TOKENSIEVE_STORE
-  valueFrom:
-    secretKeyRef: {name: {{ required "proxy.secretHasStore needs proxy.secret" $proxy.secret | quote }}, key: TOKENSIEVE_STORE}
-{{- end }}
-{{- range $name, $value := mergeOverwrite $fixed $proxy.settings }}
-{{- if kindIs "slice" $value }}
-{{- $value = join " " $value }}
-{{- else if not (kindIs "string" $value) }}
-{{- $value = toJson $value }}
-{{- end }}
-- {name: TOKENSIEVE_{{ $name | replace "-" "_" | upper }}, value: {{ quote $value }}}
+{{- with last . }}
+{{ toYaml . }}
 {{- end }}
 {{- end }}

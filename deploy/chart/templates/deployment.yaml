@@ -1,29 +1,58 @@
-{{- $proxy := .Values.proxy }}
-{{- $engine := .Values.engine -}}
+{{- $hasEngine := include "tokensieve.hasEngine" . }}
+{{- $files := include "tokensieve.files" . }}
+{{- $account := .Values.serviceAccount | default dict }}
+{{- $stopSeconds := add .Values.proxy.drainDelay .Values.proxy.gracePeriod 30 }}
+{{- $annotations := deepCopy (.Values.podAnnotations | default dict) }}
+{{- if eq (toString (get $annotations "prometheus.io/port")) "8080" }}
+{{- $_ := set $annotations "prometheus.io/port" (include "tokensieve.port" .) }}
+{{- end }}
+{{- /* The proxy reads its files once, so a change to them must replace the pod. */}}
+{{- if $files }}
+{{- $_ := set $annotations "tokensieve/files" (sha256sum $files) }}
+{{- end -}}
 apiVersion: apps/v1
 kind: Deployment
-metadata:
-  name: {{ .Release.Name | quote }}
-  labels:
-    {{- include "tokensieve.labels" . | nindent 4 }}
+{{ include "tokensieve.metadata" (dict "root" . "annotations" .Values.annotations) }}
 spec:
   replicas: {{ .Values.replicas }}
+  strategy:
+    {{- if .Values.strategy }}
+    {{- toYaml .Values.strategy | nindent 4 }}
+    {{- else if $hasEngine }}
+    # A new pod that came first would wait for ever for the GPU that the old one holds.
+    type: RollingUpdate
+    rollingUpdate: {maxSurge: 0, maxUnavailable: 1}
+    {{- else }}
+    type: RollingUpdate
+    rollingUpdate: {maxSurge: 25%, maxUnavailable: 0}
+    {{- end }}
+  {{- if $hasEngine }}
+  # For the old pod to stop, ten minutes to pull the images, and for the model to load.
+  progressDeadlineSeconds: {{ add $stopSeconds 600 .Values.engine.startSeconds }}
+  {{- end }}
   selector:
     matchLabels:
-      {{- include "tokensieve.labels" . | nindent 6 }}
+      {{- include "tokensieve.selector" . | nindent 6 }}
   template:
     metadata:
       labels:
-        {{- include "tokensieve.labels" . | nindent 8 }}
+        {{- include "tokensieve.labels" (list . .Values.podLabels) | nindent 8 }}
+      {{- with include "tokensieve.strings" $annotations }}
       annotations:
-        {{- $format := ternary (dict "tokensieve/format" $proxy.formatFile) dict (ne $proxy.formatFile "") }}
-        {{- toYaml (merge $format (.Values.podAnnotations | default dict)) | nindent 8 }}
+        {{- trim . | nindent 8 }}
+      {{- end }}
     spec:
       # The proxy's drain delay and grace period, and half a minute for the engine to stop after it.
-      terminationGracePeriodSeconds: {{ add $proxy.drainDelay $proxy.gracePeriod 30 }}
-      automountServiceAccountToken: false
+      terminationGracePeriodSeconds: {{ $stopSeconds }}
+      {{- if or $account.create $account.name }}
+      serviceAccountName: {{ $account.name | default .Release.Name | quote }}
+      {{- end }}
+      automountServiceAccountToken: {{ $account.automountToken | default false }}
       enableServiceLinks: false
       securityContext:
+        {{- with .Values.podSecurityContext }}
+        {{- toYaml . | nindent 8 }}
+        {{- else }}
         runAsNonRoot: true
         # The user that vLLM's image provides. The proxy shares it, to read what the engine downloads.
         runAsUser: 2000
@@ -31,89 +60,34 @@ spec:
         fsGroup: 0
         fsGroupChangePolicy: OnRootMismatch
         seccompProfile: {type: RuntimeDefault}
-      {{- range $name, $value := pick .Values "imagePullSecrets" "nodeSelector" "tolerations" }}
+        {{- end }}
+      {{- range $name, $value := pick .Values "affinity" "imagePullSecrets" "nodeSelector" "priorityClassName" "runtimeClassName" "schedulerName" "tolerations" "topologySpreadConstraints" }}
       {{- with $value }}
-      {{ $name }}:
-        {{- toYaml . | nindent 8 }}
+      {{- toYaml (dict $name .) | nindent 6 }}
       {{- end }}
       {{- end }}
+      {{- if $hasEngine }}
       initContainers:
-        # Kubernetes stops a restartable init container only after the others have exited,
-        # so the engine outlives every stream.
-        - name: vllm
-          restartPolicy: Always
-          image: {{ $engine.image | quote }}
-          command: [vllm, serve, {{ .Values.model | quote }}, --host, 127.0.0.1, --port, "8000"]
-          {{- with $engine.args }}
-          args: {{ toStrings . | toJson }}
-          {{- end }}
-          env:
-            - {name: HOME, value: /home/vllm}
-            - {name: HF_HOME, value: /models}
-          {{- with $engine.secret }}
-          envFrom:
-            - secretRef: {name: {{ quote . }}}
-          {{- end }}
-          startupProbe:
-            {{- include "tokensieve.engineCheck" . | nindent 12 }}
-            failureThreshold: {{ div (add $engine.startSeconds 9) 10 }}
-          livenessProbe:
-            {{- include "tokensieve.engineCheck" . | nindent 12 }}
-            failureThreshold: 6
-          resources:
-            {{- toYaml $engine.resources | nindent 12 }}
-          {{- include "tokensieve.confinement" . | nindent 10 }}
-          volumeMounts:
-            - {name: models, mountPath: /models}
-            - {name: engine-home, mountPath: /home/vllm}
-            - {name: engine-tmp, mountPath: /tmp}
-            - {name: engine-shm, mountPath: /dev/shm}
+        {{- include "tokensieve.engine" . | nindent 8 }}
+      {{- end }}
       containers:
-        - name: tokensieve
-          image: {{ $proxy.image | quote }}
-          command: [tokensieve, serve]
-          env:
-            - {name: HF_HOME, value: /models}
-            - {name: HF_HUB_OFFLINE, value: "1"}
-            - {name: HF_MODULES_CACHE, value: /tmp/modules}
-            {{- include "tokensieve.settings" . | trim | nindent 12 }}
-          {{- with $proxy.secret }}
-          envFrom:
-            - secretRef: {name: {{ quote . }}}
-          {{- end }}
-          ports:
-            - {name: http, containerPort: 8080}
-          readinessProbe:
-            httpGet: {path: /readyz, port: http}
-            periodSeconds: 5
-            timeoutSeconds: 5
-          livenessProbe:
-            httpGet: {path: /healthz, port: http}
-            timeoutSeconds: 5
-            failureThreshold: 6
-          resources:
-            {{- toYaml $proxy.resources | nindent 12 }}
-          {{- include "tokensieve.confinement" . | nindent 10 }}
-          volumeMounts:
-            - {name: models, mountPath: /models, readOnly: true}
-            - {name: proxy-tmp, mountPath: /tmp}
-            {{- if $proxy.formatFile }}
-            - {name: format, mountPath: /etc/tokensieve, readOnly: true}
-            {{- end }}
+        {{- include "tokensieve.proxy" . | nindent 8 }}
       volumes:
-        {{- with .Values.modelClaim }}
-        - {name: models, persistentVolumeClaim: {claimName: {{ quote . }}}}
-        {{- else }}
-        - {name: models, emptyDir: {}}
-        {{- end }}
-        - {name: engine-home, emptyDir: {}}
-        - {name: engine-tmp, emptyDir: {}}
-        - {name: engine-shm, emptyDir: {medium: Memory}}
-        - {name: proxy-tmp, emptyDir: {sizeLimit: 1Gi}}
-        {{- with $proxy.formatFile }}
-        # The file is an annotation of the pod, so a change to it replaces the pod.
-        - name: format
-          downwardAPI:
-            items:
-              - {path: format.toml, fieldRef: {fieldPath: "metadata.annotations['tokensieve/format']"}}
-        {{- end }}
+        {{- include "tokensieve.overlaid" (list "name" (include "tokensieve.volumes" .) .Values.volumes) | trim | nindent 8 }}
+
+{{- define "tokensieve.volumes" }}
+{{- if .Values.modelClaim }}
+- {name: models, persistentVolumeClaim: {claimName: {{ quote .Values.modelClaim }}}}
+{{- else if include "tokensieve.hasEngine" . }}
+- {name: models, emptyDir: {}}
+{{- end }}
+{{- if include "tokensieve.hasEngine" . }}
+- {name: engine-home, emptyDir: {}}
+- {name: engine-tmp, emptyDir: {}}
+- {name: engine-shm, emptyDir: {medium: Memory}}
+{{- end }}
+- {name: proxy-tmp, emptyDir: {sizeLimit: 1Gi}}
+{{- if include "tokensieve.files" . }}
+- {name: proxy-files, secret: {secretName: "{{ .Release.Name }}-files"}}
+{{- end }}
+{{- end }}

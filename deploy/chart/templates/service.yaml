@@ -1,12 +1,15 @@
 apiVersion: v1
 kind: Service
-metadata:
-  name: {{ .Release.Name | quote }}
-  labels:
-    {{- include "tokensieve.labels" . | nindent 4 }}
+{{ include "tokensieve.metadata" (dict "root" . "annotations" .Values.service.annotations) }}
 spec:
   type: {{ .Values.service.type }}
+  {{- with .Values.service.ipFamilyPolicy }}
+  ipFamilyPolicy: {{ . }}
+  {{- end }}
+  {{- with .Values.service.ipFamilies }}
+  ipFamilies: {{ toJson . }}
+  {{- end }}
   selector:
-    {{- include "tokensieve.labels" . | nindent 4 }}
+    {{- include "tokensieve.selector" . | nindent 4 }}
   ports:
     - {name: http, port: {{ .Values.service.port }}, targetPort: http}
