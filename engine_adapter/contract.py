@@ -201,6 +201,8 @@ class Generation:
     """If not, a match may turn out not to count, so `stop` is sent only where ids return to go on from."""
     streams: bool = True
     """If not, nobody looks at the output before it is whole."""
+    interval: int = 1
+    """So many tokens may wait to share an event, but never the first. A server is asked only where it returns ids."""
     extra: Mapping[str, Any] = field(default_factory=dict)
     """The servers' own fields in the client's request."""
     verbatim: bool = False
@@ -305,6 +307,10 @@ class Engine(ABC):
     async def render(self, model: ModelCard, conversation: Conversation, headers: Headers) -> list[int] | str:
         """The prompt that the chat route would use, BOS included: ids if the engine `takes_ids`, else text."""
         raise NotImplementedError
+
+    def function_as_rendered(self, function: Json) -> Json:
+        """A tool's function as `render` hands it to the template."""
+        return function
 
     async def tokenize(self, model: ModelCard, text: str, headers: Headers) -> list[int]:
         """Special tokens in `text` become their ids, and none is added."""

@@ -30,7 +30,7 @@ from engine_adapter.token_limit import TokenLimit
 from engine_adapter.wire import faults
 from engine_adapter.wire.json_bytes import dumps
 from engine_adapter.wire.readers import ChatReader, CompletionReader
-from engine_adapter.wire.transport import Transport, parse_object
+from engine_adapter.wire.transport import Amend, Transport, parse_object
 
 _LARGEST_LIMIT = 2**31 - 1
 """Past this, a limit wraps around in llama.cpp."""
@@ -106,8 +106,11 @@ class Generic(Engine):
         limit = TokenLimit(len(prompt), generation.sampling.max_tokens, self.usable)
         body = self.completion_body(generation)
         body |= {"prompt": prompt, "max_tokens": limit.within(generation.model.context_length)}
+        return self.send_completion(body, generation, limit.amend)
+
+    def send_completion(self, body: Json, generation: Generation, amend: Amend, interval: int = 1) -> Stream:
         reader = CompletionReader(generation.sampling.logprobs, generation.receipt)
-        return self.transport.stream("/v1/completions", body, generation.headers, reader, limit.amend)
+        return self.transport.stream("/v1/completions", body, generation.headers, reader, amend, interval)
 
     def chat(self, conversation: Conversation, generation: Generation) -> Stream:
         return salvaging(self.chat_stream(conversation, generation), offers_tools=bool(conversation.tools))

@@ -6,7 +6,9 @@ completes broken JSON. The chat route also takes a prompt of ids, which keeps th
 
 import asyncio
 from collections.abc import Mapping, Sequence
+from contextlib import aclosing
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -24,9 +26,10 @@ from engine_adapter.contract import (
 from engine_adapter.fields import PREFILL, own_constraint, present, without
 from engine_adapter.folders import readable_folder
 from engine_adapter.generic import Generic, after, stop_ids_of, unstreamed, writes_its_own_syntax
+from engine_adapter.sglang_generate import GenerateReader, GenerateRoute
 from engine_adapter.token_limit import TokenLimit
 from engine_adapter.wire.json_bytes import loads
-from engine_adapter.wire.transport import Transport
+from engine_adapter.wire.transport import Amend, Transport
 
 _FROM_GENERATION_CONFIG = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 _DRAFT_MARGIN = 64
@@ -63,14 +66,17 @@ class Sglang(Generic):
         self._defaults: Json | None = None
         """The chat route's sampling defaults, once known. LoRA adapters share them."""
         self._chat_takes_ids = False
+        self._generate: GenerateRoute | None = None
         self._always_waits = False
         """The chat route holds a grammar back until the output closes reasoning, whatever we say."""
 
     async def describe(self, model: str, headers: Headers) -> ModelCard:
         entry = await self.entry(model, headers)
         info = await self.ask_optional("/model_info", headers)
-        # This answer holds the command line, keys included. One field is read, and none is kept.
-        if (await self.ask_optional("/server_info", headers)).get("sampling_defaults") == "openai":
+        # This answer holds the command line, keys included. A few switches are read, and no text is kept.
+        server_info = await self.ask_optional("/server_info", headers)
+        self._generate = GenerateRoute.of(model, server_info)
+        if server_info.get("sampling_defaults") == "openai":
             self._defaults = {}
         else:
             self._defaults = _read_defaults(await asyncio.to_thread(readable_folder, info.get("model_path")))
@@ -112,6 +118,32 @@ class Sglang(Generic):
         if self.returns_ids(generation.model) and not wants_bytes:
             return super().complete_ids(prompt, generation)
         return self._complete_by_chat(prompt, generation)
+
+    def send_completion(self, body: Json, generation: Generation, amend: Amend, interval: int = 1) -> Stream:
+        route, usual = self._generate, partial(super().send_completion, body, generation, amend)
+        if not (route and (native := route.body(body, generation.interval, generation.headers))):
+            return usual()
+
+        async def paced() -> Stream:
+            reader, has_begun = GenerateReader(route, generation.receipt), False
+            stream = self.transport.stream("/generate", native, generation.headers, reader, None, generation.interval)
+            try:
+                async with aclosing(stream):
+                    async for steps in stream:
+                        has_begun = True
+                        yield steps
+                return
+            except EngineError as error:
+                if has_begun or not 400 <= error.status < 500:
+                    raise
+                if error.status in (403, 404, 405):
+                    self._generate = None  # Something in front of the server does not pass this route.
+            # A refusal is best heard from the route that clients know, and it may be one that we can amend.
+            async with aclosing(usual()) as stream:
+                async for steps in stream:
+                    yield steps
+
+        return paced()
 
     def chat(self, conversation: Conversation, generation: Generation) -> Stream:
         async def unparsed() -> Stream:
@@ -159,6 +191,11 @@ class Sglang(Generic):
 
     async def render(self, model: ModelCard, conversation: Conversation, headers: Headers) -> list[int]:
         return await self.ask_ids(self._prompt_fields(model, conversation), headers)
+
+    def function_as_rendered(self, function: Json) -> Json:
+        usual = {key: function.get(key) for key in ("description", "name", "parameters")}
+        known = usual | present(strict=function.get("strict"), defer_loading=function.get("defer_loading"))
+        return {key: known[key] for key in function if key in known} | known
 
     async def detokenize(self, model: ModelCard, ids: Sequence[int], headers: Headers) -> str:
         body = {"model": model.id, "tokens": ids, "skip_special_tokens": False}

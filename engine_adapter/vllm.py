@@ -4,11 +4,12 @@ import asyncio
 from dataclasses import replace
 from typing import ClassVar
 
-from engine_adapter.contract import Abilities, Conversation, EngineError, Generation, Headers, Json, ModelCard
+from engine_adapter.contract import Abilities, Conversation, EngineError, Generation, Headers, Json, ModelCard, Stream
 from engine_adapter.fields import present
 from engine_adapter.folders import readable_folder
 from engine_adapter.generic import Generic, writes_its_own_syntax
 from engine_adapter.token_limit import stating_context
+from engine_adapter.wire.transport import Amend
 
 _EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 
@@ -66,6 +67,15 @@ class Vllm(Generic):
         ]
         with stating_context(model.context_length):
             return await self.ask_ids(body, headers)
+
+    def function_as_rendered(self, function: Json) -> Json:
+        usual = {key: function.get(key) for key in ("name", "description", "parameters")}
+        return usual | present(strict=function.get("strict"), defer_loading=function.get("defer_loading"))
+
+    def send_completion(self, body: Json, generation: Generation, amend: Amend, interval: int = 1) -> Stream:
+        if generation.interval > 1 and body.get("stream"):
+            body = body | {"stream_interval": (interval := generation.interval)}
+        return super().send_completion(body, generation, amend, interval)
 
     def conversation_fields(self, conversation: Conversation) -> Json:
         fields = super().conversation_fields(conversation)

@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from engine_adapter.contract import Engine, EngineError, Headers, ModelCard
@@ -16,6 +17,7 @@ from proxy.prompting.codec import Codec, unlike_prose
 from proxy.prompting.efforts import study_efforts
 from proxy.prompting.files import ModelFiles
 from proxy.prompting.habits import TOOLLESS, Habits, habits_of
+from proxy.prompting.mirror import Mirror
 from proxy.prompting.renderers import LocalRenderer, Renderer, ServerRenderer
 from proxy.prompting.server_codec import ServerCodec, token_shapes
 from proxy.prompting.tool_list import Switches
@@ -67,7 +69,18 @@ class Discovery:
             return model
         defaults = self.settings.chat_template_kwargs
         efforts = await study_efforts(renderer, format.efforts, defaults, self.headers)
-        return replace(model, efforts=efforts, switches=Switches(renderer, defaults))
+        mirror = await self._mirror(renderer, codec) if not chat_cause else None
+        return replace(model, efforts=efforts, switches=Switches(renderer, defaults), mirror=mirror)
+
+    async def _mirror(self, renderer: Renderer, codec: Codec) -> Mirror | None:
+        if not (isinstance(renderer, ServerRenderer) and codec.exact and self.settings.render == "auto"):
+            return None
+        # A server that shows its template shows the operator's.
+        for template in filter(None, dict.fromkeys([self.card.template, self._template])):
+            with suppress(ApiError):
+                if Mirror.fits(renderer, local := await self._local_renderer(template)):
+                    return Mirror(renderer, local, codec)
+        return None
 
     @property
     def _template(self) -> str | None:
@@ -75,19 +88,24 @@ class Discovery:
 
     async def _renderer(self) -> tuple[Renderer | None, str | None]:
         """The renderer, or else why there is none."""
-        files, defaults = self.files, self.settings.chat_template_kwargs
+        defaults = self.settings.chat_template_kwargs
         asks_server = self.engine.abilities.renders and self.own_template is None
         if asks_server and (renderer := await ServerRenderer.study(self.engine, self.card, defaults, self.headers)):
             return renderer, None
         if not self._template:
             return None, "no chat template can be reached (name one with --tokenizer or --chat-template)"
-        variables = {**self.card.special_tokens, **(files.special_tokens if files else {}), **defaults}
-        without_tools = files.templates.get("default") if files and not self.own_template else None
         try:
-            return await asyncio.to_thread(LocalRenderer.study, self._template, without_tools, variables), None
+            return await self._local_renderer(self._template), None
         except ApiError as error:
             # The server may render it all the same, with variables or a Jinja of its own.
             return None, f"the chat template fails here on a simple question ({error.__cause__})"
+
+    async def _local_renderer(self, template: str) -> LocalRenderer:
+        files = self.files
+        special_tokens = {**self.card.special_tokens, **(files.special_tokens if files else {})}
+        without_tools = files.templates.get("default") if files and template == files.template else None
+        variables = special_tokens | self.settings.chat_template_kwargs
+        return await asyncio.to_thread(LocalRenderer.study, template, without_tools, variables)
 
     async def _format(self, probes: Rendered, clues: list[str]) -> Format | None:
         if isinstance(self.settings.format, FormatName):

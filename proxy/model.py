@@ -10,9 +10,11 @@ from parsers.lexicon import lexicon
 from proxy.prompting.codec import Codec
 from proxy.prompting.efforts import Effort
 from proxy.prompting.habits import Habits
+from proxy.prompting.mirror import Mirror
 from proxy.prompting.renderers import Renderer
 from proxy.prompting.server_codec import token_shapes
 from proxy.prompting.tool_list import Switches
+from proxy.turns.pacing import Pacer
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,8 @@ class Model:
     efforts: Mapping[str, Effort] = field(default_factory=dict)
     """What to send for each effort that a client may ask for. Any other word is sent as it is."""
     switches: Switches | None = None
+    mirror: Mirror | None = None
+    pacer: Pacer = field(default_factory=Pacer)
     base_name: str = ""
     """The name under which it was discovered. `card.id` is the one that a request asks for, such as an adapter's."""
 
@@ -55,6 +59,8 @@ class Model:
             return
         habits = self.habits
         yield f"It is taken for a model that {'reasons' if self.reasons else 'does not reason'}."
+        if self.mirror:
+            yield "The model's own files give the same prompts, so we render those of a kind that has been checked."
         shown = {"tools": habits.shows_tools, "past calls": habits.shows_calls, "results": habits.shows_results}
         dropped = [what for what, is_shown in shown.items() if self.format.calls and not is_shown]
         if habits.thought_in_content:

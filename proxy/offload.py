@@ -15,8 +15,8 @@ from proxy.budget import CURRENT_LEASE
 
 T = TypeVar("T")
 
-# Costs are in bytes of JSON that could be parsed in the same time.
-_TOO_MUCH_FOR_THE_LOOP, _LONG = 128 * 1024, 8 * 2**20
+# Costs are in bytes of JSON that could be parsed in the same time. Below about 3 ms, a thread costs more than it saves.
+_TOO_MUCH_FOR_THE_LOOP, _LONG = 512 * 1024, 8 * 2**20
 _TOKENISING_A_CHARACTER, _A_MESSAGE, _A_TOOL, _A_VALUE = 16, 2048, 4096, 64
 
 # Each busy thread slows the event loop, so there are few. Long work has its own, so that short work never waits for it.

@@ -143,6 +143,9 @@ class ExistingServer(BaseModel):
         description="The model's tokenizer, as a Hugging Face id or a folder, where it cannot be discovered. "
         "If the server has several models, --model says whose it is.",
     )
+    render: Literal["auto", "server"] = Field(
+        "auto", description="auto renders a prompt here once its kind has been checked against the server's renderer."
+    )
     pacing: Literal["auto", "off"] = Field(
         "auto", description="auto asks the server for several tokens in an event where no client can tell."
     )

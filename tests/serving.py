@@ -73,6 +73,19 @@ def samples(text, summed_over=("model",)):
     return found
 
 
+def children_of(pid):
+    return [
+        int(each) for task in Path(f"/proc/{pid}/task").iterdir() for each in (task / "children").read_text().split()
+    ]
+
+
+def cpu_seconds_of(pid):
+    """Of all its threads, to the nanosecond."""
+    clock = ctypes.c_int()
+    ctypes.CDLL(None).clock_getcpuclockid(pid, ctypes.byref(clock))
+    return time.clock_gettime(clock.value)
+
+
 class Child(subprocess.Popen):
     """A server process. `output()` is all that it has printed."""
 
@@ -99,14 +112,10 @@ class Child(subprocess.Popen):
         return samples(CLIENT.get(f"{self.url}/metrics").text)
 
     def children(self):
-        tasks = Path(f"/proc/{self.pid}/task").iterdir()
-        return [int(pid) for task in tasks for pid in (task / "children").read_text().split()]
+        return children_of(self.pid)
 
     def cpu_seconds(self):
-        """Of all its threads, to the nanosecond."""
-        clock = ctypes.c_int()
-        ctypes.CDLL(None).clock_getcpuclockid(self.pid, ctypes.byref(clock))
-        return time.clock_gettime(clock.value)
+        return cpu_seconds_of(self.pid)
 
     def megabytes(self, field="VmRSS"):
         """VmHWM is the peak."""

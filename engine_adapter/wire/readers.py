@@ -20,6 +20,7 @@ _REASONS: dict[str, Reason] = {
     **dict.fromkeys(("stop", "eos", "eos_token", "word", "stop_sequence", "tool_calls", "function_call"), "stop"),
     **dict.fromkeys(("length", "limit", "model_length", "repetition", "content_filter"), "length"),
 }
+_PROMPT_IDS = b'"prompt_token_ids":['
 _OTHER_CUT_OFFS = ("repetition", "content_filter")
 _REASONING_KEYS = ("reasoning_content", "reasoning")
 
@@ -103,6 +104,9 @@ class CompletionReader(_ChoiceReader):
     __slots__ = ()
 
     def read(self, payload: bytes) -> Step | None:
+        if self._is_first and (start := payload.find(_PROMPT_IDS)) >= 0:
+            # We sent them, and they can be a million numbers. No string holds this key, since its quotes are bare.
+            payload = payload[: start + len(_PROMPT_IDS)] + payload[payload.index(b"]", start) :]
         # This runs for every token, so the event that holds nothing but tokens is read with no further call.
         try:
             event = orjson.loads(payload)
@@ -120,14 +124,14 @@ class CompletionReader(_ChoiceReader):
     def _keep_own_fields(self, event: Json, choice: Json) -> None:
         if text_of(event.get("id")).startswith("cmpl-"):
             event["id"] = f"chat{event['id']}"
-        choice.pop("prompt_token_ids", None)  # We sent them.
+        choice.pop("prompt_token_ids", None)
         super()._keep_own_fields(event, choice)
 
     def _read_fully(self, payload: bytes) -> Step | None:
         choice = self.choice(payload)
         if choice is None:
             return None
-        step = Step(text_of(choice.get("text")), _ids(choice))
+        step = Step(text_of(choice.get("text")), ids_of(choice.get("token_ids")))
         if logprobs := choice.get("logprobs"):
             step.logprobs = self.logprobs(logprobs["content"]) if "content" in logprobs else self._columns(logprobs)
         return step if step.text or step.ids or step.logprobs else None
@@ -161,7 +165,7 @@ class ChatReader(_ChoiceReader):
             return None
         key = "delta" if "delta" in choice else "message"
         delta = choice.get(key) or {}
-        step = Step(text_of(delta.get("content")), _ids(choice))
+        step = Step(text_of(delta.get("content")), ids_of(choice.get("token_ids")))
         step.reasoning = text_of(delta.get("reasoning_content") or delta.get("reasoning"))
         if step.reasoning and not self.receipt.reasoning_keys:
             self.receipt.reasoning_keys = [key for key in _REASONING_KEYS if delta.get(key)]
@@ -189,8 +193,8 @@ def _logprob(entry: Json, top: list[Json]) -> Logprob:
     return Logprob(token, entry["logprob"], scores, [each.get("bytes") for each in (entry, *top)])
 
 
-def _ids(choice: Json) -> list[int]:
-    return [*map(operator.index, choice.get("token_ids") or ())]
+def ids_of(values: list[Any] | None) -> list[int]:
+    return [*map(operator.index, values or ())]
 
 
 def text_of(value: object) -> str:

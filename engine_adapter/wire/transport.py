@@ -93,8 +93,9 @@ class Transport:
         return parse_object(path, await self.fetch(path, headers, body))
 
     async def stream(
-        self, path: str, body: Json, headers: Headers, reader: Reader, amend: Amend | None = None
+        self, path: str, body: Json, headers: Headers, reader: Reader, amend: Amend | None = None, interval: int = 1
     ) -> Stream:
+        """An event of `interval` tokens may take that many times the stall timeout."""
         deadline, whole = monotonic() + self.timeouts.first_token, None
         with self.guard():
             async with asyncio.timeout(self.timeouts.first_token):
@@ -105,7 +106,7 @@ class Transport:
         if whole is not None:
             yield self.read_whole(whole, reader)
             return
-        framer, read, stall = Framer(self._max_event_bytes), reader.read, self.timeouts.stall
+        framer, read, stall = Framer(self._max_event_bytes), reader.read, self.timeouts.stall * interval
         content = Shortcut(response)
         watchdog = Watchdog(content, deadline, self.timeouts)
         steps: list[Step | End] = []

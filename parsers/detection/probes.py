@@ -1,7 +1,7 @@
 """Small conversations whose rendering shows what a template does. Every piece of them is a word found nowhere else."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import date
@@ -145,6 +145,7 @@ class Style:
         tools: Sequence[Json] | None,
         variables: Mapping[str, Any],
         add_generation_prompt: bool = True,
+        checkpoint: Callable[[], None] = lambda: None,
     ) -> str:
         if tools and self.tools != "wrapped":
             tools = [tool["function"] for tool in tools]
@@ -152,7 +153,8 @@ class Style:
             # Such templates are older than `strftime_now` too, and are told the date.
             listing = json.dumps(tools or [], indent=4, ensure_ascii=False)
             variables = {"datetime": f"{date.today():%b %d %Y}", "functions": listing, **variables}
-        return render_template(source, list(map(self.apply, messages)), tools, variables, add_generation_prompt)
+        messages = list(map(self.apply, messages))
+        return render_template(source, messages, tools, variables, add_generation_prompt, checkpoint)
 
     def apply(self, message: Json) -> Json:
         message = dict(with_reasoning(message) if self.needs_reasoning else message)

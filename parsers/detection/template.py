@@ -21,7 +21,9 @@ def render_template(
     tools: Sequence[Any] | None,
     variables: Mapping[str, Any],
     add_generation_prompt: bool = True,
+    checkpoint: Callable[[], None] = lambda: None,
 ) -> str:
+    """`checkpoint` is called after each piece of the prompt, and may stop a long rendering by raising."""
     context = {"bos_token": "", "eos_token": "</s>", "documents": None, **variables}
     context |= {"messages": messages, "tools": tools, "add_generation_prompt": add_generation_prompt}
     # The public wrapper takes variables as keyword arguments, among which a request's own could act as options.
@@ -30,7 +32,11 @@ def render_template(
 
     compile = _compile_jinja_template.__wrapped__
     try:
-        return _compiled(compile, source).render(context)
+        pieces = []
+        for piece in _compiled(compile, source).generate(context):
+            checkpoint()
+            pieces.append(piece)
+        return "".join(pieces)
     except Exception as error:
         # A template is a program, and can fail in any way.
         raise TemplateRefusal(f"{type(error).__name__}: {error}") from error

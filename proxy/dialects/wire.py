@@ -7,6 +7,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from engine_adapter.contract import Json
 from proxy.errors import ApiError
+from proxy.offload import checkpoint
 
 _EXPECTED_OBJECT = "Input should be an object"
 _MAX_QUOTED = 120
@@ -20,6 +21,7 @@ class Wire(BaseModel):
     @classmethod
     def read(cls, data: object, where: str = "") -> Self:
         """`where` is the path of `data` in the request."""
+        checkpoint()
         try:
             return cls.model_validate(data)
         except ValidationError as error:

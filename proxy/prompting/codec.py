@@ -1,8 +1,9 @@
 """Between text and token ids. This base is for an engine that takes only text, where no string can be shielded."""
 
 import re
+from array import array
 from collections.abc import Awaitable, Callable, Iterable
-from typing import TypeVar
+from typing import TypeAlias, TypeVar
 
 from engine_adapter.contract import Headers, Stream
 from parsers import Vocabulary
@@ -11,7 +12,13 @@ from proxy.prompting.shield import Shield, unshielded
 
 T = TypeVar("T")
 Tokens = list[int] | str
+Packed: TypeAlias = "array[int] | str"
+"""A prompt as a running stream keeps it. A list of ids would take nine times the memory."""
 _LIKE_HTML = re.compile(r"</?(?!pad>|unk>|bos>|eos>)[A-Za-z0-9]+>")
+
+
+def packed(tokens: Tokens) -> Packed:
+    return tokens if isinstance(tokens, str) else array("I", tokens)
 
 
 def unlike_prose(tokens: Iterable[str]) -> frozenset[str]:
@@ -41,6 +48,10 @@ class Codec:
         A codec may refuse a text as soon as it is plainly longer than `most` tokens.
         """
         return text
+
+    async def pack(self, text: str, headers: Headers, most: int | None = None) -> Packed:
+        """`encode`, for a whole prompt."""
+        return packed(await self.encode(text, headers, most=most))
 
     async def decode(self, tokens: Tokens, headers: Headers) -> str:
         assert isinstance(tokens, str)

@@ -5,6 +5,7 @@ A prompt is cut at its control tokens, as the tokenizer itself would cut it, and
 
 import copy
 import re
+from array import array
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import islice
 
@@ -14,8 +15,8 @@ from engine_adapter.contract import Headers
 from parsers import Vocabulary
 from parsers.markers import Markers
 from proxy.errors import too_long
-from proxy.offload import offloaded
-from proxy.prompting.codec import Codec, Tokens, unlike_prose
+from proxy.offload import checkpoint, offloaded
+from proxy.prompting.codec import Codec, Packed, Tokens, unlike_prose
 from proxy.prompting.detokenizers import Detokenizer, LocalDetokenizer, Spellings
 from proxy.prompting.id_cache import IdCache
 from proxy.prompting.shield import SEAL, shield_against
@@ -25,6 +26,9 @@ _SEAM = re.compile(r"\n[^\W\d]|[a-z] [a-z]|[a-z][,\"]")
 _LEAD = "0"
 _GOES_ON = SEAL + _LEAD
 """Starts each later slice of a long piece, so that the tokenizer does not take it for the start of a text."""
+
+Piece = tuple[str, Sequence[int] | None]
+"""Part of a prompt, with its ids if they are known."""
 
 
 class LocalCodec(Codec):
@@ -52,7 +56,10 @@ class LocalCodec(Codec):
         super().__init__(shield_against(self._control))
 
     async def encode(self, text: str, headers: Headers, continues: bool = False, most: int | None = None) -> list[int]:
-        return await offloaded(lambda: self._encode(text, continues, most), tokenised=len(text))
+        return (await self._encode(text, continues, most)).tolist()
+
+    async def pack(self, text: str, headers: Headers, most: int | None = None) -> Packed:
+        return await self._encode(text, False, most)
 
     async def decode(self, tokens: Tokens, headers: Headers) -> str:
         assert not isinstance(tokens, str)
@@ -62,34 +69,45 @@ class LocalCodec(Codec):
     def detokenizer(self) -> Detokenizer:
         return LocalDetokenizer(self._spellings)
 
-    def _encode(self, text: str, continues: bool, most: int | None) -> list[int]:
-        pieces, ids, done = self._cut(text), list[int](), 0
-        if continues:
-            ids = self._spell(pieces.pop(0))
-        for batch in _batches(part for piece in pieces for part in self._sliced(piece)):
-            known = self._ids_of(batch)
-            for piece in batch:
-                ids += known[piece]
+    async def _encode(self, text: str, continues: bool, most: int | None) -> "array[int]":
+        """Most of an agent's prompt is known, so only the rest decides whether a thread is needed."""
+
+        def look_up() -> list[Piece]:
+            first, *rest = self._cut(text)
+            pieces = [part for piece in (rest if continues else [first, *rest]) for part in self._sliced(piece)]
+            spelled = [(first, self._spell(first))] if continues else []
+            return [*spelled, *((piece, self._cache.get(piece)) for piece in pieces)]
+
+        pieces = await offloaded(look_up, size=len(text), tokenised=len(text) * continues)
+        new = sum(len(piece) for piece, ids in pieces if ids is None)
+        return await offloaded(lambda: self._joined(pieces, most), size=len(text), tokenised=new)
+
+    def _joined(self, pieces: list[Piece], most: int | None) -> "array[int]":
+        ids, done, length = array("I"), 0, sum(len(piece) for piece, _ in pieces)
+        for batch in _batches(pieces):
+            checkpoint()
+            new = self._tokenised({piece for piece, known in batch if known is None})
+            for piece, known in batch:
+                ids.extend(new[piece] if known is None else known)
                 done += len(piece)
             if most is not None and len(ids) > 2 * most:
-                raise too_long(f"about {len(ids) * len(text) // done}", most)
+                raise too_long(f"about {len(ids) * length // done}", most)
         return ids
 
-    def _ids_of(self, pieces: list[str]) -> dict[str, Sequence[int]]:
-        known = {piece: ids for piece in set(pieces) if (ids := self._cache.get(piece)) is not None}
-        new = list(set(pieces) - known.keys())
-        texts = [piece.replace(SEAL, "") for piece in new]
+    def _tokenised(self, pieces: Collection[str]) -> dict[str, Sequence[int]]:
+        texts, found = [piece.replace(SEAL, "") for piece in pieces], dict[str, Sequence[int]]()
         encodings = self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)
-        for piece, encoding in zip(new, encodings, strict=True):
+        for piece, encoding in zip(pieces, encodings, strict=True):
             ids = self._checked(piece, encoding.ids)
-            known[piece] = ids[len(self._lead_ids) :] if piece.startswith(_GOES_ON) else ids
-            self._cache.put(piece, known[piece])
-        return known
+            found[piece] = ids[len(self._lead_ids) :] if piece.startswith(_GOES_ON) else ids
+            self._cache.put(piece, found[piece])
+        return found
 
     def _sliced(self, piece: str) -> Iterator[str]:
         """A tokenizer needs some 125 bytes for each character of a piece, so a long one is cut where no token is."""
         start, lead = 0, ""
         while len(piece) - start > 2 * _SLICE:
+            checkpoint()
             seams = (
                 found.start() + 1 for found in islice(_SEAM.finditer(piece, start + _SLICE, start + 2 * _SLICE), 16)
             )
@@ -138,11 +156,11 @@ class LocalCodec(Codec):
         return ids
 
 
-def _batches(pieces: Iterable[str]) -> Iterator[list[str]]:
+def _batches(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
     batch, size = [], 0
     for piece in pieces:
         batch.append(piece)
-        if (size := size + len(piece)) > 4 * _SLICE:
+        if (size := size + len(piece[0])) > 4 * _SLICE:
             yield batch
             batch, size = [], 0
     yield batch

@@ -14,7 +14,7 @@ from proxy.errors import CONTEXT_LENGTH_EXCEEDED, ApiError, too_long
 from proxy.json_text import dumps
 from proxy.model import Model
 from proxy.offload import offloaded
-from proxy.prompting.codec import Codec, Tokens
+from proxy.prompting.codec import Codec, Packed, Tokens, packed
 from proxy.prompting.efforts import Effort
 from proxy.prompting.history import chat_messages, leading_systems
 from proxy.prompting.renderers import unless_refused
@@ -25,12 +25,12 @@ from proxy.request import Request
 from proxy.settings import Settings
 
 _RESERVED = {"messages", "tools", "add_generation_prompt", "continue_final_message", "chat_template", "tokenize"}
-_ENDING_TOKENS = 48
+_ENDING_TOKENS, _ENDING_CHARACTERS = 48, 2048
 
 
 @dataclass(frozen=True)
 class Prompt:
-    tokens: Tokens
+    tokens: Packed
     text: str
     """All of it, or at least its end, which says how the turn begins."""
     shield: Shield
@@ -127,15 +127,17 @@ async def _build(
     if request.prefill:
         rendered = await _prefilled(model, conversation, headers)
     else:
-        rendered = await renderer.render(conversation, headers)
+        rendered = await (model.mirror or renderer).render(conversation, headers)
+    needs_all_text = request.prefill or settings.capture
     if not isinstance(rendered, str):
-        if not (request.prefill or settings.capture or _is_sealed(conversation)):
-            return Prompt(rendered, await codec.decode(rendered[-_ENDING_TOKENS:], headers), shield)
+        if not (needs_all_text or _is_sealed(conversation)):
+            return Prompt(packed(rendered), await codec.decode(rendered[-_ENDING_TOKENS:], headers), shield)
         text = await codec.decode(rendered, headers)
-        if SEAL not in text:
-            return Prompt(rendered, text, shield)
-        rendered = text
-    return Prompt(await codec.encode(rendered, headers, most=most), rendered, shield)
+    else:
+        text = rendered
+    is_ours = isinstance(rendered, str) or SEAL in text
+    tokens = await codec.pack(text, headers, most) if is_ours else packed(rendered)
+    return Prompt(tokens, text if needs_all_text else text[-_ENDING_CHARACTERS:], shield)
 
 
 async def _prefilled(model: Model, conversation: Conversation, headers: Headers) -> Tokens:

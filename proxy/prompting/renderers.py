@@ -10,7 +10,7 @@ from engine_adapter.contract import Conversation, Engine, EngineError, Headers, 
 from parsers.detection.probes import PROBES, SWITCHED, TOOLS, Rendered, Style, probe_template, tools_of, with_reasoning
 from parsers.detection.template import TemplateRefusal
 from proxy.errors import ApiError
-from proxy.offload import offloaded
+from proxy.offload import checkpoint, offloaded
 from proxy.prompting.codec import T, Tokens
 from proxy.prompting.shield import SEAL
 
@@ -55,8 +55,8 @@ class LocalRenderer:
             if not conversation.tools:
                 # No tools is None to transformers, but a template made for tools may loop over it regardless.
                 with suppress(TemplateRefusal):
-                    return self.style.render(template, messages, None, variables, prompts)
-            return self.style.render(template, messages, conversation.tools, variables, prompts)
+                    return self.style.render(template, messages, None, variables, prompts, checkpoint)
+            return self.style.render(template, messages, conversation.tools, variables, prompts, checkpoint)
 
         def render() -> str:
             if not conversation.continue_final:

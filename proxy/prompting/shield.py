@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from parsers.markers import Markers
+from proxy.offload import checkpoint
 
 SEAL = "Z" + secrets.token_hex(8)
 """Letters and digits, which no template escapes."""
@@ -43,6 +44,7 @@ def shield_against(tokens: Collection[str]) -> Shield:
 
 
 def shield_json(value: Any, shield: Shield) -> Any:
+    checkpoint()
     if isinstance(value, str):
         return shield(value)
     if isinstance(value, dict):

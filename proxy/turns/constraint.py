@@ -1,9 +1,9 @@
 """What we ask of an engine that can hold a model to a grammar."""
 
-import asyncio
 import hashlib
 import json
 from dataclasses import replace
+from functools import partial
 
 from cachetools import LRUCache
 
@@ -14,6 +14,7 @@ from parsers.reading.prompt_end import begun_call
 from parsers.writing.grammar import Demand, announces_calls, build_grammar
 from parsers.writing.layout import answer_span, reasoning_span
 from proxy.model import Model
+from proxy.offload import in_thread
 from proxy.turns.policy import Policy
 
 _ANY_ARGUMENTS = {"type": "object"}
@@ -61,5 +62,5 @@ async def _grammar(model: Model, format: Format, demand: Demand, answer_open: bo
     key = format, tuple(markers), hashlib.sha256(json.dumps(vars(demand)).encode()).digest(), answer_open, begun
     if (grammar := _grammars.get(key)) is None:
         ids = {text: id for id, text in markers.items()}
-        grammar = _grammars[key] = await asyncio.to_thread(build_grammar, format, demand, ids, answer_open, begun)
+        grammar = _grammars[key] = await in_thread(partial(build_grammar, format, demand, ids, answer_open, begun))
     return grammar

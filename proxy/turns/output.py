@@ -11,7 +11,7 @@ from parsers.events import Call, Damaged, Event, IsLive, Note
 from parsers.writing.forcing import Forcing, is_whole_json
 from proxy.extensions import Extensions
 from proxy.model import Model
-from proxy.prompting.codec import Tokens
+from proxy.prompting.codec import Packed
 from proxy.prompting.shield import SEAL
 from proxy.reply import Attempt
 from proxy.turns.parsed_reply import ParsedReply
@@ -26,7 +26,7 @@ class Start:
 
     text: str
     """The prompt, or at least its end, which tells a session how the turn begins."""
-    tokens: Tokens = ""
+    tokens: Packed = ""
     """The whole prompt, in raw mode."""
     reasoning: str = ""
     """The reasoning of earlier generations that the prompt holds, in chat mode."""

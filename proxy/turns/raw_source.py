@@ -1,5 +1,6 @@
 """Raw mode: we send the prompt and read tokens. A further generation continues from the prompt and the output."""
 
+from array import array
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import groupby
@@ -10,6 +11,7 @@ from parsers.writing.layout import reasoning_span, write_calls
 from proxy.extensions import Extensions
 from proxy.json_text import as_utf8
 from proxy.model import Model
+from proxy.prompting.codec import packed
 from proxy.prompting.prompt import Prompt, answer_opener, empty_answer, unwritten
 from proxy.request import Request
 from proxy.settings import Settings
@@ -52,7 +54,7 @@ class RawSource(Source):
         super().open_receipts(receipts)
         if self.extensions.return_token_ids and self.model.engine.returns_ids(self.model.card):
             for receipt in receipts:
-                receipt.reply["prompt_token_ids"] = self._start.tokens
+                receipt.reply["prompt_token_ids"] = list(self._start.tokens)
 
     async def prepare(self) -> None:
         if self._demand:
@@ -153,10 +155,10 @@ class RawSource(Source):
                 break
             if piece:  # An id with no text yet is part of a character, and is kept only with the rest of it.
                 length, count = length + len(piece), seen
-        return Start(text + "".join(output.pieces[:count]), tokens + output.ids[:count]), length
+        return Start(text + "".join(output.pieces[:count]), tokens + array("I", output.ids[:count])), length
 
     async def _extended(self, start: Start, text: str) -> Start:
         if not (text := unwritten(self.model.format, start.text, text)):
             return start
         more = await self.model.codec.encode(as_utf8(text), self.headers, continues=True)
-        return Start(start.text + text, start.tokens + more)  # type: ignore[operator]  # Both are text, or ids.
+        return Start(start.text + text, start.tokens + packed(more))  # type: ignore[operator]  # Both are text, or ids.

@@ -4,6 +4,7 @@ They go there so that a request which ends on one is a success in the server's o
 match is in the answer. After one that is not, the generation goes on from the same ids, with no stop strings.
 """
 
+from array import array
 from dataclasses import replace
 
 from engine_adapter.contract import Generation, Headers, Stream
@@ -43,4 +44,4 @@ def going_on(output: Output, generation: Generation, model: Model) -> Stream | N
     if generation.is_constrained or output.start.is_constrained or not output.ids or isinstance(prompt, str):
         return None
     rest = replace(generation, stop=(), extra=for_one_generation(generation.extra, 0, is_further=True))
-    return model.engine.complete(prompt + output.ids, rest)
+    return model.engine.complete(prompt + array("I", output.ids), rest)

@@ -1,10 +1,9 @@
 """Where a turn gets its generations from. A source knows how to reach the model; the turn knows when to."""
 
-import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 
 from engine_adapter.contract import Generation, Headers, Json, Receipt, Stream
 from engine_adapter.fields import CONSTRAINTS, for_one_generation, own_constraint, without
@@ -14,6 +13,7 @@ from parsers.writing.schemas import expressible
 from proxy.extensions import Extensions
 from proxy.json_text import loads_utf8
 from proxy.model import Model
+from proxy.offload import in_thread
 from proxy.prompting.shield import Shield, shield_json
 from proxy.request import Request
 from proxy.settings import Settings
@@ -113,6 +113,7 @@ class Source(ABC):
             stop_ids=self.model.codec.vocabulary.stop_ids,
             markers=self.model.kept_markers,
             streams=bool(request.stream or may_be_cut_short or only_reasons),
+            interval=1 if may_be_cut_short or only_reasons else self._interval(),
             extra=without(extra, *CONSTRAINTS) if only_reasons else extra,
             headers=self.headers,
             receipt=self.receipts[index],
@@ -122,9 +123,14 @@ class Source(ABC):
         may_write_more = policy.shown_tools or (self.may_reason and not retry)
         return with_stops(generation, tuple(request.stop), self.model, writes_only_an_answer=not may_write_more)
 
+    def _interval(self) -> int:
+        if self.settings.pacing == "off" or self.request.extra.get("stream_interval") is not None:
+            return 1
+        return self.model.pacer.interval(self.request.stream)
+
     async def under_answer_schema(self, generation: Generation) -> Generation:
         assert self.policy.answer_schema is not None
-        schema, request = await asyncio.to_thread(expressible, self.policy.answer_schema), self.request
+        schema, request = await in_thread(partial(expressible, self.policy.answer_schema)), self.request
         may_be_cut_short = generation.streams and (request.stream or request.stop)
         return replace(_bound(generation, schema, None), streams=bool(may_be_cut_short))
 
@@ -134,7 +140,7 @@ class Source(ABC):
         if len(tools) == 1:
             tools = {shield(name): schema for name, schema in tools.items()}
         takes = (retry.is_constrained and ability for ability in (abilities.json_schema, abilities.grammar))
-        forcing = await asyncio.to_thread(force_call, self.model.format, tools, written(retry, shield), *takes)
+        forcing = await in_thread(partial(force_call, self.model.format, tools, written(retry, shield), *takes))
         return forcing, _bound(generation, forcing.schema, forcing.grammar)
 
     def candidates(self, retry: Retry) -> dict[str, Json]:

@@ -7,6 +7,7 @@ from time import monotonic
 
 from engine_adapter.contract import End, EngineError, Step, Stream
 from parsers.events import Event, Reasoning, never_live
+from proxy.budget import reserve
 from proxy.errors import CONTEXT_LENGTH_EXCEEDED, ApiError
 from proxy.reply import Emit, Finished, FinishReason, Report
 from proxy.turns import server_stops
@@ -14,10 +15,14 @@ from proxy.turns.answer import Answer
 from proxy.turns.filter import Events, Filter
 from proxy.turns.outbox import Outbox
 from proxy.turns.output import Output
+from proxy.turns.pacing import gather_events
 from proxy.turns.retry import Progress, Retry, next_retry
 from proxy.turns.source import Source
 from proxy.turns.validation import off_the_loop
 
+_TOKENS_A_MARK = 32
+_BYTES_A_TOKEN, _BYTES_A_LOGPROB = 256, 768
+"""What a reply may hold for each, until it has been sent whole."""
 _WAIT_FOR_THE_END = 0.25
 """Seconds after a stop token. An engine that stops there too sends its counts, and keeps its connection."""
 
@@ -36,6 +41,9 @@ class Turn:
         self._outbox = Outbox(source)
         self._min_tokens = source.extensions.min_tokens if source.model.engine.abilities.min_tokens_delays_stop else 0
         self._held_characters = 0
+        self._last_mark, self._is_paced = (0.0, 0), False
+        scores = 0 if source.request.sampling.logprobs is None else 1 + source.request.sampling.logprobs
+        self._bytes_a_token = _BYTES_A_TOKEN + scores * _BYTES_A_LOGPROB
         self._answer_fault: str | None = None
         self._out_of_tokens = False
         self._cut_off_by: str | None = None
@@ -58,12 +66,14 @@ class Turn:
         is_live = filter.may_stream if streams_calls else never_live
         output = Output(source.model, source.extensions, source.policy, start, budget, is_live)
         output.only_reasons = self._only_reasons
+        self._is_paced = generation.streams and generation.interval > 1
         filter.begin(retry, start.is_constrained)
         receipt.choice = dict.fromkeys(receipt.choice)  # They told how the last generation ended.
         if not (retry and retry.forces_a_call):
             self._own = output
         try:
-            await self._pump(stream, output, bool(generation.stop))
+            with source.model.pacer.running():
+                await self._pump(stream, output, bool(generation.stop))
             if output.end and output.end.stopped_at in generation.stop and not (filter.halted or output.is_over):
                 await self._pass_stop(output, output.end)
             await self._close(output, retry)
@@ -71,18 +81,31 @@ class Turn:
             self._account(output)
 
     async def _pump(self, stream: Stream, output: Output, server_has_stops: bool) -> None:
-        filter = self._filter
+        filter, next_mark = self._filter, 0
         async with aclosing(stream):
             async for steps in stream:
                 await self._read(output, steps)
+                if output.tokens >= next_mark:
+                    self._mark(output, is_first=not next_mark)
+                    next_mark = output.tokens + _TOKENS_A_MARK
                 if self._outbox.events or self._report.first_token_at is None:
                     self._report.first_token_at = self._report.first_token_at or monotonic()
                     await self._emit(self._index, self._outbox.take())
                 if output.is_over or filter.halted:
                     break
+                if self._is_paced:
+                    gather_events()
             server_stops_too = output.stopped or (server_has_stops and filter.answer.stop_string is not None)
             if server_stops_too and output.end is None:
                 output.end = await _end_after_stop(stream)
+
+    def _mark(self, output: Output, is_first: bool) -> None:
+        """Tell the pacer how fast the latest tokens came, and the budget what they hold."""
+        (then, tokens_then), self._last_mark = self._last_mark, (monotonic(), output.tokens)
+        if not is_first:
+            tokens = output.tokens - tokens_then
+            self._source.model.pacer.observe((monotonic() - then) / tokens)
+            reserve(tokens * self._bytes_a_token, is_running=True)
 
     async def _pass_stop(self, output: Output, end: End) -> None:
         """The server has ended on a stop string that we have not met in the answer."""

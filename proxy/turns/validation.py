@@ -4,7 +4,6 @@ A check runs in this process only if its work is known to be small. Any other ru
 time and memory, because native code cannot be interrupted.
 """
 
-import asyncio
 import json
 import os
 import subprocess
@@ -18,6 +17,7 @@ from engine_adapter.contract import Json
 from parsers.writing.schemas import GRAMMAR, RUST_PATTERNS, without_rare_formats
 from parsers.writing.spelling import standard_schema
 from proxy.json_text import loads_utf8
+from proxy.offload import in_thread
 from proxy.turns import checker
 from proxy.turns.check_cost import compiles_quickly, cost_of, most_checks
 from proxy.turns.schema_check import unusable
@@ -45,7 +45,7 @@ def compile_schema(schema: Json, what: str, param: str, every_format: bool = Fal
 
 async def off_the_loop(work: Callable[[], T]) -> T:
     """For work that runs a check which is not quick."""
-    return await asyncio.get_running_loop().run_in_executor(_waiters, work)
+    return await in_thread(work, _waiters)
 
 
 class Check:

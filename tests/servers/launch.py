@@ -49,6 +49,11 @@ class Server(Child):
         of ids. `delay` is the seconds that a token takes. With no texts, the real model writes."""
         self._player.play(*texts, delay=delay)
 
+    def recite(self, text):
+        """As `play`, but cheap enough for a benchmark, with no grammar and no record of the tokens. A step takes
+        the seconds in the server's variable RECITAL_STEP."""
+        self._player.recite(text)
+
     @cached_property
     def model_id(self):
         return CLIENT.get(f"{self.url}/v1/models").json()["data"][0]["id"]

@@ -32,13 +32,19 @@ class Player:
         self.play()
 
     def play(self, *texts, delay=0.0):
-        self._texts, self._delay, self.generations = texts, delay, []
+        self._texts, self._delay, self.generations, self._recital = texts, delay, [], None
+
+    def recite(self, text):
+        """For benchmarks. Each generation gets all of its tokens when it begins, and the plug asks for nothing more."""
+        self.play()
+        self._recital = [*self.vocabulary.encode(text), self.vocabulary.end]
 
     def begin(self, id, prompt, sampling, constraint):
         texts = self._texts[len(self.generations) :] or self._texts[-1:]
         generation = Generation(prompt, sampling, constraint)
         self.generations.append(generation)
         self._running[id] = generation, Script(self.vocabulary, texts[0], prompt) if texts else None
+        return self._recital
 
     def rank(self, id):
         time.sleep(self._delay)

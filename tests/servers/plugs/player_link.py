@@ -3,6 +3,7 @@
 import json
 import os
 import socket
+import time
 from functools import cache
 
 import torch
@@ -30,3 +31,14 @@ def scripted_logits(id, vocabulary_size):
     logits = torch.full([vocabulary_size], -GAP * len(ranking))
     logits[ranking] = -GAP * torch.arange(len(ranking))
     return logits
+
+
+class Metronome:
+    """Makes each step of a recital last as long as one on a GPU would."""
+
+    def __init__(self):
+        self._period, self._next = float(os.environ.get("RECITAL_STEP", 0)), 0
+
+    def wait(self):
+        self._next = max(self._next + self._period, time.monotonic())
+        time.sleep(max(self._next - time.monotonic(), 0))

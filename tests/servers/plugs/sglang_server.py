@@ -9,10 +9,11 @@ from unittest.mock import MagicMock
 
 import torch
 from msgspec import structs
-from player_link import scripted_logits, send
+from player_link import Metronome, scripted_logits, send
 from transformers.utils import is_torchvision_available
 
 CONSTRAINTS = ("json_schema", "regex", "ebnf", "structural_tag")
+RECITALS = {}
 
 
 class AbsentPackages:
@@ -37,7 +38,8 @@ sys.modules["sglang.srt.multimodal.exact_gpu_image_preprocess"] = MagicMock()
 def begin(request):
     sampling = structs.asdict(request.sampling_params)
     constraint = {name: value for name in CONSTRAINTS if (value := sampling.pop(name))}
-    send("begin", request.rid, prompt=list(request.origin_input_ids), sampling=sampling, constraint=constraint or None)
+    prompt = list(request.origin_input_ids)
+    RECITALS[request.rid] = send("begin", request.rid, prompt=prompt, sampling=sampling, constraint=constraint or None)
 
 
 def writes(request):
@@ -48,8 +50,6 @@ def writes(request):
 def logits_of(request, vocabulary_size):
     if not writes(request):
         return torch.zeros(vocabulary_size)
-    if not request.output_ids:
-        begin(request)
     logits = scripted_logits(request.rid, vocabulary_size)
     return torch.zeros(vocabulary_size) if logits is None else logits
 
@@ -61,13 +61,23 @@ def run_scheduler(*arguments, **options):
     from sglang.srt.managers.tp_worker import TpModelWorker
     from sglang.srt.model_executor.model_runner import ModelRunner, ModelRunnerOutput
 
-    real_step = TpModelWorker.forward_batch_generation
+    real_step, real_sample, metronome = TpModelWorker.forward_batch_generation, ModelRunner.sample, Metronome()
+
+    def run(logits, sample, *arguments, **options):
+        output = ModelRunnerOutput(LogitsProcessorOutput(next_token_logits=logits), can_run_graph=False)
+        ModelRunner.forward, ModelRunner.sample = lambda *_, **__: output, sample
+        return real_step(*arguments, **options)
 
     def step(worker, batch, *arguments, **options):
+        for request in batch.reqs:
+            if writes(request) and not request.output_ids:
+                begin(request)
+        if all(RECITALS.get(request.rid) for request in batch.reqs):
+            tokens = torch.tensor([RECITALS[request.rid][len(request.output_ids)] for request in batch.reqs])
+            metronome.wait()
+            return run(torch.zeros(len(tokens), 1), lambda *_, **__: tokens, worker, batch, *arguments, **options)
         rows = [logits_of(request, worker.model_config.vocab_size) for request in batch.reqs]
-        output = ModelRunnerOutput(LogitsProcessorOutput(next_token_logits=torch.stack(rows)), can_run_graph=False)
-        ModelRunner.forward = lambda *_, **__: output
-        result = real_step(worker, batch, *arguments, **options)
+        result = run(torch.stack(rows), real_sample, worker, batch, *arguments, **options)
         for request, token in zip(batch.reqs, result.next_token_ids.tolist(), strict=True):
             if writes(request):
                 send("wrote", request.rid, token=token)

@@ -10,7 +10,7 @@ from functools import cached_property
 import numpy as np
 import torch
 from msgspec import structs
-from player_link import scripted_logits, send
+from player_link import Metronome, scripted_logits, send
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 from vllm.v1.kv_cache_interface import AttentionSpec
 from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT, LogprobsLists, ModelRunnerOutput
@@ -25,7 +25,7 @@ class Sequence:
         sampling = structs.asdict(self.sampling)
         constraint = sampling.pop("structured_outputs")
         constraint = constraint and {name: value for name, value in asdict(constraint).items() if value}
-        send("begin", self.id, prompt=self.tokens, sampling=sampling, constraint=constraint)
+        self.recital = send("begin", self.id, prompt=self.tokens, sampling=sampling, constraint=constraint)
 
     def draw(self, logits, allowed):
         if allowed is not None:
@@ -43,7 +43,7 @@ class Worker(WorkerBase):
     load_model = initialize_from_config = take_draft_token_ids = reset_encoder_cache = probe_forward = _nothing
 
     def init_device(self):
-        self.sequences, self.scheduled = {}, {}
+        self.sequences, self.scheduled, self.metronome = {}, {}, Metronome()
 
     def get_kv_cache_layer_configs(self):
         """Never allocated. With it, the scheduler chunks prompts and counts cached prefixes as usual."""
@@ -85,6 +85,8 @@ class Worker(WorkerBase):
             dict(zip(grammar.structured_output_request_ids, grammar.grammar_bitmask, strict=True)) if grammar else {}
         )
         sequences = [self.sequences[id] for id in self.scheduled]
+        if all(sequence.recital for sequence in sequences):
+            return self._recite(sequences)
         rows, drawn = [], []
         for sequence in sequences:
             if self.scheduled[sequence.id] < len(sequence.tokens):  # More of its prompt is still to come.
@@ -97,6 +99,13 @@ class Worker(WorkerBase):
             sequence.draw(rows[-1], allowed)
             drawn.append(sequence.tokens[-1:])
         return ModelRunnerOutput(list(self.scheduled), drawn, _logprobs(sequences, rows))
+
+    def _recite(self, sequences):
+        drawn = [[each.recital.pop(0)] if self.scheduled[each.id] >= len(each.tokens) else [] for each in sequences]
+        for sequence, tokens in zip(sequences, drawn, strict=True):
+            sequence.tokens += tokens
+        self.metronome.wait()
+        return ModelRunnerOutput(list(self.scheduled), drawn, None)
 
     def _unpacked(self, bitmask):
         return torch.from_numpy(np.unpackbits(bitmask.view(np.uint8), count=self.vocab_size, bitorder="little")).bool()
