@@ -8,7 +8,7 @@ setup: $(READY)
 
 $(READY): pyproject.toml requirements.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --requirement requirements.txt --editable '.[engine]'
+	$(BIN)/pip install --quiet --requirement requirements.txt --editable '.[engine,otel]'
 	touch $@
 
 run: $(READY)

@@ -9,6 +9,7 @@ from engine_adapter.salt import SALT_HEADER
 from proxy.errors import ApiError
 from proxy.server import slots
 from proxy.settings import Settings
+from proxy.tracing import propagated
 
 _CREDENTIALS = ("authorization", "x-api-key")
 _HOP_BY_HOP = frozenset({"connection", "keep-alive", "te", "trailer", "transfer-encoding", "upgrade"})
@@ -52,7 +53,7 @@ class Keys:
         if key := headers.get("x-api-key"):
             # Anthropic's clients send only this header, and the routes that we call read only the other.
             headers.setdefault("authorization", f"Bearer {key}")
-        request[slots.CALLER_HEADERS] = headers
+        request[slots.CALLER_HEADERS] = propagated(headers)
         return await handler(request)
 
 

@@ -6,14 +6,16 @@ import time
 from uuid import uuid4
 
 from aiohttp import web
+from aiohttp.hdrs import METH_ALL
 from aiohttp.typedefs import Handler, Middleware
 
-from proxy.errors import ApiError
+from proxy.errors import ApiError, TurnFailure
 from proxy.server import slots
 from proxy.server.exchange import error_response
 from proxy.server.leak_warnings import LeakWarnings
 from proxy.server.metrics import Metrics
 from proxy.server.outcome import Outcome
+from proxy.tracing import Trace, request_span
 
 log = logging.getLogger(__name__)
 
@@ -40,14 +42,38 @@ def accounting(metrics: Metrics) -> Middleware:
         arrival, status = time.monotonic(), CLIENT_LEFT
         given = request.headers.get("X-Request-Id", "")
         request[slots.REQUEST_ID] = given if _CALLERS_ID.fullmatch(given) else f"req_{uuid4().hex}"
-        try:
-            response = await handler(request)
-            status = response.status
-            return response
-        finally:
-            settle(request, Outcome.of(request, status, arrival))
+        resource = request.match_info.route.resource
+        method = request.method if request.method in METH_ALL else "HTTP"
+        with request_span(f"{method} {resource.canonical}" if resource else method, request.headers) as trace:
+            try:
+                response = await handler(request)
+                status = response.status
+                return response
+            finally:
+                outcome = Outcome.of(request, status, arrival)
+                _describe(trace, method, request[slots.REQUEST_ID], outcome)
+                settle(request, outcome)
 
     return account
+
+
+def _describe(trace: Trace, method: str, request_id: str, outcome: Outcome) -> None:
+    if not trace.is_recording:
+        return
+    faults = {"repairs": outcome.repairs, "dropped": outcome.dropped, "leaks": outcome.leaks}
+    trace.set(
+        {
+            "http.request.method": method,
+            "http.route": outcome.route,
+            "http.response.status_code": outcome.status,
+            "gen_ai.response.model": outcome.base_model,
+            "gen_ai.response.finish_reasons": list(outcome.finishes.elements()) or None,
+            "tokensieve.request_id": request_id,
+            **{f"tokensieve.{name}": sorted(kinds) for name, kinds in faults.items() if kinds},
+        }
+    )
+    if outcome.status >= 500 or isinstance(outcome.error, TurnFailure):
+        trace.fail(outcome.log_fields().get("error") or str(outcome.status))
 
 
 async def label(request: web.Request, response: web.StreamResponse) -> None:

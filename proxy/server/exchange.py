@@ -67,6 +67,7 @@ class _Api:
         return await self._answer(http_request, await self._translate(http_request, messages.read))
 
     async def count_tokens(self, http_request: web.Request) -> web.Response:
+        await self._authorize(http_request)
         request, _ = await self._translate(http_request, messages.read_for_counting)
         return _json_response({"input_tokens": await self._count(http_request, request)})
 
@@ -85,6 +86,7 @@ class _Api:
                     raise (overflow if error.status == 400 else error) from None
 
     async def count_input_tokens(self, http_request: web.Request) -> web.Response:
+        await self._authorize(http_request)
         translation, _ = await self._translate_response(http_request)
         with _responses_field_names():
             count = await self._count(http_request, translation.request)
@@ -113,7 +115,7 @@ class _Api:
     async def _authorize(self, http_request: web.Request) -> None:
         """A protected server stays protected on a route that we answer without it.
 
-        With several, none is asked. A caller finds only what was stored under a key that one of them accepted.
+        With several, a stored response needs no check: a caller finds only those of a key that one of them accepted.
         """
         if self._backends.only:
             backend = await self._backends.find(None)
@@ -139,7 +141,8 @@ class _Api:
 
     async def _count(self, http_request: web.Request, request: Request) -> int:
         backend, request, headers = await self._route(http_request, request)
-        await backend.upstream.authorize(headers)
+        if not self._backends.only:
+            await backend.upstream.authorize(headers)
         return await backend.gateway.count_tokens(request, headers)
 
     async def _answer(self, http_request: web.Request, translation: Translation) -> web.StreamResponse:

@@ -18,6 +18,7 @@ from yarl import URL
 from engine_adapter.listener import listen
 from engine_adapter.local.options import EngineOptions
 from engine_adapter.local.supervisor import Supervisor
+from proxy import tracing
 from proxy.budget import Budget
 from proxy.server.app import Service
 from proxy.server.connections import Connections
@@ -86,6 +87,7 @@ async def answering(
 ) -> AsyncIterator[tuple[Service, Awaitable[None]]]:
     """Answer on the listener. Gives the service, and what to await for its models' files and bundled engines."""
     async with AsyncExitStack() as stack:
+        stack.enter_context(tracing.exporting())
         service = Service(settings, engine_sockets, budget)
         stack.push_async_callback(service.close)
         # Cancelling the handler of a client that has left is what cancels its generation.

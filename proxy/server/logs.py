@@ -8,10 +8,13 @@ from datetime import UTC, datetime
 from typing import Any
 
 from proxy.terminal import visible
+from proxy.tracing import TRACE_ID
 
 
 def _fields(record: logging.LogRecord) -> dict[str, Any]:
     fields = dict(getattr(record, "fields", {}))
+    if trace_id := TRACE_ID.get():
+        fields["trace_id"] = trace_id
     if record.exc_info and (error := record.exc_info[1]):
         # An exception's message may quote a prompt or a header, so only its type and its place are kept.
         fields["exception"] = type(error).__name__

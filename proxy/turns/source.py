@@ -17,6 +17,7 @@ from proxy.offload import in_thread
 from proxy.prompting.shield import Shield, shield_json
 from proxy.request import Request
 from proxy.settings import Settings
+from proxy.tracing import propagated
 from proxy.turns.filter import Leeway
 from proxy.turns.output import Output, Start
 from proxy.turns.policy import Policy
@@ -115,7 +116,7 @@ class Source(ABC):
             streams=bool(request.stream or may_be_cut_short or only_reasons),
             interval=1 if may_be_cut_short or only_reasons else self._interval(),
             extra=without(extra, *CONSTRAINTS) if only_reasons else extra,
-            headers=self.headers,
+            headers=propagated(self.headers),
             receipt=self.receipts[index],
         )
         if not request.stop or (retry and retry.forces_a_call):

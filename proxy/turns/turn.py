@@ -10,9 +10,11 @@ from parsers.events import Event, Reasoning, never_live
 from proxy.budget import reserve
 from proxy.errors import CONTEXT_LENGTH_EXCEEDED, ApiError
 from proxy.reply import Emit, Finished, FinishReason, Report
+from proxy.tracing import Trace
 from proxy.turns import server_stops
 from proxy.turns.answer import Answer
 from proxy.turns.filter import Events, Filter
+from proxy.turns.generation_span import generation_span, note_the_end
 from proxy.turns.outbox import Outbox
 from proxy.turns.output import Output
 from proxy.turns.pacing import gather_events
@@ -58,6 +60,10 @@ class Turn:
         await self._finish()
 
     async def _generate(self, retry: Retry | None) -> None:
+        with generation_span(self._source, self._index, self._tokens_left(), retry) as trace:
+            await self._run_generation(retry, trace)
+
+    async def _run_generation(self, retry: Retry | None, trace: Trace) -> None:
         source, filter, receipt = self._source, self._filter, self._report.receipt
         generation = source.generation(self._index, self._tokens_left(), self._retries)
         stream, start = await (source.again(self._own, retry, generation) if retry else source.first(generation))
@@ -79,6 +85,7 @@ class Turn:
             await self._close(output, retry)
         finally:
             self._account(output)
+            note_the_end(trace, output)
 
     async def _pump(self, stream: Stream, output: Output, server_has_stops: bool) -> None:
         filter, next_mark = self._filter, 0

@@ -17,6 +17,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from engine_adapter.contract import Json
+from proxy.budget import reserve
 from proxy.dialects.responses import item_lines
 from proxy.dialects.wire import quoted
 from proxy.errors import ApiError
@@ -27,6 +28,8 @@ from proxy.store import Node, Store
 log = logging.getLogger(__name__)
 
 _VERSIONS = (1, 2)
+_MEMORY_A_STORED_BYTE = 16
+"""To parse it and to build a prompt from it. It may be many small items, or text in wide characters."""
 
 
 class _Address(NamedTuple):
@@ -145,6 +148,7 @@ class Archive:
         if self.bytes_read > self._max_bytes:
             message = f"The stored history is larger than {self._max_bytes} bytes (--max-body-bytes)."
             raise ApiError(413, message, code="request_too_large")
+        reserve(size * _MEMORY_A_STORED_BYTE)
 
     def _key(self, kind: str, name: str) -> str:
         return f"tokensieve:{self._owner}:{kind}:{name}"
