@@ -52,8 +52,16 @@ def show(file: Path, format_name: str | None) -> None:
             console.print(_table(_rows(session, attempt), coloured=console.color_system is not None))
         click.secho(visible(f"Sent to the client at the time (finish reason: {choice.finish})"), bold=True)
         click.echo(visible_json(choice.result))
+    if capture.shadow:
+        click.secho(visible(f"Relayed in shadow mode: {capture.shadow}"), bold=True)
+    for fault in capture.faults:
+        click.secho(visible(f"Choice {fault.choice}, {fault.kind}: {fault.detail}"), fg="red")
     if failure := capture.error:
-        click.secho(visible(f"The request failed with {failure.status}, {failure.code}: {failure.message}"), fg="red")
+        failed = "Without --shadow it would fail" if capture.shadow == "refused_request" else "The request failed"
+        click.secho(visible(f"{failed} with {failure.status}, {failure.code}: {failure.message}"), fg="red")
+    if capture.request is not None and not capture.choices:
+        click.secho("The request", bold=True)
+        click.echo(visible_json(capture.request))
 
 
 def _cause(error: Exception) -> str:

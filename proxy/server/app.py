@@ -8,11 +8,13 @@ from aiohttp.typedefs import Handler, Middleware
 
 from proxy.backends import Backends
 from proxy.budget import Budget
-from proxy.server import accounting, exchange, passthrough, reply_headers, slots
+from proxy.server import accounting, exchange, passthrough, relay, reply_headers, slots
 from proxy.server.access import Keys, Origins
 from proxy.server.capture_folder import CaptureFolder
 from proxy.server.metrics import Metrics
 from proxy.server.probes import Probes
+from proxy.server.shadow import afterwards
+from proxy.server.shadow import routes as shadow
 from proxy.server.traffic import Traffic
 from proxy.settings import Settings
 from proxy.store import open_store
@@ -22,7 +24,7 @@ class Service:
     """All that answers requests in one process."""
 
     def __init__(self, settings: Settings, engine_sockets: Mapping[str | None, str], budget: Budget) -> None:
-        self._settings, self._store = settings, open_store(settings)
+        self._settings, self._budget, self._store = settings, budget, open_store(settings)
         self.backends = Backends(settings, engine_sockets, on_discovery=budget.own.measure)
         self.traffic = Traffic(settings, budget)
         self._metrics = Metrics(budget)
@@ -39,15 +41,24 @@ class Service:
             reply_headers.remember,
         ]
         if settings.capture:
-            guards.append(CaptureFolder(settings).record)
+            guards.append(CaptureFolder(settings, self._budget).record)
+        if settings.shadow:
+            guards.insert(0, afterwards.detach)
         probes = self._probes.routes()
         app = web.Application(
             middlewares=[_except_on(probes, guard) for guard in guards], client_max_size=settings.max_body_bytes
         )
         app.on_response_prepare.extend([accounting.label, origins.label, reply_headers.label])
         app.add_routes(probes)
-        app.add_routes([web.get("/v1/models", self._models), web.get("/v1/models/{id:.+}", self._model)])
-        app.add_routes(exchange.routes(self.backends, self._store, settings))
+        if settings.shadow:
+            app.on_response_prepare.append(relay.restore_headers)
+            app.add_routes(shadow.routes(self.backends, self._budget))
+        else:
+            app.add_routes(exchange.routes(self.backends, self._store, settings))
+        # Only we know the names in a config file.
+        if not settings.shadow or settings.models:
+            app.add_routes([web.get("/v1/models", self._models)])
+        app.add_routes([web.get("/v1/models/{id:.+}", self._model)])
         app.add_routes(passthrough.routes(self.backends, settings))
         return app
 

@@ -11,6 +11,7 @@ from prometheus_client.multiprocess import MultiProcessCollector
 from prometheus_client.registry import Collector
 
 from engine_adapter.contract import EngineError
+from proxy.audit.checker import KINDS
 from proxy.budget import Budget
 from proxy.errors import TurnFailure
 from proxy.server.outcome import Outcome
@@ -54,6 +55,8 @@ class Metrics:
         self._leaks = counter("leaks", "Choices whose content held markup: the format may be wrong.", "kind")
         self._failures = counter("turn_failures", "Requests that failed despite those continuations.", "code")
         self._upstream_errors = counter("upstream_errors", "Requests that the engine refused or failed.", "status")
+        self._shadow_replies = counter("shadow_replies", "Relayed replies, by what came of the check.", "result")
+        self._shadow_faults = counter("shadow_faults", "Relayed replies that had a fault of this kind.", "kind")
 
     def record(self, outcome: Outcome) -> None:
         model = self.model_label(outcome.base_model)
@@ -71,6 +74,10 @@ class Metrics:
         ):
             for label, count in counts.items():
                 counter.labels(model, label).inc(count)
+        if outcome.shadow:
+            self._shadow_replies.labels(model, outcome.shadow).inc()
+            for kind in KINDS:  # A series that starts at 1 would hide its first fault from `rate`.
+                self._shadow_faults.labels(model, kind).inc(kind in outcome.faults)
         if isinstance(outcome.error, TurnFailure):
             self._failures.labels(model, outcome.error.code).inc()
         elif isinstance(outcome.error, EngineError):

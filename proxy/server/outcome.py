@@ -3,6 +3,7 @@
 import re
 import time
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -12,6 +13,7 @@ from engine_adapter.contract import CONTEXT_LENGTH_EXCEEDED, EngineError
 from engine_adapter.wire.faults import BROKEN, TIMED_OUT, UNREACHABLE
 from proxy.errors import ApiError
 from proxy.server import slots
+from proxy.server.shadow.verdict import Verdict
 
 _ENGINE_CODES = {CONTEXT_LENGTH_EXCEEDED, BROKEN, TIMED_OUT, UNREACHABLE}
 _ENGINE_CODES |= {"model_not_found", "overloaded", "unsupported_parameter"}
@@ -38,12 +40,19 @@ class Outcome:
     dropped: Counter[str] = field(default_factory=Counter)
     recoveries: Counter[str] = field(default_factory=Counter)
     leaks: Counter[str] = field(default_factory=Counter)
+    shadow: str | None = None
+    """In shadow mode, what came of the check."""
+    faults: Sequence[str] = ()
+    would_refuse: ApiError | None = None
 
     @classmethod
     def of(cls, request: web.Request, status: int, arrival: float) -> Self:
         resource, error = request.match_info.route.resource, request.get(slots.ERROR)
         route = resource.canonical if resource else "other"
         outcome = cls(route, error.status if error else status, time.monotonic() - arrival, error)
+        if verdict := request.pop(slots.SHADOW, None):  # It holds the reply, and the request may live on.
+            outcome._add_shadow(verdict, request.get(slots.RELAYED_HEAD), arrival)
+            return outcome
         if (job := request.get(slots.JOB)) is None:
             outcome.base_model = request.get(slots.MODEL)
             return outcome
@@ -63,6 +72,17 @@ class Outcome:
             outcome.leaks.update([report.leak] if report.leak else [])
         return outcome
 
+    def _add_shadow(self, verdict: Verdict, head: slots.Head | None, arrival: float) -> None:
+        reply = verdict.reply
+        self.shadow, self.faults, self.would_refuse = verdict.result, verdict.findings.kinds, verdict.refusal
+        self.model = self.base_model = verdict.model
+        self.format = verdict.checker.model.format.name if verdict.checker else None
+        self.tokens = +Counter(prompt=reply.prompt_tokens or 0, completion=reply.completion_tokens or 0)
+        if verdict.reply_ended_at is not None:
+            self.seconds = verdict.reply_ended_at - arrival
+        if head and reply.is_whole and not self.error:
+            self.status = head.status
+
     def log_fields(self) -> dict[str, Any]:
         first = self.first_token_seconds
         fields = {
@@ -80,6 +100,9 @@ class Outcome:
             "dropped": dict(self.dropped),
             "recoveries": dict(self.recoveries),
             "leaks": dict(self.leaks),
+            "shadow": self.shadow,
+            "faults": list(self.faults) or None,
+            "would_refuse": self.would_refuse and (_field(self.would_refuse) or _code(self.would_refuse)),
         }
         return {name: value for name, value in fields.items() if value not in (None, {})}
 

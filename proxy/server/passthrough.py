@@ -1,23 +1,18 @@
 """Routes that we have nothing to add to go to the upstream and back. Any other is closed until listed."""
 
-import asyncio
-import math
 from contextlib import suppress
-from time import monotonic
 
-from aiohttp import ClientResponse, web
-from multidict import CIMultiDict
+from aiohttp import web
 
 from engine_adapter.contract import Headers, Json
 from engine_adapter.salt import SALT_HEADER, salted
-from engine_adapter.wire.timeouts import Timeouts, Watchdog
 from proxy.backends import Backend, Backends
 from proxy.dialects.refusals import refuse_paths, refuse_templates
 from proxy.errors import ApiError
 from proxy.json_text import dumps, loads
 from proxy.offload import offloaded
-from proxy.server import body, reply_headers, slots
-from proxy.server.traffic import settle
+from proxy.server import body, slots
+from proxy.server.relay import relay
 from proxy.settings import Limits, Settings
 
 _OPENAI_ROUTES = (
@@ -39,8 +34,6 @@ _SERVER_ROUTES = {
     ),
 }
 """None changes the server, or shows its command line or another caller's prompt. Some servers guard none of them."""
-_ABOUT_THE_BODY = ("Content-Type", "Accept", "Accept-Encoding", "Accept-Language")
-"""Not its length or encoding: we have decoded the request's body."""
 
 
 def routes(backends: Backends, settings: Settings) -> list[web.RouteDef]:
@@ -93,8 +86,10 @@ class _Relay:
     async def _edited(
         self, request: web.Request, fields: Json | None, backend: Backend, headers: Headers
     ) -> Json | None:
-        """A key's prompts are kept apart on every route that generates."""
+        """A key's prompts are kept apart on every route that generates, unless nothing may be changed."""
         edited = await renamed(fields, backend, headers)
+        if self._settings.shadow:
+            return edited
         fills_the_cache = request.path == "/v1/completions" or request.path in _GENERATING
         if fills_the_cache and SALT_HEADER in headers and (await backend.upstream.engine(headers)).abilities.salts:
             return salted(edited or fields or await body.parsed(request, self._settings), headers)
@@ -130,40 +125,3 @@ async def renamed(fields: Json | None, backend: Backend, headers: Headers) -> Js
         return None
     name = (await backend.upstream.choose(backend.model_for(None), headers)).name
     return None if fields["model"] == name else fields | {"model": name}
-
-
-async def relay(request: web.Request, backend: Backend, path: str, data: bytes) -> web.StreamResponse:
-    about_the_body = {name: request.headers[name] for name in _ABOUT_THE_BODY if name in request.headers}
-    headers = {**backend.headers(request[slots.CALLER_HEADERS]), **about_the_body}
-    transport = backend.upstream.transport
-    deadline = monotonic() + transport.timeouts.first_token
-    if body.WEIGHT in request:
-        settle(request, choices=1)
-    with transport.guard():
-        async with asyncio.timeout(transport.timeouts.first_token):
-            theirs = await transport.open(request.method, path, headers, data)
-        async with theirs:
-            return await _pump(request, theirs, deadline, transport.timeouts)
-
-
-async def _pump(
-    request: web.Request, theirs: ClientResponse, deadline: float, timeouts: Timeouts
-) -> web.StreamResponse:
-    headers = CIMultiDict(reply_headers.end_to_end(theirs.headers.items()))
-    if theirs.content_type == "text/event-stream":
-        headers["X-Accel-Buffering"] = "no"
-    ours = web.StreamResponse(status=theirs.status, headers=headers)
-    watchdog = Watchdog(theirs.content, deadline, timeouts)
-    try:
-        await ours.prepare(request)
-        while chunk := await theirs.content.readany():
-            watchdog.deadline = math.inf  # A slow client is not a stalled engine.
-            await ours.write(chunk)
-            watchdog.deadline = monotonic() + timeouts.stall
-    except ConnectionResetError:
-        if request.transport and not request.transport.is_closing():
-            raise
-        # The client has left, which is no fault of the upstream.
-    finally:
-        watchdog.cancel()
-    return ours

@@ -1,14 +1,22 @@
 """What the middleware and the handlers leave on an HTTP request for each other."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from aiohttp import web
+from multidict import CIMultiDict
 
 from engine_adapter.contract import Headers
 from proxy.errors import ApiError
 
 if TYPE_CHECKING:
     from proxy.gateway import Job
+    from proxy.server.shadow.verdict import Verdict
+
+
+class Head(NamedTuple):
+    status: int
+    headers: CIMultiDict[str]
+
 
 REQUEST_ID = web.RequestKey("request_id", str)
 
@@ -20,6 +28,12 @@ MODEL = web.RequestKey("model", str)
 
 JOB: "web.RequestKey[Job]" = web.RequestKey("job")
 """Set once the request is prepared."""
+
+RELAYED_HEAD = web.RequestKey("relayed_head", Head)
+"""Of the upstream's reply, once it is being relayed. It has only the end-to-end headers."""
+
+SHADOW: "web.RequestKey[Verdict]" = web.RequestKey("shadow")
+"""Set in shadow mode, on the routes whose replies are checked."""
 
 ERROR = web.RequestKey("error", ApiError)
 """Set on any failure, also one that was reported inside a stream."""

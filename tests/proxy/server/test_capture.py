@@ -2,11 +2,15 @@ import json
 import shutil
 import stat
 
+import pytest
 from click.testing import CliRunner
 
 from proxy.cli import main
-from tests.fakes import Script
-from tests.proxy.server.bodies import CALL, CHAT, TOOLS, body
+from tests.bodies import WEATHER
+from tests.fakes import FakeVllm, Script
+from tests.proxy.server.bodies import CALL, CHAT, MESSAGES, RESPONSES, TOOLS, body
+from tests.scripted import going_on
+from tests.serving import CLIENT, child
 
 OUTPUT = f"<think>\nHm.\n</think>\nOne moment.{CALL}"
 
@@ -64,3 +68,49 @@ async def test_a_capture_that_cannot_be_saved_does_not_fail_the_request(proxy, t
     shutil.rmtree(tmp_path / "gone")
     assert (await client.post(CHAT, json=body())).status_code == 200
     assert "not saved" in caplog.text
+
+
+@pytest.mark.parametrize("path", [CHAT, RESPONSES, MESSAGES])
+async def test_a_capture_holds_the_request_also_if_it_was_refused(proxy, tmp_path, path):
+    client = await proxy(capture=tmp_path)
+    sent = [body(path, "Half of \ud83d", seed=2**62), body(path, temperature="hot")]
+    for content in (*map(json.dumps, sent), "{not JSON"):
+        await client.post(path, content=content)
+    saved = captures(tmp_path)
+    assert [(each["route"], each["request"]) for each in saved] == [(path, each) for each in (*sent, "{not JSON")]
+    assert [each["error"] and each["error"]["status"] for each in saved] == [None, 400, 400]
+    shown = CliRunner().invoke(main, ["replay", str(sorted(tmp_path.iterdir())[1])]).stdout
+    assert "The request failed with 400" in shown and '"temperature": "hot"' in shown
+
+
+async def test_captures_can_be_limited_to_faulty_turns(proxy, fake, tmp_path):
+    client = await proxy(capture=tmp_path, capture_only_faults=True)
+    turns = {
+        "sound": ([OUTPUT], {}),
+        "json": (["<think>Hm.</think>Well,", "{}"], {"response_format": {"type": "json_object"}}),
+        "repaired": ([CALL.removesuffix("</tool_call>")], {}),
+        "forced": (["No.", going_on(CALL)], {"tool_choice": "required"}),
+        "leaked": (['[get_weather(city="Paris")]'], {"tools": [{"type": "function", "function": WEATHER}]}),
+        "refused": ([""], {"n": 0}),
+    }
+    for name, (scripts, fields) in turns.items():
+        fake.script(*scripts)
+        reply = await client.post(CHAT, json=body(**{"tools": TOOLS} | fields), headers={"X-Request-Id": name})
+        assert reply.is_success == (name != "refused")
+    assert [capture["id"] for capture in captures(tmp_path)] == ["repaired", "forced", "leaked", "refused"]
+
+
+async def test_a_caller_whom_the_upstream_turns_away_leaves_no_capture(proxy, fake, tmp_path):
+    fake.key = "theirs"
+    client = await proxy(capture=tmp_path)
+    assert (await client.post(CHAT, json=body())).status_code == 401
+    assert captures(tmp_path) == []
+
+
+def test_each_worker_has_a_numbered_folder(folder, tmp_path):
+    flags = ["--workers", 2, "--store", "off", "--capture", tmp_path]
+    with FakeVllm(folder).in_thread() as fake, child("serve", "--upstream", fake.url, *flags) as process:
+        process.wait_for_output("Serving on")
+        assert CLIENT.post(process.url + CHAT, json=body()).is_success
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["0", "1"]
+    assert [each["request"] for worker in tmp_path.iterdir() for each in captures(worker)] == [body()]

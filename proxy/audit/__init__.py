@@ -1,0 +1,1 @@
+"""Checking a reply that a client has received, whoever wrote it. Shadow mode and `doctor` both judge by this."""

@@ -1,0 +1,196 @@
+"""Reading a reply's bytes in any dialect, streamed or not. Nothing is repaired: a client would not repair it either."""
+
+from collections.abc import Callable
+
+from engine_adapter.contract import EngineError, Json
+from engine_adapter.wire import faults
+from engine_adapter.wire.framing import Framer
+from engine_adapter.wire.json_bytes import loads
+from engine_adapter.wire.readers import text_of
+from proxy.audit.reply import Call, Choice, Reply
+from proxy.audit.routes import CHAT, MESSAGES, RESPONSES
+from proxy.dialects.toolbox import Origin, custom_arguments
+from proxy.json_text import dumps
+
+_STOP_REASONS = {
+    "tool_use": "tool_calls",
+    "max_tokens": "length",
+    "model_context_window_exceeded": "length",
+    "refusal": "content_filter",
+}
+_INPUT_TOKENS = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
+
+
+class UnreadableReply(ValueError):
+    """The bytes are not a reply in the route's dialect."""
+
+
+class ReplyReader:
+    """Takes the body in pieces, cut anywhere. `reply` grows with each event of a stream."""
+
+    def __init__(self, route: str, content_type: str, max_event_bytes: int) -> None:
+        self.reply = Reply()
+        self._read = _READERS[route]
+        self._framer = Framer(max_event_bytes) if content_type.startswith("text/event-stream") else None
+        self._unstreamed = bytearray()
+
+    def feed(self, chunk: bytes) -> None:
+        if framer := self._framer:
+            self._take(lambda: framer.feed(chunk))
+        else:
+            self._unstreamed += chunk
+
+    def close(self) -> Reply:
+        self._take(self._framer.close if self._framer else lambda: [bytes(self._unstreamed)])
+        return self.reply
+
+    def _take(self, payloads: Callable[[], list[bytes]]) -> None:
+        reply, read = self.reply, self._read
+        try:
+            for payload in payloads():
+                if payload == b"[DONE]":
+                    continue
+                event = loads(payload)
+                if event.get("error") or event.get("type") == "error":
+                    reply.error = reply.error or faults.from_json(event)
+                else:
+                    read(reply, event)
+        except (ValueError, TypeError, LookupError, AttributeError, OverflowError, EngineError) as error:
+            raise UnreadableReply from error
+
+
+def _read_chat(reply: Reply, event: Json) -> None:
+    if usage := event.get("usage"):
+        _count(reply, usage.get("prompt_tokens"), usage.get("completion_tokens"))
+    for wire in event.get("choices") or ():
+        choice, delta = reply.choice(wire.get("index") or 0), wire.get("delta") or wire.get("message") or {}
+        if text := delta.get("content"):
+            choice.text_pieces.append(text_of(text))
+        if text := delta.get("reasoning") or delta.get("reasoning_content"):
+            choice.reasoning_pieces.append(text_of(text))
+        for piece in delta.get("tool_calls") or ():
+            _add_chat_call(choice, piece, is_streamed="delta" in wire)
+        if delta.get("refusal") or delta.get("audio"):
+            choice.has_other_output = True
+        if finish := wire.get("finish_reason"):
+            choice.finish = text_of(finish)
+            choice.met_stop_string = isinstance(wire.get("stop_reason") or wire.get("matched_stop"), str)
+
+
+def _add_chat_call(choice: Choice, piece: Json, is_streamed: bool) -> None:
+    function = piece.get("function") or {}
+    if custom := piece.get("custom"):
+        function = {"name": custom["name"], "arguments": custom_arguments(custom["input"])}
+    name, index = text_of(function.get("name")), piece.get("index") if is_streamed else len(choice.calls)
+    if index is None:
+        index = len(choice.calls) if name else len(choice.calls) - 1
+    call = choice.calls.setdefault(index, Call())
+    if name != call.name:  # Some servers repeat it in each piece.
+        call.name += name
+    call.pieces.append(_json_text(function.get("arguments")))
+
+
+def _read_responses(reply: Reply, event: Json) -> None:
+    """A server may parse its output again for the last event, so what was streamed before it is what counts."""
+    choice = reply.choice()
+    match event.get("type"):
+        case "response.output_text.delta":
+            choice.text_pieces.append(text_of(event["delta"]))
+        case "response.reasoning_text.delta" | "response.reasoning_summary_text.delta":
+            choice.reasoning_pieces.append(text_of(event["delta"]))
+        case "response.output_item.done":
+            _add_call_item(choice, event["item"])
+        case "response.completed" | "response.incomplete" | "response.failed":
+            _end_response(reply, event["response"])
+        case None:
+            _end_response(reply, event)
+
+
+def _end_response(reply: Reply, response: Json) -> None:
+    choice, status, usage = reply.choice(), response.get("status"), response.get("usage") or {}
+    _count(reply, usage.get("input_tokens"), usage.get("output_tokens"))
+    whole = Choice()
+    for item in response.get("output") or ():
+        parts = [*(item.get("content") or item.get("summary") or ())]
+        pieces = whole.reasoning_pieces if item.get("type") == "reasoning" else whole.text_pieces
+        pieces += (text_of(part.get("text")) for part in parts)
+        whole.has_other_output |= any(part.get("type") == "refusal" for part in parts)
+        _add_call_item(whole, item)
+    if not (choice.text_pieces or choice.calls):
+        choice.text_pieces = whole.text_pieces
+    choice.reasoning_pieces = choice.reasoning_pieces or whole.reasoning_pieces
+    choice.calls = choice.calls or whole.calls
+    choice.has_other_output |= whole.has_other_output
+    if status == "failed":
+        reply.error = reply.error or faults.from_json(response.get("error") or "The response failed.")
+    elif status in ("completed", "incomplete"):
+        choice.finish = "length" if status == "incomplete" else "tool_calls" if choice.calls else "stop"
+
+
+def _add_call_item(choice: Choice, item: Json) -> None:
+    kind = item.get("type")
+    if kind in ("function_call", "custom_tool_call"):
+        arguments = _json_text(item.get("arguments")) if kind == "function_call" else custom_arguments(item["input"])
+        name = Origin(text_of(item.get("name")), item.get("namespace")).flat_name
+        choice.calls[len(choice.calls)] = Call(name, [arguments])
+    elif kind not in ("message", "reasoning"):
+        choice.has_other_output = True
+
+
+def _read_messages(reply: Reply, event: Json) -> None:
+    choice = reply.choice()
+    match event.get("type"):
+        case "content_block_delta":
+            delta = event["delta"]
+            _add_block(choice, event["index"], delta)
+            if (piece := text_of(delta.get("partial_json"))) and (call := choice.calls.get(event["index"])):
+                # A streamed call opens with an empty object, which its pieces replace.
+                call.pieces[:1] = [""]
+                call.pieces.append(piece)
+        case "content_block_start":
+            _add_block(choice, event["index"], event["content_block"])
+        case "message_start":
+            _end_message(reply, {}, event["message"].get("usage") or {})
+        case "message_delta":
+            _end_message(reply, event["delta"], event.get("usage") or {})
+        case "message" | None:
+            for index, block in enumerate(event["content"]):
+                _add_block(choice, index, block)
+            _end_message(reply, event, event.get("usage") or {})
+
+
+def _add_block(choice: Choice, index: int, block: Json) -> None:
+    match block.get("type"):
+        case "text" | "text_delta":
+            choice.text_pieces += filter(None, [text_of(block.get("text"))])
+        case "thinking" | "thinking_delta":
+            choice.reasoning_pieces.append(text_of(block.get("thinking")))
+        case "tool_use":
+            choice.calls[index] = Call(text_of(block.get("name")), [_json_text(block.get("input") or {})])
+        case "server_tool_use" | "mcp_tool_use":
+            choice.has_other_output = True
+
+
+def _end_message(reply: Reply, ending: Json, usage: Json) -> None:
+    _count(reply, sum(usage.get(name) or 0 for name in _INPUT_TOKENS) or None, usage.get("output_tokens"))
+    if reason := ending.get("stop_reason"):
+        choice = reply.choice()
+        choice.finish, choice.met_stop_string = _STOP_REASONS.get(reason, "stop"), reason == "stop_sequence"
+
+
+def _count(reply: Reply, prompt: object, completion: object) -> None:
+    if isinstance(prompt, int) and prompt >= 0:
+        reply.prompt_tokens = prompt
+    if isinstance(completion, int) and completion >= 0:
+        reply.completion_tokens = completion
+
+
+def _json_text(arguments: object) -> str:
+    return dumps(arguments).decode() if isinstance(arguments, dict | list) else text_of(arguments)
+
+
+_READERS: dict[str, Callable[[Reply, Json], None]] = {
+    CHAT: _read_chat,
+    RESPONSES: _read_responses,
+    MESSAGES: _read_messages,
+}
