@@ -22,6 +22,7 @@ _OF_A_MODEL -= {"shadow"}
 _AT_THE_TOP = {name for name, field in Settings.model_fields.items() if not field.exclude} - {"config"}
 _PATHS, _NAMES_OR_PATHS = ("chat_template", "capture"), ("format", "tokenizer", "model", "draft_model")
 _LISTS = ("api_key", "allow_origin", "pass_route", "aliases")
+_ONE_TABLE_EACH = "write each model as a table, [models.NAME]"
 
 Place = tuple[str, ...]
 """The keys that lead to a value."""
@@ -52,7 +53,7 @@ class ConfigFile:
         top = dict(self._document)
         tables = top.pop("models", {})
         if not isinstance(tables, dict):
-            raise self._error(("models",), "write each model as a table, [models.NAME]")
+            raise self._error(("models",), _ONE_TABLE_EACH)
         defaults = self._read(top, (), _AT_THE_TOP)
         shared = defaults | dict(flags)
         inherited = {name: (name,) for name in defaults if name not in flags}
@@ -64,7 +65,7 @@ class ConfigFile:
     def _model(self, name: str, table: object, shared: Mapping[str, Any], inherited: Mapping[str, Place]) -> Settings:
         place = ("models", name)
         if not isinstance(table, dict):
-            raise self._error(place, "write each model as a table, [models.NAME]")
+            raise self._error(place, _ONE_TABLE_EACH)
         own = self._read(table, place, _OF_A_MODEL)
         values = {**shared, **own, "name": name}
         if "model" not in own:
@@ -79,6 +80,8 @@ class ConfigFile:
         values: dict[str, Any] = {}
         for key, value in table.items():
             name = key.replace("-", "_")
+            if name == "model" and isinstance(value, dict):
+                raise self._error((*place, key), _ONE_TABLE_EACH)
             if name not in known:
                 raise self._error((*place, key), _unknown_key(key, value, place, known))
             if name in values:

@@ -1,0 +1,110 @@
+"""Prompts are rendered here only where that has been seen to give the server's own ids."""
+
+import datetime
+import random
+
+import pytest
+
+from proxy.prompting import mirror
+from proxy.request import Message, ToolCall
+from tests.fakes import FakeVllm
+from tests.proxy.core.support import CLOCK, WEATHER, rig, tokenizer_for
+
+ASK = Message("user", "Weather in Oslo?")
+
+
+class Operators(FakeVllm):
+    """A server whose prompt is not quite that of the model's files."""
+
+    edit = staticmethod(lambda prompt, body: prompt)
+
+    def render(self, body, tools):
+        return self.edit(super().render(body, tools), body)
+
+
+@pytest.fixture
+async def proxy(tmp_path, monkeypatch):
+    monkeypatch.setattr(mirror, "CANARY_SECONDS", 1000)
+    async with rig(tokenizer_for(tmp_path), Operators) as proxy:
+        await proxy.ask("Hi")
+        yield proxy
+
+
+async def checks(proxy, **fields):
+    """How many prompts the server rendered for one request."""
+    proxy.fake.requests.clear()
+    await proxy.ask("Hi", **fields)
+    return sum(seen.path == "/tokenize" for seen in proxy.fake.requests)
+
+
+def step(result="Sunny.", arguments='{"city": "Oslo"}'):
+    return [Message("assistant", calls=[ToolCall("a", "weather", arguments)]), Message("tool", result, call_id="a")]
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"tools": [CLOCK]},
+        {"template_kwargs": {"style": "terse"}},
+        {"thinking": False},
+        {"messages": [Message("system", "Be brief."), ASK]},
+        {"messages": [ASK, *step()]},
+        {"messages": [Message("user", " Weather in Oslo? ")]},
+        {"messages": [Message("user", "Weather in <tool_call>")]},
+    ],
+)
+async def test_what_is_new_is_checked_once(proxy, fields):
+    assert [await checks(proxy), await checks(proxy, **fields), await checks(proxy, **fields)] == [0, 1, 0]
+    mirrored = proxy.fake.generations[0].prompt_ids
+    async with rig(proxy.fake.vocabulary.folder, render="server") as plain:
+        await plain.ask("Hi")
+        assert await checks(plain, **fields) == 1
+        assert plain.fake.generations[0].prompt_ids == mirrored
+
+
+async def test_so_is_a_sample_and_the_first_of_a_day(proxy, monkeypatch):
+    assert sum([await checks(proxy) for _ in range(2 * mirror.SAMPLE_PERIOD)]) == 2
+
+    class Tomorrow(datetime.date):
+        @classmethod
+        def today(cls):
+            return datetime.date.today() + datetime.timedelta(1)
+
+    monkeypatch.setattr(mirror, "date", Tomorrow)
+    assert [await checks(proxy), await checks(proxy)] == [1, 0]
+
+
+async def test_a_server_that_changed_during_a_pause_is_noticed_before_any_wrong_prompt(proxy, monkeypatch, caplog):
+    proxy.fake.edit = lambda prompt, _: f"Today is Monday.{prompt}"
+    monkeypatch.setattr(mirror, "CANARY_SECONDS", 0)
+    for _ in range(2):
+        await proxy.ask("Hi")
+        assert proxy.fake.generations[0].prompt.startswith("Today is Monday.")
+    assert caplog.text.count("prompt differs") == 1
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda prompt, body: prompt.replace("x" * 300, "[cut]"),
+        lambda prompt, body: prompt.replace("ø", "\\u00f8"),
+        lambda prompt, body: prompt.replace("1.5", "1.50").replace("null", "None"),
+        lambda prompt, body: prompt.replace("  <|im_end|>", "<|im_end|>"),
+        lambda prompt, body: prompt + "!" * ("style" in (body.get("chat_template_kwargs") or {})),
+        lambda prompt, body: prompt + "!" * (len(body["messages"]) > 15),
+    ],
+    ids=["cuts long results", "escapes", "spells values otherwise", "trims", "reads a variable", "counts messages"],
+)
+async def test_a_template_that_differs_only_now_and_then_never_gets_a_wrong_prompt(proxy, edit, caplog):
+    proxy.fake.edit, rng = edit, random.Random(0)
+    results, values = ["Sunny."] * 9 + ["x" * 1000, "Tromsø", "Dry.  "], ['"Oslo"'] * 9 + ["1.5", "null"]
+    async with rig(proxy.fake.vocabulary.folder, Operators, render="server") as plain:
+        plain.fake.edit = edit
+        for turn in range(40):
+            steps = (step(rng.choice(results), f'{{"city": {rng.choice(values)}}}') for _ in range(turn // 4))
+            fields = {"messages": [ASK, *(each for pair in steps for each in pair)], "tools": [WEATHER]}
+            fields["template_kwargs"] = {"style": "terse"} if rng.random() < 0.1 else {}
+            for side in (proxy, plain):
+                await side.ask("Hi", **fields)
+            assert proxy.fake.generations[0].prompt_ids == plain.fake.generations[0].prompt_ids
+    assert caplog.text.count("prompt differs") == 1
