@@ -21,6 +21,7 @@ from tests.proxy.server.bodies import CALL, CHAT, TOOLS, body, content
 from tests.serving import CLIENT, Child, child, free_port
 
 MODEL = "org/model"
+ACME = to_toml(FORMATS["hermes"]).replace('name = "hermes"', 'name = "acme"')
 
 
 class Pod:
@@ -140,10 +141,30 @@ def test_a_proxy_alone_serves_without_the_models_files(pod, image):
 
 
 def test_the_format_file_is_read(pod, image):
-    text = to_toml(FORMATS["hermes"]).replace('name = "hermes"', 'name = "acme"')
-    manifest = rendered({"proxy": {"formatFile": text, "drainDelay": 0}})
+    manifest = rendered({"proxy": {"formatFile": ACME, "drainDelay": 0}})
     with pod.serving(pod.start_proxy(image, manifest)) as proxy:
         assert "format acme;" in proxy.output()
+
+
+@pytest.mark.parametrize("has_engine", [True, False], ids=["beside an engine", "alone"])
+def test_workers_serve_the_config_file_and_the_files_that_it_names(pod, image, has_engine):
+    lines = ["\ufeffport = 1", "[models.coder]", 'model = "fake-model"', 'aliases = ["haiku"]', 'format = "acme.toml"']
+    if not has_engine:
+        lines.append('upstream = "http://vllm:8000"')
+        pod.engine.root = "/on/another/machine"
+    proxy = {
+        "configFile": "\r\n".join(lines),
+        "files": {"acme.toml": ACME},
+        "settings": {"workers": 2},
+        "drainDelay": 0,
+    }
+    manifest = rendered({"store": "off", "engine": {"enabled": has_engine}, "proxy": proxy})
+    with pod.start_proxy(image, manifest) as proxy:
+        pod.call_a_tool(proxy.wait_for_output("Serving on").wait_for("/readyz"), model="haiku")
+        assert "format acme;" in proxy.output()
+        assert "tokensieve_requests_total{" in CLIENT.get(f"{proxy.url}/metrics").text
+        proxy.send_signal(signal.SIGTERM)
+        assert proxy.wait(15) == 0
 
 
 def test_with_ipv6_it_answers_in_both_families(pod, image):

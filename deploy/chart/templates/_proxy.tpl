@@ -79,9 +79,12 @@
 {{- fail (printf "proxy.env cannot set %s: the chart does. See its values.yaml." .name) }}
 {{- end }}
 {{- end }}
-{{- /* Variables win over the file, so these keys of it would be ignored in silence. */}}
-{{- with regexFind `(?m)^[\x{FEFF} \t]*["']?(store|drain[-_]delay|grace[-_]period)["']?[ \t]*=` ($proxy.configFile | default "") }}
-{{- fail (printf "proxy.configFile cannot set %s: the chart does. See its values.yaml." (regexFind "[-_a-z]+" .)) }}
+{{- /* Variables win over the top of the file, so these keys of it would be ignored in silence. */}}
+{{- $top := regexSplit `(?m)^[\x{FEFF} \t]*\[` ($proxy.configFile | default "") 2 | first | replace "_" "-" }}
+{{- range $name, $_ := omit $fixed "host" "port" }}
+{{- if regexMatch (printf `(?m)^[\x{FEFF} \t]*["']?%s["']?[ \t]*=` $name) $top }}
+{{- fail (printf "The top of proxy.configFile cannot set %s: the chart does. See its values.yaml." $name) }}
+{{- end }}
 {{- end }}
 
 {{- if $proxy.secretHasStore }}
