@@ -8,6 +8,7 @@ import os
 import re
 import shutil
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import pytest
 
@@ -54,6 +55,8 @@ class Image:
             "/dev/shm",
         ]
         for path, folder in dict(read_only).items():
+            # bubblewrap would make the missing parents, but for root alone.
+            Path(self.root + path).mkdir(parents=True, exist_ok=True)
             mounts += ["--ro-bind", folder, path]
         for path in scratch:
             mounts += ["--perms", "1777", "--tmpfs", path]
