@@ -7,7 +7,7 @@ COPY proxy proxy
 COPY parsers parsers
 COPY engine_adapter engine_adapter
 RUN python -m venv /opt/tokensieve
-RUN /opt/tokensieve/bin/pip install --no-cache-dir --constraint requirements.txt .
+RUN /opt/tokensieve/bin/pip install --no-cache-dir --constraint requirements.txt '.[otel]'
 
 FROM python:3.11-slim
 COPY --from=build /opt/tokensieve /opt/tokensieve

@@ -10,6 +10,7 @@ import subprocess
 import sys
 from base64 import b64decode
 from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
@@ -165,6 +166,30 @@ def test_workers_serve_the_config_file_and_the_files_that_it_names(pod, image, h
         assert "tokensieve_requests_total{" in CLIENT.get(f"{proxy.url}/metrics").text
         proxy.send_signal(signal.SIGTERM)
         assert proxy.wait(15) == 0
+
+
+def test_variables_turn_tracing_on(pod, image):
+    received = []
+
+    class Collector(BaseHTTPRequestHandler):
+        def do_POST(self):
+            received.append((self.path, self.rfile.read(int(self.headers["Content-Length"]))))
+            self.send_response(200)
+            self.end_headers()
+
+    with HTTPServer(("127.0.0.1", 0), Collector) as collector:
+        collector.timeout = 30
+        given = {
+            "OTEL_EXPORTER_OTLP_ENDPOINT": f"http://127.0.0.1:{collector.server_port}",
+            "OTEL_EXPORTER_OTLP_PROTOCOL": "http/protobuf",
+            "OTEL_BSP_SCHEDULE_DELAY": "1000",
+        }
+        env = [{"name": name, "value": value} for name, value in given.items()]
+        with pod.serving(pod.start_proxy(image, rendered({"proxy": {"env": env, "drainDelay": 0}}))):
+            collector.handle_request()
+    ((path, spans),) = received
+    assert path == "/v1/traces"
+    assert b"gen_ai." in spans
 
 
 def test_with_ipv6_it_answers_in_both_families(pod, image):
