@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
 
 from engine_adapter.local.checkpoint import first_line
 from engine_adapter.local.cpu.backend import CpuBackend
@@ -22,6 +21,7 @@ from engine_adapter.local.runners.general import GeneralRunner
 from engine_adapter.local.runners.linear import choose_join
 from engine_adapter.local.runners.paged import PagedRunner
 from engine_adapter.local.runners.runner import Runner
+from engine_adapter.local.weights import load_model
 
 log = logging.getLogger(__name__)
 
@@ -52,38 +52,6 @@ def load_runners(folder: Path, options: EngineOptions, probe_tokens: Ids, *, mtp
     gc.collect()
     torch.cuda.empty_cache()
     return Runners(GeneralRunner(load_model(folder, options)))
-
-
-def load_model(folder: Path, options: EngineOptions) -> Any:
-    device = choose_device(options.device)
-    config = AutoConfig.from_pretrained(folder, trust_remote_code=options.trust_remote_code)
-    dtype: str = options.dtype
-    if dtype == "auto" and device.type == "cuda" and config.dtype != torch.float16:
-        dtype = "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float16"
-    # transformers' default attention leaves a soft cap out.
-    capped = getattr(config.get_text_config(decoder=True), "attn_logit_softcapping", None)
-    loaded: Any = AutoModelForCausalLM.from_pretrained(
-        folder,
-        dtype=dtype,
-        device_map=device,
-        attn_implementation="eager" if capped else None,
-        trust_remote_code=options.trust_remote_code,
-        output_loading_info=True,
-    )
-    model, report = loaded
-    if missing := sorted(report["missing_keys"]):
-        raise ValueError(f"the checkpoint lacks {len(missing)} of the model's weights, such as {missing[0]}")
-    return model.requires_grad_(False)
-
-
-def choose_device(name: str) -> torch.device:
-    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
-        return torch.device("cpu")
-    index = int(name.partition(":")[2] or 0)
-    if index >= torch.cuda.device_count():
-        raise ValueError(f"torch finds no device {name}")
-    torch.cuda.set_device(index)  # Triton launches on the current device.
-    return torch.device("cuda", index)
 
 
 def _paged(model: Any, options: EngineOptions, tokens: Ids, expected: torch.Tensor, *, mtp: bool) -> Runners:

@@ -52,6 +52,9 @@ def run(options: EngineOptions, listener: socket.socket, on_ready: Callable[[], 
     if HUGE_PAGES.exists():
         # Weights are read faster from huge pages. torch looks at this once, at its first allocation.
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    if "PYTORCH_ALLOC_CONF" not in os.environ:
+        # Joining weights leaves holes in the block that they were loaded into. Only this lets the cache have them.
+        os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
     # Only now, since importing torch and transformers takes seconds. Meanwhile, `cores` takes its first measure.
     from engine_adapter.local.cores import Cores
 

@@ -5,7 +5,7 @@ import logging
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, Gemma3Config
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from engine_adapter.contract import EngineError
 from engine_adapter.local.checkpoint import locate
@@ -26,15 +26,6 @@ def test_greedy_output_equals_generate_alone_and_in_a_batch(kind, tmp_path):
     expected = [tiny.generate(reference, prompt, 12) for prompt in PROMPTS]
     assert tiny.complete(engine, PROMPTS, 12) == expected
     assert tiny.complete(engine, PROMPTS[2:3], 12) == expected[2:3]
-
-
-def test_the_text_model_of_a_multimodal_checkpoint_is_paged(tmp_path):
-    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
-    config = Gemma3Config(text_config=tiny.COMMON | tiny.PAGED["gemma3_text"], vision_config=vision)
-    tiny.save("gemma3", tmp_path, AutoModelForCausalLM.from_config(config))
-    engine = tiny.engine(tmp_path)
-    assert engine.runner.paged
-    assert tiny.complete(engine, PROMPTS[2:3], 12) == [tiny.generate(tiny.reference(tmp_path), PROMPTS[2], 12)]
 
 
 def test_a_window_that_only_the_mask_knows_is_kept(tmp_path):

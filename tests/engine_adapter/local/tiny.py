@@ -36,6 +36,7 @@ COMMON = {
 }
 ALTERNATING = {"sliding_window": 20, "layer_types": ["sliding_attention", "full_attention"]}
 EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 24}
+FP8 = {"quant_method": "fp8", "weight_block_size": [8, 8]}
 PAGED = {
     "llama": {},
     "mistral": {"sliding_window": 20},
@@ -121,6 +122,20 @@ def save_with_mtp(folder, *, faithful):
     save_file(weights, folder / "model.safetensors", {"format": "pt"})
     built.config.num_hidden_layers = 2
     built.config.save_pretrained(folder)
+    return folder
+
+
+def quantise(folder, suffix="_scale_inv", **config):
+    """Store each projection as FP8 with a scale for each block of 8 by 8, as DeepSeek and Qwen do."""
+    weights = load_file(folder / "model.safetensors")
+    for name in [name for name in weights if name.endswith("_proj.weight")]:
+        blocks = weights[name].unflatten(1, (-1, 8)).unflatten(0, (-1, 8))
+        scales = blocks.abs().amax((1, 3), keepdim=True) / 448
+        weights[name] = (blocks / scales).view_as(weights[name]).to(torch.float8_e4m3fn)
+        weights[name + suffix] = scales[:, 0, :, 0].contiguous()
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    stated = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(stated | config))
     return folder
 
 
