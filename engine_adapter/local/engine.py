@@ -9,7 +9,7 @@ import torch
 from engine_adapter.local.drafters.drafter import Drafter
 from engine_adapter.local.drafters.pacer import Pacer
 from engine_adapter.local.metrics import Metrics
-from engine_adapter.local.pages import Ids, Pages
+from engine_adapter.local.pages import Ids
 from engine_adapter.local.runners.runner import Chunk, Runner
 from engine_adapter.local.sampler import Sampler
 from engine_adapter.local.scheduler import Scheduler
@@ -22,8 +22,10 @@ class Engine:
         self, runner: Runner, pages: int, max_batch: int, drafters: Iterable[Drafter] = (), draft_tokens: int = 0
     ) -> None:
         self.runner, self.metrics, self.sampler = runner, Metrics(), Sampler(runner.device)
-        self.pages = Pages(pages, share=runner.paged)
-        self.pacer = Pacer(list(drafters), draft_tokens, runner.pace, self.pages, self.metrics)
+        self.pages = runner.new_pages(pages)
+        self.pacer = Pacer(
+            list(drafters), min(draft_tokens, runner.longest_draft), runner.pace, self.pages, self.metrics
+        )
         self.scheduler = Scheduler(self.pages, max_batch, runner, self.metrics, self.pacer.forget)
 
     @property
@@ -66,4 +68,4 @@ class Engine:
 def _chunk(sequence: Sequence, end: int, draft: "Ids | None") -> Chunk:
     start = sequence.table.computed
     rows = 0 if draft is None else len(draft) + 1
-    return Chunk(sequence.table, start, sequence.tokens[start:end] + (draft or array("q")), rows)
+    return Chunk(sequence.table, start, sequence.tokens[start:end] + (draft or array("q")), rows, len(draft or ()))

@@ -15,12 +15,13 @@ from engine_adapter.local.drafters.mtp import MtpHead
 from engine_adapter.local.options import EngineOptions
 from engine_adapter.local.pages import Ids
 from engine_adapter.local.runners import probe
-from engine_adapter.local.runners.attention import UnfitError, check_config
 from engine_adapter.local.runners.backend import Backend
 from engine_adapter.local.runners.general import GeneralRunner
+from engine_adapter.local.runners.layers import UnfitError
 from engine_adapter.local.runners.linear import choose_join
 from engine_adapter.local.runners.paged import PagedRunner
 from engine_adapter.local.runners.runner import Runner
+from engine_adapter.local.runners.survey import check_config
 from engine_adapter.local.weights import load_model
 
 log = logging.getLogger(__name__)

@@ -30,14 +30,17 @@ class Scheduler:
         self._drop_cancelled()
         plan: dict[Sequence, int] = {}
         budget = self._runner.pace.prefill_tokens
-        while len(plan) < len(self.running) or (budget > 0 and self._admit()):
+        for sequence in self.running:
+            self.pages.advance(sequence.table)
+        while len(plan) < len(self.running) or (budget > 0 and self._admit(plan)):
             sequence = self.running[len(plan)]
             table, tokens = sequence.table, sequence.tokens
-            if not self.pages.grow(table, len(tokens)):
+            end = self.pages.chunk_end(table, self._chunk_end(sequence, budget))
+            if not self.pages.grow(table, end):
                 self._preempt()
                 budget = 0
                 continue
-            end = plan[sequence] = self._chunk_end(sequence, budget)
+            plan[sequence] = end
             if end - table.computed > 1:
                 # Without pages, prompts gain nothing from sharing a step, and the next may reuse this one.
                 budget = budget - (end - table.computed) if self._runner.paged else 0
@@ -52,20 +55,19 @@ class Scheduler:
         self._on_leave(sequence)
 
     def _chunk_end(self, sequence: Sequence, budget: int) -> int:
-        """The last few tokens of a prompt go over the budget, since a step of their own would cost more."""
         end, length = sequence.table.computed + max(budget, 1), len(sequence.tokens)
-        return length if budget > 0 and length - end <= self._runner.pace.prefill_tokens // 8 else end
+        return length if budget > 0 and length - end <= self._runner.pace.overrun else end
 
     def _drop_cancelled(self) -> None:
         self.waiting = deque(sequence for sequence in self.waiting if not sequence.cancelled)
         for sequence in [sequence for sequence in self.running if sequence.cancelled]:
             self.release(sequence)
 
-    def _admit(self) -> bool:
+    def _admit(self, plan: dict[Sequence, int]) -> bool:
         if not self.waiting or len(self.running) == self._max_batch:
             return False
         sequence = self.waiting[0]
-        if not self.pages.open(sequence.table, sequence.tokens):
+        if _follows_checkpoint(sequence, plan) or not self.pages.open(sequence.table, sequence.tokens):
             return False
         self._runner.resume(sequence.table, sequence.tokens)
         self.running.append(self.waiting.popleft())
@@ -80,3 +82,13 @@ class Scheduler:
         self.release(youngest)
         self.waiting.appendleft(youngest)
         self._metrics.preemptions.inc()
+
+
+def _follows_checkpoint(sequence: Sequence, plan: dict[Sequence, int]) -> bool:
+    """Whether this step stops to save a state that the sequence can start from, if it waits for the next step."""
+    return any(
+        end in other.table.checkpoints
+        and other.table.salt == sequence.table.salt
+        and other.tokens[:end] == sequence.tokens[:end]
+        for other, end in plan.items()
+    )

@@ -51,9 +51,9 @@ def _start(options: EngineOptions, folder: Path, draft_folder: Path | None) -> t
     small = _small_model(draft_folder, options, tokenizer, tokens) if draft_folder else None
 
     runners = [each for each in (runner, mtp, small) if each]
-    pages, context_length = _size_cache(options, runners)
+    pages, streams, context_length = _size_cache(options, runners)
     for each in runners:
-        each.allocate(pages, options.max_batch)
+        each.allocate(pages, options.max_batch, streams)
         each.warm_up()
 
     drafters: list[Drafter] = [Forced(), Lookup()] if drafting else []
@@ -71,7 +71,8 @@ def _start(options: EngineOptions, folder: Path, draft_folder: Path | None) -> t
     card = Card(
         options.model, folder, vocabulary, context_length, _eos_ids(generation, tokenizer), _defaults(generation)
     )
-    return Engine(runner, pages, options.max_batch, drafters, options.draft_tokens), card
+    draft_tokens = min(options.draft_tokens, *(each.longest_draft for each in runners))
+    return Engine(runner, pages, options.max_batch, drafters, draft_tokens), card
 
 
 def _tokenizer(folder: Path, options: EngineOptions) -> Any:
@@ -93,22 +94,35 @@ def _small_model(folder: Path, options: EngineOptions, tokenizer: Any, probe_tok
     return runner
 
 
-def _size_cache(options: EngineOptions, runners: list[Runner]) -> tuple[int, int]:
-    """The pages of the cache and the context length. A context always fits, so one sequence can always finish."""
+def _size_cache(options: EngineOptions, runners: list[Runner]) -> tuple[int, int, int]:
+    """The cache's pages and streams, and the context length. A context always fits, so a sequence can always finish."""
     limit = runners[0].context_length
     wanted = options.context_length or limit
     if wanted > limit:
         raise ValueError(f"--context-length is {wanted}, but the model's limit is {limit}")
+    streams, budget = _size_streams(options, runners, cache_budget(runners[0].device))
     if options.cache_tokens:
         pages = pages_for(options.cache_tokens)
     else:
         page_bytes = PAGE * max(sum(runner.token_bytes for runner in runners), 1)
-        pages = min(cache_budget(runners[0].device) // page_bytes, options.max_batch * pages_for(wanted))
+        pages = min(budget // page_bytes, options.max_batch * pages_for(wanted))
     if pages * PAGE < (options.context_length or PAGE):
         raise ValueError(f"the cache has room for {pages * PAGE} tokens, which is less than a context of {wanted}")
     if pages * PAGE < wanted and not options.cache_tokens:
         log.warning("Free memory holds a context of only %d tokens, of the model's %d.", pages * PAGE, wanted)
-    return pages, min(wanted, pages * PAGE)
+    return pages, streams, min(wanted, pages * PAGE)
+
+
+def _size_streams(options: EngineOptions, runners: list[Runner], budget: int) -> tuple[int, int]:
+    """For how many sequences to keep windows and states, and what that leaves for pages.
+
+    They get up to half of the memory, for a full batch and as many checkpoints.
+    """
+    each, once = sum(runner.stream_bytes for runner in runners), sum(runner.step_bytes for runner in runners)
+    streams = max(min(2 * options.max_batch, (budget // 2 - once) // max(each, 1)), 1)
+    if each and streams < options.max_batch:
+        log.info("Memory holds the windows or states of %d streams, at %d MB each.", streams, each // 10**6)
+    return streams, max(budget - once - streams * each, 0)
 
 
 def _generation_config(folder: Path, options: EngineOptions) -> Any:

@@ -76,6 +76,30 @@ def test_attention(dtype, graphed, heads, kv_heads, size, window, softcap, sinks
     assert_close(TRITON.attend(queries.to(DEVICE), layer, batch), expected)
 
 
+def test_a_long_context_is_split_even_in_a_batch_that_fills_the_gpu(monkeypatch):
+    monkeypatch.setattr(attention, "PROGRAMS", 1)
+    monkeypatch.setattr(attention, "LONG", 64)
+    chunks, queries = scattered([(20, 1), (140, 1)]), torch.randn(2, 2, 16)
+    layer = Layer(2, 1, 16, 0.2, cache=torch.randn(2, 11 * PAGE, 16))
+    expected = TORCH.attend(queries, layer, batch_of(chunks, TORCH, "cpu", 1))
+    layer.cache = layer.cache.to(DEVICE)
+    assert_close(TRITON.attend(queries.to(DEVICE), layer, batch_of(chunks, TRITON, DEVICE, TILE_TOKENS)), expected)
+
+
+@pytest.mark.parametrize("kind", ["qwen3_5_text", "nemotron_h", "lfm2"])
+@torch.inference_mode()
+def test_a_hybrid_through_a_draft_that_is_partly_rejected(kind):
+    model, tokens = tiny.model(kind), array("q", tiny.prompt(7))
+    expected = model(torch.tensor([tokens.tolist()])).logits[0]
+    runner = PagedRunner(model.to(DEVICE), TRITON, joined)
+    runner.allocate(2, 2)
+    table, other = Table(pages=array("q", [1]), slot=1), Table(pages=array("q", [0]))
+    assert_close(runner.run([Chunk(table, 0, tokens[:5] + tokens[:1], 4, drafted=3)]).logits[:3], expected[2:5])
+    step = [Chunk(other, 0, tokens[:1], 1), Chunk(table, 5, tokens[5:6], 1)]
+    assert_close(runner.run(step).logits, expected[[0, 5]])
+    assert_close(runner.run([Chunk(table, 6, tokens[6:], 1)]).logits, expected[6:])
+
+
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize(("half", "angles", "normed"), [(12, 24, False), (12, 12, True), (6, 12, True)])
 def test_rotate_and_store(dtype, half, angles, normed):
@@ -122,7 +146,9 @@ def test_experts(kind, tokens):
     assert_close(TRITON.experts(stock).to(DEVICE)(*(tensor.to(DEVICE) for tensor in inputs)), expected)
 
 
-@pytest.mark.parametrize("kind", ["llama", "gemma3_text", "gpt_oss", "glm4_moe", "phi3"] if INTERPRETED else tiny.PAGED)
+@pytest.mark.parametrize(
+    "kind", ["llama", "gemma3_text", "gpt_oss", "glm4_moe", "phi3", "deepseek_v3"] if INTERPRETED else tiny.PAGED
+)
 @torch.inference_mode()
 def test_a_whole_model(kind):
     model, tokens = tiny.model(kind), array("q", tiny.prompt(5))

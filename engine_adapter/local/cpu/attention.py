@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from engine_adapter.local.cpu.contexts import Group
-from engine_adapter.local.runners.batch import Layer
+from engine_adapter.local.runners.layers import Layer
 
 MANY_SCORES = 1 << 15
 """From this many scores for each head, the speed of a matrix product outweighs the cost of calling it."""
@@ -24,7 +24,7 @@ class SingleTokens:
     """Decoding. Keys are copied out of their pages, and values are summed where they lie, as embeddings would be."""
 
     def __init__(self, group: Group) -> None:
-        keys, values = group.places
+        keys, values = group.places[0], group.places[-1]
         tiles, kv_heads, self._length = keys.shape
         self._heads, self._heads_at_once = tiles * kv_heads, max(MOST_KEYS // self._length, 1)
         bias = group.bias.float().repeat_interleave(kv_heads, 0)[:, 0]
@@ -59,9 +59,9 @@ class Runs:
 
     def __call__(self, queries: Tensor, layer: Layer) -> Tensor:
         size, (_, tiles, kv_heads, _) = layer.head_size, self._places.shape
-        keys, values = F.embedding(self._places, layer.cache.view(-1, size)).unbind()
+        stored = F.embedding(self._places, layer.cache.view(-1, size))
         folded = queries.view(tiles, -1, kv_heads, layer.heads // kv_heads, size).transpose(1, 2)
-        mixed = self._mix(folded.flatten(2, 3), keys, values, layer)
+        mixed = self._mix(folded.flatten(2, 3), stored[0], stored[-1], layer)
         return mixed.view(folded.shape).transpose(1, 2).reshape(queries.shape)
 
     def _mix(self, queries: Tensor, keys: Tensor, values: Tensor, layer: Layer) -> Tensor:

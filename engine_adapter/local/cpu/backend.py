@@ -11,8 +11,10 @@ from torch import Tensor
 
 from engine_adapter.local.cpu.attention import Runs, SingleTokens
 from engine_adapter.local.cpu.contexts import groups
+from engine_adapter.local.cpu.recurrence import convolve, scan
 from engine_adapter.local.runners.backend import Activation, Backend, Rotary
-from engine_adapter.local.runners.batch import Batch, Layer
+from engine_adapter.local.runners.batch import Batch
+from engine_adapter.local.runners.layers import Convolution, Layer, Recurrence
 from engine_adapter.local.runners.runner import Pace
 
 
@@ -51,19 +53,27 @@ class CpuBackend(Backend):
             turning = turning[..., : 2 * half]
         torch.addcmul(turning.mul(cosines), turning.roll(half, -1), sines, out=turning)
         queries, stored = qkv.split_with_sizes((layer.heads, 2 * layer.kv_heads), 1)
-        layer.cache.index_copy_(1, batch.slots, stored.transpose(0, 1))
+        layer.cache.index_copy_(1, batch.slots_of(layer), stored.transpose(0, 1))
         return queries
 
     def attend(self, queries: Tensor, layer: Layer, batch: Batch) -> Tensor:
-        if (shape := (layer.window, layer.heads, layer.kv_heads)) not in batch.memo:
+        if (shape := (layer.window, layer.heads, layer.kv_heads, layer.latent)) not in batch.memo:
             batch.memo[shape] = [
                 (group.rows, SingleTokens(group) if group.tokens == 1 else Runs(group))
                 for group in groups(batch, layer)
             ]
         plan: list[tuple[slice, SingleTokens | Runs]] = batch.memo[shape]
         if len(plan) == 1:
-            return plan[0][1](queries, layer)
-        return torch.cat([attend(queries[rows], layer) for rows, attend in plan])
+            mixed = plan[0][1](queries, layer)
+        else:
+            mixed = torch.cat([attend(queries[rows], layer) for rows, attend in plan])
+        return mixed[..., : layer.latent] if layer.latent else mixed
+
+    def convolve(self, inputs: Tensor, layer: Convolution, batch: Batch) -> Tensor:
+        return convolve(inputs, layer, batch)
+
+    def scan(self, queries: Tensor, inputs: Tensor, layer: Recurrence, batch: Batch) -> Tensor:
+        return scan(queries, inputs, layer, batch)
 
 
 @cache

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from engine_adapter.local.pages import PAGE
-from engine_adapter.local.runners.batch import Batch, Layer, Tile
+from engine_adapter.local.runners.batch import TILE_FIELDS, Batch, Tile
+from engine_adapter.local.runners.layers import Layer
 
 CALL = 384
 """A call of its own costs about as much as attending to this many more tokens."""
@@ -29,7 +30,10 @@ class Group(NamedTuple):
     tokens: int
     """Of each tile."""
     places: Tensor
-    """[keys or values, tile, key head, context]: rows of the flattened cache. The last one is repeated as padding."""
+    """[keys or values, tile, key head, context]: rows of the flattened cache. The last one is repeated as padding.
+
+    A latent cache has only keys, which serve as values too.
+    """
     bias: Tensor
     """[tile, 1, query, context]: minus infinity where a query may not look."""
 
@@ -43,7 +47,7 @@ class Family(NamedTuple):
 
 
 def groups(batch: Batch, layer: Layer) -> list[Group]:
-    tiles, found = list(map(Tile._make, batch.tiles.tolist())), []
+    tiles, found = list(map(Tile._make, batch.tiles_of(layer).view(-1, TILE_FIELDS).tolist())), []
     families = [Family([tile], 0) for tile in tiles] if layer.window else _families(tiles, batch.pages)
     for alone, neighbours in groupby(families, lambda family: len(family.tiles) == 1):
         if alone:
@@ -134,7 +138,7 @@ def _slots(pages: Tensor, page_list: Tensor | int, positions: Tensor) -> Tensor:
 
 def _group(tiles: list[Tile], tokens: int, slots: Tensor, hidden: Tensor, layer: Layer) -> Group:
     """`slots` is [tile, context], and `hidden` is [tile, query, context]."""
-    heads = torch.arange(2 * layer.kv_heads).view(2, 1, -1, 1)
+    heads = torch.arange(layer.stored_heads).view(-1, 1, layer.kv_heads, 1)
     places = (heads * layer.cache.shape[1] + slots[:, None]).int()
     bias = torch.zeros(hidden.shape, dtype=layer.cache.dtype).masked_fill_(hidden, -torch.inf)
     return Group(slice(tiles[0].row, tiles[-1].row + tiles[-1].tokens), tokens, places, bias[:, None])

@@ -6,7 +6,7 @@ It has a cache of its own, and catches up with a sequence only when asked to dra
 from array import array
 
 from engine_adapter.local.drafters.drafter import Drafter
-from engine_adapter.local.pages import Ids, Pages, Table
+from engine_adapter.local.pages import Ids, Table
 from engine_adapter.local.runners.runner import Chunk, Runner
 from engine_adapter.local.sequence import Sequence
 
@@ -16,7 +16,7 @@ class SmallModel(Drafter):
 
     def __init__(self, runner: Runner, pages: int, target: Runner) -> None:
         self.cost = min(runner.weights / target.weights, 0.5)  # However large, it was asked for, so it is tried.
-        self.pages = Pages(pages, share=runner.paged)
+        self.pages = runner.new_pages(pages)
         self._runner, self._width = runner, target.width
         self._tables: dict[Sequence, Table] = {}
 
@@ -29,7 +29,7 @@ class SmallModel(Drafter):
             for sequence, token in zip(drafting, logits[:, : self._width].argmax(-1).tolist(), strict=True):
                 drafts[sequence].append(token)
             chunks = {
-                sequence: Chunk(self._tables[sequence], chunks[sequence].end, array("q", drafts[sequence][-1:]), 1)
+                sequence: Chunk(self._tables[sequence], chunks[sequence].end, array("q", drafts[sequence][-1:]), 1, 1)
                 for sequence in drafting
                 if len(drafts[sequence]) < wanted[sequence]
             }
@@ -46,8 +46,9 @@ class SmallModel(Drafter):
             tokens, table = sequence.tokens, self._tables.setdefault(sequence, Table(sequence.table.salt))
             if budget <= 0 or not (table.pages or self.pages.open(table, tokens)):
                 continue
-            if len(tokens) + count <= self._runner.context_length and self.pages.grow(table, len(tokens) + count):
-                start, end = table.computed, min(len(tokens), table.computed + budget)
+            self.pages.advance(table)
+            start, end = table.computed, min(len(tokens), table.computed + budget)
+            if len(tokens) + count <= self._runner.context_length and self.pages.grow(table, end + count):
                 chunks[sequence] = Chunk(table, start, self._readable(tokens[start:end]), int(end == len(tokens)))
                 self.pages.publish(table, tokens, end)
                 table.computed, budget = end, budget - (end - start)

@@ -2,7 +2,8 @@
 """Paged attention for decoding, drafts and prompts alike, with grouped heads, a window, a soft cap and sinks.
 
 A program takes one tile of tokens, for query heads that share a key head, and walks its context with a running softmax.
-Where that gives too few programs to fill a GPU, the context is split among several and a second kernel merges them.
+Where that gives too few programs to fill a GPU, or one context is long, it is split among several and a second kernel
+merges them.
 """
 
 import torch
@@ -11,50 +12,59 @@ import triton.language as tl
 from torch import Tensor
 
 from engine_adapter.local.pages import PAGE
-from engine_adapter.local.runners.batch import TILE_FIELDS, Batch, Layer
-from engine_adapter.local.runners.graphs import TILE_TOKENS
+from engine_adapter.local.runners.batch import TILE_FIELDS, Batch
+from engine_adapter.local.runners.graphs import SIZES
+from engine_adapter.local.runners.layers import Layer
 
 PROGRAMS = 1024
-MOST_SPLITS = 32
+FEWEST_SPLITS, MOST_SPLITS = 8, 32
+LONG = 1024
+"""A batch that fills the GPU without them uses its splits only for contexts of more keys than this."""
 
 
 def attend(queries: Tensor, layer: Layer, batch: Batch) -> Tensor:
-    tokens, heads, size = queries.shape
-    tiles, tile_tokens = batch.shape.tiles, batch.shape.tile_tokens
+    (tokens, heads, _), size = queries.shape, layer.latent or layer.head_size
+    tiles, tile_tokens, extra = batch.shape.tiles, batch.shape.tile_tokens, layer.head_size - size
     group, block_d = heads // layer.kv_heads, max(16, triton.next_power_of_2(size))
     row_bytes = block_d * queries.element_size()
     # A matrix product takes 16 rows or more. The most rows and keys are what fits in shared memory.
     most_rows = 64 if row_bytes <= 512 else 32
     block_h = max(min(triton.next_power_of_2(group), most_rows // tile_tokens), triton.cdiv(16, tile_tokens))
     head_blocks = layer.kv_heads * triton.cdiv(group, block_h)
-    splits = 1
-    if tile_tokens == TILE_TOKENS:
-        splits = min(MOST_SPLITS, triton.next_power_of_2(triton.cdiv(PROGRAMS, tiles * head_blocks)))
+    filling = splits = 1
+    if tokens <= SIZES[-1]:
+        filling = triton.next_power_of_2(triton.cdiv(PROGRAMS, tiles * head_blocks))
+        splits = min(max(filling, FEWEST_SPLITS), MOST_SPLITS)
 
-    out = torch.empty_like(queries)
+    out = queries.new_empty(tokens, heads, size)
     parts = out if splits == 1 else queries.new_empty(tokens, heads, splits, size, dtype=torch.float32)
     log_sums = None if splits == 1 else parts.new_empty(tokens, heads, splits)
     _attend[tiles, head_blocks, splits](
         queries,
         layer.cache,
-        batch.tiles,
+        batch.tiles_of(layer),
         batch.pages,
         layer.sinks,
         parts,
         log_sums,
         layer.scale,
         layer.cache.shape[1],
+        min(filling, splits),
         HEADS=heads,
         KV_HEADS=layer.kv_heads,
         SIZE=size,
+        EXTRA=extra,
+        LATENT=layer.latent > 0,
         WINDOW=layer.window or 0,
         SOFTCAP=layer.softcap or 0.0,
+        LONG=LONG,
         PAGE=PAGE,
         FIELDS=TILE_FIELDS,
         BLOCK_T=tile_tokens,
         BLOCK_H=block_h,
         BLOCK_N=max(16, min(64, 16384 // row_bytes)),
         BLOCK_D=block_d,
+        BLOCK_E=max(16, triton.next_power_of_2(extra)),
         num_stages=2,
     )
     if splits > 1:
@@ -62,7 +72,7 @@ def attend(queries: Tensor, layer: Layer, batch: Batch) -> Tensor:
     return out
 
 
-@triton.jit(do_not_specialize_on_alignment=["tiles", "pages"])
+@triton.jit(do_not_specialize=["filling"], do_not_specialize_on_alignment=["tiles", "pages"])
 def _attend(
     queries,
     cache,
@@ -73,17 +83,22 @@ def _attend(
     log_sums,
     scale,
     capacity,
+    filling,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
+    EXTRA: tl.constexpr,
+    LATENT: tl.constexpr,
     WINDOW: tl.constexpr,
     SOFTCAP: tl.constexpr,
+    LONG: tl.constexpr,
     PAGE: tl.constexpr,
     FIELDS: tl.constexpr,
     BLOCK_T: tl.constexpr,
     BLOCK_H: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_D: tl.constexpr,
+    BLOCK_E: tl.constexpr,
 ):
     tile = tiles + tl.program_id(0) * FIELDS
     count = tl.load(tile + 1).to(tl.int32)
@@ -101,17 +116,29 @@ def _attend(
     real = (token < count) & (member < GROUP)
     position = first_position + token
     place = (tl.load(tile) + token) * HEADS + head
-    element = tl.arange(0, BLOCK_D)[None, :]
-    q = tl.load(queries + place[:, None] * SIZE + element, real[:, None] & (element < SIZE), 0.0)
-
-    # In 64 bits: one layer's cache can have more than 2^31 elements.
-    keys = cache + kv_head.to(tl.int64) * capacity * SIZE + element
-    values = cache + (KV_HEADS + kv_head).to(tl.int64) * capacity * SIZE + element
+    part = place * splits + split
 
     oldest = tl.maximum(first_position - WINDOW + 1, 0) if WINDOW > 0 else 0
-    share = tl.cdiv(tl.cdiv(first_position + count - oldest, splits), BLOCK_N) * BLOCK_N
+    length = first_position + count - oldest
+    share = tl.minimum(tl.cdiv(length, filling), tl.maximum(tl.cdiv(length, splits), LONG))
+    share = tl.cdiv(share, BLOCK_N) * BLOCK_N
     start = oldest + split * share
     end = tl.minimum(start + share, first_position + count)
+    if log_sums is not None:  # noqa: SIM102 (Only the first is known when the kernel is compiled.)
+        if start >= end:
+            tl.store(log_sums + part, float("-inf"), real)
+            return
+
+    # A latent key has a rotary part after its value. It is a second block, since a block's size is a power of two.
+    WIDTH: tl.constexpr = SIZE + EXTRA
+    element, extra = tl.arange(0, BLOCK_D)[None, :], SIZE + tl.arange(0, BLOCK_E)[None, :]
+    q = tl.load(queries + place[:, None] * WIDTH + element, real[:, None] & (element < SIZE), 0.0)
+    if EXTRA > 0:
+        q_extra = tl.load(queries + place[:, None] * WIDTH + extra, real[:, None] & (extra < WIDTH), 0.0)
+
+    # In 64 bits: one layer's cache can have more than 2^31 elements.
+    keys = cache + kv_head.to(tl.int64) * capacity * WIDTH
+    values = cache + (KV_HEADS + kv_head).to(tl.int64) * capacity * WIDTH
 
     # Finite, so that a row which sees no key yet gets weights of zero and not NaN.
     peak = tl.full([BLOCK_T * BLOCK_H], -1e30, tl.float32)
@@ -126,8 +153,12 @@ def _attend(
         key = block + tl.arange(0, BLOCK_N)
         slot = tl.load(page_list + key // PAGE, key < end, 0) * PAGE + key % PAGE
         written = (key < end)[:, None] & (element < SIZE)
-        k = tl.load(keys + slot[:, None] * SIZE, written, 0.0)
-        scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
+        k = tl.load(keys + slot[:, None] * WIDTH + element, written, 0.0)
+        scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+        if EXTRA > 0:
+            k_extra = tl.load(keys + slot[:, None] * WIDTH + extra, (key < end)[:, None] & (extra < WIDTH), 0.0)
+            scores = tl.dot(q_extra, tl.trans(k_extra), scores, input_precision="ieee")
+        scores *= scale
         if SOFTCAP > 0:
             scores = SOFTCAP * (2 * tl.sigmoid(2 * scores / SOFTCAP) - 1)
         distance = position[:, None] - key[None, :]
@@ -138,13 +169,12 @@ def _attend(
 
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         weights, fade = tl.exp(scores - new_peak[:, None]), tl.exp(peak - new_peak)
-        v = tl.load(values + slot[:, None] * SIZE, written, 0.0)
+        v = k if LATENT else tl.load(values + slot[:, None] * WIDTH + element, written, 0.0)
         mixed = mixed * fade[:, None] + tl.dot(weights.to(v.dtype), v, input_precision="ieee")
         total = total * fade + tl.sum(weights, 1)
         peak = new_peak
 
     total = tl.maximum(total, 1e-30)
-    part = place * splits + split
     result = (mixed / total[:, None]).to(parts.dtype.element_ty)
     tl.store(parts + part[:, None] * SIZE + element, result, real[:, None] & (element < SIZE))
     if log_sums is not None:
@@ -158,6 +188,7 @@ def _merge(parts, log_sums, out, SIZE: tl.constexpr, SPLITS: tl.constexpr, BLOCK
     element = tl.arange(0, BLOCK_D)
     log_sum = tl.load(log_sums + part)
     weights = tl.exp(log_sum - tl.max(log_sum))
-    mixed = tl.load(parts + part[:, None] * SIZE + element[None, :], (element < SIZE)[None, :], 0.0)
+    written = (log_sum > float("-inf"))[:, None] & (element < SIZE)[None, :]
+    mixed = tl.load(parts + part[:, None] * SIZE + element[None, :], written, 0.0)
     result = tl.sum(mixed * weights[:, None], 0) / tl.sum(weights)
     tl.store(out + place * SIZE + element, result.to(out.dtype.element_ty), element < SIZE)

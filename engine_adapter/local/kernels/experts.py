@@ -21,11 +21,21 @@ class Experts(nn.Module):
         super().__init__()
         self.stock = stock
 
+    @staticmethod
+    def fits(stock: Any) -> bool:
+        """Whether it has transformers' interface for experts, with weights that are not quantised."""
+        if not hasattr(stock, "is_transposed") or getattr(stock, "has_post_expert_norm", False):
+            return False
+        return all(type(weight) is nn.Parameter and weight.itemsize > 1 for weight in stock.parameters())
+
     def forward(self, hidden_states: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
         tokens, top_k = chosen.shape
         experts, pairs = chosen.flatten().sort()
         bounds = torch.searchsorted(experts, torch.arange(len(self.stock.down_proj) + 1, device=chosen.device))
-        inner = self.stock._apply_gate(self._project("gate_up_proj", hidden_states, top_k, pairs, bounds))
+        if self.stock.has_gate:
+            inner = self.stock._apply_gate(self._project("gate_up_proj", hidden_states, top_k, pairs, bounds))
+        else:
+            inner = self.stock.act_fn(self._project("up_proj", hidden_states, top_k, pairs, bounds))
         outer = self._project("down_proj", inner, 1, pairs, bounds).view(tokens, top_k, -1)
         return (outer * shares[:, :, None]).sum(1).to(hidden_states.dtype)
 

@@ -19,7 +19,7 @@ def rotate_and_store(qkv: Tensor, cos: Tensor, sin: Tensor, rotary: Rotary, laye
         cos.contiguous(),
         sin.contiguous(),
         rotary.norm,
-        batch.slots,
+        batch.slots_of(layer),
         queries,
         layer.cache,
         layer.cache.shape[1],

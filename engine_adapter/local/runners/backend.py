@@ -6,7 +6,8 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from engine_adapter.local.runners.batch import Batch, Layer
+from engine_adapter.local.runners.batch import Batch
+from engine_adapter.local.runners.layers import Convolution, Layer, Recurrence
 from engine_adapter.local.runners.runner import Pace
 
 Activation = Literal["silu", "gelu_pytorch_tanh"]
@@ -25,7 +26,10 @@ class Rotary(NamedTuple):
 class Backend(ABC):
     pace: Pace
     tile_tokens: int
-    """The tile size for a batch that is not replayed from a graph."""
+    """The tile size for a large batch."""
+
+    def tile_size(self, tokens: int, longest_chunk: int) -> int:
+        return self.tile_tokens
 
     @abstractmethod
     def norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -45,8 +49,16 @@ class Backend(ABC):
     def attend(self, queries: Tensor, layer: Layer, batch: Batch) -> Tensor:
         """Causal attention of [token, head, head size] over the cache, which holds these tokens too."""
 
+    @abstractmethod
+    def convolve(self, inputs: Tensor, layer: Convolution, batch: Batch) -> Tensor:
+        """Takes and returns [token, channel]. The layer's `recent` does not hold these tokens yet."""
+
+    @abstractmethod
+    def scan(self, queries: Tensor, inputs: Tensor, layer: Recurrence, batch: Batch) -> Tensor:
+        """Take [token, key head, key size] and [token, input], move the states, and give [token, head, value size]."""
+
     def new_cache(self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-        """Memory for one layer's keys and values. It may hold anything."""
+        """Memory for one layer's cache. It may hold anything."""
         return torch.empty(shape, dtype=dtype, device=device)
 
     def experts(self, stock: nn.Module) -> nn.Module:

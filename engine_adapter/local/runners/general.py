@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import DynamicLayer
 
-from engine_adapter.local.pages import Ids, Table
+from engine_adapter.local.pages import Ids, Table, worth_saving
 from engine_adapter.local.runners.runner import Chunk, Output, Pace, Runner, difference
-from engine_adapter.local.runners.snapshots import Snapshots, worth_saving
+from engine_adapter.local.runners.snapshots import Snapshots
 
 CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 """What models call their cache, as an argument and in their output."""

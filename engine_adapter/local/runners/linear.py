@@ -20,7 +20,8 @@ def choose_join(model: Any, *, may_widen: bool) -> Join:
     if model.dtype == torch.float32 or (model.dtype == torch.bfloat16 and abilities["avx512_bf16"]):
         return Blocked
     # Widening would double the memory of experts, and undo a checkpoint's own quantisation.
-    dense = all(weight.ndim <= 2 and weight.itemsize > 1 for weight in model.get_decoder().parameters())
+    modules = [module for module in model.get_decoder().modules() if not isinstance(module, nn.Conv1d)]
+    dense = all(weight.ndim <= 2 and weight.itemsize > 1 for each in modules for weight in each.parameters(False))
     return Widening if may_widen and dense else joined
 
 

@@ -1,18 +1,24 @@
-"""Runs a whole batch in one pass over the model, with the KV cache in pages. It never waits for the device."""
+"""Runs a whole batch in one pass over the model, with its cache in pages and slots. It never waits for the device."""
 
+import logging
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from engine_adapter.local.pages import PAGE, pages_for
-from engine_adapter.local.runners.attention import survey
+from engine_adapter.local.pages import Pages, pages_for
 from engine_adapter.local.runners.backend import Backend
-from engine_adapter.local.runners.batch import Batch, Shape, lay_out, upload
+from engine_adapter.local.runners.batch import Batch, upload
+from engine_adapter.local.runners.cache import Cache
+from engine_adapter.local.runners.forward import Forward
 from engine_adapter.local.runners.fusion import fuse
-from engine_adapter.local.runners.graphs import Graphs
+from engine_adapter.local.runners.graphs import CaptureError, Graphs
+from engine_adapter.local.runners.layers import LONGEST_DRAFT
 from engine_adapter.local.runners.linear import Join, Widening
 from engine_adapter.local.runners.runner import Chunk, Output, Runner
+from engine_adapter.local.runners.survey import survey
+
+log = logging.getLogger(__name__)
 
 
 class CausalLm(nn.Module):
@@ -31,6 +37,8 @@ class CausalLm(nn.Module):
 
 
 class PagedRunner(Runner):
+    """A model's own modules around our attention and recurrences."""
+
     paged = True
     rewinds = True
 
@@ -42,38 +50,59 @@ class PagedRunner(Runner):
         self.backend, self.pace = backend, backend.pace
         self.dtype: torch.dtype = torch.float32 if join is Widening else model.dtype
         self._hidden_size: int = head.config.hidden_size if head else 0  # type: ignore[union-attr, assignment]
-        self.layers = survey(self.network, self.network.config, backend, self.device)
+        self.layers, mixers = survey(self.network, self.network.config, backend, model.dtype, self.device)
         fuse(self.network, self.layers, backend, join)
-        self.token_bytes = (
-            sum(2 * each.kv_heads * each.head_size for each in self.layers.values()) * self.dtype.itemsize
-        )
+        # A head's cache is under the model's page numbers, so it has no pool of its own.
+        self.cache = cache = Cache(self.layers, mixers, backend, self.dtype, slide=head is None)
+        self.token_bytes, self.stream_bytes, self.step_bytes = cache.token_bytes, cache.stream_bytes, cache.step_bytes
+        if cache.stateful:
+            self.longest_draft = LONGEST_DRAFT
+        self._forward = Forward(self.network, cache, backend)
+        self.captures = self.device.type == "cuda"
+        """Whether the next cache gets graphs."""
         self.graphs: Graphs | None = None
 
     @torch.inference_mode()
-    def allocate(self, pages: int, max_batch: int) -> None:
+    def allocate(self, pages: int, max_batch: int, streams: int | None = None) -> None:
         self.graphs = None
-        for layer in self.layers.values():
-            # One page more, for the tokens that pad a batch to the size of a graph.
-            shape = 2 * layer.kv_heads, (pages + 1) * PAGE, layer.head_size
-            layer.cache = self.backend.new_cache(shape, self.dtype, self.device)
-            if layer.sinks is not None:
-                layer.sinks = layer.sinks.detach().to(self.device, torch.float32)
-        if self.device.type == "cuda":
-            listed = max_batch * min(pages, pages_for(self.context_length) + 1)
+        self.cache.allocate(pages, streams or max_batch, self.device)
+        if self.captures:
+            listed = (2 if self.cache.window else 1) * max_batch * min(pages, pages_for(self.context_length) + 1)
             hidden = torch.empty(self._hidden_size, dtype=self.dtype, device=self.device)
-            self.graphs = Graphs(self._forward, spare_page=pages, listed_pages=listed, hidden_like=hidden)
+            self.graphs = Graphs(self._forward, listed, hidden)
+
+    def new_pages(self, count: int) -> Pages:
+        return Pages(count, share=True, bounded=self.cache.bounded())
 
     @torch.inference_mode()
     def warm_up(self) -> None:
-        if self.graphs:
-            self.graphs.capture_all()
+        try:
+            if self.graphs:
+                self.graphs.capture_all()
+        except CaptureError as error:
+            self._give_up_graphs(error)
 
     def run(self, chunks: list[Chunk], hidden: Tensor | None = None) -> Output:
-        if self.graphs and self.graphs.fits(chunks):
-            return self.graphs.run(chunks, hidden)
-        layout, shape = lay_out(chunks, self.backend.tile_tokens)
+        output = self._replay(chunks, hidden) or self._launch(chunks, hidden)
+        if self.cache.stateful:
+            for chunk in chunks:
+                if chunk.drafted < len(chunk.tokens):
+                    chunk.table.settled = chunk.end - chunk.drafted
+        return output
+
+    def _replay(self, chunks: list[Chunk], hidden: Tensor | None) -> Output | None:
+        try:
+            if self.graphs and self.graphs.fits(chunks):
+                return self.graphs.run(chunks, hidden)
+        except CaptureError as error:
+            self._give_up_graphs(error)
+        return None
+
+    def _launch(self, chunks: list[Chunk], hidden: Tensor | None) -> Output:
+        lengths = [len(chunk.tokens) for chunk in chunks]
+        layout, shape = self._forward.lay_out(chunks, self.backend.tile_size(sum(lengths), max(lengths)))
         return self._forward(upload(layout, self.device), shape, hidden)
 
-    def _forward(self, layout: Tensor, shape: Shape, hidden: Tensor | None) -> Output:
-        output: Output = self.network(Batch(layout, shape, self.layers, self.backend, hidden))
-        return output
+    def _give_up_graphs(self, error: CaptureError) -> None:
+        log.warning("A CUDA graph could not be captured, so small steps will be slower: %s", error)
+        self.captures, self.graphs = False, None

@@ -1,6 +1,7 @@
 """The check at start-up: the paged runner must give the logits that the general runner gives.
 
-It takes a short text through each kind of step: a long and a short prefill, a shared page, a draft, and plain decoding.
+It takes a short text through each kind of step: a long and a short prefill, a shared page, a draft of which half is
+rejected, and plain decoding.
 """
 
 from array import array
@@ -40,14 +41,17 @@ def check(runner: PagedRunner, tokens: Ids, expected: Tensor) -> None:
     # On a GPU, enough copies to be too large for a graph, so that the kernels are also checked as a prefill runs them.
     copies = SIZES[-1] // LENGTH + 1 if runner.device.type == "cuda" else 1
     runner.allocate((copies + 1) * span, copies + 1)
-    whole = [Table(pages=array("q", range(copy * span, (copy + 1) * span))[::-1]) for copy in range(copies)]
-    stepped = Table(pages=whole[0].pages[:1] + array("q", range(copies * span, (copies + 1) * span - 1)))
+    whole = [Table(pages=array("q", range(copy * span, (copy + 1) * span))[::-1], slot=copy) for copy in range(copies)]
+    stepped = Table(pages=whole[0].pages[:1] + array("q", range(copies * span, (copies + 1) * span - 1)), slot=copies)
 
     def logits(*chunks: Chunk) -> Tensor:
         return runner.run(list(chunks)).logits.clone()
 
-    prefill = logits(*(Chunk(table, 0, tokens, ROWS) for table in whole))
-    mixed = logits(Chunk(stepped, PAGE, tokens[PAGE:-1], ROWS - 1), Chunk(whole[0], LENGTH - 1, tokens[-1:], 1))
+    if runner.cache.stateful:  # A shared page does not bring its state.
+        logits(Chunk(stepped, 0, tokens[:PAGE], 1))
+    prefill = logits(*(Chunk(table, 0, tokens, ROWS, drafted=1) for table in whole))
+    draft = Chunk(stepped, PAGE, tokens[PAGE:-1], ROWS - 1, drafted=4)
+    mixed = logits(draft, Chunk(whole[0], LENGTH - 1, tokens[-1:], 1))
     decoded = torch.cat([logits(Chunk(stepped, at, tokens[at : at + 1], 1)) for at in range(LENGTH - 3, LENGTH)])
     for actual, wanted in (prefill, expected.repeat(copies, 1)), (mixed, expected), (decoded, expected[-3:]):
         if not (error := difference(actual, wanted)) <= runner.tolerance:

@@ -1,12 +1,13 @@
 """The contract of a runner: chunks of tokens in, logits out."""
 
+import sys
 from abc import ABC, abstractmethod
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from engine_adapter.local.pages import Ids, Table
+from engine_adapter.local.pages import Ids, Pages, Table
 
 UNSTATED_CONTEXT = 32768
 """For a model with no limit of its own, such as a recurrent one."""
@@ -22,6 +23,8 @@ class Chunk(NamedTuple):
     tokens: Ids
     rows: int
     """Logits are wanted for this many of the last tokens."""
+    drafted: int = 0
+    """This many of the last tokens may be replaced by a later chunk. A recurrent state needs to know."""
 
     @property
     def end(self) -> int:
@@ -53,6 +56,15 @@ class Pace(NamedTuple):
     most_rows: int
     """Drafts do not take a step past this many rows."""
 
+    @property
+    def overrun(self) -> int:
+        """The last few tokens of a prompt go over the budget, since a step of their own would cost more."""
+        return self.prefill_tokens // 8
+
+    @property
+    def longest_chunk(self) -> int:
+        return self.prefill_tokens + self.overrun
+
 
 class Runner(ABC):
     paged: bool
@@ -62,6 +74,11 @@ class Runner(ABC):
     pace: Pace
     token_bytes: int
     """Memory that one token takes in the cache."""
+    stream_bytes = 0
+    """Memory that one sequence takes besides, whatever its length: windows and recurrent states."""
+    step_bytes = 0
+    """Memory that the cache takes once."""
+    longest_draft = sys.maxsize
 
     def __init__(self, model: Any) -> None:
         config = model.config.get_text_config(decoder=True)
@@ -71,8 +88,12 @@ class Runner(ABC):
         self.width: int = config.vocab_size
         self.context_length: int = max(getattr(config, "max_position_embeddings", None) or 0, 0) or UNSTATED_CONTEXT
 
-    def allocate(self, pages: int, max_batch: int) -> None:  # noqa: B027
-        """Make the cache."""
+    def allocate(self, pages: int, max_batch: int, streams: int | None = None) -> None:  # noqa: B027
+        """Make the cache, with `stream_bytes` for each of `streams`. By default that is `max_batch`."""
+
+    def new_pages(self, count: int) -> Pages:
+        """Holders for the cache that was made, all free."""
+        return Pages(count, share=self.paged)
 
     def warm_up(self) -> None:  # noqa: B027
         """Do now what would otherwise slow the first requests."""

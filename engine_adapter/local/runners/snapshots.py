@@ -1,7 +1,6 @@
 """Prefix reuse for the general runner: copies of whole caches, since a recurrent state has no pages to share.
 
-Nor can such a state go back, so it is copied shortly before the end of a prompt. The next turn repeats that much, even
-if its template rewrites the reply and the header before it.
+Nor can such a state go back, so it is copied shortly before the end of a prompt.
 """
 
 from collections import OrderedDict
@@ -10,10 +9,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from engine_adapter.local.pages import PAGE, Ids
-
-SHORTEST = 4 * PAGE
-"""A shorter prefix saves less than the extra pass that it takes to stop there."""
+from engine_adapter.local.pages import Ids
 
 
 class Snapshot(NamedTuple):
@@ -49,9 +45,3 @@ class Snapshots:
     def shrink(self, size: int) -> None:
         while self._size > size:
             self._size -= self._kept.popitem(last=False)[1].size
-
-
-def worth_saving(prompt_length: int) -> int:
-    """After how many tokens of a prompt to copy its cache. Zero is never."""
-    length = (prompt_length // PAGE - 1) * PAGE
-    return length if length >= SHORTEST else 0

@@ -21,10 +21,7 @@ FEW = dict.fromkeys(range(10, 14), 30.0)
 
 @pytest.fixture(scope="module")
 def near_copy(tmp_path_factory):
-    built = tiny.model("llama")
-    for parameter in built.parameters():
-        parameter += torch.randn_like(parameter) * 0.01
-    return tiny.save("llama", tmp_path_factory.mktemp("draft"), built)
+    return tiny.save("llama", tmp_path_factory.mktemp("draft"), tiny.near_copy("llama"))
 
 
 def only(name, folder, **options):

@@ -35,7 +35,10 @@ def test_the_next_turn_reuses_the_prompt_even_if_its_end_is_rewritten(kind, tmp_
 
 
 def test_choices_of_a_hybrid_compute_their_prompt_once_and_in_chunks(tmp_path):
-    engine, prompt = tiny.engine(tiny.save("qwen3_5_text", tmp_path), cache_tokens=4096), tiny.prompt(700)
+    engine, prompt = (
+        tiny.engine(tiny.save("qwen3_5_text", tmp_path), cache_tokens=4096, runner="general"),
+        tiny.prompt(700),
+    )
     choices = [Sequence(prompt, Settings(4)) for _ in range(3)]
     engine.add(choices[0])
     assert engine.step() == []
@@ -48,9 +51,7 @@ def test_choices_of_a_hybrid_compute_their_prompt_once_and_in_chunks(tmp_path):
 
 
 def test_a_hybrid_in_bfloat16_reuses_its_prompt_though_its_logits_come_in_float32(tmp_path):
-    shape = {"mamba_num_heads": 6, "mamba_head_dim": 16, "ssm_state_size": 8, "n_groups": 1, "chunk_size": 16}
-    model = tiny.model("nemotron_h", layers_block_type=["mamba", "attention"], **shape)
-    engine = tiny.engine(tiny.save("nemotron_h", tmp_path, model), dtype="bfloat16", cache_tokens=4096)
+    engine = tiny.engine(tiny.save("nemotron_h", tmp_path), dtype="bfloat16", cache_tokens=4096, runner="general")
     assert [run(engine, tiny.prompt(100)).cached_tokens for _ in range(2)] == [0, 80]
 
 
@@ -64,7 +65,7 @@ def test_kept_prefixes_fit_in_the_free_part_of_the_cache_and_the_oldest_goes_fir
 
 def test_a_model_that_drops_its_state_between_chunks_gets_none_even_if_rounding_hides_it(tmp_path, monkeypatch):
     monkeypatch.setitem(TOLERANCE, 4, 100.0)
-    engine = tiny.engine(tiny.save("jamba", tmp_path, tiny.model("jamba", attn_layer_period=2, attn_layer_offset=1)))
+    engine = tiny.engine(tiny.save("jamba", tmp_path))
     prompt = tiny.prompt(100)
     turns = [run(engine, prompt), run(engine, prompt)]
     assert [turn.cached_tokens for turn in turns] == [0, 0]

@@ -1,8 +1,10 @@
 """What can be shown of the GPU path without a GPU."""
 
+import gc
 import os
 import subprocess
 import sys
+import weakref
 from array import array
 from functools import partial
 
@@ -36,6 +38,9 @@ REAL_HEADS = {
     "gemma2": {"num_attention_heads": 4, "head_dim": 256, "layer_types": ["sliding_attention"] * 2},
     "gpt_oss": {"num_attention_heads": 16, "head_dim": 64, "layer_types": ["sliding_attention"] * 2},
     "glm4_moe": {"num_attention_heads": 24, "head_dim": 128},
+    "glm4_moe_lite": {"kv_lora_rank": 512, "qk_rope_head_dim": 64},
+    "qwen3_5_text": {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "head_dim": 256},
+    "nemotron_h": {"ssm_state_size": 128, "mamba_head_dim": 64},
 }
 
 
@@ -48,7 +53,7 @@ def test_the_kernels_match_torch_in_tritons_interpreter():
 
 
 @pytest.fixture
-def launches(monkeypatch):
+def launches(monkeypatch, without_capture):
     """Kernel launches are recorded and not run."""
     recorded = []
 
@@ -76,24 +81,35 @@ def replay(forward):
         return forward()
 
 
-def with_graphs(runner, pages, hidden_size=0):
+@pytest.fixture
+def without_capture(monkeypatch):
     """Everything of `Graphs` but the capture itself: padding, fixed buffers and slicing."""
-    graphs = Graphs(runner._forward, pages, 64 * pages, torch.empty(hidden_size, device=runner.device))
-    graphs._capture = lambda forward: partial(replay, forward)
-    runner.graphs = graphs
+
+    def capture(_, forward):
+        forward()
+        return partial(replay, forward)
+
+    monkeypatch.setattr(Graphs, "_capture", capture)
+
+
+def with_graphs(engine):
+    for runner in (engine.runner, *(drafter._runner for drafter in engine.pacer.drafters if drafter.name == "mtp")):
+        runner.captures = True
+        runner.allocate(engine.pages.count, 64, 128)
+    return engine
 
 
 @torch.inference_mode()
 def run_on_meta(kind, **changes):
-    """A prefill, and then a decode step with a draft. Reading a value on the meta device raises."""
+    """A long and a short prefill, and then a decode step with a draft. Reading a value on the meta device raises."""
     runner = PagedRunner(tiny.model(kind, **changes).bfloat16(), TritonBackend(), joined)
     runner.network.to("meta")
-    runner.device = torch.device("meta")
+    runner.device, runner.captures = torch.device("meta"), True
     runner.allocate(32, 2)
-    with_graphs(runner, 32)
-    long, short = Table(pages=array("q", range(20))), Table(pages=array("q", [20]))
-    runner.run([Chunk(long, 0, array("q", [5] * 300), 0)])
-    return runner.run([Chunk(long, 300, array("q", [5, 6]), 2), Chunk(short, 0, array("q", [7]), 1)]).logits
+    long, short = Table(pages=array("q", range(20))), Table(pages=array("q", [20]), slot=1)
+    runner.run([Chunk(long, 0, array("q", [5] * 260), 0)])
+    runner.run([Chunk(long, 260, array("q", [5] * 40), 0)])
+    return runner.run([Chunk(long, 300, array("q", [5, 6]), 2, 1), Chunk(short, 0, array("q", [7]), 1)]).logits
 
 
 @pytest.mark.parametrize("kind", tiny.PAGED)
@@ -120,13 +136,40 @@ def test_every_launch_compiles(kind, architecture, launches):
         assert compiled.asm["cubin"] and compiled.metadata.shared <= SHARED_MEMORY
 
 
-def test_padding_to_a_graphs_size_changes_nothing(with_mtp, monkeypatch):
-    monkeypatch.setattr("engine_adapter.local.runners.graphs.TILE_TOKENS", sys.maxsize)  # As the CPU backend needs.
-    padded, plain = tiny.engine(with_mtp), tiny.engine(with_mtp)
-    with_graphs(padded.runner, padded.pages.count)
-    with_graphs(padded.pacer.drafters[-1]._runner, padded.pages.count, tiny.COMMON["hidden_size"])
+@pytest.mark.usefixtures("without_capture")
+def test_padding_to_a_graphs_size_changes_nothing(with_mtp):
+    padded, plain = with_graphs(tiny.engine(with_mtp)), tiny.engine(with_mtp)
     padded.runner.warm_up()
     prompts = [tiny.prompt(length, length) for length in (1, 17, 33, 100, 60)]
     assert tiny.complete(padded, prompts, 20) == tiny.complete(plain, prompts, 20)
     accepted = [tiny.counted(engine, "accepted_draft_tokens", drafter="mtp") for engine in (padded, plain)]
     assert accepted[0] == accepted[1] > 0
+
+
+@pytest.mark.usefixtures("without_capture")
+@pytest.mark.parametrize("kind", ["qwen3_5_text", "gemma3_text"])
+def test_padding_and_late_captures_disturb_no_state_or_window(kind, tmp_path):
+    engine, prompts = with_graphs(tiny.engine(tiny.save(kind, tmp_path))), [tiny.prompt(n, n) for n in (1, 17, 100)]
+    assert tiny.complete(engine, prompts, 9) == [tiny.generate(tiny.reference(tmp_path), each, 9) for each in prompts]
+
+
+@pytest.mark.parametrize("warm_up", [True, False], ids=["at start-up", "in a step"])
+def test_a_failed_capture_leaves_the_paged_runner_without_graphs(llama, monkeypatch, caplog, warm_up):
+    def capture(*_):
+        raise RuntimeError("operation not permitted when stream is capturing")
+
+    monkeypatch.setattr(Graphs, "_capture", capture)
+    engine, prompt = with_graphs(tiny.engine(llama)), tiny.prompt(17)
+    if warm_up:
+        engine.runner.warm_up()
+    assert tiny.complete(engine, [prompt], 9) == [tiny.generate(tiny.reference(llama), prompt, 9)]
+    assert engine.runner.graphs is None and caplog.text.count("could not be captured") == 1
+
+
+@pytest.mark.usefixtures("without_capture")
+def test_graphs_are_freed_with_their_runner_and_not_by_the_collector_during_a_later_capture(llama):
+    runner = with_graphs(tiny.engine(llama)).runner
+    gc.collect()
+    graphs = weakref.ref(runner.graphs)
+    del runner
+    assert graphs() is None

@@ -10,18 +10,22 @@ from engine_adapter.local.sequence import Sequence, Settings
 from tests.engine_adapter.local import tiny
 
 
-@pytest.mark.parametrize("setup", ["paged", "general", "mtp", "draft model"])
-def test_random_joins_cancels_and_preemptions(setup, llama, with_mtp):
+@pytest.mark.parametrize("setup", ["paged", "general", "mtp", "draft model", "qwen3_5_text", "gemma3_text"])
+def test_random_joins_cancels_and_preemptions(setup, llama, with_mtp, tmp_path):
     chance = random.Random(setup)
     folder = with_mtp if setup == "mtp" else llama
     options = {"general": {"runner": "general"}, "draft model": {"draft_model": str(llama)}}.get(setup, {})
+    if setup in tiny.PAGED:  # With states or windows, in the draft model too.
+        folder = tiny.save(setup, tmp_path / "model")
+        options = {"draft_model": str(tiny.save(setup, tmp_path / "draft", tiny.near_copy(setup)))}
     engine, alone = tiny.engine(folder, cache_tokens=160, max_batch=5, **options), tiny.engine(folder, draft_tokens=0)
     engine.pacer.drafters[-1].cost = 0.0
-    stems, sequences = [tiny.prompt(70, seed) for seed in range(3)], []
+    longest = 100 if setup in tiny.PAGED else 70  # Long enough for a checkpoint.
+    stems, sequences = [tiny.prompt(longest, seed) for seed in range(3)], []
     while len(sequences) < 30 or engine.busy:
         if len(sequences) < 30 and chance.random() < 0.3:
             settings = Settings(chance.randint(1, 50), temperature=chance.choice([0, 0.5]), seed=len(sequences))
-            sequences.append(Sequence(chance.choice(stems)[: chance.randint(1, 70)], settings))
+            sequences.append(Sequence(chance.choice(stems)[: chance.randint(1, longest)], settings))
             engine.add(sequences[-1])
         if engine.busy and chance.random() < 0.04:
             chance.choice([*engine.scheduler.running, *engine.scheduler.waiting]).cancelled = True
@@ -31,8 +35,8 @@ def test_random_joins_cancels_and_preemptions(setup, llama, with_mtp):
         assert len(engine.scheduler.running) <= 5
 
     assert tiny.counted(engine, "preemptions") > 0 and any(sequence.cancelled for sequence in sequences)
-    if setup == "draft model":
-        assert engine.pacer.drafters[-1].pages.free == engine.pages.count
+    for pages in [engine.pages, engine.pacer.drafters[-1].pages] if "draft_model" in options else [engine.pages]:
+        assert pages.free == pages.count and all(part.pool.free == part.pool.count for part in pages.bounded)
     for sequence in sequences:
         again = Sequence(sequence.tokens[: sequence.prompt_length], sequence.settings)
         tiny.finish(alone, [again])

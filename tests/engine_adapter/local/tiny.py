@@ -54,19 +54,49 @@ PAGED = {
     "olmo2": {},
     "gpt2": {},
 }
-GENERAL = {
-    "qwen3_5_text": {
+LATENT = {"kv_lora_rank": 16, "q_lora_rank": 24, "qk_rope_head_dim": 8, "qk_nope_head_dim": 12, "v_head_dim": 20}
+LATENT |= {"num_key_value_heads": 6, "n_routed_experts": 4, "n_group": 1, "topk_group": 1, **EXPERTS}
+DELTA_NET = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 12,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "head_dim": 32,
+}
+QWEN_EXPERTS = {"num_experts": 4, "shared_expert_intermediate_size": 24, **EXPERTS}
+HYBRID = {
+    "qwen3_5_text": DELTA_NET,
+    "qwen3_5_moe_text": DELTA_NET | QWEN_EXPERTS,
+    "qwen3_next": DELTA_NET | QWEN_EXPERTS,
+    "granitemoehybrid": {
         "layer_types": ["linear_attention", "full_attention"],
-        "linear_key_head_dim": 8,
-        "linear_value_head_dim": 8,
-        "linear_num_key_heads": 2,
-        "linear_num_value_heads": 4,
-        "head_dim": 32,
+        "mamba_n_heads": 6,
+        "mamba_d_state": 8,
+        "mamba_chunk_size": 16,
+        "num_local_experts": 4,
+        "shared_intermediate_size": 24,
+    },
+    "nemotron_h": {
+        "layers_block_type": ["linear_attention", "moe", "full_attention", "mlp"],
+        "mamba_num_heads": 6,
+        "mamba_head_dim": 16,
+        "ssm_state_size": 8,
+        "n_groups": 2,
+        "chunk_size": 16,
+        "n_routed_experts": 4,
+        "moe_shared_expert_intermediate_size": 24,
+        **EXPERTS,
     },
     "lfm2": {"layer_types": ["conv", "full_attention"]},
-    "mamba": {},
-    "bloom": {},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1, "num_experts": 4, **EXPERTS},
 }
+PAGED |= HYBRID | {
+    "deepseek_v3": LATENT | {"first_k_dense_replace": 1},
+    "glm4_moe_lite": LATENT,
+    "gemma4_text": {"global_head_dim": 16, "hidden_size_per_layer_input": 0, **ALTERNATING},
+}
+GENERAL = {"mamba": {}, "bloom": {}, "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1}}
 
 
 def tokenizer():
@@ -91,6 +121,18 @@ def model(kind, seed=0, **changes):
     for parameter in built.parameters():
         if parameter.ndim == 1:
             parameter += torch.randn_like(parameter) * 0.2
+    # Recurrent states start out forgetting within a token or two, which would hide a mistake in keeping them.
+    for name, parameter in built.named_parameters():
+        if name.endswith("A_log"):
+            parameter -= 5
+    return built
+
+
+def near_copy(kind):
+    """A draft model that is often right."""
+    built = model(kind)
+    for parameter in built.parameters():
+        parameter += torch.randn_like(parameter) * 0.01
     return built
 
 
