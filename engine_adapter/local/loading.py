@@ -12,6 +12,7 @@ import torch
 from engine_adapter.local.checkpoint import first_line
 from engine_adapter.local.cpu.backend import CpuBackend
 from engine_adapter.local.drafters.mtp import MtpHead
+from engine_adapter.local.mtp_weights import find_head, load_head
 from engine_adapter.local.options import EngineOptions
 from engine_adapter.local.pages import Ids
 from engine_adapter.local.runners import probe
@@ -26,6 +27,8 @@ from engine_adapter.local.weights import load_model
 
 log = logging.getLogger(__name__)
 
+UNUSED = "The checkpoint's MTP head goes unused: %.200s"
+
 
 class Runners(NamedTuple):
     model: Runner
@@ -33,39 +36,46 @@ class Runners(NamedTuple):
 
 
 def load_runners(folder: Path, options: EngineOptions, probe_tokens: Ids, *, mtp: bool) -> Runners:
+    """With `mtp`, also for the checkpoint's head if it has one. If that goes unused, a line says why."""
     model = load_model(folder, options)
-    general = GeneralRunner(model)
-    if options.runner == "general":
-        return Runners(general)
+    general, head = GeneralRunner(model), find_head(folder, model.config) if mtp else {}
+    if head and (not options.draft_tokens or options.draft_model):
+        log.info(UNUSED, "--draft-model drafts instead." if options.draft_tokens else "--draft-tokens is 0.")
+        head = {}
+    changed = False
     try:
+        if options.runner == "general":
+            raise UnfitError("--runner asks for it")
         check_config(model)
-    except UnfitError as error:
-        log.info("Using the general runner for this model: %s.", error)
-        return Runners(general)
-    try:
-        return _paged(model, options, probe_tokens, probe.expect(general, probe_tokens), mtp=mtp)
+        expected, changed = probe.expect(general, probe_tokens), True
+        return _paged(model, options, probe_tokens, expected, head)
     except UnfitError as error:
         log.info("Using the general runner for this model: %s.", error)
     except Exception as error:  # Whatever breaks in a kernel or a compiler, the model can still be served.
         log.warning("The paged runner failed its check, so the slower general runner serves: %s", first_line(error))
-    # The attempt changed the model, so it is loaded again.
-    del model, general
-    gc.collect()
-    torch.cuda.empty_cache()
-    return Runners(GeneralRunner(load_model(folder, options)))
+    if head:
+        log.info(UNUSED, "it needs the paged runner.")
+    if changed:
+        del model, general
+        gc.collect()
+        torch.cuda.empty_cache()
+        general = GeneralRunner(load_model(folder, options))
+    return Runners(general)
 
 
-def _paged(model: Any, options: EngineOptions, tokens: Ids, expected: torch.Tensor, *, mtp: bool) -> Runners:
+def _paged(model: Any, options: EngineOptions, tokens: Ids, expected: torch.Tensor, files: dict[str, Path]) -> Runners:
     head = drafter = None
-    if mtp and getattr(model.config.get_text_config(), "num_mtp_layers", None):
+    if files:
         with _mtp_is_optional():
-            head = MtpHead(model)  # Built from the stock modules, so before they are fused.
+            head = MtpHead(model, load_head(model, files))  # Built from the stock modules, so before they are fused.
     backend, join = backend_for(model.device), choose_join(model, may_widen=options.dtype == "auto")
     runner = PagedRunner(model, backend, join)
+    runner.captures &= options.runner != "eager"
     probe.check(runner, tokens, expected)
     if head:
         with _mtp_is_optional():
             drafter = PagedRunner(model, backend, join, head)
+            drafter.captures = runner.captures
     return Runners(runner, drafter)
 
 
@@ -73,8 +83,8 @@ def _paged(model: Any, options: EngineOptions, tokens: Ids, expected: torch.Tens
 def _mtp_is_optional() -> Iterator[None]:
     try:
         yield
-    except Exception as error:  # Most often, a fine-tuned checkpoint has kept the setting and dropped the weights.
-        log.info("Not drafting with the MTP head that the config names: %.120s", first_line(error))
+    except Exception as error:  # A head of an unknown layout fails in any way, and the model is whole without it.
+        log.warning(UNUSED, first_line(error))
 
 
 def backend_for(device: torch.device) -> Backend:

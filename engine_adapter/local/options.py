@@ -19,8 +19,10 @@ class EngineOptions(BaseModel):
         None, description="The most tokens of prompt and output together. By default, the model's own limit."
     )
     trust_remote_code: bool = Field(False, description="Run Python code that comes with the model or tokenizer.")
-    runner: Literal["auto", "general"] = Field(
-        "auto", description="auto uses the fast paged runner where it fits the model; general never does."
+    runner: Literal["auto", "eager", "general"] = Field(
+        "auto",
+        description="auto uses the fast paged runner where it fits the model; eager does so without CUDA graphs; "
+        "general never does.",
     )
     draft_model: str | None = Field(None, description="A small model with the same vocabulary that drafts tokens.")
     draft_tokens: NonNegativeInt = Field(15, le=31, description="The most tokens drafted in a step; 0 turns it off.")

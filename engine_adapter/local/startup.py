@@ -44,7 +44,7 @@ def start(options: EngineOptions, folder: Path) -> tuple[Engine, Card]:
 def _start(options: EngineOptions, folder: Path, draft_folder: Path | None) -> tuple[Engine, Card]:
     tokenizer = _tokenizer(folder, options)
     tokens = probe.probe_tokens(tokenizer.encode(probe.TEXT))
-    runner, mtp = load_runners(folder, options, tokens, mtp=options.draft_tokens > 0 and not options.draft_model)
+    runner, mtp = load_runners(folder, options, tokens, mtp=True)
     drafting = options.draft_tokens > 0 and runner.rewinds
     if draft_folder and not drafting:
         raise ValueError("its cache cannot drop a rejected draft, so it cannot use --draft-model")

@@ -11,6 +11,7 @@ from engine_adapter.local.pages import PAGE, Table, pages_for
 from engine_adapter.local.runners.backend import Rotary
 from engine_adapter.local.runners.batch import Batch, Layer, lay_out
 from engine_adapter.local.runners.graphs import TILE_TOKENS
+from engine_adapter.local.runners.layers import Recurrence
 from engine_adapter.local.runners.linear import joined
 from engine_adapter.local.runners.paged import PagedRunner
 from engine_adapter.local.runners.runner import Chunk
@@ -98,6 +99,23 @@ def test_a_hybrid_through_a_draft_that_is_partly_rejected(kind):
     step = [Chunk(other, 0, tokens[:1], 1), Chunk(table, 5, tokens[5:6], 1)]
     assert_close(runner.run(step).logits, expected[[0, 5]])
     assert_close(runner.run([Chunk(table, 6, tokens[6:], 1)]).logits, expected[6:])
+
+
+@pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
+@pytest.mark.parametrize("delta", [True, False], ids=["delta rule", "Mamba 2"])
+def test_a_prompt_and_its_draft_continue_a_state(delta, dtype):
+    """With flash-linear-attention installed, the prompt goes through its kernels."""
+    chunks = [Chunk(Table(pages=array("q", [0] * 3), slot=1, settled=5), 5, array("q", [0] * 36), 1, drafted=2)]
+    queries, states = torch.randn(36, 1, 16).to(dtype), torch.randn(2, 2, 16, 32) * 0.3
+    inputs = torch.cat([torch.randn(36, 16 + 2 * 32).to(dtype) * 0.3, torch.rand(36, 2) * -0.2, torch.rand(36, 2)], 1)
+    layout, shape = lay_out(chunks, 64, stateful=True)
+    results = []
+    for backend, device in ((TRITON, DEVICE), (TORCH, "cpu")):
+        layer = Recurrence(2, 1, 16, 32, delta, states.to(device, copy=True), torch.zeros(32, 84, device=device))
+        batch = Batch(torch.from_numpy(layout).to(device), shape, {}, backend, None)
+        results.append((backend.scan(queries.to(device), inputs.to(device), layer, batch), layer.states.to(dtype)))
+    for actual, expected in zip(*results, strict=True):
+        assert_close(actual, expected)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)

@@ -4,13 +4,11 @@ At each position the head reads the model's hidden state and the next token, and
 follows every step, with its cache under the model's own page numbers. To draft further it is fed its own output.
 """
 
-import re
 from array import array
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from transformers.modeling_layers import MtpModel
 
 from engine_adapter.local.drafters.drafter import Drafter
 from engine_adapter.local.runners.batch import Batch
@@ -22,14 +20,9 @@ from engine_adapter.local.sequence import Sequence
 class MtpHead(nn.Module):
     """The first MTP layer between the model's own embedding and output head, in the shape that `PagedRunner` runs."""
 
-    def __init__(self, model: Any) -> None:
-        """Raises RuntimeError if the checkpoint lacks the weights."""
+    def __init__(self, model: Any, heads: Any) -> None:
+        """`heads` is transformers' `MtpModel`."""
         super().__init__()
-        # transformers looks for the layer only at the depths of the checkpoints that it knows.
-        depth = model.config.get_text_config().num_hidden_layers
-        known = model._keys_to_ignore_on_load_unexpected or ()
-        model._keys_to_ignore_on_load_unexpected = {*known, re.escape(f"model.layers.{depth}.")}
-        heads = MtpModel.from_pretrained(model, device_map={"": model.device}).eval()
         self.layer: nn.Module = heads.layers[0]
         self.config = heads.config
         self._owner = [model]  # In a list, so that its weights are not counted, moved or fused as this module's.

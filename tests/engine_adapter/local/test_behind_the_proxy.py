@@ -6,7 +6,7 @@ import shutil
 
 import openai
 
-from tests.engine_adapter.local import tiny
+from tests.engine_adapter.local import distilled, tiny
 from tests.engine_adapter.local.served import served, stream
 from tests.serving import in_process
 
@@ -43,3 +43,17 @@ async def test_a_stop_token_in_mid_draft_ends_the_turn_there(with_mtp, tmp_path)
             assert await asyncio.gather(*(ask(proxy, chat) for chat in CHATS)) == expected
     assert expected[0][1] == "stop"
     assert tiny.counted(engine, "accepted_draft_tokens", drafter="mtp") > 0
+
+
+async def test_a_distilled_head_has_most_drafts_accepted_under_a_required_call(tmp_path):
+    folder, replies = distilled.save(tmp_path), []
+    for draft_tokens in (0, 15):
+        with served(folder, draft_tokens=draft_tokens) as (url, engine):
+            async with in_process(upstream=url, format="hermes") as proxy:
+                replies.append([await distilled.ask(proxy, start) for start in distilled.HELD_OUT[:4]])
+    assert replies[0] == replies[1]
+    assert all(reasoning and name == "book" and arguments["text"] for reasoning, name, arguments in replies[1])
+    accepted, drafted = (
+        tiny.counted(engine, name, drafter="mtp") for name in ("accepted_draft_tokens", "draft_tokens")
+    )
+    assert drafted > 40 and accepted >= drafted / 2

@@ -10,11 +10,10 @@ from tests.engine_adapter.local import tiny
 
 PROMPT = tiny.prompt(33)
 VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
-QWEN_VISION = {"hidden_size": 16, "intermediate_size": 16, "depth": 1, "num_heads": 2, "out_hidden_size": 48}
 WRAPPERS = {
     "gemma3": (tiny.PAGED["gemma3_text"], VISION),
     "mistral3": ({"model_type": "ministral3"}, VISION),
-    "qwen3_vl": ({}, QWEN_VISION | {"deepstack_visual_indexes": []}),
+    "qwen3_vl": ({}, tiny.QWEN_VISION | {"deepstack_visual_indexes": []}),
 }
 
 

@@ -36,6 +36,7 @@ COMMON = {
 }
 ALTERNATING = {"sliding_window": 20, "layer_types": ["sliding_attention", "full_attention"]}
 EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 24}
+QWEN_VISION = {"hidden_size": 16, "intermediate_size": 16, "depth": 1, "num_heads": 2, "out_hidden_size": 48}
 FP8 = {"quant_method": "fp8", "weight_block_size": [8, 8]}
 PAGED = {
     "llama": {},
