@@ -1,6 +1,8 @@
-"""How much memory the KV cache may take, once the weights are loaded."""
+"""How much memory the KV cache may take once the weights are loaded, and how it is divided."""
 
 import sys
+from bisect import bisect_right
+from collections.abc import Callable
 
 import psutil
 import torch
@@ -19,3 +21,17 @@ def cache_budget(device: torch.device) -> int:
     # The rest of the machine needs memory too. Pages are not touched until they are used.
     in_container = max((container_memory() or sys.maxsize) - resident_memory(), 0)
     return min(int(psutil.virtual_memory().available), in_container) // 3
+
+
+def divide(budget: int, size: Callable[[int, int], int], pages: int, streams: int) -> tuple[int, int]:
+    """The most pages and streams that fit, up to those given. `size` gives the bytes for a number of each.
+
+    Streams get up to half of the memory, and then whatever the pages leave. There is always one.
+    """
+    first = _most(streams, lambda count: size(pages, count) - size(pages, 0), budget // 2) or 1
+    fitting = _most(pages, lambda count: size(count, first), budget)
+    return fitting, _most(streams, lambda count: size(fitting, count), budget) or 1
+
+
+def _most(limit: int, size: Callable[[int], int], budget: int) -> int:
+    return bisect_right(range(1, limit + 1), budget, key=size)

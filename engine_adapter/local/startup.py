@@ -17,7 +17,7 @@ from engine_adapter.local.drafters.mtp import Mtp
 from engine_adapter.local.drafters.small_model import SmallModel
 from engine_adapter.local.engine import Engine
 from engine_adapter.local.loading import load_runners
-from engine_adapter.local.memory import cache_budget
+from engine_adapter.local.memory import cache_budget, divide
 from engine_adapter.local.options import EngineOptions
 from engine_adapter.local.pages import PAGE, Ids, pages_for
 from engine_adapter.local.runners import probe
@@ -100,29 +100,22 @@ def _size_cache(options: EngineOptions, runners: list[Runner]) -> tuple[int, int
     wanted = options.context_length or limit
     if wanted > limit:
         raise ValueError(f"--context-length is {wanted}, but the model's limit is {limit}")
-    streams, budget = _size_streams(options, runners, cache_budget(runners[0].device))
-    if options.cache_tokens:
-        pages = pages_for(options.cache_tokens)
-    else:
-        page_bytes = PAGE * max(sum(runner.token_bytes for runner in runners), 1)
-        pages = min(budget // page_bytes, options.max_batch * pages_for(wanted))
+
+    def size(pages: int, streams: int) -> int:
+        return sum(runner.cache_bytes(pages, streams) for runner in runners)
+
+    asked = pages_for(options.cache_tokens or 0)
+    # Windows and states for a full batch, and for as many checkpoints.
+    most = asked or options.max_batch * pages_for(wanted), 2 * options.max_batch
+    fitting, streams = divide(cache_budget(runners[0].device), size, *most)
+    pages = asked or fitting
+    if streams < options.max_batch and size(pages, streams) < size(pages, options.max_batch):
+        log.info("Free memory holds the windows or states of %d streams at once.", streams)
     if pages * PAGE < (options.context_length or PAGE):
         raise ValueError(f"the cache has room for {pages * PAGE} tokens, which is less than a context of {wanted}")
     if pages * PAGE < wanted and not options.cache_tokens:
         log.warning("Free memory holds a context of only %d tokens, of the model's %d.", pages * PAGE, wanted)
     return pages, streams, min(wanted, pages * PAGE)
-
-
-def _size_streams(options: EngineOptions, runners: list[Runner], budget: int) -> tuple[int, int]:
-    """For how many sequences to keep windows and states, and what that leaves for pages.
-
-    They get up to half of the memory, for a full batch and as many checkpoints.
-    """
-    each, once = sum(runner.stream_bytes for runner in runners), sum(runner.step_bytes for runner in runners)
-    streams = max(min(2 * options.max_batch, (budget // 2 - once) // max(each, 1)), 1)
-    if each and streams < options.max_batch:
-        log.info("Memory holds the windows or states of %d streams, at %d MB each.", streams, each // 10**6)
-    return streams, max(budget - once - streams * each, 0)
 
 
 def _generation_config(folder: Path, options: EngineOptions) -> Any:

@@ -17,7 +17,7 @@ from tests.engine_adapter.local import distilled, tiny
 from tests.engine_adapter.local.served import served
 from tests.serving import in_process
 
-STREAMS, PROMPT_TOKENS, NEW_TOKENS, ROUNDS = 8, 4, 24, 2
+STREAMS, PROMPT_TOKENS, NEW_TOKENS, ROUNDS = 8, 256, 24, 2
 QWEN = {
     "hidden_size": 1024,
     "intermediate_size": 3584,
@@ -56,14 +56,23 @@ MODELS = {
 }
 
 
-def speed(engine, streams):
-    """Tokens a second, prompts included."""
-    prompts, times = [tiny.prompt(PROMPT_TOKENS, seed) for seed in range(streams)], []
-    for _ in range(ROUNDS):
+def seconds(engine, streams, prompt_tokens, new_tokens):
+    """The best of the rounds, each with new prompts."""
+    times = []
+    for turn in range(ROUNDS):
+        prompts = [tiny.prompt(prompt_tokens, turn * streams + index) for index in range(streams)]
         start = time.perf_counter()
-        tiny.complete(engine, prompts, NEW_TOKENS)
+        tiny.complete(engine, prompts, new_tokens)
         times.append(time.perf_counter() - start)
-    return streams * NEW_TOKENS / min(times)
+    return min(times)
+
+
+def decoding(engine, streams):
+    return streams * NEW_TOKENS / seconds(engine, streams, 4, NEW_TOKENS)
+
+
+def prefill(engine):
+    return PROMPT_TOKENS / seconds(engine, 1, PROMPT_TOKENS, 1)
 
 
 def batching():
@@ -71,12 +80,13 @@ def batching():
     for name, build in MODELS.items():
         with tempfile.TemporaryDirectory() as place:
             folder, options = tiny.save(name, Path(place), build()), {"dtype": "auto", "draft_tokens": 0}
-            general = speed(tiny.engine(folder, runner="general", **options), 1)
+            engine = tiny.engine(folder, runner="general", **options)
+            general = [decoding(engine, 1), prefill(engine)]
             engine = tiny.engine(folder, **options)
             assert engine.runner.paged
-            alone, together = speed(engine, 1), speed(engine, STREAMS)
-        rows.append([name, general, alone, together, together / alone])
-    header = ["model", "general runner", "one stream", f"{STREAMS} streams", "ratio"]
+            alone, together = decoding(engine, 1), decoding(engine, STREAMS)
+            rows.append([name, alone, together, together / alone, prefill(engine), *general])
+    header = ["model", "one stream", f"{STREAMS} streams", "ratio", "prefill", "general runner", "its prefill"]
     print_table(f"Tokens/s with no drafts, on {torch.get_num_threads()} threads", header, rows)
 
 

@@ -16,10 +16,13 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is 
 PROMPTS = [tiny.prompt(length, seed=length) for length in (1, 17, 33, 300)]
 
 
-@pytest.mark.parametrize("kind", ["llama", "qwen3", "gemma2", "gpt_oss", "glm4_moe", "lfm2"])
+@pytest.mark.parametrize(
+    "kind", ["llama", "qwen3", "gemma2", "gpt_oss", "glm4_moe", "glm4_moe_lite", "jamba", *tiny.HYBRID]
+)
 def test_greedy_output_in_float32_equals_generate(kind, tmp_path):
     engine = tiny.engine(tiny.save(kind, tmp_path), device="cuda")
     assert engine.runner.paged == (kind in tiny.PAGED)
+    assert not engine.runner.paged or engine.runner.graphs
     reference = tiny.reference(tmp_path)
     assert tiny.complete(engine, PROMPTS, 12) == [tiny.generate(reference, prompt, 12) for prompt in PROMPTS]
 
@@ -27,6 +30,22 @@ def test_greedy_output_in_float32_equals_generate(kind, tmp_path):
 def test_bfloat16_is_the_default_and_passes_the_check(llama):
     runner = tiny.engine(llama, device="cuda", dtype="auto").runner
     assert runner.paged and runner.graphs and runner.dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize("kind", ["qwen3_next", "nemotron_h", "glm4_moe_lite"])
+def test_states_and_latents_pass_the_check_in_bfloat16(kind, tmp_path):
+    runner = tiny.engine(tiny.save(kind, tmp_path), device="cuda", dtype="auto").runner
+    assert runner.paged and runner.graphs
+
+
+def test_a_step_that_waits_for_the_device_runs_without_graphs(llama, monkeypatch):
+    from engine_adapter.local.kernels.backend import TritonBackend
+
+    attend = TritonBackend.attend
+    monkeypatch.setattr(TritonBackend, "attend", lambda *arguments: attend(*arguments).cpu().cuda())
+    engine = tiny.engine(llama, device="cuda")
+    assert engine.runner.paged and not engine.runner.graphs
+    assert tiny.complete(engine, PROMPTS, 12) == [tiny.generate(tiny.reference(llama), each, 12) for each in PROMPTS]
 
 
 def test_mtp_drafts_and_sampling_match_the_cpu(tmp_path):

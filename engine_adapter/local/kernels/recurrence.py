@@ -5,6 +5,7 @@ A program holds some columns of one head's state in registers, and takes one spa
 long prompt, which goes to flash-linear-attention's chunked kernels if they are installed.
 """
 
+import logging
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
@@ -18,6 +19,8 @@ from torch import Tensor
 
 from engine_adapter.local.runners.batch import SPAN_FIELDS, Batch, Span, upload
 from engine_adapter.local.runners.layers import RECENT, Recurrence
+
+log = logging.getLogger(__name__)
 
 BLOCK_V = 32
 LONG = 32
@@ -58,7 +61,10 @@ def scan(queries: Tensor, inputs: Tensor, layer: Recurrence, batch: Batch) -> Te
 @cache
 def chunked_kernels() -> Any:
     """flash-linear-attention's operations, or None."""
-    return find_spec("fla") and import_module("fla.ops")
+    if find_spec("fla"):
+        return import_module("fla.ops")
+    log.info("This model would read long prompts faster with flash-linear-attention: install the `cuda` extra.")
+    return None
 
 
 def _scan_in_chunks(queries: Tensor, inputs: Tensor, layer: Recurrence, span: Span) -> Tensor:

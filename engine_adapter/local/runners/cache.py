@@ -31,31 +31,24 @@ class Cache:
         self.stateful = bool(self._convolutions or self._recurrences)
         self._pages = self._window_pages = self._slots = 0
 
-    @property
-    def token_bytes(self) -> int:
-        return self._token_bytes(sliding=False)
+    def token_bytes(self, *, sliding: bool) -> int:
+        layers = [layer for layer in self.layers.values() if self._slides(layer) == sliding]
+        return sum(layer.stored_heads * layer.head_size for layer in layers) * self._dtype.itemsize
 
-    @property
-    def stream_bytes(self) -> int:
-        """What a sequence holds while it decodes, besides its pages."""
+    def size(self, pages: int, streams: int) -> int:
+        """In bytes, without the spares."""
         states = sum(layer.heads * layer.key_size * layer.value_size for layer in self._recurrences)
         recent = RECENT * sum(sum(layer.input_sizes) for layer in self._recurrences)
         convolved = RECENT * sum(layer.weight.shape[1] for layer in self._convolutions)
-        windows = most_window_pages(self.window, 1) * PAGE * self._token_bytes(sliding=True)
-        return (states + recent) * torch.float32.itemsize + convolved * self._dtype.itemsize + windows
-
-    @property
-    def step_bytes(self) -> int:
-        """What the window layers need, once, for the prompt tokens of a step."""
-        return self._backend.pace.longest_chunk * self._token_bytes(sliding=True)
+        slot = (states + recent) * torch.float32.itemsize + convolved * self._dtype.itemsize
+        windows = self._count_window_pages(pages, streams) * self.token_bytes(sliding=True)
+        return (pages * self.token_bytes(sliding=False) + windows) * PAGE + streams * slot
 
     def allocate(self, pages: int, streams: int, device: torch.device) -> None:
         def new(*shape: int, dtype: torch.dtype = self._dtype) -> Tensor:
             return self._backend.new_cache(shape, dtype, device)
 
-        decoding = most_window_pages(self.window, 1)
-        prompt = most_window_pages(self.window, self._backend.pace.longest_chunk)
-        self._pages, self._window_pages, self._slots = pages, min(pages, prompt + (streams - 1) * decoding), streams
+        self._pages, self._window_pages, self._slots = pages, self._count_window_pages(pages, streams), streams
         for layer in self.layers.values():
             count = self._window_pages if self._slides(layer) else pages
             layer.cache = new(layer.stored_heads, (count + 1) * PAGE, layer.head_size)
@@ -89,6 +82,7 @@ class Cache:
     def _slides(self, layer: Layer) -> bool:
         return bool(self.window and layer.window)
 
-    def _token_bytes(self, *, sliding: bool) -> int:
-        layers = [layer for layer in self.layers.values() if self._slides(layer) == sliding]
-        return sum(layer.stored_heads * layer.head_size for layer in layers) * self._dtype.itemsize
+    def _count_window_pages(self, pages: int, streams: int) -> int:
+        """Enough for one stream to compute a prompt while the others decode."""
+        prompt = most_window_pages(self.window, self._backend.pace.longest_chunk)
+        return min(pages, prompt + (streams - 1) * most_window_pages(self.window, 1))

@@ -53,14 +53,18 @@ class PagedRunner(Runner):
         self.layers, mixers = survey(self.network, self.network.config, backend, model.dtype, self.device)
         fuse(self.network, self.layers, backend, join)
         # A head's cache is under the model's page numbers, so it has no pool of its own.
-        self.cache = cache = Cache(self.layers, mixers, backend, self.dtype, slide=head is None)
-        self.token_bytes, self.stream_bytes, self.step_bytes = cache.token_bytes, cache.stream_bytes, cache.step_bytes
-        if cache.stateful:
+        slide = head is None and all((layer.window or 0) < self.context_length for layer in self.layers.values())
+        self.cache = Cache(self.layers, mixers, backend, self.dtype, slide=slide)
+        self.token_bytes = self.cache.token_bytes(sliding=False)
+        if self.cache.stateful:
             self.longest_draft = LONGEST_DRAFT
-        self._forward = Forward(self.network, cache, backend)
+        self._forward = Forward(self.network, self.cache, backend)
         self.captures = self.device.type == "cuda"
         """Whether the next cache gets graphs."""
         self.graphs: Graphs | None = None
+
+    def cache_bytes(self, pages: int, streams: int) -> int:
+        return self.cache.size(pages, streams)
 
     @torch.inference_mode()
     def allocate(self, pages: int, max_batch: int, streams: int | None = None) -> None:

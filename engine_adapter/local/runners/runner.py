@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from engine_adapter.local.pages import Ids, Pages, Table
+from engine_adapter.local.pages import PAGE, Ids, Pages, Table
 
 UNSTATED_CONTEXT = 32768
 """For a model with no limit of its own, such as a recurrent one."""
@@ -74,10 +74,6 @@ class Runner(ABC):
     pace: Pace
     token_bytes: int
     """Memory that one token takes in the cache."""
-    stream_bytes = 0
-    """Memory that one sequence takes besides, whatever its length: windows and recurrent states."""
-    step_bytes = 0
-    """Memory that the cache takes once."""
     longest_draft = sys.maxsize
 
     def __init__(self, model: Any) -> None:
@@ -88,8 +84,12 @@ class Runner(ABC):
         self.width: int = config.vocab_size
         self.context_length: int = max(getattr(config, "max_position_embeddings", None) or 0, 0) or UNSTATED_CONTEXT
 
+    def cache_bytes(self, pages: int, streams: int) -> int:
+        """The memory that `allocate` takes."""
+        return pages * PAGE * self.token_bytes
+
     def allocate(self, pages: int, max_batch: int, streams: int | None = None) -> None:  # noqa: B027
-        """Make the cache, with `stream_bytes` for each of `streams`. By default that is `max_batch`."""
+        """Make the cache, with windows and states for `streams` sequences. By default that is `max_batch`."""
 
     def new_pages(self, count: int) -> Pages:
         """Holders for the cache that was made, all free."""

@@ -18,8 +18,7 @@ from engine_adapter.local.runners.layers import Layer, UnfitError
 from engine_adapter.local.runners.mixers import Mixers
 from engine_adapter.local.runners.runner import Chunk
 
-RECURRENT = ("linear_attention", "hybrid")
-COVERED = {"full_attention", "sliding_attention", "conv", "mlp", "moe", *RECURRENT}
+COVERED = {"full_attention", "sliding_attention", "linear_attention", "conv", "mlp", "moe"}
 
 
 def check_config(model: Any) -> None:
@@ -50,7 +49,7 @@ def survey(
     slides = "sliding_attention" in (_layer_types(text) or ["sliding_attention"])
     if slides and getattr(text, "sliding_window", None) and not any(layer.window for layer in layers.values()):
         raise UnfitError("its sliding window is only in its attention mask")
-    if len(mixers.recurrences) < sum(kind in RECURRENT for kind in _layer_types(text)):
+    if len(mixers.recurrences) < _layer_types(text).count("linear_attention"):
         raise UnfitError("its recurrent layers are neither gated delta nets nor Mamba 2")
     if not layers:
         raise UnfitError("its attention cannot be replaced")

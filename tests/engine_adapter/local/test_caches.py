@@ -13,6 +13,7 @@ from engine_adapter.local.drafters.forced import Forced
 from engine_adapter.local.engine import Engine
 from engine_adapter.local.grammars import compile_grammar
 from engine_adapter.local.guide import Guide
+from engine_adapter.local.memory import divide
 from engine_adapter.local.pages import PAGE
 from engine_adapter.local.runners.cache import Cache
 from engine_adapter.local.runners.layers import LONGEST_DRAFT
@@ -177,4 +178,20 @@ def test_cache_sizes_of_real_shapes(kind, shape, token_bytes, stream_bytes):
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **shape), dtype=torch.bfloat16)
     layers, mixers = survey(CausalLm(model), model.config, CpuBackend(), model.dtype, model.device)
     sized = Cache(layers, mixers, CpuBackend(), model.dtype, slide=True)
-    assert (sized.token_bytes, sized.stream_bytes) == (token_bytes, stream_bytes)
+    assert sized.size(1001, 2) - sized.size(1000, 2) == PAGE * token_bytes
+    assert sized.size(1000, 3) - sized.size(1000, 2) == stream_bytes
+
+
+@pytest.mark.parametrize(
+    ("size", "divided"),
+    [
+        (lambda pages, streams: pages, (100, 8)),
+        (lambda pages, streams: pages + 20 * streams, (60, 2)),
+        (lambda pages, streams: pages + 70 * streams, (30, 1)),
+        (lambda pages, streams: min(pages, 20 * streams), (500, 5)),
+        (lambda pages, streams: min(pages, 300 * streams), (100, 8)),
+    ],
+    ids=["only pages", "states", "large states", "only windows", "a window that does not fit"],
+)
+def test_memory_is_divided_between_pages_and_streams(size, divided):
+    assert divide(100, size, 500, 8) == divided

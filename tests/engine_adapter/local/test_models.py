@@ -64,7 +64,7 @@ def without_bfloat16_instructions(monkeypatch):
 
 
 @pytest.mark.usefixtures("without_bfloat16_instructions")
-@pytest.mark.parametrize("kind", ["llama", "qwen2", "gemma3_text", "phi3"])
+@pytest.mark.parametrize("kind", ["llama", "qwen2", "gemma3_text", "phi3", "qwen3_5_text", "lfm2"])
 def test_16_bit_weights_under_float32_arithmetic_decode_as_float32_does(kind, tmp_path):
     engine = tiny.engine(tiny.save(kind, tmp_path, tiny.model(kind).bfloat16()), dtype="auto")
     assert engine.runner.paged and engine.runner.dtype == torch.float32
@@ -78,7 +78,7 @@ def test_experts_stay_in_16_bits(tmp_path):
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-@pytest.mark.parametrize("kind", ["llama", "qwen3", "gemma2", "gpt_oss", "glm4_moe"])
+@pytest.mark.parametrize("kind", ["llama", "qwen3", "gemma2", "gpt_oss", "glm4_moe", "qwen3_next", "deepseek_v3"])
 def test_16_bit_arithmetic_passes_the_check_at_start_up(kind, dtype, tmp_path):
     runner = tiny.engine(tiny.save(kind, tmp_path), dtype=dtype).runner
     assert runner.paged and runner.dtype == getattr(torch, dtype)
