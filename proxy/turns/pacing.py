@@ -3,18 +3,15 @@
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
-from time import monotonic, process_time, sleep
+from time import monotonic
 
 UNWATCHED_INTERVAL = 64
 """Tokens in an event of a reply that is not streamed."""
-LONGEST_GAP = 0.05
-"""Seconds between the events of a stream."""
-LOADED = 4
-"""With fewer generations than this, a stream goes token by token."""
+LONGEST_GAP = 0.047
+"""Seconds between the events of a stream: 50 ms, less some room for jitter."""
 _MOST_TOKENS = 4
 """A larger interval saves little more, and would make long gaps if the engine slowed down in mid-stream."""
 _SAMPLES, _FEWEST_SAMPLES, _FRESH_SECONDS = 64, 8, 30.0
-_PAUSE, _BETWEEN_PAUSES = 0.003, 0.01
 
 
 class Pacer:
@@ -34,13 +31,14 @@ class Pacer:
             self._running -= 1
 
     def observe(self, seconds_a_token: float) -> None:
-        if self._running >= LOADED:
+        if self._running > 1:
             self._samples.append((monotonic(), seconds_a_token, self._running))
 
     def interval(self, is_streamed: bool) -> int:
+        """For a generation that is about to start. A lone stream goes token by token."""
         if not is_streamed:
             return UNWATCHED_INTERVAL
-        if self._running < LOADED:
+        if not self._running:
             return 1
         # Tokens slow down as the batch grows, so what was seen under a much lighter load says nothing.
         oldest, least_load = monotonic() - _FRESH_SECONDS, self._running // 2
@@ -48,25 +46,4 @@ class Pacer:
         if len(seen) < _FEWEST_SAMPLES:
             return 1
         slow = seen[len(seen) * 9 // 10]
-        return max(count for count in range(1, _MOST_TOKENS + 1) if count == 1 or count * slow + _PAUSE < LONGEST_GAP)
-
-
-class _Gatherer:
-    """Lets the events of one engine step gather, so that we wake once for them all.
-
-    A server sends them one by one, and waking us for each costs both sides more than the event does. So the first
-    event of a step blocks the event loop for a moment, but only while that loop has time to spare.
-    """
-
-    def __init__(self) -> None:
-        self._paused_at = self._cpu_then = 0.0
-
-    def __call__(self) -> None:
-        if (elapsed := monotonic() - self._paused_at) > _BETWEEN_PAUSES:
-            is_busy = process_time() - self._cpu_then > elapsed / 2
-            self._paused_at, self._cpu_then = monotonic(), process_time()
-            if not is_busy:
-                sleep(_PAUSE)
-
-
-gather_events = _Gatherer()
+        return max(count for count in range(1, _MOST_TOKENS + 1) if count == 1 or count * slow < LONGEST_GAP)

@@ -17,7 +17,6 @@ from proxy.turns.filter import Events, Filter
 from proxy.turns.generation_span import generation_span, note_the_end
 from proxy.turns.outbox import Outbox
 from proxy.turns.output import Output
-from proxy.turns.pacing import gather_events
 from proxy.turns.retry import Progress, Retry, next_retry
 from proxy.turns.source import Source
 from proxy.turns.validation import off_the_loop
@@ -43,7 +42,7 @@ class Turn:
         self._outbox = Outbox(source)
         self._min_tokens = source.extensions.min_tokens if source.model.engine.abilities.min_tokens_delays_stop else 0
         self._held_characters = 0
-        self._last_mark, self._is_paced = (0.0, 0), False
+        self._last_mark = (0.0, 0)
         scores = 0 if source.request.sampling.logprobs is None else 1 + source.request.sampling.logprobs
         self._bytes_a_token = _BYTES_A_TOKEN + scores * _BYTES_A_LOGPROB
         self._answer_fault: str | None = None
@@ -72,7 +71,6 @@ class Turn:
         is_live = filter.may_stream if streams_calls else never_live
         output = Output(source.model, source.extensions, source.policy, start, budget, is_live)
         output.only_reasons = self._only_reasons
-        self._is_paced = generation.streams and generation.interval > 1
         filter.begin(retry, start.is_constrained)
         receipt.choice = dict.fromkeys(receipt.choice)  # They told how the last generation ended.
         if not (retry and retry.forces_a_call):
@@ -100,8 +98,6 @@ class Turn:
                     await self._emit(self._index, self._outbox.take())
                 if output.is_over or filter.halted:
                     break
-                if self._is_paced:
-                    gather_events()
             server_stops_too = output.stopped or (server_has_stops and filter.answer.stop_string is not None)
             if server_stops_too and output.end is None:
                 output.end = await _end_after_stop(stream)

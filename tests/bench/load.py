@@ -135,7 +135,7 @@ def main():
             print_saturation(bundled, local)
             for source in (vllm, bundled):
                 rig.plan(source, 64, 10_000)
-            with rig.proxy(vllm, rig.REMOTE, command=command) as remote:
+            with rig.proxy(vllm, rig.REMOTE, *rig.AS_THE_SERVER_RENDERS, command=command) as remote:
                 print_stalls({"proxy": local, "server": remote})
 
 

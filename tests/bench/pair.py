@@ -13,6 +13,7 @@ import textwrap
 import time
 from dataclasses import dataclass
 from pathlib import Path
+from pydoc_data.topics import topics
 from statistics import median, quantiles
 
 import orjson
@@ -37,13 +38,13 @@ LONG_CONTEXT = {"VLLM_ALLOW_LONG_MAX_MODEL_LEN": 1, "SGLANG_ALLOW_OVERWRITE_LONG
 ENGINE_TITLES = ("EngineCore", "::scheduler")
 
 SOURCE = inspect.getsource(textwrap) + inspect.getsource(inspect)
-PROSE = " ".join(" ".join(inspect.getdoc(textwrap.TextWrapper).split()).split()[:190])
+PROSE = " ".join(topics["objects"].split()[:380])
 STRINGS = {"type": "object", "properties": {"path": {"type": "string"}, "text": {"type": "string"}}}
 TOOLS = [
     {"type": "function", "function": {"name": name, "description": f"{name} a file.", "parameters": STRINGS}}
     for name in ("read", "write", "append", "search")
 ]
-LONG_CALL = {"name": "write", "arguments": {"path": "wrap.py", "text": SOURCE[4000:5000]}}
+LONG_CALL = {"name": "write", "arguments": {"path": "wrap.py", "text": SOURCE[4000:5950]}}
 SHORT_CALL = {"name": "read", "arguments": {"path": "wrap.py"}}
 numbers = itertools.count()
 
@@ -148,17 +149,17 @@ def measure(name):
         proxy_for(server, Route("raw", has_folder=True)) as proxy,
     ):
         for workload in WORKLOADS:
-            server.recite(markup(workload.call) if workload.call else PROSE)
+            server.recite(text := markup(workload.call) if workload.call else PROSE)
             rounds = []
             for _ in range(1 + ROUNDS):  # The first is a warm-up, in which the proxy learns the engine's pace.
                 (alone, _), _ = milliseconds(workload, server, server, proxy)
                 (behind, ours), gaps = milliseconds(workload, server, proxy, proxy)
                 rounds.append((alone, behind, ours, (behind + ours) / alone))
             gap = 1000 * quantiles(gaps, n=100)[-1] if workload.call is None else ""
-            tokens = len(server.generations[-1].prompt)
+            tokens = f"{len(server.generations[-1].prompt):,} + {len(server.vocabulary.encode(text))}"
             rows.append([workload.name, tokens, *map(median, zip(*rounds[1:], strict=True)), gap])
         assert "differs" not in proxy.output(), proxy.output()
-    header = ["workload", "prompt tokens", "alone", "behind us", "tokensieve", "pair / alone", "99th gap, ms"]
+    header = ["workload", "tokens", "alone", "behind us", "tokensieve", "pair / alone", "99th gap, ms"]
     print_table(f"{title}: ms of CPU a request, median of {ROUNDS}", header, rows, keep_as=f"pair-{name}")
 
 

@@ -19,7 +19,7 @@ from tests.serving import CLIENT, free_port
 
 STREAMS, RATE, TOKENS, ROUNDS = 64, 50, 300, 3
 PEERS = ROOT / ".tools/peers/bin"
-BARE, OURS = "bare aiohttp relay", "tokensieve, parsing"
+BARE, OURS, UNPACED = "bare aiohttp relay", "tokensieve", "tokensieve, --pacing off"
 
 
 def smg(upstream):
@@ -47,30 +47,30 @@ def warm(source, process):
     uvloop.run(rig.read_streams(process.url, STREAMS // 4))
 
 
-def microseconds_a_token(source, process, *, parsed=False):
+def microseconds_a_token(source, name, process):
     """All of the process's CPU, that spent on each request included."""
     rig.plan(source, TOKENS, RATE)
     before = process.cpu_seconds()
     streams = uvloop.run(rig.read_streams(process.url, STREAMS))
     spent = process.cpu_seconds() - before
-    assert all(rig.is_intact(stream, TOKENS, parsed=parsed) for stream in streams), streams[0][-1000:]
+    assert all(rig.is_intact(stream, TOKENS, parsed=OURS in name) for stream in streams), streams[0][-1000:]
     return spent / (STREAMS * TOKENS) * 1e6
 
 
-def print_cpu(source, bare, ours):
-    rounds = [
-        (microseconds_a_token(source, bare), microseconds_a_token(source, ours, parsed=True)) for _ in range(ROUNDS)
+def print_cpu(source, proxies):
+    def one_round():
+        return {name: microseconds_a_token(source, name, process) for name, process in proxies.items()}
+
+    microseconds_a_token(source, OURS, proxies[OURS])  # It learns the engine's pace.
+    rounds = [one_round() for _ in range(ROUNDS)]
+    rows = [
+        [name, median(each[name] for each in rounds), median(each[name] / each[OURS] for each in rounds)]
+        for name in proxies
     ]
-    costs = dict(zip((BARE, OURS), map(median, zip(*rounds, strict=True)), strict=True))
-    for name, start in {"smg": smg, "LiteLLM": litellm}.items():
-        if (PEERS / name.lower()).exists():
-            with start(source.url) as peer:
-                warm(source, peer)
-                costs[name] = microseconds_a_token(source, peer)
     print_table(
         f"CPU a token: {STREAMS} streams of {TOKENS} tokens at {RATE} tokens/s, prose and then a call",
-        ["proxy", "µs a token", "× bare relay", "× tokensieve"],
-        [[name, cost, cost / costs[BARE], cost / costs[OURS]] for name, cost in costs.items()],
+        ["proxy", "µs a token", "× tokensieve"],
+        sorted(rows, key=lambda row: row[1]),
         keep_as="relay",
     )
 
@@ -101,16 +101,22 @@ def tokenize_milliseconds(source):
 
 def main():
     with ExitStack() as stack:
-        vllm, bundled = (stack.enter_context(rig.helper("relay_source", owner)) for owner in ("vllm", "tokensieve"))
-        bare = stack.enter_context(rig.helper("relay_bare", vllm.url))
-        ours, local = map(stack.enter_context, (rig.proxy(vllm, rig.REMOTE), rig.proxy(bundled, rig.LOCAL)))
-        for source, process in ((vllm, bare), (vllm, ours), (bundled, local)):
-            warm(source, process)
+        source = stack.enter_context(rig.helper("relay_source", "vllm"))
+
+        def start(context):
+            warm(source, process := stack.enter_context(context))
+            return process
+
+        proxies = {
+            BARE: start(rig.helper("relay_bare", source.url)),
+            OURS: start(rig.proxy(source, rig.REMOTE)),
+            UNPACED: start(rig.proxy(source, rig.REMOTE, "--pacing", "off", *rig.AS_THE_SERVER_RENDERS)),
+        }
         urls = {
-            "none": vllm.url,
-            BARE: bare.url,
-            "tokensieve, rendering the prompt itself": local.url,
-            "tokensieve, with the server's /tokenize": ours.url,
+            "none": source.url,
+            BARE: proxies[BARE].url,
+            "tokensieve, rendering the prompt itself": proxies[OURS].url,
+            "tokensieve, with the server's /tokenize": proxies[UNPACED].url,
         }
         medians = uvloop.run(first_token_medians(urls))
         print_table(
@@ -118,8 +124,10 @@ def main():
             ["proxy", "ms", "ms added"],
             [[name, ms, ms - medians["none"]] for name, ms in medians.items()],
         )
-        print(f"\nOf the last, {tokenize_milliseconds(vllm):.2f} ms is the server answering /tokenize.")
-        print_cpu(vllm, bare, ours)
+        print(f"\nOf the last, {tokenize_milliseconds(source):.2f} ms is the server answering /tokenize.")
+        peers = {"smg": smg, "LiteLLM": litellm}
+        proxies |= {name: start(peer(source.url)) for name, peer in peers.items() if (PEERS / name.lower()).exists()}
+        print_cpu(source, proxies)
 
 
 if __name__ == "__main__":

@@ -16,6 +16,7 @@ from tests.serving import CLIENT, Child, child, environment, free_port
 CHAT = "/v1/chat/completions"
 KEY = f"sk-{secrets.token_hex(32)}"  # LiteLLM needs one, and the others ignore it
 HEADERS = {"Content-Type": "application/json", "Authorization": f"Bearer {KEY}"}
+AS_THE_SERVER_RENDERS = "--render", "server"
 LOCAL, REMOTE = "the local template", "the server's own template"
 SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}, "days": {"type": "integer"}}}
 TOOL = {"type": "function", "function": {"name": "get_weather", "description": "The forecast.", "parameters": SCHEMA}}
@@ -36,9 +37,9 @@ def helper(name, argument):
 
 
 @contextmanager
-def proxy(source, renderer, **options):
+def proxy(source, renderer, *flags, **options):
     """It is checked that prompts are rendered where the table will say."""
-    with child("serve", "--upstream", source.url, **options) as process:
+    with child("serve", "--upstream", source.url, *flags, **options) as process:
         assert f"raw mode, with {renderer}" in process.output(), process.output()
         yield process
 

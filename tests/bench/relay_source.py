@@ -1,13 +1,16 @@
-"""An engine that costs almost nothing: it sends ready-made vLLM events at a set pace, one token an event.
+"""An engine that costs almost nothing: it sends ready-made vLLM events at a set pace, and honours `stream_interval`.
 
 `python -m tests.bench.relay_source PORT OWNER`. As `vllm` it renders prompts itself; as `tokensieve` the proxy does.
 """
 
 import asyncio
 import json
+import re
 import sys
+from bisect import bisect
 from functools import cache
-from itertools import count
+from itertools import count, pairwise
+from operator import itemgetter
 from pathlib import Path
 from pydoc_data.topics import topics
 from time import monotonic
@@ -23,6 +26,7 @@ from tests.outside import SMALL_MODEL
 MODEL = "bench"
 CONTEXT_LENGTH = 2**20
 PROSE = " ".join(" ".join(topics.values()).split())
+INTERVAL = re.compile(rb'"stream_interval":(\d+)')
 ARGUMENTS = {"city": "Paris", "days": 3}
 CALL = f"\n<tool_call>\n{json.dumps({'name': 'get_weather', 'arguments': ARGUMENTS})}\n</tool_call>"
 
@@ -42,7 +46,9 @@ def output(tokens):
 
 
 @cache
-def events(tokens, chat):
+def events(tokens, chat, interval):
+    """Each with the number of tokens written by then. As in vLLM, the first holds one token at any interval."""
+
     def event(choices, **more):
         kind = "chat.completion.chunk" if chat else "text_completion"
         body = {"id": "cmpl-8f14e45fceea167a", "object": kind, "created": 1, "model": MODEL, "choices": choices}
@@ -55,7 +61,8 @@ def events(tokens, chat):
     ids, _ = output(tokens)
     usage = {"prompt_tokens": 1, "completion_tokens": tokens + 1, "total_tokens": tokens + 2}
     ending = event([choice("", [vocabulary().eos_id], "stop")]) + event([], usage=usage) + b"data: [DONE]\n\n"
-    return [event([choice(text, [id])]) for id, text in zip(ids, vocabulary().pieces(ids), strict=True)], ending
+    pieces, cuts = list(vocabulary().pieces(ids)), pairwise([0, *range(1, tokens, interval), tokens])
+    return [(end, event([choice("".join(pieces[start:end]), ids[start:end])])) for start, end in cuts], ending
 
 
 class Source:
@@ -65,22 +72,22 @@ class Source:
     async def plan(self, request):
         self.tokens, self.rate = await request.json()
         for chat in (True, False):
-            events(self.tokens, chat)
+            events(self.tokens, chat, 1)
         return web.Response()
 
     async def generate(self, request):
-        while await request.content.readany():
-            pass
-        frames, ending = events(self.tokens, "chat" in request.path)
+        asked = INTERVAL.search(await request.read())
+        frames, ending = events(self.tokens, "chat" in request.path, int(asked[1]) if asked else 1)
         response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
         await response.prepare(request)
         rate, sent = self.rate, 0
         start = monotonic() - (next(self.arrivals) * 0.618 % 1) / rate  # streams are out of step with each other
         while sent < len(frames):
-            due = max(sent, int((monotonic() - start) * rate)) + 1  # more than one only if we have fallen behind
-            await response.write(b"".join(frames[sent:due]))
+            await asyncio.sleep(start + (frames[sent][0] - 1) / rate - monotonic())
+            written = (monotonic() - start) * rate + 1
+            due = max(sent + 1, bisect(frames, written, key=itemgetter(0)))  # more than one if we have fallen behind
+            await response.write(b"".join(frame for _, frame in frames[sent:due]))
             sent = due
-            await asyncio.sleep(start + sent / rate - monotonic())
         await response.write_eof(ending)
         return response
 

@@ -3,7 +3,7 @@ from contextlib import ExitStack
 import pytest
 
 from proxy.turns import pacing
-from proxy.turns.pacing import LOADED, LONGEST_GAP, UNWATCHED_INTERVAL, Pacer
+from proxy.turns.pacing import LONGEST_GAP, UNWATCHED_INTERVAL, Pacer
 from tests.proxy.core.support import CITY, REQUIRED, call, rig, tokenizer_for
 
 
@@ -25,11 +25,11 @@ def test_events_of_a_stream_stay_close_together(seconds, interval):
 def test_a_stream_is_paced_only_under_a_load_whose_pace_is_known(monkeypatch):
     pacer = Pacer()
     assert interval_under(pacer, 32) == 1
-    assert interval_under(pacer, LOADED, 0.005) == 4
-    assert [interval_under(pacer, load) for load in (0, LOADED - 1, LOADED, 10 * LOADED)] == [1, 1, 4, 1]
+    assert interval_under(pacer, 4, 0.005) == 4
+    assert [interval_under(pacer, load) for load in (0, 1, 4, 40)] == [1, 4, 4, 1]
     now = pacing.monotonic()
     monkeypatch.setattr(pacing, "monotonic", lambda: now + 60)
-    assert interval_under(pacer, LOADED) == 1
+    assert interval_under(pacer, 4) == 1
 
 
 @pytest.mark.parametrize(
