@@ -18,7 +18,7 @@ from engine_adapter.server import Server
 from engine_adapter.wire import faults
 from engine_adapter.wire.scrape import scrape
 from engine_adapter.wire.timeouts import Timeouts
-from engine_adapter.wire.transport import MAX_EVENT_BYTES, Transport
+from engine_adapter.wire.transport import MAX_EVENT_BYTES, Reserve, Transport
 
 __all__ = ["MAX_EVENT_BYTES", "Timeouts", "Upstream"]
 
@@ -52,8 +52,9 @@ class Upstream:
         context_length: int | None = None,
         max_event_bytes: int = MAX_EVENT_BYTES,
         kind: str = "auto",
+        reserve: Reserve = lambda size: None,
     ) -> None:
-        self.transport = Transport(url, key, socket, timeouts, max_event_bytes)
+        self.transport = Transport(url, key, socket, timeouts, max_event_bytes, reserve)
         self._context_length = context_length
         self._kind = None if kind == "auto" else KINDS[kind]
         self._server: Server | None = None

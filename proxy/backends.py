@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 
 from engine_adapter.contract import Headers, Json
 from engine_adapter.upstream import Timeouts, Upstream
+from proxy.budget import reserve
 from proxy.dialects.wire import quoted
 from proxy.errors import ApiError
 from proxy.gateway import Gateway
@@ -26,6 +27,7 @@ def connect(settings: Settings, engine_socket: str | None = None) -> Upstream:
         context_length=settings.context_length,
         max_event_bytes=settings.max_event_bytes,
         kind=settings.upstream_kind,
+        reserve=reserve,
     )
 
 

@@ -10,12 +10,12 @@ from collections.abc import Sequence
 from contextvars import ContextVar
 
 from engine_adapter.machine import container_memory, physical_memory, resident_memory
-from proxy.errors import ApiError
+from proxy.errors import OverBudget
 from proxy.settings import MIB, Settings
 
 IDLE_CONNECTION_BYTES = 32 * MIB
 """What connections with no request in progress may hold in each worker."""
-_CACHE_BYTES = 32 * MIB
+_CACHE_BYTES = 72 * MIB
 """Of token ids, schemas and grammars, in each worker."""
 _LEAST_CAPACITY = 64 * MIB
 _SHARE_FOR_ADMISSION = 0.9
@@ -86,7 +86,7 @@ class Budget:
         if total <= most or is_running:
             raise _overloaded("its limit on memory (--max-memory)")
         message = f"This request needs {total // MIB} MiB of memory, and one may have {most // MIB:.0f} (--max-memory)."
-        raise ApiError(413, message, code="request_too_large")
+        raise OverBudget(413, message, code="request_too_large")
 
 
 class Lease:
@@ -113,7 +113,7 @@ class Lease:
 
 
 def reserve(size: int, is_running: bool = False) -> None:
-    """Add to the current request's lease, if this is a request's work. Raises `ApiError` past the budget."""
+    """Add to the current request's lease, if this is a request's work. Raises `OverBudget` past the budget."""
     if lease := CURRENT_LEASE.get():
         lease.resize(lease.size + size, is_running)
 
@@ -125,5 +125,5 @@ def _default(settings: Settings) -> int:
     return limit if limit and not has_an_engine else (limit or physical_memory()) // 4
 
 
-def _overloaded(limit: str) -> ApiError:
-    return ApiError(503, f"The server is at {limit}.", code="overloaded", retry_after="1")
+def _overloaded(limit: str) -> OverBudget:
+    return OverBudget(503, f"The server is at {limit}.", code="overloaded", retry_after="1")

@@ -16,6 +16,10 @@ class TurnFailure(ApiError):
         super().__init__(422, message, code=code)
 
 
+class OverBudget(ApiError):
+    """There is no room for the request. That says nothing of the model or the server."""
+
+
 def too_long(tokens: int | str, most: int) -> ApiError:
     # Agents recognise this wording, and shorten their history.
     message = f"prompt is too long: {tokens} tokens > {most} maximum"

@@ -48,6 +48,10 @@ class Message:
     parts: Sequence[str] = field(default=(), compare=False)
     """The Chat text parts that `content` was joined from. Each server joins them in its own way."""
 
+    @property
+    def size(self) -> int:
+        return len(self.content) + len(self.reasoning or "") + sum(len(call.arguments) for call in self.calls)
+
 
 @dataclass(frozen=True, slots=True)
 class Request:
@@ -73,3 +77,8 @@ class Request:
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     extra: Mapping[str, Any] = field(default_factory=dict)
     """The servers' own fields, under the names of their chat routes. The bundled engine refuses those that it lacks."""
+
+    @property
+    def values_in_calls(self) -> int:
+        """At most so many JSON values are in past calls' arguments, which arrive as text and are parsed later."""
+        return sum(call.arguments.count(sign) for message in self.messages for call in message.calls for sign in ",[{")

@@ -121,6 +121,14 @@ class Child(subprocess.Popen):
         """VmHWM is the peak."""
         return int(Path(f"/proc/{self.pid}/status").read_text().partition(f"{field}:")[2].split()[0]) * 1024 / 1e6
 
+    def resident_with_children(self):
+        """In bytes. A page that they share counts once."""
+        total = 0
+        for pid in (self.pid, *self.children()):
+            with suppress(OSError, IndexError):  # It has just ended.
+                total += int(Path(f"/proc/{pid}/smaps_rollup").read_text().partition("Pss:")[2].split()[0]) * 1024
+        return total
+
     def wait_until(self, condition, seconds=180):
         deadline = time.monotonic() + seconds
         while self.poll() is None and time.monotonic() < deadline:

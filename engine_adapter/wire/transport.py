@@ -30,16 +30,21 @@ MAX_EVENT_BYTES = 16 * 2**20
 """vLLM's first event repeats the prompt's ids: 7 MB for a million tokens."""
 
 _MAX_ERROR_BYTES = 2**20
+_SMALL_ANSWER, _MEMORY_A_BYTE_OF_IDS = 2**16, 12
 _NETWORK_ERRORS = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, TimeoutError)
 _UNREADABLE = (ValueError, TypeError, LookupError, AttributeError, OverflowError)
 _NO_ANSWER = "The upstream did not answer in time (--connect-timeout for its probes, --first-token-timeout otherwise)."
 
 Amend = Callable[[Json, EngineError], Json | None]
 """Given a body and the server's refusal of it, a changed body that the server may take."""
+Reserve = Callable[[int], None]
+"""Told the bytes of memory that the current request is about to need. It raises if there is no room."""
 
 
 class Transport:
-    def __init__(self, url: str, key: str | None, socket: str | None, timeouts: Timeouts, max_event_bytes: int) -> None:
+    def __init__(
+        self, url: str, key: str | None, socket: str | None, timeouts: Timeouts, max_event_bytes: int, reserve: Reserve
+    ) -> None:
         address = URL(url).with_user(None)
         self.url = str(address.origin()) + re.sub(r"(/v[13])?/*$", "", address.raw_path, count=1)
         self.own_headers = {"Authorization": f"Bearer {key}"} if key else {}
@@ -48,7 +53,7 @@ class Transport:
         """How often the server could not be reached. After that it may be another server."""
         self._socket = socket
         self._scheme_advice = " If it speaks plain HTTP, use http://." if address.scheme == "https" else ""
-        self._max_event_bytes = max_event_bytes
+        self._max_event_bytes, self._reserve = max_event_bytes, reserve
 
     @cached_property
     def _session(self) -> aiohttp.ClientSession:
@@ -90,7 +95,10 @@ class Transport:
         """A question about the server or its tokenizer. Our own key stands in where the caller has none."""
         if not any(name.lower() in ("authorization", "x-api-key") for name in headers):
             headers = {**headers, **self.own_headers}
-        return parse_object(path, await self.fetch(path, headers, body))
+        answer = await self.fetch(path, headers, body)
+        if len(answer) > _SMALL_ANSWER:
+            self._reserve(len(answer) * _MEMORY_A_BYTE_OF_IDS)
+        return parse_object(path, answer)
 
     async def stream(
         self, path: str, body: Json, headers: Headers, reader: Reader, amend: Amend | None = None, interval: int = 1

@@ -3,9 +3,11 @@
 import json
 import math
 from collections.abc import Callable, Mapping
-from functools import lru_cache
+from hashlib import sha256
+from threading import Lock
 from typing import Any
 
+from cachetools import LRUCache, cached
 from llguidance import LLMatcher
 
 from parsers.shape import KINDS, Schema, resolve
@@ -35,7 +37,7 @@ _VALUE_TYPES: dict[str, tuple[type, ...]] = {
     **dict.fromkeys(_ONE, (dict, bool)),
 }
 _NAMES_KEYS = {"additionalProperties", "patternProperties", "minProperties", "$ref", "anyOf", "oneOf", "allOf"}
-_CACHED_BYTES = 32 * 1024
+_CACHED_BYTES = 8 * 2**20
 
 # At most one space after a comma or a colon, so that a model cannot stall in whitespace.
 _GUIDANCE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?", "lenient": True}
@@ -47,8 +49,7 @@ def for_guidance(schema: Json) -> str:
 
 def expressible(schema: Json) -> Json:
     """As much of the schema as a grammar can hold, with its references gathered in `$defs`."""
-    text = json.dumps(schema)
-    return dict(json.loads((_remembered if len(text) < _CACHED_BYTES else _expressible)(text)))
+    return dict(json.loads(_expressible(json.dumps(schema))))
 
 
 def expressible_arguments(tools: Mapping[str, Json]) -> dict[str, Json]:
@@ -81,11 +82,9 @@ def without_grammars(schema: Json) -> Json:
     return plain
 
 
+@cached(LRUCache(_CACHED_BYTES, lambda text: len(text) + 256), lambda text: sha256(text.encode()).digest(), Lock())
 def _expressible(text: str) -> str:
     return json.dumps(_fitted([_gathered(json.loads(text), prefix="d")])[0])
-
-
-_remembered = lru_cache(maxsize=1024)(_expressible)
 
 
 def _as_arguments(schema: Json) -> Json:

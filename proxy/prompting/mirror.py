@@ -52,11 +52,12 @@ class Mirror:
     def fits(server: ServerRenderer, local: LocalRenderer) -> bool:
         """Whether the probes come out alike, but for those that a server reshapes before its template sees them."""
         rendered = server.probes.keys() & local.probes.keys() - _RESHAPED_PROBES
+        rendered = {name for name in rendered if not _ends_in_an_answer(PROBES[name])}
         return "question" in rendered and all(server.probes[name] == local.probes[name] for name in rendered)
 
     async def render(self, conversation: Conversation, headers: Headers) -> Tokens:
         """Our text where that is known to be right, and else the server's ids."""
-        if not self.is_trusted:
+        if not self.is_trusted or _ends_in_an_answer(conversation.messages):
             return await self._server.render(conversation, headers)
         if self._day != date.today():
             self._day = date.today()
@@ -107,6 +108,11 @@ class Mirror:
         if SEAL in ours:
             return await self._codec.decode(theirs, headers) == ours
         return await self._codec.encode(ours, headers) == theirs
+
+
+def _ends_in_an_answer(messages: Sequence[Json]) -> bool:
+    """SGLang renders such a last message as the user's."""
+    return bool(messages) and messages[-1]["role"] == "assistant"
 
 
 def _context(conversation: Conversation) -> bytes:

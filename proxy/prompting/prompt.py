@@ -83,8 +83,9 @@ async def build_conversation(
         )
 
     async def shape(shield: Shield) -> Conversation:
-        size = sum(len(message.content) for message in request.messages) + len(dumps(variables))
-        return await offloaded(lambda: shaped(shield), size=size, messages=len(request.messages), tools=len(tools))
+        size = sum(message.size for message in request.messages) + len(dumps(variables))
+        counts = {"messages": len(request.messages), "tools": len(tools), "values": request.values_in_calls}
+        return await offloaded(lambda: shaped(shield), size=size, **counts)
 
     codec = codec or Codec()
     conversation, shield = await codec.shielded(shape, headers)

@@ -9,7 +9,7 @@ from typing import Any
 from engine_adapter.contract import Conversation, Engine, EngineError, Headers, Json, ModelCard
 from parsers.detection.probes import PROBES, SWITCHED, TOOLS, Rendered, Style, probe_template, tools_of, with_reasoning
 from parsers.detection.template import TemplateRefusal
-from proxy.errors import ApiError
+from proxy.errors import ApiError, OverBudget
 from proxy.offload import checkpoint, offloaded
 from proxy.prompting.codec import T, Tokens
 from proxy.prompting.shield import SEAL
@@ -23,7 +23,7 @@ async def unless_refused(rendering: Awaitable[T]) -> T | None:
         return await rendering
     except ApiError as error:
         # An outage must not be remembered as the template's refusal.
-        if isinstance(error, EngineError) and error.is_outage:
+        if isinstance(error, OverBudget) or (isinstance(error, EngineError) and error.is_outage):
             raise
         return None
 

@@ -9,10 +9,13 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from parsers.markers import Markers
+from proxy.budget import reserve
 from proxy.offload import checkpoint
 
 SEAL = "Z" + secrets.token_hex(8)
 """Letters and digits, which no template escapes."""
+_BYTES_A_SEAL = 2048
+"""It may come back from a server's renderer as a score of ids, which we decode and tokenise again."""
 
 _WORDS_THAT_TEMPLATES_READ = {"", "function", "name", "description", "parameters", "type", "properties", "text"}
 
@@ -53,4 +56,6 @@ def shield_json(value: Any, shield: Shield) -> Any:
 
 
 def _sealed(text: str) -> str:
+    checkpoint()
+    reserve(_BYTES_A_SEAL)
     return text[0] + SEAL + text[1:]

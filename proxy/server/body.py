@@ -16,6 +16,7 @@ from proxy.budget import reserve
 from proxy.errors import ApiError
 from proxy.json_text import loads
 from proxy.offload import checkpoint, offloaded
+from proxy.request import Request
 from proxy.settings import Limits
 
 
@@ -46,7 +47,7 @@ BYTES = web.RequestKey("body", bytes)
 WEIGHT = web.RequestKey("weight", Weight)
 """Set by `parsed`."""
 
-_COPIES, _BYTES_A_VALUE = 4, 160
+_COPIES, _BYTES_A_VALUE = 5, 128
 _WINDOW = 2**18
 _ENDS_AND_OPENERS = b",[{"
 _FOUR_BYTE_LEADS = b"\xf0\xf1\xf2\xf3\xf4"
@@ -67,6 +68,13 @@ async def parsed(request: web.Request, limits: Limits) -> Json:
     return data
 
 
+def reserve_for_calls(request: Request, limits: Limits) -> None:
+    """Arguments are JSON inside a string, which `weigh` takes for one value."""
+    if (values := request.values_in_calls) > limits.max_values:
+        raise _too_many_values(limits.max_values)
+    reserve(Weight(0, 1, values).while_prepared)
+
+
 def weigh(raw: bytes, max_values: int) -> Weight:
     if not (encoding := json.detect_encoding(raw)).startswith("utf-8"):
         raw = raw.decode(encoding, "replace").encode()
@@ -80,8 +88,7 @@ def weigh(raw: bytes, max_values: int) -> Weight:
         values += sum(map(b"".join(parts[in_string::2]).count, _ENDS_AND_OPENERS))
         in_string ^= len(parts) % 2 == 0
         if values > max_values:
-            message = f"The request body holds more than {max_values} JSON values (--max-values)."
-            raise ApiError(413, message, code="request_too_large")
+            raise _too_many_values(max_values)
         width = 4 if width == 4 else max(width, _width(raw[start : start + _WINDOW + 2]))
     return Weight(len(raw), width, values)
 
@@ -123,6 +130,11 @@ def _sound(value: Any, depth: int, max_depth: int) -> Any:
     if kind is list:
         return [_sound(item, depth + 1, max_depth) for item in value]
     return {_sound(key, depth, max_depth): _sound(item, depth + 1, max_depth) for key, item in value.items()}
+
+
+def _too_many_values(max_values: int) -> ApiError:
+    message = f"The request body holds more than {max_values} JSON values (--max-values)."
+    return ApiError(413, message, code="request_too_large")
 
 
 def _too_deep(max_depth: int) -> ApiError:

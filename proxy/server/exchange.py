@@ -134,6 +134,7 @@ class _Api:
         return translation, responses.truncating(data, translation)
 
     async def _route(self, http_request: web.Request, request: Request) -> tuple[Backend, Request, Headers]:
+        body.reserve_for_calls(request, self._settings)
         backend = await self._backends.find(request.model)
         if backend.name:
             http_request[slots.MODEL], request = backend.name, replace(request, model=backend.model_for(request.model))

@@ -10,8 +10,11 @@ import subprocess
 import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import lru_cache
+from operator import attrgetter
+from threading import Lock
 from typing import Any, TypeVar
+
+from cachetools import LRUCache, cached
 
 from engine_adapter.contract import Json
 from parsers.writing.schemas import GRAMMAR, RUST_PATTERNS, without_rare_formats
@@ -28,7 +31,7 @@ TOO_COSTLY = "it cannot be checked within the limits on time and memory"
 MOST_CHECKS = 50_000
 _MOST_STEPS = 2_000_000
 _STEPS_AN_ERROR = 100
-_CACHED_BYTES = 64 * 1024
+_CACHED_BYTES = 32 * 2**20
 _WAITING_SECONDS = 30
 _waiters = ThreadPoolExecutor(2, "check")
 """Their own threads, so that a queue of slow checks holds up nothing else."""
@@ -38,7 +41,7 @@ def compile_schema(schema: Json, what: str, param: str, every_format: bool = Fal
     """Without `every_format`, a rare one is enforced only in the old drafts: a server may not hold a model to it."""
     text = json.dumps(schema)
     try:
-        return (_cached if len(text) < _CACHED_BYTES else Check)(text, every_format)
+        return _cached(text, every_format)
     except (ValueError, RecursionError) as error:
         raise unusable(error, what, param) from None
 
@@ -52,6 +55,8 @@ class Check:
     """Says what is wrong with a JSON text, if anything is. Unless `is_quick`, it waits for a child process."""
 
     def __init__(self, text: str, every_format: bool) -> None:
+        self.size = 4096 + 3 * len(text) + 600 * text.count(",")
+        """Roughly the bytes of the schema and its validator."""
         schema = json.loads(text)
         if not (every_format or "/draft-0" in str(schema.get("$schema"))):
             schema = without_rare_formats(schema)
@@ -93,4 +98,4 @@ class Check:
         return verdict
 
 
-_cached = lru_cache(maxsize=2048)(Check)
+_cached = cached(LRUCache(_CACHED_BYTES, attrgetter("size")), lock=Lock())(Check)

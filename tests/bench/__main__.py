@@ -3,7 +3,20 @@
 import subprocess
 import sys
 
-ALL = ["parser", "prompt", "relay", "pair", "dialects", "load", "scale", "engine", "enforcement", "accuracy", "chart"]
+ALL = [
+    "parser",
+    "prompt",
+    "relay",
+    "pair",
+    "dialects",
+    "load",
+    "memory",
+    "scale",
+    "engine",
+    "enforcement",
+    "accuracy",
+    "chart",
+]
 
 for name in sys.argv[1:] or ALL:
     subprocess.run([sys.executable, "-m", f"tests.bench.{name}"], check=True)

@@ -34,8 +34,8 @@ def test_an_unstreamed_reply_comes_in_few_events_and_is_exact(server, proxies, r
     asked = paced.generations[0].sampling, plain.generations[0].sampling
     intervals = [each.pop("stream_interval", None) for each in asked]
     assert asked[0] == asked[1]
-    # SGLang returns ids only where the model's folder can be read, and the Rust front end keeps the field to itself.
-    is_seen = server.name == "vllm" or (server.name == "sglang" and route.has_folder)
+    # SGLang returns ids only where the model's folder can be read.
+    is_seen = server.name != "sglang" or route.has_folder
     assert intervals == [64 if is_seen else None, None]
 
 

@@ -18,6 +18,7 @@ from proxy.server import body as body_module
 from proxy.server import connections
 from proxy.server.body import weigh
 from proxy.settings import MIB, Settings
+from proxy.turns import validation
 from tests.fakes import FakeVllm, Script
 from tests.proxy.server.bodies import CHAT, MESSAGES, RESPONSES, body, events
 from tests.serving import samples, until
@@ -73,6 +74,41 @@ async def test_a_flood_of_values_is_refused_and_commas_in_a_text_are_not(proxy, 
     assert "--max-values" in refusal.json()["error"]["message"]
     request = body(path, '1,"[{' * 600) if path != "/v1/completions" else {"prompt": '1,"[{' * 600}
     assert (await client.post(path, json=request)).status_code == 200
+
+
+def after_a_call(arguments):
+    call = {"id": "a", "type": "function", "function": {"name": "save", "arguments": arguments}}
+    return [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "tool_call_id": "a", "content": "Saved."}]
+
+
+async def test_values_in_the_arguments_of_a_past_call_count_too(proxy):
+    client = await proxy(max_values=1000)
+    for count, status in [(300, 200), (1000, 413)]:
+        reply = await client.post(CHAT, json=body(messages=after_a_call(json.dumps({"rows": [{}] * count}))))
+        assert (reply.status_code, "--max-values" in reply.text) == (status, status == 413)
+
+
+@pytest.mark.parametrize(
+    "messages",
+    [
+        after_a_call(json.dumps({"rows": [{}] * 100_000})),
+        [{"role": "user", "content": "<tool_call>" * 50_000}],
+        [{"role": "user", "content": "1" * 2_500_000}],
+    ],
+    ids=["arguments", "markers", "the server's ids"],
+)
+async def test_what_a_small_body_grows_into_is_in_the_budget(proxy, messages):
+    client = await proxy(max_memory=MIB, render="server")
+    refusal = await client.post(CHAT, json=body(messages=messages))
+    assert (refusal.status_code, "--max-memory" in refusal.text) == (413, True)
+    await rests(client)
+
+
+def test_compiled_schemas_are_kept_by_their_size():
+    for number in range(30):
+        properties = {f"field_{number}_{at}": {"type": "string"} for at in range(3000)}
+        validation.compile_schema({"properties": properties}, "The schema", "tools")
+    assert 0 < len(validation._cached.cache) < 30
 
 
 @pytest.mark.parametrize(("path", "field"), [(CHAT, "messages"), (RESPONSES, "input"), (MESSAGES, "messages")])
@@ -143,7 +179,7 @@ def test_the_default_follows_the_container(monkeypatch, tmp_path, limit, setting
         monkeypatch.setattr(f"{module}.physical_memory", lambda: 8192 * MIB)
     monkeypatch.setattr("proxy.budget.resident_memory", lambda: 100 * MIB)
     budget = Budget(Settings(**settings, store="off"))
-    assert (most - 200) * MIB < budget.capacity < (most - 100) * MIB
+    assert (most - 250) * MIB < budget.capacity < (most - 100) * MIB
     with pytest.raises(ApiError):
         budget.open().resize(most * MIB)
     assert budget.leased == 0

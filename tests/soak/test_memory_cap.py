@@ -1,0 +1,121 @@
+"""Under a 1 GiB cap: 1,000 streams, bodies at the limit, clients that leave, and idle connections, all at once."""
+
+import asyncio
+import io
+import json
+import random
+import signal
+import socket
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from threading import Event
+from urllib.parse import urlsplit
+
+import pytest
+import uvloop
+
+from tests.bench import relay_rig as rig
+from tests.bench.memory import heavy_bodies
+from tests.soak.test_soak import SECONDS
+
+CAP, STREAMS, IDLE, TOKENS = 2**30, 1000, 2000, 60
+ROUTES = {
+    "rendered here": ("tokensieve", rig.LOCAL),
+    "rendered by the server": ("vllm", rig.REMOTE),
+    "two workers": ("vllm", rig.REMOTE, "--workers", 2, "--store", "off"),
+}
+
+
+async def send(client, url, path, data, patience=None):
+    """`whole`, `left`, or the status of an explicit error."""
+    try:
+        async with asyncio.timeout(patience or 300), client.post(url + path, data=io.BytesIO(data)) as response:
+            reply = await response.read()
+    except TimeoutError:
+        assert patience, "a request hung"
+        return "left"
+    if response.status == 200:
+        assert rig.is_intact(reply, TOKENS, parsed=True) or b'"error"' in reply[-500:], reply[-500:]
+        return "whole" if b'"error"' not in reply[-500:] else "failed"
+    assert response.status in (400, 413, 503) and json.loads(reply)["error"]["message"], reply
+    assert response.status != 503 or response.headers["Retry-After"]
+    return response.status
+
+
+async def crowd(url, heavy):
+    tally, deadline = Counter(), time.monotonic() + SECONDS
+
+    async def keep_sending(kind, seed):
+        rng = random.Random(seed)
+        await asyncio.sleep(rng.random() * 6)
+        while time.monotonic() < deadline:
+            data = rig.body(f"What is the weather in city {rng.random()}?") if kind == "stream" else rng.choice(heavy)
+            outcome = await send(client, url, rig.CHAT, data, rng.random() * 2 if kind == "abandoned" else None)
+            tally[kind, outcome] += 1
+            await asyncio.sleep(0 if outcome == "whole" else 0.5)
+
+    async with rig.session() as client:
+        kinds = ["stream"] * STREAMS + ["large"] * 8 + ["abandoned"] * 4
+        await asyncio.gather(*map(keep_sending, kinds, range(len(kinds))))
+    return tally
+
+
+def connect(url):
+    return socket.create_connection(("127.0.0.1", urlsplit(url).port), timeout=30)
+
+
+def watch(proxy, done):
+    """The slowest /healthz on a new connection, and the most bytes held. In a thread, clear of the crowd's loop."""
+    slowest = peak = 0
+    while not done.wait(0.05):
+        start = time.monotonic()
+        with connect(proxy.url) as probe:
+            probe.sendall(b"GET /healthz HTTP/1.1\r\nHost: a\r\n\r\n")
+            assert b" 200 " in probe.recv(100)
+        slowest, peak = max(slowest, time.monotonic() - start), max(peak, proxy.resident_with_children())
+    return slowest, peak
+
+
+@pytest.fixture(scope="module")
+def heavy():
+    return [data for _, data in heavy_bodies()]
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_the_cap_holds_and_probes_are_answered(route, heavy):
+    (owner, renderer, *flags), done = ROUTES[route], Event()
+    with (
+        rig.helper("relay_source", owner) as source,
+        rig.proxy(source, renderer, "--max-memory", CAP, *flags) as proxy,
+        ThreadPoolExecutor(1) as threads,
+    ):
+        rig.plan(source, TOKENS, 10)
+        idle, watching = [connect(proxy.url) for _ in range(IDLE)], threads.submit(watch, proxy, done)
+        try:
+            tally = uvloop.run(crowd(proxy.url, heavy))
+        finally:
+            done.set()
+            for each in idle:
+                each.close()
+        slowest, peak = watching.result()
+        peak = max(peak, proxy.megabytes("VmHWM") * 1e6)
+        print(f"\n{dict(tally)}; peak {peak / 2**20:.0f} MiB; slowest probe {slowest:.2f} s")
+        assert peak < CAP and slowest < 1
+        assert tally["stream", "whole"] >= STREAMS and tally["abandoned", "left"] and tally["large", 503]
+        proxy.wait_until(lambda: proxy.metrics()["tokensieve_memory_leased_bytes"] == 0, seconds=30)
+        assert [line for line in proxy.log() if "exception" in line] == []
+
+
+def test_abandoned_work_does_not_hold_up_shutdown(heavy):
+    async def abandon(url):
+        async with rig.session() as client:
+            return await asyncio.gather(*(send(client, url, rig.CHAT, data, patience=1) for data in heavy))
+
+    with (
+        rig.helper("relay_source", "tokensieve") as source,
+        rig.proxy(source, rig.LOCAL, "--grace-period", 1) as proxy,
+    ):
+        assert "left" in uvloop.run(abandon(proxy.url))
+        proxy.send_signal(signal.SIGTERM)
+        assert proxy.wait(5) == 0
