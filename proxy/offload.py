@@ -1,6 +1,7 @@
 """Work that grows with a request runs in a thread once it is large, so that other streams keep moving.
 
 A thread cannot be stopped from outside, so long work calls `checkpoint`, which ends it once its client has left.
+It also makes the thread wait for a busy event loop, which must win the interpreter back after each system call.
 """
 
 import asyncio
@@ -9,6 +10,7 @@ from collections.abc import Callable
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import suppress
 from contextvars import ContextVar, copy_context
+from time import monotonic
 from typing import TypeVar
 
 from proxy.budget import CURRENT_LEASE
@@ -21,7 +23,30 @@ _TOKENISING_A_CHARACTER, _A_MESSAGE, _A_TOOL, _A_VALUE = 16, 2048, 4096, 64
 
 # Each busy thread slows the event loop, so there are few. Long work has its own, so that short work never waits for it.
 _short_work, _long_work = ThreadPoolExecutor(4, "short"), ThreadPoolExecutor(1, "long")
-_abandoned: ContextVar[threading.Event | None] = ContextVar("abandoned", default=None)
+_SECONDS_A_TURN, _LONGEST_WAIT = 0.02, 1.0
+
+
+class _Work:
+    """One function's run in a thread."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self.is_abandoned, self.runs_until = False, 0.0
+        self._loop = loop
+
+    def run(self, work: Callable[[], T]) -> T:
+        _current.set(self)
+        self.runs_until = monotonic() + _SECONDS_A_TURN
+        return work()
+
+    def wait_for_the_loop(self) -> None:
+        has_turned = threading.Event()
+        with suppress(RuntimeError):  # The loop has closed.
+            self._loop.call_soon_threadsafe(has_turned.set)
+            has_turned.wait(_LONGEST_WAIT)
+        self.runs_until = monotonic() + _SECONDS_A_TURN
+
+
+_current: ContextVar[_Work | None] = ContextVar("work", default=None)
 
 
 async def offloaded(
@@ -36,13 +61,13 @@ async def offloaded(
 
 async def in_thread(work: Callable[[], T], threads: Executor = _short_work) -> T:
     """The request keeps its lease until the thread is done, even if its client leaves sooner."""
-    context, abandoned, loop = copy_context(), threading.Event(), asyncio.get_running_loop()
-    context.run(_abandoned.set, abandoned)
-    future = threads.submit(context.run, work)
+    loop = asyncio.get_running_loop()
+    running = _Work(loop)
+    future = threads.submit(copy_context().run, running.run, work)
     try:
         return await asyncio.wrap_future(future)
     except asyncio.CancelledError:
-        abandoned.set()
+        running.is_abandoned = True
         if lease := CURRENT_LEASE.get():
             lease.retain()
 
@@ -57,5 +82,8 @@ async def in_thread(work: Callable[[], T], threads: Executor = _short_work) -> T
 
 
 def checkpoint() -> None:
-    if (abandoned := _abandoned.get()) and abandoned.is_set():
-        raise asyncio.CancelledError
+    if work := _current.get():
+        if work.is_abandoned:
+            raise asyncio.CancelledError
+        if monotonic() > work.runs_until:
+            work.wait_for_the_loop()

@@ -86,6 +86,11 @@ def cpu_seconds_of(pid):
     return time.clock_gettime(clock.value)
 
 
+def megabytes_of(pid, field="VmRSS"):
+    """VmHWM is the peak."""
+    return int(Path(f"/proc/{pid}/status").read_text().partition(f"{field}:")[2].split()[0]) * 1024 / 1e6
+
+
 class Child(subprocess.Popen):
     """A server process. `output()` is all that it has printed."""
 
@@ -118,16 +123,7 @@ class Child(subprocess.Popen):
         return cpu_seconds_of(self.pid)
 
     def megabytes(self, field="VmRSS"):
-        """VmHWM is the peak."""
-        return int(Path(f"/proc/{self.pid}/status").read_text().partition(f"{field}:")[2].split()[0]) * 1024 / 1e6
-
-    def resident_with_children(self):
-        """In bytes. A page that they share counts once."""
-        total = 0
-        for pid in (self.pid, *self.children()):
-            with suppress(OSError, IndexError):  # It has just ended.
-                total += int(Path(f"/proc/{pid}/smaps_rollup").read_text().partition("Pss:")[2].split()[0]) * 1024
-        return total
+        return megabytes_of(self.pid, field)
 
     def wait_until(self, condition, seconds=180):
         deadline = time.monotonic() + seconds

@@ -166,6 +166,8 @@ def tune_process() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
     # While a thread works on a large prompt, the event loop waits this long after each of its system calls.
     sys.setswitchinterval(0.0005)
+    # A full collection stalls every stream. At the default threshold, parsing one large body sets off several.
+    gc.set_threshold(700, 10, 100)
     # Left alone, glibc keeps the memory of large bodies that are gone, in a heap for each thread.
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(_M_MMAP_THRESHOLD, 2**20)

@@ -9,7 +9,7 @@ from aiohttp.typedefs import Handler
 
 from proxy.budget import CURRENT_LEASE, Budget, Lease
 from proxy.errors import ApiError
-from proxy.server import body
+from proxy.server import body, slots
 from proxy.server.connections import head_bytes
 from proxy.server.content_encoding import decoded
 from proxy.settings import Limits
@@ -46,6 +46,16 @@ def settle(request: web.Request, choices: int) -> None:
         lease.resize(2 * head_bytes(request) + weight.parsed + choices * (REQUEST_BYTES + 2 * weight.size))
 
 
+def _drop_tracebacks(error: BaseException | None) -> None:
+    """A traceback ties a request's frames into cycles, which would keep its body long after its lease has ended."""
+    pending, seen = [error], set()
+    while pending:
+        if (each := pending.pop()) and id(each) not in seen:
+            seen.add(id(each))
+            each.__traceback__ = None
+            pending += [each.__cause__, each.__context__, *getattr(each, "exceptions", ())]
+
+
 def _shutting_down() -> ApiError:
     return ApiError(503, "The server is shutting down. Send the request again.", code="shutting_down", retry_after="1")
 
@@ -73,7 +83,11 @@ class Traffic:
             async with cutoff(request):
                 await self._receive(request, lease)
                 return await handler(request)
+        except (ApiError, asyncio.CancelledError) as error:
+            _drop_tracebacks(error)
+            raise
         finally:
+            _drop_tracebacks(request.get(slots.ERROR))
             del self._requests[id(request)]
             request.pop(body.BYTES, None)  # The request may live on, on an idle connection.
             if not self._requests:

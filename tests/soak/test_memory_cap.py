@@ -8,8 +8,8 @@ import signal
 import socket
 import time
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
-from threading import Event
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
 from urllib.parse import urlsplit
 
 import pytest
@@ -17,12 +17,13 @@ import uvloop
 
 from tests.bench import relay_rig as rig
 from tests.bench.memory import heavy_bodies
+from tests.serving import children_of, megabytes_of
 from tests.soak.test_soak import SECONDS
 
 CAP, STREAMS, IDLE, TOKENS = 2**30, 1000, 2000, 60
 ROUTES = {
     "rendered here": ("tokensieve", rig.LOCAL),
-    "rendered by the server": ("vllm", rig.REMOTE),
+    "rendered by the server": ("vllm", rig.REMOTE, *rig.AS_THE_SERVER_RENDERS),
     "two workers": ("vllm", rig.REMOTE, "--workers", 2, "--store", "off"),
 }
 
@@ -65,15 +66,16 @@ def connect(url):
     return socket.create_connection(("127.0.0.1", urlsplit(url).port), timeout=30)
 
 
-def watch(proxy, done):
-    """The slowest /healthz on a new connection, and the most bytes held. In a thread, clear of the crowd's loop."""
-    slowest = peak = 0
-    while not done.wait(0.05):
-        start = time.monotonic()
-        with connect(proxy.url) as probe:
+def watch(url, pid):
+    """The slowest /healthz on a new connection, and the most bytes held. It runs apart from the crowd's process."""
+    slowest, peak, deadline = 0, 0, time.monotonic() + SECONDS
+    while (start := time.monotonic()) < deadline:
+        with connect(url) as probe:
             probe.sendall(b"GET /healthz HTTP/1.1\r\nHost: a\r\n\r\n")
             assert b" 200 " in probe.recv(100)
-        slowest, peak = max(slowest, time.monotonic() - start), max(peak, proxy.resident_with_children())
+        slowest = max(slowest, time.monotonic() - start)
+        peak = max(peak, sum(map(megabytes_of, [pid, *children_of(pid)])) * 1e6)
+        time.sleep(0.05)
     return slowest, peak
 
 
@@ -84,20 +86,18 @@ def heavy():
 
 @pytest.mark.parametrize("route", ROUTES)
 def test_the_cap_holds_and_probes_are_answered(route, heavy):
-    (owner, renderer, *flags), done = ROUTES[route], Event()
+    owner, renderer, *flags = ROUTES[route]
     with (
         rig.helper("relay_source", owner) as source,
         rig.proxy(source, renderer, "--max-memory", CAP, *flags) as proxy,
-        ThreadPoolExecutor(1) as threads,
+        ProcessPoolExecutor(1) as watcher,
+        ExitStack() as idle,
     ):
         rig.plan(source, TOKENS, 10)
-        idle, watching = [connect(proxy.url) for _ in range(IDLE)], threads.submit(watch, proxy, done)
-        try:
-            tally = uvloop.run(crowd(proxy.url, heavy))
-        finally:
-            done.set()
-            for each in idle:
-                each.close()
+        watching = watcher.submit(watch, proxy.url, proxy.pid)
+        for _ in range(IDLE):
+            idle.enter_context(connect(proxy.url))
+        tally = uvloop.run(crowd(proxy.url, heavy))
         slowest, peak = watching.result()
         peak = max(peak, proxy.megabytes("VmHWM") * 1e6)
         print(f"\n{dict(tally)}; peak {peak / 2**20:.0f} MiB; slowest probe {slowest:.2f} s")

@@ -14,13 +14,14 @@ import pytest
 from engine_adapter import machine
 from proxy.budget import Budget
 from proxy.errors import ApiError
+from proxy.request import Message
 from proxy.server import body as body_module
 from proxy.server import connections
 from proxy.server.body import weigh
 from proxy.settings import MIB, Settings
 from proxy.turns import validation
-from tests.fakes import FakeVllm, Script
-from tests.proxy.server.bodies import CHAT, MESSAGES, RESPONSES, body, events
+from tests.fakes import FakeVllm, Refusal, Script
+from tests.proxy.server.bodies import CHAT, MESSAGES, RESPONSES, TOOLS, body, events
 from tests.serving import samples, until
 
 STALL = Script("Hello", fault="stall")
@@ -222,6 +223,31 @@ async def test_a_stream_holds_under_three_times_its_prompt_and_an_idle_connectio
     # This vocabulary has a token for nearly every character. A real one's ids are about as large as the text.
     assert len(text) < running - 4 * tokens < 2 * len(text)
     assert idle < len(text) // 4
+
+
+@pytest.mark.parametrize("mode", ["raw", "chat"])
+@pytest.mark.parametrize("stream", [True, False])
+@pytest.mark.parametrize("path", [CHAT, RESPONSES, MESSAGES])
+async def test_however_a_request_ends_its_body_does_not_wait_for_the_collector(proxy, fake, mode, stream, path):
+    client = await proxy(mode=mode, store="off")
+    required = {"tools": TOOLS, "tool_choice": "required"} if path == CHAT else {}
+    endings = [("Hello", {}), (STALL, {}), (Script("Hello", fault="reset"), {}), (Refusal(500), {}), ("No.", required)]
+    gc.collect()
+    gc.disable()
+    try:
+        for script, fields in endings:
+            fake.script(script)
+            started = len(fake.generations)
+            request = asyncio.create_task(client.post(path, json=body(path, "Mark", stream=stream, **fields)))
+            if script is STALL:
+                await until(lambda started=started: len(fake.generations) > started)
+                await asyncio.sleep(0.02)
+                request.cancel()
+            await asyncio.wait([request])
+            await rests(client)
+            assert not [each for each in gc.get_objects() if type(each) is Message and each.content == "Mark"], script
+    finally:
+        gc.enable()
 
 
 async def is_closed(reader):
