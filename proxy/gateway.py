@@ -58,17 +58,14 @@ class Gateway:
         """Discover the named model now, or the only one. With more, that could load one that nobody wants."""
         entries = await self._upstream.models(self._upstream.transport.own_headers)
         if name or len(entries) == 1:
-            return (await self._model(name, {})).card
+            return (await self.model(name, {})).card
         if entries and self._settings.tokenizer:
             self._takes_our_files(entries[0]["id"], entries)
         return None
 
-    async def describe(self, name: str | None, headers: Headers) -> str:
-        return (await self._model(name, headers)).summary()
-
     async def prepare(self, request: Request, headers: Headers) -> Job:
         policy = await self._policy(request)
-        model = await self._model(request.model, headers)
+        model = await self.model(request.model, headers)
         policy.check_against(model.format)
         extensions = Extensions.read(request.extra)
         chat_only = model.engine.chat_only(without(request.extra, *(PREFILL if request.prefill else ())))
@@ -104,7 +101,7 @@ class Gateway:
 
     async def _count(self, request: Request, headers: Headers) -> int:
         policy = await self._policy(request)
-        model = await self._model(request.model, headers)
+        model = await self.model(request.model, headers)
         if not model.chat_cause and not has_media(request, model) and model.engine.abilities.takes_ids:
             return len((await build_prompt(model, request, policy.shown_tools, self._settings, headers)).tokens)
         conversation, _ = await build_conversation(model, request, policy.shown_tools, self._settings, headers)
@@ -113,7 +110,7 @@ class Gateway:
     async def _policy(self, request: Request) -> Policy:
         return await offloaded(lambda: Policy(request, self._settings), tools=len(request.tools))
 
-    async def _model(self, name: str | None, headers: Headers) -> Model:
+    async def model(self, name: str | None, headers: Headers) -> Model:
         choice = await self._upstream.choose(name, headers)
         card = choice.card
         known, task = self._models.get(card.id, (None, None))

@@ -55,7 +55,7 @@ class TooCostly(Exception):
 
 async def model_for(backend: Backend, name: str | None, headers: Headers) -> Model:
     """Discovery renders and tokenises, and generates nothing."""
-    return await backend.gateway._model(backend.model_for(name), headers)
+    return await backend.gateway.model(backend.model_for(name), headers)
 
 
 class Checker:

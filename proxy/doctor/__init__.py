@@ -1,84 +1,100 @@
-"""`tokensieve doctor`: what was detected, then the same probes sent to the server directly and through the proxy."""
+"""`tokensieve doctor`: what was detected, then the same requests sent to the server directly and through the proxy."""
 
-from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import AsyncExitStack
 
 import click
-import httpx
 
-from engine_adapter.contract import Headers
-from proxy.backends import connect
-from proxy.doctor.answer import Answer
-from proxy.doctor.attempt import Fault, attempt
-from proxy.doctor.probes import PROBES, Probe
-from proxy.doctor.verdict import Verdict, verdict, with_losses
-from proxy.gateway import Gateway
-from proxy.server.lifecycle import serving
+from proxy.cli.doctor import DoctorSettings
+from proxy.doctor.comparison import Comparison, caveats, sound
+from proxy.doctor.probing import probe_all
+from proxy.doctor.report import check_writable, write_report
+from proxy.doctor.request_file import Case, Cases, read_cases
+from proxy.doctor.resending import RoutedCase, resend
+from proxy.doctor.summary import print_summary
+from proxy.doctor.target import Target, examining
 from proxy.settings import Settings
 from proxy.terminal import visible
 
-_COLUMN = 28
+_INTERRUPTED = 130
 
 
-async def run(settings: Settings) -> int:
-    """The exit status: 0 if the proxy passes every probe that it must, and does no worse than the server alone."""
-    model, direct_url, headers = await _detect(settings)
-    own = {"host": "127.0.0.1", "port": 0, "api_key": [], "store": "off", "drain_delay": 0, "grace_period": 0}
-    own |= {"workers": 1, "shadow": False}
-    timeout = httpx.Timeout(settings.first_token_timeout, connect=settings.connect_timeout)
-    findings_by_remedy: dict[str, list[str]] = defaultdict(list)
-    failed = False
-    async with (
-        serving(settings.model_copy(update=own)) as proxy_url,
-        httpx.AsyncClient(headers=dict(headers), timeout=timeout, trust_env=False) as client,
-    ):
-        click.echo(f"\n{'Probe':{_COLUMN}}{'Directly':{_COLUMN}}Through tokensieve")
-        for probe in PROBES:
-            if found := await _row(client, direct_url, f"{proxy_url}/v1", probe, model):
-                findings_by_remedy[found.remedy].append(f"{probe.name}, {visible(found.finding)[:400]}")
-                failed |= found.fails
-    notes = ["\n".join([*findings, f"    {remedy}"]) for remedy, findings in findings_by_remedy.items()]
-    click.echo("\n" + ("\n".join(notes) or "Every probe passes, both directly and through tokensieve."))
-    return int(failed)
-
-
-async def _detect(settings: Settings) -> tuple[str, str, Headers]:
-    """Print what was found. Returns the model to probe, the URL of the server's own API, and its credentials."""
-    upstream = connect(settings)
-    headers = upstream.transport.own_headers
-    try:
-        server = await upstream.engine(headers)
-        names = [entry["id"] for entry in await upstream.models(headers)]
-        wanted = settings.model if "model" in settings.model_fields_set else next(iter(names), None)
-        _, card = await upstream.find(wanted, headers)
-        gateway = Gateway(upstream, settings)
-        await gateway.load_local()
-        click.echo(visible(await gateway.describe(card.id, headers)))
-        if len(names) > 1:
-            click.echo(f"The server has {len(names)} models. --model picks the one to check.")
-        return card.id, upstream.transport.url + server.prefix, headers
-    finally:
-        await upstream.close()
-
-
-async def _row(client: httpx.AsyncClient, direct_url: str, proxy_url: str, probe: Probe, model: str) -> Verdict | None:
-    """Each cell is printed once it is known, which shows what a slow server is working on."""
-    click.echo(f"{probe.name:{_COLUMN}}", nl=False)
-    try:
-        direct = await attempt(client, direct_url, probe, model)
-        _print_cell(probe, direct, _COLUMN)
-        proxied = with_losses(probe, direct, await attempt(client, proxy_url, probe, model))
-        _print_cell(probe, proxied, 0)
-    finally:
-        click.echo()
-    return verdict(probe, direct, proxied)
-
-
-def _print_cell(probe: Probe, outcome: Answer | Fault, width: int) -> None:
-    if isinstance(outcome, Fault):
-        text = f"FAIL {outcome.text.partition(':')[0]}"
-    elif probe.output and outcome.tokens:
-        text = f"ok, {outcome.tokens} tokens, {'streamed' if outcome.text_events > 1 else 'at once'}"
+async def run(settings: DoctorSettings, backends: Sequence[Settings]) -> int:
+    """Examines these of the settings' models, and gives the exit status."""
+    if settings.report:
+        check_writable(settings.report)
+    notes: list[str] = []
+    if settings.requests:
+        comparisons, status = await _with_requests(read_cases(settings.requests), settings, backends, notes)
     else:
-        text = "ok"
-    color = "red" if isinstance(outcome, Fault) else "green"
-    click.secho(visible(text)[: _COLUMN - 2].ljust(width), fg=color, nl=False)
+        comparisons, status = await _with_probes(backends, notes)
+    if settings.report:
+        write_report(settings.report, comparisons, notes)
+        click.echo(visible(f"The report is in {settings.report}."))
+    return status
+
+
+async def _with_probes(backends: Sequence[Settings], notes: list[str]) -> tuple[list[Comparison], int]:
+    comparisons, status = list[Comparison](), 0
+    for backend in backends:
+        click.echo(nl=bool(comparisons))
+        async with examining(backend) as target:
+            await _describe(target, notes)
+            found, failed = await probe_all(target)
+        comparisons, status = comparisons + found, status | failed
+    return comparisons, status
+
+
+async def _with_requests(
+    cases: Cases, settings: DoctorSettings, backends: Sequence[Settings], notes: list[str]
+) -> tuple[list[Comparison], int]:
+    routed = [(index, case) for case in cases.found if (index := _place_of(case, backends, settings)) is not None]
+    if unserved := len(cases.found) - len(routed):
+        cases.skipped["the model is not in the config file, or has no upstream (--model sends all to one)"] = unserved
+    for cause, count in cases.skipped.items():
+        _note(f"Skipped {count}: {cause}.", notes)
+    if not routed:
+        raise click.ClickException("No request is left to send.")
+    async with AsyncExitStack() as stack:
+        targets = {}
+        for index in sorted({index for index, _ in routed}):
+            targets[index] = await stack.enter_async_context(examining(backends[index]))
+            await _describe(targets[index], notes)
+        _note(f"Requests: {len(routed)}, from {settings.requests}. Repeats: {settings.repeats} each way.", notes)
+        # Discovery comes first, so that a server that fails later cannot end the run and lose its results.
+        work = [RoutedCase(case, targets[at], await targets[at].model(case.body.get("model"))) for at, case in routed]
+        comparisons = await resend(work, settings.repeats, settings.concurrency)
+    if is_partial := len(comparisons) < len(routed):
+        _note(f"Interrupted after {len(comparisons)} of them.", notes)
+    for caveat in caveats(comparisons):
+        _note(caveat, notes)
+    print_summary(comparisons)
+    return comparisons, _INTERRUPTED if is_partial else int(not _is_proof(comparisons))
+
+
+def _is_proof(comparisons: Sequence[Comparison]) -> bool:
+    """No worse is not enough: with the server down, every request is no worse than before."""
+    if any(each.change == "worse" or each.is_unanswered for each in comparisons):
+        return False
+    return any(sound(each.proxied) for each in comparisons)
+
+
+def _place_of(case: Case, backends: Sequence[Settings], settings: Settings) -> int | None:
+    """As in `serve`, a lone model takes every name. So does the one that `--model` picks."""
+    is_picked = len(backends) == 1 and settings.model in (backends[0].name, *backends[0].aliases)
+    if is_picked or len(settings.backends) == 1:
+        return 0
+    asked = case.body.get("model")
+    return next((at for at, backend in enumerate(backends) if asked in (backend.name, *backend.aliases)), None)
+
+
+async def _describe(target: Target, notes: list[str]) -> None:
+    name, summary = target.backend.name, (await target.model()).summary()
+    _note(f"[{name}] {summary}" if name else summary, notes)
+    if len(target.entries) > 1 and not name:
+        click.echo(f"The server has {len(target.entries)} models. --model picks the one to check.")
+
+
+def _note(text: str, notes: list[str]) -> None:
+    click.echo(visible(text))
+    notes.append(text)

@@ -1,6 +1,5 @@
-"""What `doctor` asks, and how it judges a reply: as a client would, with no help from our own parsers."""
+"""What `doctor` asks when it has none of the operator's requests, and the reply that each question should get."""
 
-import re
 from dataclasses import dataclass, field
 
 import jsonschema_rs
@@ -9,9 +8,6 @@ from engine_adapter.contract import Json
 from engine_adapter.wire.json_bytes import loads
 from proxy.doctor.answer import MOST_CHARACTERS, Answer
 
-_MARKUP = re.compile(
-    r"</?[|｜][^<>\s]+>|</?(?:think|tool_call|function|invoke|parameter)[^<>]*>|\[/?(?:TOOL_CALLS|THINK)]"
-)
 _STRING, _INTEGER = {"type": "string"}, {"type": "integer"}
 _WELL_TYPED = {"type": "object", "properties": {"city": _STRING, "days": _INTEGER}, "required": ["city"]}
 
@@ -65,11 +61,9 @@ class Probe:
         return {key: value for key, value in body.items() if value is not None}
 
     def fault(self, answer: Answer) -> str | None:
-        if leaked := _MARKUP.search(answer.text):
-            return f"{leaked[0]} leaked"
         if self.calls and not answer.calls:
             return f"no call: none in the first {MOST_CHARACTERS} characters" if answer.rambled else "no call"
-        for call in answer.calls.values():
+        for call in answer.calls:
             if call.name not in self.calls:
                 return f"a call to {call.name}"
             if breach := _breach(call.arguments, self.arguments):

@@ -121,6 +121,8 @@ def announce(settings: Settings, listener: socket.socket) -> str:
     host, port = listener.getsockname()[:2]
     url = str(URL.build(scheme="http", host=host, port=port))
     log.info("Serving on %s", url)
+    if settings.shadow:
+        log.info("This is shadow mode: clients get the server's own replies, and their faults are only counted.")
     if not settings.api_key and not ip_address(host).is_loopback:
         log.warning("There is no --api-key, so all who reach this port can use what the engine allows them.")
     unused = settings.model_fields_set & _ONLY_FOR_THE_BUNDLED_ENGINE

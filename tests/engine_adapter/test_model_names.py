@@ -117,7 +117,7 @@ async def test_only_so_many_unlisted_models_are_remembered(hermes_folder):
     async with FakeLlamaSwap(hermes_folder, hidden=names) as fake:
         gateway = Gateway(upstream := Upstream(fake.url), Settings(upstream=fake.url))
         for name in names:
-            assert (await gateway.describe(name, {})).startswith(f"{name} on llama-swap")
+            assert (await gateway.model(name, {})).summary().startswith(f"{name} on llama-swap")
         await upstream.close()
     assert len(gateway._models) == 32
 

@@ -8,11 +8,11 @@ from click.testing import CliRunner
 
 from proxy import doctor
 from proxy.cli import main
+from proxy.cli.doctor import DoctorSettings
 from proxy.doctor.answer import Answer
 from proxy.doctor.attempt import Fault
 from proxy.doctor.probes import PROBES
 from proxy.doctor.verdict import with_losses
-from proxy.settings import Settings
 from tests.engine_adapter.connected import CALL, MARKERS
 from tests.fakes import HERMES, FakeLlamaCpp, FakeVllm, Refusal, Script, build_tokenizer
 from tests.fakes.script import ALL
@@ -50,7 +50,8 @@ def examine(tmp_path, capsys):
     async def run(server, script, server_options=None, **settings):
         async with server(build_tokenizer(tmp_path, MARKERS, template=HERMES), **server_options or {}) as fake:
             fake.script(script)
-            status = await doctor.run(Settings(upstream=fake.url, **settings))
+            given = DoctorSettings(upstream=fake.url, **settings)
+            status = await doctor.run(given, [given])
         output = capsys.readouterr().out
         rows = [re.split(r"\s{2,}", line) for line in output.splitlines()]
         return status, output, {row[0]: row[1:] for row in rows if len(row) == 3 and row[0] != "Probe"}
@@ -69,8 +70,10 @@ async def test_a_sound_server_passes_in_both_columns(examine):
 
 async def test_what_the_proxy_corrects_shows_in_one_column_with_its_remedy(examine):
     status, output, rows = await examine(FakeLlamaCpp, able_model, {"parser": False})
-    assert (status, rows["a call"]) == (0, ["FAIL <tool_call> leaked", "ok"])
-    assert "a call, directly: <tool_call> leaked\n" in output and output.count("\n    Point clients at") == 1
+    assert (status, rows["a call"]) == (0, ["FAIL a call in the text", "ok"])
+    assert (
+        "a call, directly: a call in the text: <tool_call>\\n" in output and output.count("\n    Point clients at") == 1
+    )
 
 
 async def test_a_failure_through_the_proxy_fails_the_command_and_is_shown_as_text(examine):

@@ -42,7 +42,7 @@ async def test_the_server_reads_it_once_and_a_capture_holds_it(mended, tmp_path)
     async with rig(tokenizer_for(tmp_path / "model"), format=str(mended)) as served:
         mended.unlink()
         assert (await served.ask(CALL)).calls == [("weather", '{"city": "Oslo"}')]
-        format = (await served.gateway._model(None, {})).format
+        format = (await served.gateway.model(None, {})).format
     assert parsers.load_format(json.loads(json.dumps(parsers.dump_format(format)))) == format
 
 

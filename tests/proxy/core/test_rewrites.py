@@ -210,7 +210,7 @@ async def test_a_real_template_shows_the_reasoning_that_it_has_a_place_for(tmp_p
 )
 async def test_the_start_up_line_says_what_the_template_drops(tmp_path, template, words):
     async with rig_for(tmp_path, template) as raw:
-        assert (await raw.gateway.describe(None, {})).endswith(words)
+        assert (await raw.gateway.model(None, {})).summary().endswith(words)
 
 
 class RendersOnlyForChat(FakeVllm):
@@ -225,7 +225,7 @@ async def test_a_template_that_fails_here_means_chat_mode(tmp_path):
     options = {"template_kwargs": {"functions": ""}}
     async with rig(folder, RendersOnlyForChat, options) as raw:
         assert (await raw.ask("Four.", tools=())).content == "Four."
-        line = await raw.gateway.describe(None, {})
+        line = (await raw.gateway.model(None, {})).summary()
         assert "chat mode, because the chat template fails here" in line and "'functions' is undefined" in line
     async with rig(folder, RendersOnlyForChat, options, mode="raw") as raw:
         with pytest.raises(ApiError, match="'functions' is undefined"):
