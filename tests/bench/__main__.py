@@ -7,6 +7,7 @@ ALL = [
     "parser",
     "prompt",
     "relay",
+    "shadow",
     "pair",
     "dialects",
     "load",
