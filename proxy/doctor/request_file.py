@@ -17,6 +17,8 @@ from proxy.terminal import visible
 _BETWEEN_VALUES = re.compile(r"[\s,\[\]\ufeff]*")
 """So an array reads as its items do, and files may be joined with their byte-order marks."""
 _SPREAD_OVER_LINES = re.compile(r"\{[ \t]*\n")
+_QUOTED = 12
+_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _ROUTE_KEYS, _BODY_KEYS = ("route", "url", "path"), ("request", "body", "params")
 """Of captures, OpenAI's batch lines, logs, and Anthropic's batch lines."""
 _OF_MESSAGES = {"system", "stop_sequences", "output_config", "output_format"}
@@ -43,7 +45,12 @@ class Cases:
 def read_cases(path: Path) -> Cases:
     cases = Cases()
     for file in _files_in(path) if path.is_dir() else [path]:
-        records = list(_records(file))
+        try:
+            records = list(_records(file))
+        except FileNotFoundError:
+            if file == path:
+                raise
+            continue  # A running proxy deletes its oldest captures.
         for line, record in records:
             place = f"line {line}"
             if file != path:
@@ -63,7 +70,9 @@ def read_cases(path: Path) -> Cases:
 
 
 def _files_in(folder: Path) -> list[Path]:
-    files = (file for file in folder.rglob("[!.]*") if file.suffix in (".json", ".jsonl") and file.is_file())
+    """Not those that are hidden: a mounted ConfigMap has each file again in a folder whose name starts with a dot."""
+    shown = (file for file in folder.rglob("*") if "/." not in f"/{file.relative_to(folder).as_posix()}")
+    files = (file for file in shown if file.suffix.lower() in _SUFFIXES and file.is_file())
     return sorted(files, key=lambda file: (file.name, file))  # A capture's name starts with its time.
 
 
@@ -83,11 +92,17 @@ def _records(file: Path) -> Iterator[tuple[int, Any]]:
         except json.JSONDecodeError as error:
             # A line that is cut short shows only on the next.
             if error.lineno == line or _SPREAD_OVER_LINES.match(text, start):
-                _refuse(file, error.lineno, f"this is not JSON ({error.msg.removesuffix(' at')}, column {error.colno})")
+                _refuse(file, error.lineno, _not_json(error))
             _refuse(file, line, "the JSON that starts here is cut short or broken")
         except (ValueError, RecursionError):
             _refuse(file, line, "this JSON is nested too deeply, or holds too long a number")
         yield line, record
+
+
+def _not_json(error: json.JSONDecodeError) -> str:
+    found = error.doc[error.pos : error.pos + _QUOTED].partition("\n")[0]
+    where = f"column {error.colno}, which reads {found!r}" if found else "the end of the line"
+    return f"this is not JSON ({error.msg.removesuffix(' at')}, at {where})"
 
 
 def _case(place: str, record: Any) -> Case | str:
@@ -95,7 +110,7 @@ def _case(place: str, record: Any) -> Case | str:
     route, body = None, record
     if isinstance(record, dict) and not _is_a_body(record):
         if {"version", "choices", "route"} <= record.keys() and not isinstance(record.get("request"), dict):
-            return "the capture holds no request that is JSON"
+            return "the capture is from an older version, or its request is not JSON"
         named = next((record[key] for key in _ROUTE_KEYS if isinstance(record.get(key), str)), None)
         if named and not (route := _route_in(named)):
             return "the route is not Chat, Responses or Messages"

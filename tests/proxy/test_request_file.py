@@ -1,6 +1,7 @@
 """A file of requests reads alike however it was saved."""
 
 import json
+from pathlib import Path
 
 import click
 import pytest
@@ -81,7 +82,8 @@ def test_the_dialect_is_told_from_the_body(read, record, route):
             "line 3: the JSON that starts here is cut",
         ),
         (f"{LINES[0]}\n{LINES[1][:30]}\n".encode(), "line 2: this is not JSON"),
-        (b'{\n "input": "Hi",\n "seed": seven\n}', r"line 3: this is not JSON \(Expecting value, column 10\)"),
+        (b'{\n "input": "Hi",\n "seed": seven\n}', "line 3: this is not JSON .*column 10, which reads 'seven'"),
+        (b'```json\n{"input": "Hi"}\n```', "line 1: this is not JSON .*which reads '```json'"),
         (b'[\n{"input": "Hi"},\n{"prompt": "Hi"}\n]', "line 3: expected a request's body"),
         (b'{"input": "Hi"}\n7', "line 2: expected a request's body"),
         ('{"input": "Hi"}\n{"input": "Café"}'.encode("latin-1"), "line 2: this is not UTF-8"),
@@ -102,6 +104,7 @@ def test_a_folder_gives_its_captures_in_order_and_says_what_it_skips(tmp_path):
         "0/2-b.capture.json": old | {"route": MESSAGES, "request": {"max_tokens": "refused"}},
         "0/3-c.capture.json": old,
         "0/.4-d.capture.partial": "half",
+        "..data/1-a.capture.json": old | {"request": BODIES[0]},
         "0/5-e.capture.json": old | {"route": RESPONSES, "request": {"previous_response_id": "resp_1"}},
         "0/batch.jsonl": {"url": "/v1/embeddings", "body": {"input": "Hi"}},
     }
@@ -111,3 +114,16 @@ def test_a_folder_gives_its_captures_in_order_and_says_what_it_skips(tmp_path):
     cases = read_cases(tmp_path)
     assert [(case.place, case.route) for case in cases.found] == list(zip(records, [CHAT, MESSAGES], strict=False))
     assert list(cases.skipped.values()) == [1, 1, 1]
+
+
+def test_a_capture_that_is_deleted_meanwhile_is_passed_over(tmp_path, monkeypatch):
+    for name, line in zip(("1.json", "2.NDJSON"), LINES, strict=False):
+        (tmp_path / name).write_text(line)
+    read_bytes = Path.read_bytes
+
+    def after_a_deletion(file):
+        (tmp_path / "1.json").unlink(missing_ok=True)
+        return read_bytes(file)
+
+    monkeypatch.setattr(Path, "read_bytes", after_a_deletion)
+    assert [case.place for case in read_cases(tmp_path).found] == ["2.NDJSON"]
