@@ -26,6 +26,8 @@ NEW_EACH_TIME = re.compile(
     rb'"(id|item_id|call_id)": ?"[^"]*"|"(created|created_at|completed_at)": ?\d+|"timings": ?\{[^}]*\}'
     rb'|"(cached_tokens|cache_write_tokens|cache_creation_input_tokens|cache_read_input_tokens|input_tokens)": ?\d+'
 )
+UNLIKE_HEADERS = ("date", "content-length", "connection", "keep-alive", "transfer-encoding", "access-control-")
+"""These vary with the ids, or belong to one connection, or follow --allow-origin."""
 FORECAST = {
     "name": "get_forecast",
     "description": "Get a city's forecast for a number of days.",
@@ -55,9 +57,9 @@ def post(server, url, path, body):
 
 
 def comparable(response):
-    varying = ("date", "content-length", "connection", "keep-alive", "transfer-encoding")
-    headers = [pair for pair in response.headers.raw if pair[0].decode().lower() not in varying]
-    return response.status_code, sorted(headers), NEW_EACH_TIME.sub(b"", response.content)
+    """The body is cut at its commas, so that a failure shows the field."""
+    headers = [pair for pair in response.headers.raw if not pair[0].decode().lower().startswith(UNLIKE_HEADERS)]
+    return [response.status_code, *sorted(headers), *NEW_EACH_TIME.sub(b"", response.content).split(b",")]
 
 
 def put_together(path, response):
@@ -88,9 +90,11 @@ def counted(shadow, replies):
 @pytest.mark.parametrize("streams", [True, False], ids=["streamed", "whole"])
 @pytest.mark.parametrize("path", PATHS)
 def test_a_reply_is_the_direct_one(server, shadow, path, streams):
-    """The delay keeps the server from merging tokens, which it would do differently each time."""
-    server.play(f"I will look.\n{CALL}", delay=0.02 * streams)
+    """A server that is slow to start a route, or gets tokens fast, merges them into events differently each time."""
     body = request_body(path, tools=[WEATHER], stream=streams)
+    server.play(CALL)
+    post(server, server.url, path, body)
+    server.play(f"I will look.\n{CALL}", delay=0.1 * streams)
     direct = post(server, server.url, path, body)
     with counted(shadow, 1) as counts:
         ours = post(server, shadow.url, path, body)
