@@ -9,6 +9,7 @@ from aiohttp import EMPTY_PAYLOAD, StreamReader, web
 
 from engine_adapter.wire.limits import MAX_HEADER_BYTES
 from proxy.budget import IDLE_CONNECTION_BYTES
+from proxy.server.probes import answer_if_liveness_probe
 
 MAX_HEAD_BYTES = 4 * MAX_HEADER_BYTES
 _CONNECTION_BYTES = 8 * 1024
@@ -66,6 +67,8 @@ class Connections:
                     self.stop()
                     self._pause = self._loop.call_later(_PAUSE_SECONDS, self.start)
                 return
+            if answer_if_liveness_probe(client):
+                continue
             task = self._loop.create_task(self._serve(client))
             self._starting.add(task)
             task.add_done_callback(self._starting.discard)

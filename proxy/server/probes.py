@@ -1,6 +1,8 @@
 """What orchestrators and routers read. These routes need no key, load no model, and tell the truth."""
 
 import asyncio
+import socket
+from contextlib import suppress
 
 from aiohttp import web
 
@@ -11,6 +13,24 @@ from proxy.server.metrics import Metrics
 
 _PATIENCE = 0.5
 """Seconds to wait for the other models' servers once one is ready. A hung one must not make the probe time out."""
+_ALIVE = b'{"status": "ok"}'
+_ALIVE_HEAD = b"HTTP/1.1 200 OK\r\nContent-Type: application/json\r\nContent-Length: %d\r\nConnection: close\r\n\r\n"
+
+
+def answer_if_liveness_probe(client: socket.socket) -> bool:
+    """For a connection that has just been accepted, which this then closes.
+
+    aiohttp needs seven turns of the event loop to answer one. On a saturated loop that can take so long that
+    Kubernetes kills a pod that is only busy.
+    """
+    with suppress(OSError):
+        request = client.recv(4096, socket.MSG_PEEK | socket.MSG_DONTWAIT)
+        if request.startswith(b"GET /healthz HTTP/1.") and request.partition(b"\r\n\r\n")[1:] == (b"\r\n\r\n", b""):
+            with client, suppress(OSError):
+                client.recv(len(request))
+                client.send(_ALIVE_HEAD % len(_ALIVE) + _ALIVE, socket.MSG_DONTWAIT)
+            return True
+    return False
 
 
 class Probes:
@@ -27,7 +47,7 @@ class Probes:
         ]
 
     async def _alive(self, request: web.Request) -> web.Response:
-        return web.json_response({"status": "ok"})
+        return web.Response(body=_ALIVE, content_type="application/json")
 
     async def _ready(self, request: web.Request) -> web.Response:
         details = {}

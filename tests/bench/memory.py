@@ -51,7 +51,7 @@ def held_by_idle_connections(proxy, count):
     connections = []
     for _ in range(count):
         connections.append(socket.create_connection(("127.0.0.1", urlsplit(proxy.url).port)))
-        connections[-1].sendall(b"GET /healthz HTTP/1.1\r\nHost: a\r\n\r\n")
+        connections[-1].sendall(b"GET /readyz HTTP/1.1\r\nHost: a\r\n\r\n")
         connections[-1].recv(1000)
     return proxy.megabytes()
 

@@ -5,6 +5,7 @@ import gc
 import gzip
 import json
 import random
+import re
 import socket
 import sys
 import tracemalloc
@@ -257,7 +258,7 @@ async def is_closed(reader):
         return True
 
 
-@pytest.mark.parametrize("sent", [b"", b"POST /v1/chat", b"GET /healthz HTTP/1.1\r\nHost: a\r\n\r\n"])
+@pytest.mark.parametrize("sent", [b"", b"POST /v1/chat", b"GET /readyz HTTP/1.1\r\nHost: a\r\n\r\n"])
 async def test_an_idle_connection_is_closed_in_time(proxy, sent):
     client = await proxy(idle_timeout=0.2)
     reader, writer = await asyncio.open_connection("127.0.0.1", client.base_url.port)
@@ -286,7 +287,8 @@ async def test_headers_without_end_are_cut_off(proxy):
     assert await is_closed(reader)
 
 
-def test_waiting_connections_are_all_accepted_in_a_few_turns_of_the_loop(folder):
+@pytest.mark.parametrize(("path", "most_turns"), [(b"/healthz", 3), (b"/healthz?through=aiohttp", 20)])
+def test_waiting_connections_are_all_accepted_in_a_few_turns_of_the_loop(folder, path, most_turns):
     import uvloop
 
     from tests.serving import in_process
@@ -295,15 +297,15 @@ def test_waiting_connections_are_all_accepted_in_a_few_turns_of_the_loop(folder)
         async with FakeVllm(folder) as fake, in_process(upstream=fake.url) as url:
             clients = [socket.create_connection(("127.0.0.1", int(url.rpartition(":")[2]))) for _ in range(count)]
             for client in clients:
-                client.sendall(b"GET /healthz HTTP/1.1\r\nHost: a\r\n\r\n")
+                client.sendall(b"GET %b HTTP/1.1\r\nHost: a\r\n\r\n" % path)
             clients[-1].setblocking(False)
             for turn in range(1000):
                 await asyncio.sleep(0)
                 try:
-                    assert b"200" in clients[-1].recv(100)
+                    assert re.fullmatch(rb'HTTP/1.1 200 .*\r\n{"status": "ok"}', clients[-1].recv(1000), re.DOTALL)
                     return turn
                 except BlockingIOError:
                     pass
             return None
 
-    assert uvloop.run(turns_to_answer(100)) < 20
+    assert uvloop.run(turns_to_answer(100)) < most_turns
