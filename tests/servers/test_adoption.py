@@ -40,10 +40,10 @@ def test_a_stored_response_continues_across_three_kinds_of_engine(tmp_path):
 
 @pytest.fixture
 def phoenix(tmp_path):
-    """Arize Phoenix, which receives OTLP over both gRPC and HTTP."""
+    """Arize Phoenix, which receives OTLP over both gRPC and HTTP. Its gRPC port is open on every interface."""
     program, port, grpc_port = ROOT / ".tools/phoenix/bin/phoenix", free_port(), free_port()
     if not program.exists():
-        pytest.skip("Phoenix is not installed; run tests/servers/setup.sh phoenix")
+        pytest.skip("Phoenix is not installed; run tests/upstreams/setup.sh")
     settings = {"HOST": "127.0.0.1", "PORT": port, "GRPC_PORT": grpc_port, "WORKING_DIR": tmp_path}
     settings |= {"TELEMETRY_ENABLED": "false", "ALLOW_EXTERNAL_RESOURCES": "false"}
     variables = {f"PHOENIX_{name}": str(value) for name, value in settings.items()}
