@@ -41,7 +41,7 @@ OWN_REQUESTS = [
     (RESPONSES, request_body(RESPONSES, tools=[WEATHER], stream=True)),
     (RESPONSES, request_body(RESPONSES, "Get the forecast for Rome for 14 days.", tools=[FORECAST])),
     (MESSAGES, request_body(MESSAGES, tools=[WEATHER], stream=True)),
-    (MESSAGES, request_body(MESSAGES, "I live in Paris. Say hello.", tools=[WEATHER], choice="required")),
+    (MESSAGES, request_body(MESSAGES, "I live in Paris. Say hello.", tools=[WEATHER], choice="required", limit=60)),
 ]
 
 
@@ -155,6 +155,6 @@ def test_a_conversation_goes_on_in_vllms_own_store():
         with counted(shadow, 2) as counts:
             id = post(server, shadow.url, RESPONSES, {"input": "I am Marta."}).json()["id"]
             post(server, shadow.url, RESPONSES, {"input": "Who am I?", "previous_response_id": id})
-        assert counts == {"sound": 2} and "I am Marta." in server.vocabulary.decode(server.generations[1].prompt)
+        assert counts == {"sound": 2} and b"I am Marta." in server.vocabulary.join(server.generations[1].prompt)
         direct, ours = (CLIENT.get(f"{each.url}{RESPONSES}/{id}") for each in (server, shadow))
         assert (ours.status_code, ours.content) == (200, direct.content)
