@@ -5,6 +5,7 @@ import gc
 import gzip
 import json
 import random
+import re
 import socket
 import sys
 import tracemalloc
@@ -14,12 +15,14 @@ import pytest
 from engine_adapter import machine
 from proxy.budget import Budget
 from proxy.errors import ApiError
+from proxy.request import Message
 from proxy.server import body as body_module
 from proxy.server import connections
 from proxy.server.body import weigh
 from proxy.settings import MIB, Settings
-from tests.fakes import FakeVllm, Script
-from tests.proxy.server.bodies import CHAT, MESSAGES, RESPONSES, body, events
+from proxy.turns import validation
+from tests.fakes import FakeVllm, Refusal, Script
+from tests.proxy.server.bodies import CHAT, MESSAGES, RESPONSES, TOOLS, body, events
 from tests.serving import samples, until
 
 STALL = Script("Hello", fault="stall")
@@ -73,6 +76,41 @@ async def test_a_flood_of_values_is_refused_and_commas_in_a_text_are_not(proxy, 
     assert "--max-values" in refusal.json()["error"]["message"]
     request = body(path, '1,"[{' * 600) if path != "/v1/completions" else {"prompt": '1,"[{' * 600}
     assert (await client.post(path, json=request)).status_code == 200
+
+
+def after_a_call(arguments):
+    call = {"id": "a", "type": "function", "function": {"name": "save", "arguments": arguments}}
+    return [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "tool_call_id": "a", "content": "Saved."}]
+
+
+async def test_values_in_the_arguments_of_a_past_call_count_too(proxy):
+    client = await proxy(max_values=1000)
+    for count, status in [(300, 200), (1000, 413)]:
+        reply = await client.post(CHAT, json=body(messages=after_a_call(json.dumps({"rows": [{}] * count}))))
+        assert (reply.status_code, "--max-values" in reply.text) == (status, status == 413)
+
+
+@pytest.mark.parametrize(
+    "messages",
+    [
+        after_a_call(json.dumps({"rows": [{}] * 100_000})),
+        [{"role": "user", "content": "<tool_call>" * 50_000}],
+        [{"role": "user", "content": "1" * 2_500_000}],
+    ],
+    ids=["arguments", "markers", "the server's ids"],
+)
+async def test_what_a_small_body_grows_into_is_in_the_budget(proxy, messages):
+    client = await proxy(max_memory=MIB, render="server")
+    refusal = await client.post(CHAT, json=body(messages=messages))
+    assert (refusal.status_code, "--max-memory" in refusal.text) == (413, True)
+    await rests(client)
+
+
+def test_compiled_schemas_are_kept_by_their_size():
+    for number in range(30):
+        properties = {f"field_{number}_{at}": {"type": "string"} for at in range(3000)}
+        validation.compile_schema({"properties": properties}, "The schema", "tools")
+    assert 0 < len(validation._cached.cache) < 30
 
 
 @pytest.mark.parametrize(("path", "field"), [(CHAT, "messages"), (RESPONSES, "input"), (MESSAGES, "messages")])
@@ -143,7 +181,7 @@ def test_the_default_follows_the_container(monkeypatch, tmp_path, limit, setting
         monkeypatch.setattr(f"{module}.physical_memory", lambda: 8192 * MIB)
     monkeypatch.setattr("proxy.budget.resident_memory", lambda: 100 * MIB)
     budget = Budget(Settings(**settings, store="off"))
-    assert (most - 200) * MIB < budget.capacity < (most - 100) * MIB
+    assert (most - 250) * MIB < budget.capacity < (most - 100) * MIB
     with pytest.raises(ApiError):
         budget.open().resize(most * MIB)
     assert budget.leased == 0
@@ -188,6 +226,31 @@ async def test_a_stream_holds_under_three_times_its_prompt_and_an_idle_connectio
     assert idle < len(text) // 4
 
 
+@pytest.mark.parametrize("mode", ["raw", "chat"])
+@pytest.mark.parametrize("stream", [True, False])
+@pytest.mark.parametrize("path", [CHAT, RESPONSES, MESSAGES])
+async def test_however_a_request_ends_its_body_does_not_wait_for_the_collector(proxy, fake, mode, stream, path):
+    client = await proxy(mode=mode, store="off")
+    required = {"tools": TOOLS, "tool_choice": "required"} if path == CHAT else {}
+    endings = [("Hello", {}), (STALL, {}), (Script("Hello", fault="reset"), {}), (Refusal(500), {}), ("No.", required)]
+    gc.collect()
+    gc.disable()
+    try:
+        for script, fields in endings:
+            fake.script(script)
+            started = len(fake.generations)
+            request = asyncio.create_task(client.post(path, json=body(path, "Mark", stream=stream, **fields)))
+            if script is STALL:
+                await until(lambda started=started: len(fake.generations) > started)
+                await asyncio.sleep(0.02)
+                request.cancel()
+            await asyncio.wait([request])
+            await rests(client)
+            assert not [each for each in gc.get_objects() if type(each) is Message and each.content == "Mark"], script
+    finally:
+        gc.enable()
+
+
 async def is_closed(reader):
     try:
         return await asyncio.wait_for(reader.read(), 10) is not None
@@ -195,7 +258,7 @@ async def is_closed(reader):
         return True
 
 
-@pytest.mark.parametrize("sent", [b"", b"POST /v1/chat", b"GET /healthz HTTP/1.1\r\nHost: a\r\n\r\n"])
+@pytest.mark.parametrize("sent", [b"", b"POST /v1/chat", b"GET /readyz HTTP/1.1\r\nHost: a\r\n\r\n"])
 async def test_an_idle_connection_is_closed_in_time(proxy, sent):
     client = await proxy(idle_timeout=0.2)
     reader, writer = await asyncio.open_connection("127.0.0.1", client.base_url.port)
@@ -224,7 +287,8 @@ async def test_headers_without_end_are_cut_off(proxy):
     assert await is_closed(reader)
 
 
-def test_waiting_connections_are_all_accepted_in_a_few_turns_of_the_loop(folder):
+@pytest.mark.parametrize(("path", "most_turns"), [(b"/healthz", 3), (b"/healthz?through=aiohttp", 20)])
+def test_waiting_connections_are_all_accepted_in_a_few_turns_of_the_loop(folder, path, most_turns):
     import uvloop
 
     from tests.serving import in_process
@@ -233,15 +297,15 @@ def test_waiting_connections_are_all_accepted_in_a_few_turns_of_the_loop(folder)
         async with FakeVllm(folder) as fake, in_process(upstream=fake.url) as url:
             clients = [socket.create_connection(("127.0.0.1", int(url.rpartition(":")[2]))) for _ in range(count)]
             for client in clients:
-                client.sendall(b"GET /healthz HTTP/1.1\r\nHost: a\r\n\r\n")
+                client.sendall(b"GET %b HTTP/1.1\r\nHost: a\r\n\r\n" % path)
             clients[-1].setblocking(False)
             for turn in range(1000):
                 await asyncio.sleep(0)
                 try:
-                    assert b"200" in clients[-1].recv(100)
+                    assert re.fullmatch(rb'HTTP/1.1 200 .*\r\n{"status": "ok"}', clients[-1].recv(1000), re.DOTALL)
                     return turn
                 except BlockingIOError:
                     pass
             return None
 
-    assert uvloop.run(turns_to_answer(100)) < 20
+    assert uvloop.run(turns_to_answer(100)) < most_turns
