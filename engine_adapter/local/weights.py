@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 
 SCALES = re.compile(r"weight_scale|_scale_inv$|[._]scales$")
 """Names of what a quantised weight must be multiplied by."""
+TOWERS = re.compile(r"vision|visual|audio")
 
 
 def load_model(folder: Path, options: EngineOptions) -> Any:
@@ -48,7 +49,8 @@ def load_model(folder: Path, options: EngineOptions) -> Any:
     )
     model, report = loaded
     head = head_names(text)
-    check_weights(report["missing_keys"], [name for name in report["unexpected_keys"] if not head.search(name)])
+    unused = [name for name in report["unexpected_keys"] if not (head.search(name) or TOWERS.search(name))]
+    check_weights(report["missing_keys"], unused)
     if quantisation and not getattr(model, "is_quantized", False):
         log.warning(
             "transformers cannot run %s weights here, so it expanded them to %s. They take %.1f GB.",
