@@ -1,4 +1,4 @@
-"""Our own engine: vLLM's completions with a constraint. It has no chat route, and no field that we do not know."""
+"""Our own engine: vLLM's completions with a constraint and an outline. It has no chat route, and no unknown field."""
 
 import asyncio
 from collections.abc import Mapping
@@ -6,7 +6,7 @@ from dataclasses import asdict
 from typing import Any, ClassVar
 
 from engine_adapter.contract import Abilities, Conversation, EngineError, Generation, Headers, Json, ModelCard, Stream
-from engine_adapter.fields import for_a_raw_route
+from engine_adapter.fields import for_a_raw_route, present
 from engine_adapter.folders import readable_folder
 from engine_adapter.generic import Generic
 from engine_adapter.wire import faults
@@ -24,7 +24,7 @@ _CHANGE_NO_ANSWER = {
 
 class Bundled(Generic):
     name = "the bundled engine"
-    abilities = Abilities(takes_ids=True, returns_ids=True, constraint=True, chat=False)
+    abilities = Abilities(takes_ids=True, returns_ids=True, constraint=True, outline=True, chat=False)
     raw_fields: ClassVar[Json] = {"add_special_tokens": False, "skip_special_tokens": False, "return_token_ids": True}
     lowest_limit = 1
 
@@ -43,7 +43,7 @@ class Bundled(Generic):
         return []
 
     def completion_body(self, generation: Generation) -> Json:
-        body = super().completion_body(generation)
+        body = super().completion_body(generation) | present(outline=generation.outline)
         return body | {"constraint": asdict(generation.constraint)} if generation.constraint else body
 
     def chat(self, conversation: Conversation, generation: Generation) -> Stream:

@@ -53,6 +53,8 @@ class Abilities:
     """`render` works."""
     constraint: bool = False
     """`complete` obeys `Generation.constraint`."""
+    outline: bool = False
+    """`complete` drafts from `Generation.outline`."""
     json_schema: bool = False
     """`complete` obeys `Generation.json_schema`, from the first token on."""
     grammar: bool = False
@@ -192,6 +194,8 @@ class Generation:
     markers: Collection[str] = ()
     """Special tokens that must stay in the text."""
     constraint: Constraint | None = None
+    outline: Json | None = None
+    """The fixed text that the output is likely to hold. It changes the speed, and never the output."""
     json_schema: Json | None = None
     grammar: str | None = None
     """GBNF, whose first rule is `root`."""

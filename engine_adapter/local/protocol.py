@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, 
 
 from engine_adapter.contract import Constraint, EngineError
 from engine_adapter.local.card import Card
+from engine_adapter.local.outline import Outline
 from engine_adapter.local.sequence import Settings
 
 UNSUPPORTED = (
@@ -14,6 +15,8 @@ UNSUPPORTED = (
     *("response_format", "structured_outputs", "truncate_prompt_tokens", "use_beam_search"),
 )
 """vLLM's fields that would change the answer. Any other unknown field is ignored, as vLLM does."""
+LARGEST_OUTLINE = 1 << 18
+"""A larger one would slow every step. It is ignored, since it cannot change the answer."""
 
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 
@@ -42,6 +45,7 @@ class Completion(BaseModel):
     stop_token_ids: list[NonNegativeInt] | None = None
     ignore_eos: bool = False
     constraint: Constraint | None = None
+    outline: Outline | None = None
     cache_salt: str | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
@@ -82,7 +86,10 @@ def choices(request: Completion, prompt: list[int], card: Card) -> list[Settings
     room = card.context_length - len(prompt)
     limit = min(request.max_tokens or room, room)
     seed = secrets.randbits(63) if request.seed is None else request.seed
-    return [Settings(limit, stop_ids, seed=seed + index, **sampling) for index in range(request.n or 1)]
+    outline = request.outline if request.outline and request.outline.size() <= LARGEST_OUTLINE else None
+    return [
+        Settings(limit, stop_ids, seed=seed + index, outline=outline, **sampling) for index in range(request.n or 1)
+    ]
 
 
 def _check_prompt(prompt: list[int], card: Card) -> None:

@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 
 from engine_adapter.contract import EngineError
 from engine_adapter.local.guide import Guide
+from engine_adapter.local.outline import Outline
 from engine_adapter.local.pages import Table
 
 Finish = Literal["stop", "length", "error"]
@@ -28,6 +29,7 @@ class Settings:
     repetition_penalty: float = 1.0
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     logprobs: int | None = None
+    outline: Outline | None = None
 
 
 class Logprobs(NamedTuple):

@@ -14,6 +14,7 @@ from engine_adapter.local.drafters.drafter import Drafter
 from engine_adapter.local.drafters.forced import Forced
 from engine_adapter.local.drafters.lookup import Lookup
 from engine_adapter.local.drafters.mtp import Mtp
+from engine_adapter.local.drafters.outlined import Outlined
 from engine_adapter.local.drafters.small_model import SmallModel
 from engine_adapter.local.engine import Engine
 from engine_adapter.local.loading import load_runners
@@ -56,7 +57,8 @@ def _start(options: EngineOptions, folder: Path, draft_folder: Path | None) -> t
         each.allocate(pages, options.max_batch)
         each.warm_up()
 
-    drafters: list[Drafter] = [Forced(), Lookup()] if drafting else []
+    vocabulary = Vocabulary(tokenizer.backend_tokenizer, runner.width)
+    drafters: list[Drafter] = [Outlined(vocabulary), Forced(), Lookup()] if drafting else []
     if small:
         drafters.append(SmallModel(small, pages, runner))
     if mtp:
@@ -67,7 +69,6 @@ def _start(options: EngineOptions, folder: Path, draft_folder: Path | None) -> t
         ", ".join(drafter.name for drafter in drafters) or "none",
     )
     generation = _generation_config(folder, options)
-    vocabulary = Vocabulary(tokenizer.backend_tokenizer, runner.width)
     card = Card(
         options.model, folder, vocabulary, context_length, _eos_ids(generation, tokenizer), _defaults(generation)
     )

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import groupby
 
-from engine_adapter.contract import Constraint, Generation, Headers, Receipt, Stream
+from engine_adapter.contract import Constraint, Generation, Headers, Json, Receipt, Stream
 from parsers.writing.grammar import Demand
 from parsers.writing.layout import reasoning_span, write_calls
+from parsers.writing.outline import build_outline
 from proxy.extensions import Extensions
 from proxy.json_text import as_utf8
 from proxy.model import Model
@@ -39,6 +40,9 @@ class RawSource(Source):
         self._may_reason = model.may_reason_after(prompt.text) and not request.prefill
         self._demand = first_demand(policy, model.format) if self._abilities.constraint else None
         self._constraint: Constraint | None = None
+        self._outline: Json | None = None
+        if self._abilities.outline and policy.permitted and model.format.calls:
+            self._outline = build_outline(model.format, {name: policy.schemas[name] for name in policy.permitted})
         if not isinstance(prompt.tokens, str):
             self.prompt_tokens = len(prompt.tokens)
 
@@ -113,7 +117,7 @@ class RawSource(Source):
         return self._complete(start, replace(generation, constraint=constraint))
 
     def _complete(self, start: Start, generation: Generation) -> tuple[Stream, Start]:
-        stream = self.model.engine.complete(start.tokens, generation)
+        stream = self.model.engine.complete(start.tokens, replace(generation, outline=self._outline))
         return stream, replace(start, is_constrained=generation.has_our_constraint)
 
     async def _kept(self, output: Output, retry: Retry) -> Start:

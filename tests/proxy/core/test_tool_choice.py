@@ -164,6 +164,16 @@ async def test_a_server_without_ids_is_continued_from_text(hermes_folder):
         assert raw.added().startswith("<think>\nA 🦩\n</think>\n\n<tool_call>")
 
 
+async def test_the_bundled_engine_gets_an_outline_of_the_permitted_calls(hermes_folder):
+    async with rig(hermes_folder, FakeBundled) as raw:
+        for choice, names in (ToolChoice(), ["weather", "clock"]), (ONLY_WEATHER, ["weather"]):
+            await raw.ask(call(), tool_choice=choice)
+            openers = [part["opener"] for part in raw.fake.generations[0].body["outline"]["parts"]]
+            assert openers == [f'<tool_call>\n{{"name": "{name}", "arguments": {{' for name in names]
+        await raw.ask("Well.", tool_choice=ToolChoice("none"))
+        assert "outline" not in raw.fake.generations[0].body
+
+
 async def test_the_bundled_engine_is_asked_for_a_constraint_only_where_one_is_needed(hermes_folder):
     async with rig(hermes_folder, FakeBundled) as raw:
         await raw.ask(call())
