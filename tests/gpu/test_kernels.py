@@ -77,7 +77,7 @@ def test_attention(dtype, graphed, heads, kv_heads, size, window, softcap, sinks
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize(("half", "angles", "normed"), [(12, 24, False), (12, 12, True), (6, 12, True)])
+@pytest.mark.parametrize(("half", "angles", "normed"), [(12, 24, False), (12, 12, True), (6, 12, True), (1, 1, False)])
 def test_rotate_and_store(dtype, half, angles, normed):
     chunks, angle = scattered([(14, 4), (3, 1)]), torch.randn(1, 5, angles)
     inputs = [tensor.to(dtype) for tensor in (torch.randn(5, 6 + 2 * 2, 24), angle.cos(), angle.sin())]

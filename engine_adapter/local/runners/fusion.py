@@ -1,23 +1,19 @@
 """Swaps a model's modules for faster ones, in place.
 
-Only families whose code is known to match are fused. Any other model keeps its own modules, and still gets paged
+A module is swapped only if it is found to compute the same, whatever its family. Any other stays, and still gets paged
 attention and the fast matrix products.
 """
 
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, get_args
 
 import torch
 from torch import nn
 
-from engine_adapter.local.runners.backend import Activation, Backend
+from engine_adapter.local.runners.backend import Backend
 from engine_adapter.local.runners.batch import Layer
 from engine_adapter.local.runners.linear import Join, Widening
 from engine_adapter.local.runners.modules import Attention, Block, GatedMlp, Norm
-
-PLAIN_LAYERS = ("llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe", "gemma", "glm4_moe")
-"""Families whose decoder layer is a `Block`."""
-FAMILIES = (*PLAIN_LAYERS, "gemma2", "gemma3", "gpt_oss")
+from engine_adapter.local.runners.recognition import attention_form, block_form, mlp_form, norm_form
 
 
 def fuse(network: nn.Module, layers: dict[nn.Module, Layer], backend: Backend, join: Join) -> None:
@@ -37,28 +33,22 @@ def _swap_children(parent: nn.Module, layers: dict[nn.Module, Layer], backend: B
             _swap_children(getattr(parent, name), layers, backend, join)
 
 
-def _faster(module: Any, layers: dict[nn.Module, Layer], backend: Backend, join: Join) -> nn.Module | None:
-    kind = type(module)
-    if kind is nn.Linear:
+def _faster(module: nn.Module, layers: dict[nn.Module, Layer], backend: Backend, join: Join) -> nn.Module | None:
+    if type(module) is nn.Linear:
         return join([module])
-    quantised = any(name.endswith("_proj") and type(child) is not nn.Linear for name, child in module.named_children())
-    family = kind.__module__.removeprefix("transformers.models.").partition(".")[0]
-    if family not in FAMILIES or quantised:
-        return None
-    if kind.__name__.endswith("DecoderLayer") and family in PLAIN_LAYERS:
-        _swap_children(module, layers, backend, join)
-        return Block(module) if isinstance(module.self_attn, Attention) else module
-    if module in layers:
-        attention = Attention(module, join)
-        layers[attention] = layers.pop(module)
-        return attention
-    if kind.__name__.endswith("RMSNorm"):
-        return Norm(module, backend)
-    if kind.__name__.endswith("Experts"):
+    if hasattr(module, "is_transposed"):  # The mark of transformers' interface for experts.
         return backend.experts(module)
-    if hasattr(module, "gate_proj"):
-        activation = getattr(module.config, "hidden_activation", None) or module.config.hidden_act
-        return GatedMlp(module, activation, backend, join) if activation in get_args(Activation) else None
+    if (layer := layers.get(module)) and (attention := attention_form(module, layer.head_size)):
+        fused = Attention(module, attention, layer.head_size, join)
+        layers[fused] = layers.pop(module)
+        return fused
+    if norm := norm_form(module):
+        return Norm(module, norm, backend)
+    if mlp := mlp_form(module):
+        return GatedMlp(module, mlp, backend, join)
+    if block := block_form(module):
+        _swap_children(module, layers, backend, join)
+        return Block(module, block) if isinstance(module.self_attn, Attention) else module
     return None
 
 

@@ -43,12 +43,14 @@ PAGED = {
     "qwen2": {"use_sliding_window": True, **ALTERNATING},
     "qwen3": {"head_dim": 16},
     "qwen3_moe": {"num_experts": 4, **EXPERTS},
+    "granite": {"residual_multiplier": 0.3, "attention_multiplier": 0.2, "embedding_multiplier": 3.0},
+    "smollm3": {"no_rope_layers": [1, 0]},
     "gemma": {"num_key_value_heads": 1},
     "gemma2": {"attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 4, **ALTERNATING},
     "gemma3_text": {"query_pre_attn_scalar": 4, **ALTERNATING},
     "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2, **ALTERNATING},
     "glm4_moe": {"n_routed_experts": 4, "use_qk_norm": True, "attention_bias": True, **EXPERTS},
-    # These keep their own modules.
+    # These keep their own attention modules.
     "phi3": {},
     "olmo2": {},
     "gpt2": {},
