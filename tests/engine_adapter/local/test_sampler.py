@@ -6,8 +6,10 @@ import pytest
 import torch
 from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from engine_adapter.local.sampler import BROKEN, SCORES_AT_ONCE, Row, Sampler
+from engine_adapter.local import sampler, tally
+from engine_adapter.local.sampler import BROKEN, CANDIDATES, SCORES_AT_ONCE, UNSETTLED, Row, Sampler
 from engine_adapter.local.sequence import Sequence, Settings
+from engine_adapter.local.tally import Tally
 from tests.engine_adapter.local import tiny
 
 LOGITS = torch.randn(21, generator=torch.Generator().manual_seed(0)) * 1.5
@@ -57,6 +59,35 @@ def test_a_large_batch_is_sampled_in_parts_with_the_same_result(monkeypatch):
     whole = picks(rows)
     monkeypatch.setitem(SCORES_AT_ONCE, "cpu", 2 * len(LOGITS))
     assert picks(rows) == whole
+
+
+def test_a_nucleus_larger_than_the_candidates_gives_the_same_token():
+    cases = [{"top_p": 0.3}, {"top_p": 0.99, "logprobs": 1}, {"top_k": 9, "top_p": 0.9}, {"min_p": 0.01}, {}]
+    rows = [row(temperature=1, seed=seed, **each) for seed in range(50) for each in cases]
+    samples = Sampler(torch.device("cpu")).sample(LOGITS.expand(len(rows), -1), rows, candidates=4)
+    assert (samples.ids[:, 0] == UNSETTLED).tolist() == [False, True, False, False, False] * 50
+    assert samples.read() == picks(rows)
+
+
+def test_only_the_candidates_are_ranked_and_a_history_is_uploaded_once(monkeypatch):
+    sizes, ranked, upload = [], sampler._ranked, tally.upload
+    monkeypatch.setattr(sampler, "_ranked", lambda values, count: sizes.append(count) or ranked(values, count))
+    monkeypatch.setattr(tally, "upload", lambda values, device: sizes.append(len(values)) or upload(values, device))
+    logits, own = torch.linspace(0, 500, 5000).expand(3, -1), Sampler(torch.device("cpu"))
+    rows = [row([7] * 3000, temperature=1, top_p=0.9, repetition_penalty=1.2), row(top_k=5), row(min_p=0.1)]
+    for _ in range(2):
+        rows[0].sequence.tokens.append(own.sample(logits, rows).read()[0].token)
+    assert sizes == [3000, 0, CANDIDATES, 1, CANDIDATES]
+
+
+def test_counts_stay_right_as_a_sequence_grows():
+    sequence, tallies = row(tiny.prompt(100)).sequence, {start: Tally(with_prompt=not start) for start in (0, 100)}
+    for step in range(30):
+        sequence.tokens.extend(tiny.prompt(7, step))
+        for start, each in tallies.items():
+            unused, counts = each.count({1: (sequence, array("q", [3, 3]))}, torch.empty(2, tiny.WIDTH))
+            assert counts.tolist() == torch.tensor([*sequence.tokens[start:], 3, 3]).bincount(None, tiny.WIDTH).tolist()
+            assert not unused.any()
 
 
 def test_a_masked_token_is_never_drawn():
