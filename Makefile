@@ -1,8 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
+# The GPU targets install nothing. They take PYTHON if it is given, and otherwise .venv if it is set up.
+GPU_PYTHON := $(if $(and $(filter file,$(origin PYTHON)),$(wildcard $(READY))),$(BIN)/python,$(PYTHON))
+OFFLINE := HF_HUB_OFFLINE=1 PYTHONPATH="$(CURDIR):$$PYTHONPATH"
 
-.PHONY: setup run lint test test-servers test-clients test-upstreams test-deploy test-gpu soak bench bench-gpu
+.PHONY: setup run lint test test-servers test-clients test-upstreams test-deploy test-gpu soak bench bench-gpu has-gpu
 
 setup: $(READY)
 
@@ -35,8 +38,11 @@ test-upstreams: $(READY)
 	tests/upstreams/setup.sh
 	$(BIN)/pytest tests/upstreams tests/servers
 
-test-gpu: $(READY)
-	$(BIN)/pytest tests/gpu
+has-gpu:
+	@$(GPU_PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit(f"torch {torch.__version__} finds no GPU.")'
+
+test-gpu: has-gpu
+	$(OFFLINE) $(GPU_PYTHON) -m pytest tests/gpu
 
 soak: $(READY)
 	$(BIN)/pytest tests/soak
@@ -44,5 +50,5 @@ soak: $(READY)
 bench: $(READY)
 	$(BIN)/python -m tests.bench $(ONLY)
 
-bench-gpu: $(READY)
-	$(BIN)/python -m tests.bench gpu
+bench-gpu: has-gpu
+	$(OFFLINE) $(GPU_PYTHON) -m tests.bench.gpu

@@ -1,96 +1,192 @@
 """The bundled engine on a GPU, beside transformers' continuous batching and the limit that memory bandwidth sets.
 
-Weights are random, in the shapes of real models, so no network is needed. Both sides run in this process, with no HTTP
-and no drafts, and the prompt's time is included.
+Weights are random, in the shapes of real models, so no network is needed. Each checkpoint is written to a temporary
+folder and started as a user's would be, with no drafts. MODELS picks some of them.
 """
 
+import asyncio
 import gc
+import os
 import sys
+import tempfile
 import time
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import count
+from pathlib import Path
 
+import aiohttp
 import torch
-from transformers import AutoModelForCausalLM, ContinuousBatchingConfig, GenerationConfig, LlamaConfig
+from transformers import AutoConfig, AutoModelForCausalLM, ContinuousBatchingConfig, GenerationConfig
 
-from engine_adapter.local.engine import Engine
-from engine_adapter.local.loading import backend_for
-from engine_adapter.local.pages import pages_for
-from engine_adapter.local.runners import probe
-from engine_adapter.local.runners.general import GeneralRunner
-from engine_adapter.local.runners.linear import joined
-from engine_adapter.local.runners.paged import PagedRunner
+from engine_adapter.local.options import EngineOptions
+from engine_adapter.local.startup import start
+from engine_adapter.local.supervisor import Supervisor
 from tests.bench.table import print_table
 from tests.engine_adapter.local import tiny
 
-COMMON = {"vocab_size": 128256, "num_attention_heads": 32, "num_key_value_heads": 8, "max_position_embeddings": 8192}
+
+def shape(kind, hidden, intermediate, layers, heads, kv_heads, **more):
+    sizes = {"hidden_size": hidden, "intermediate_size": intermediate, "num_hidden_layers": layers}
+    attention = {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "max_position_embeddings": 32768}
+    return AutoConfig.for_model(kind, **sizes, **attention, **more)
+
+
 SHAPES = {
-    "1B": LlamaConfig(
-        hidden_size=2048, intermediate_size=8192, num_hidden_layers=16, tie_word_embeddings=True, **COMMON
-    ),
-    "8B": LlamaConfig(hidden_size=4096, intermediate_size=14336, num_hidden_layers=32, **COMMON),
+    "1B": shape("llama", 2048, 8192, 16, 32, 8, vocab_size=128256, tie_word_embeddings=True),
+    "8B": shape("llama", 4096, 14336, 32, 32, 8, vocab_size=128256),
+    "hybrid": shape("qwen3_5_text", 2560, 9216, 32, 16, 4, tie_word_embeddings=True),
+    # A quarter of Qwen3-30B-A3B's layers, so that it fits wherever the 8B does.
+    "experts": shape("qwen3_moe", 2048, 6144, 12, 32, 4, head_dim=128, num_experts=128, moe_intermediate_size=768),
 }
-STREAMS = (1, 64)
-PROMPT_TOKENS, NEW_TOKENS = 64, 256
+NUCLEUS = {"temperature": 0.15, "top_p": 0.9}
+"""Random weights give flat logits. This temperature makes the nucleus small, as a trained model's is."""
+SEEDS = count()
 
 
-def speeds(generate, new_tokens):
-    """Tokens a second for each number of streams, after a short run of the same size to warm up."""
-    results = []
-    for streams in STREAMS:
-        for seed, count in enumerate((8, new_tokens)):
-            prompts = [tiny.prompt(PROMPT_TOKENS, 1000 * streams + 100 * seed + index) for index in range(streams)]
-            start = time.perf_counter()
-            assert generate(prompts, count) == streams * count
-        results.append(streams * new_tokens / (time.perf_counter() - start))
-    return results
+@dataclass(frozen=True)
+class Workload:
+    """One row. Its speed is that of the new tokens, the prompts' time included; with none, that of the prompts."""
+
+    prompts: tuple[int, ...]
+    new_tokens: int
+    sampling: dict = field(default_factory=dict)
+    cached: bool = False
+    """The prompts were sent before, so the time is that of decoding."""
 
 
-def their_speeds(model, new_tokens):
-    generation = GenerationConfig(do_sample=False, eos_token_id=-1, max_new_tokens=new_tokens)
-    batching = ContinuousBatchingConfig(use_cuda_graph=model.device.type == "cuda", max_memory_percent=0.3)
+def workloads(streams=64, short=64, long=16384, new=256):
+    return {
+        "1 stream": Workload((short,), new),
+        f"{streams} streams": Workload((short,) * streams, new),
+        f"{streams} streams, top_p": Workload((short,) * streams, new, NUCLEUS),
+        f"1 stream, {long:,} tokens of context": Workload((long,), new, cached=True),
+        f"{streams} streams, one of them that long": Workload((long, *(short,) * (streams - 1)), new, cached=True),
+        f"prefill of {long // 2:,} tokens": Workload((long // 2,), 0),
+    }
+
+
+def speed(generate, workload):
+    """Tokens a second, after a short run of the same shape to warm up."""
+    new_tokens, prompts = max(workload.new_tokens, 1), []
+    for tokens in (min(new_tokens, 8), new_tokens):
+        if not (workload.cached and prompts):
+            prompts = [tiny.prompt(length, next(SEEDS)) for length in workload.prompts]
+        began = time.perf_counter()
+        assert generate(prompts, tokens, **workload.sampling) == len(prompts) * tokens
+    return (len(prompts) * workload.new_tokens or sum(workload.prompts)) / (time.perf_counter() - began)
+
+
+def our_speeds(options, rows):
+    """In this process, with no HTTP. Also names the runner."""
+    engine, _ = start(options, Path(options.model))
+
+    def generate(*request, **sampling):
+        return sum(map(len, tiny.complete(engine, *request, **sampling)))
+
+    runner = "paged" if engine.runner.paged else "general"
+    return {name: speed(generate, workload) for name, workload in rows.items()}, runner
+
+
+def served_speeds(options, rows):
+    """Streamed from the engine's own process."""
+    supervisor = Supervisor(options)
+
+    async def stream(session, prompt, tokens, sampling):
+        body = {"prompt": prompt, "max_tokens": tokens, "ignore_eos": True, "stream": True, "temperature": 0, "seed": 0}
+        async with session.post("/v1/completions", json=body | sampling, raise_for_status=True) as response:
+            return (await response.read()).count(b'"choices"')  # With no drafts, an event is a token.
+
+    async def generate(prompts, tokens, sampling):
+        connector = aiohttp.UnixConnector(supervisor.socket, limit=0)
+        async with aiohttp.ClientSession("http://engine", connector=connector) as session:
+            return sum(await asyncio.gather(*(stream(session, prompt, tokens, sampling) for prompt in prompts)))
+
+    with asyncio.Runner() as loop:
+        try:
+            loop.run(supervisor.start())
+            measure = partial(speed, lambda *request, **sampling: loop.run(generate(*request, sampling)))
+            return {name: measure(workload) for name, workload in rows.items()}
+        finally:
+            loop.run(supervisor.stop())
+
+
+def their_speeds(options, rows):
+    model = AutoModelForCausalLM.from_pretrained(options.model, device_map=options.device)
+    generation = GenerationConfig(do_sample=False, eos_token_id=-1)
+    on_gpu = options.device == "cuda"
+    batching = ContinuousBatchingConfig(use_cuda_graph=on_gpu, max_memory_percent=0.3 if on_gpu else 0.01)
     with model.continuous_batching_context_manager(generation, continuous_batching_config=batching) as manager:
 
-        def generate(prompts, count):
+        def generate(prompts, tokens):
             for prompt in prompts:
-                manager.add_request(prompt, max_new_tokens=count)
+                manager.add_request(prompt, max_new_tokens=tokens)
             return sum(len(manager.get_result(timeout=120).generated_tokens) for _ in prompts)
 
-        return speeds(generate, new_tokens)
+        return {name: speed(generate, workload) for name, workload in rows.items()}
 
 
-def our_speeds(model, new_tokens):
-    tokens = probe.probe_tokens(tiny.prompt(probe.LENGTH))
-    expected = probe.expect(GeneralRunner(model), tokens)
-    runner = PagedRunner(model, backend_for(model.device), joined)
-    probe.check(runner, tokens, expected)
-    pages = max(STREAMS) * pages_for(PROMPT_TOKENS + new_tokens)
-    runner.allocate(pages, max(STREAMS))
-    runner.warm_up()
-    engine = Engine(runner, pages, max(STREAMS))
-    return speeds(lambda prompts, count: sum(map(len, tiny.complete(engine, prompts, count))), new_tokens)
-
-
-def compare(config, device, new_tokens):
-    """Our speeds, transformers' speeds, and the bytes of weights that a step reads."""
+def save_random(config, folder, device):
+    """Returns the bytes of weights that one token reads."""
+    torch.manual_seed(0)
     with torch.device(device):
-        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval().requires_grad_(False)
-    read = sum(module.weight.nbytes for module in model.modules() if isinstance(module, torch.nn.Linear))
-    theirs = their_speeds(model, new_tokens)  # First, because the paged runner changes the model.
-    gc.collect()
-    torch.cuda.empty_cache()
-    return our_speeds(model, new_tokens), theirs, read
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    tiny.save(config.model_type, folder, model)
+    dense = sum(module.weight.nbytes for module in model.modules() if isinstance(module, torch.nn.Linear))
+    experts = [weight for name, weight in model.named_parameters() if ".experts." in name]
+    return dense + sum(weight[0].nbytes * config.num_experts_per_tok for weight in experts)
+
+
+def bandwidth(device, size=1 << 30):
+    """Bytes a second that a copy reads and writes, which is less than the nominal figure."""
+    source, target = torch.ones(2, size, dtype=torch.uint8, device=device)
+
+    def seconds(copies):
+        began = time.perf_counter()
+        for _ in range(copies):
+            target.copy_(source)
+        target[0].item()  # Waits for the device.
+        return (time.perf_counter() - began) / copies
+
+    return 2 * size / min(seconds(20) for _ in range(3))
+
+
+def freeing(function, *arguments):
+    """Leaves the device's memory to the next side."""
+    try:
+        return function(*arguments)
+    finally:
+        gc.collect()
+        torch.cuda.empty_cache()
+
+
+def compare(config, device, rows, limit):
+    """The runner's name, and a line of the table for each workload. `limit` is the bandwidth."""
+    with tempfile.TemporaryDirectory() as folder:
+        read = freeing(save_random, config, folder, device)
+        longest = max(max(each.prompts) + each.new_tokens + 1 for each in rows.values())
+        options = EngineOptions(model=folder, device=device, draft_tokens=0, context_length=longest)
+        (ours, runner), served = freeing(our_speeds, options, rows), served_speeds(options, rows)
+        plain = dict(list(rows.items())[:2])
+        try:
+            theirs = freeing(their_speeds, options, plain)
+        except Exception as error:  # It does not batch every architecture, and our figures stand without it.
+            print(f"transformers failed: {error!r:.200}", file=sys.stderr)
+            theirs = {}
+    share = {next(iter(rows)): f"{next(iter(ours.values())) * read / limit:.0%}"}
+    peer = {name: [value, ours[name] / value] for name, value in theirs.items()}
+    return runner, [[name, ours[name], served[name], *peer.get(name, ["", ""]), share.get(name, "")] for name in rows]
 
 
 def main():
     if not torch.cuda.is_available():
         sys.exit("This benchmark needs a CUDA GPU.")
-    gpu, rows = torch.cuda.get_device_properties(0), []
-    bandwidth = 2 * gpu.memory_clock_rate * 1e3 * gpu.memory_bus_width / 8
-    for name, config in SHAPES.items():
-        ours, theirs, read = compare(config, "cuda", NEW_TOKENS)
-        for streams, our, their in zip(STREAMS, ours, theirs, strict=True):
-            rows.append([name, streams, our, their, our / their, f"{our / streams * read / bandwidth:.0%}"])
-    header = ["model", "streams", "our tokens/s", "transformers tokens/s", "ratio", "of the bandwidth limit"]
-    print_table(f"{gpu.name}, bfloat16, {NEW_TOKENS} new tokens", header, rows)
+    limit = freeing(bandwidth, "cuda")
+    print(f"\n{torch.cuda.get_device_name()}, torch {torch.__version__}: a copy moves {limit / 1e9:,.0f} GB/s")
+    header = ["workload", "tokens/s", "through HTTP", "transformers", "ratio", "of the bandwidth limit"]
+    for name in os.environ.get("MODELS", "").split() or SHAPES:
+        runner, lines = compare(SHAPES[name], "cuda", workloads(), limit)
+        print_table(f"{name}, bfloat16, on the {runner} runner", header, lines)
 
 
 if __name__ == "__main__":
