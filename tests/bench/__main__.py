@@ -13,6 +13,7 @@ ALL = [
     "memory",
     "scale",
     "engine",
+    "calls",
     "enforcement",
     "accuracy",
     "chart",

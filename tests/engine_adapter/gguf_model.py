@@ -24,26 +24,27 @@ FAMILIES = {"llama": ("llama", "smollm"), "granitemoehybrid": ("granite", "dbrx"
 """For each model type, llama.cpp's names for its architecture and for the way that it splits text into words."""
 
 
-def gguf_of(model, markers=()):
-    """The path of `model` in 8 bits, converted once. `markers` take the place of its spare control tokens."""
+def gguf_of(model, markers=(), precision="Q8_0"):
+    """The path of `model` in Q8_0 or F16, converted once. `markers` take the place of its spare control tokens."""
     variant = f"-{zlib.crc32(repr(markers).encode()):08x}" if markers else ""
+    variant += "" if precision == "Q8_0" else f"-{precision}"
     path = ROOT / ".tools" / "models" / f"{model.rpartition('/')[2]}{variant}.gguf"
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
         folder = snapshot_download(model, allow_patterns=["*.json", "*.jinja", "merges.txt", "model.safetensors"])
         unfinished = path.with_suffix(f".{os.getpid()}.part")
-        _convert(Path(folder), unfinished, markers)
+        _convert(Path(folder), unfinished, markers, precision)
         unfinished.rename(path)
     return path
 
 
-def _convert(folder, path, markers):
+def _convert(folder, path, markers, precision):
     config = json.loads((folder / "config.json").read_text())
     head_size = config["hidden_size"] // config["num_attention_heads"]
     architecture, word_splitter = FAMILIES[config["model_type"]]
     writer = gguf.GGUFWriter(path, architecture)
     writer.add_tokenizer_pre(word_splitter)
-    writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q8_0)
+    writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{precision}"])
     writer.add_rope_dimension_count(head_size)
     for key, add in {
         "num_hidden_layers": writer.add_block_count,
@@ -63,7 +64,7 @@ def _convert(folder, path, markers):
         if key in config:
             add(config[key])
     add_vocabulary(writer, folder, markers)
-    _add_weights(writer, folder, config["num_hidden_layers"], head_size)
+    _add_weights(writer, folder, config["num_hidden_layers"], head_size, precision)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -90,14 +91,14 @@ def _kind_of(added_token):
     return gguf.TokenType.CONTROL if is_control else gguf.TokenType.USER_DEFINED
 
 
-def _add_weights(writer, folder, layers, head_size):
+def _add_weights(writer, folder, layers, head_size, precision):
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, layers)
     # transformers rotates the two halves of a head against each other; llama.cpp rotates neighbouring rows.
     neighbours = np.arange(head_size).reshape(2, -1).T.ravel()
     for key, weight in _llama_weights(folder):
         if key.endswith(("q_proj.weight", "k_proj.weight")):
             weight = weight.reshape(-1, head_size, weight.shape[1])[:, neighbours].reshape(weight.shape)
-        kind = gguf.GGMLQuantizationType.Q8_0 if weight.ndim == 2 else gguf.GGMLQuantizationType.F32
+        kind = gguf.GGMLQuantizationType[precision if weight.ndim == 2 else "F32"]
         writer.add_tensor(names.get_name(key, [".weight"]), gguf.quantize(weight, kind), raw_dtype=kind)
 
 

@@ -17,7 +17,8 @@ def choose_join(model: Any, *, may_widen: bool) -> Join:
     abilities = torch.cpu.get_capabilities()
     if model.device.type != "cpu" or not abilities.get("avx2") or not torch.backends.mkldnn.is_available():
         return joined
-    if model.dtype == torch.float32 or (model.dtype == torch.bfloat16 and abilities["avx512_bf16"]):
+    has_bfloat16 = abilities["avx512_bf16"] and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    if model.dtype == torch.float32 or (model.dtype == torch.bfloat16 and has_bfloat16):
         return Blocked
     # Widening would double the memory of experts, and undo a checkpoint's own quantisation.
     dense = all(weight.ndim <= 2 and weight.itemsize > 1 for weight in model.get_decoder().parameters())
