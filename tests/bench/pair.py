@@ -28,7 +28,7 @@ from tests.servers.models import JSON_CALLER
 from tests.serving import children_of, cpu_seconds_of
 
 STREAMS, STEP, ROUNDS, CONTEXT = 32, 0.02, 3, 32_768
-TURNS_AT_ONCE, TURNS = 4, 13
+TURNS_AT_ONCE, TURNS, FILES_READ = 4, 13, 48
 SERVERS = {
     "vllm": ("vLLM", "--max-model-len"),
     "vllm-rust": ("vLLM, Rust front end", "--max-model-len"),
@@ -60,18 +60,14 @@ def questions(lane):
 def agent_turns(lane):
     """A history of about 25,000 tokens, and then one more step on each turn."""
     messages = [{"role": "system", "content": "You maintain this code."}, {"role": "user", "content": f"Task {lane}."}]
-    done = agent_turns.done[lane] = agent_turns.done.get(lane, 48) + TURNS
-    for step in range(done):
+    for step in range(FILES_READ + TURNS):
         function = {"name": "read", "arguments": json.dumps({"path": f"part_{step}.py"})}
-        text = SOURCE[step * 2200 :][:2200] if step < 48 else f"# Step {step} of task {lane} is done."
+        text = SOURCE[step * 2200 :][:2200] if step < FILES_READ else f"# Step {next(numbers)} is done."
         messages.append(
             {"role": "assistant", "tool_calls": [{"id": f"c{step}", "type": "function", "function": function}]}
         )
         messages.append({"role": "tool", "tool_call_id": f"c{step}", "content": f"# {lane}\n{text.strip()}"})
     return [messages[: len(messages) - 2 * left] for left in reversed(range(TURNS))]
-
-
-agent_turns.done = {}
 
 
 @dataclass
@@ -143,7 +139,6 @@ def milliseconds(workload, server, target, proxy):
 def measure(name):
     title, context_flag = SERVERS[name]
     rows = []
-    agent_turns.done.clear()
     with (
         launch(name, JSON_CALLER, context_flag, CONTEXT, RECITAL_STEP=STEP, **LONG_CONTEXT) as server,
         proxy_for(server, Route("raw", has_folder=True)) as proxy,

@@ -74,7 +74,7 @@ class FakeVllm(FakeMinimal):
         variables = {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}
         return self.vocabulary.render(
             [message | {"reasoning_content": message.get(self.reasoning_key)} for message in body["messages"]],
-            [tool | {"function": _as_its_model(tool["function"])} for tool in tools or ()],
+            [tool | {"function": as_vllm_shows(tool["function"])} for tool in tools or ()],
             continue_final=body.get("continue_final_message", False),
             **self.template_kwargs | variables | (body.get("chat_template_kwargs") or {}),
         )
@@ -105,7 +105,7 @@ class FakeVllm(FakeMinimal):
             raise Refused(400, "Cannot set both `continue_final_message` and `add_generation_prompt` to True.")
 
 
-def _as_its_model(function):
+def as_vllm_shows(function):
     usual = {key: function.get(key) for key in ("name", "description", "parameters")}
     return usual | {key: function[key] for key in ("strict", "defer_loading") if key in function}
 

@@ -8,6 +8,7 @@ from proxy.dialects import chat
 from proxy.errors import ApiError
 from proxy.request import Message, Tool, ToolCall
 from tests.fakes import CHATML, HERMES, FakeLlamaCpp, FakeMinimal, FakeVllm
+from tests.fakes.vllm import as_vllm_shows
 from tests.outside import shared_text
 from tests.proxy.core.support import WEATHER, rig, tokenizer_for
 from tests.proxy.core.templates import ONLY_CONTENT, rig_for
@@ -98,7 +99,9 @@ async def test_a_chat_tool_is_shown_as_it_was_written(tmp_path, server):
     tools = [{"type": "function", "function": function} for function in functions]
     async with rig_for(tmp_path, HERMES, server) as raw:
         prompt = await chat_prompt(raw, tools=[tool | {"cache_control": {"type": "ephemeral"}} for tool in tools])
-    assert "\n".join(map(json.dumps, tools)) in prompt
+    # vLLM fills in a function's usual keys, as it does for a request that is sent directly.
+    shown = [tool | {"function": as_vllm_shows(tool["function"])} for tool in tools] if server is FakeVllm else tools
+    assert "\n".join(map(json.dumps, shown)) in prompt
 
 
 @RENDERERS
