@@ -84,7 +84,7 @@ class Budget:
             return
         self.change(size=-more)
         if total <= most or is_running:
-            raise _overloaded("its limit on memory (--max-memory)")
+            raise out_of_memory()
         message = f"This request needs {total // MIB} MiB of memory, and one may have {most // MIB:.0f} (--max-memory)."
         raise OverBudget(413, message, code="request_too_large")
 
@@ -123,6 +123,10 @@ def _default(settings: Settings) -> int:
     limit = container_memory()
     has_an_engine = any(model.upstream is None for model in settings.backends)
     return limit if limit and not has_an_engine else (limit or physical_memory()) // 4
+
+
+def out_of_memory() -> OverBudget:
+    return _overloaded("its limit on memory (--max-memory)")
 
 
 def _overloaded(limit: str) -> OverBudget:

@@ -11,12 +11,12 @@ from proxy.audit.reading import ReplyReader, UnreadableReply
 from proxy.audit.reply import Reply
 from proxy.audit.routes import read_request
 from proxy.backends import Backend
-from proxy.budget import Budget
+from proxy.budget import Budget, out_of_memory
 from proxy.errors import ApiError
 from proxy.offload import checkpoint, offloaded
 from proxy.server import body, slots
 from proxy.server.content_encoding import decoded
-from proxy.server.shadow.recording import OverBudget, Recording, reserve_spare
+from proxy.server.shadow.recording import Recording, reserve_spare
 from proxy.server.shadow.verdict import Result, Verdict
 
 log = logging.getLogger(__name__)
@@ -40,13 +40,13 @@ class Checks:
         self._budget.change(requests=-1)  # The request is over, so its place under --max-requests is free.
         try:
             if recording.is_lost or self._count > _MOST_AT_ONCE:
-                raise OverBudget
+                raise out_of_memory()
             size = _COPIES_OF_A_REQUEST * len(request[body.BYTES]) + _COPIES_OF_A_REPLY * len(recording)
             reserve_spare(self._budget, size)
             async with asyncio.timeout(_SECONDS):
                 verdict.reply = await _read_reply(request.path, headers, recording, backend.settings.max_event_bytes)
                 verdict.result = await _judge(request, backend, verdict)
-        except (OverBudget, TooCostly, TimeoutError):
+        except (TooCostly, TimeoutError):
             verdict.result = "over_budget"
         except UnreadableReply:
             verdict.result = "unreadable_reply"
@@ -69,7 +69,7 @@ async def _read_reply(route: str, headers: Mapping[str, str], recording: Recordi
         try:
             chunks = [await decoded(b"".join(recording), encoding, max_bytes)]
         except (ApiError, web.HTTPException) as error:
-            raise OverBudget if getattr(error, "code", None) == "overloaded" else UnreadableReply from None
+            raise error if getattr(error, "code", None) == "overloaded" else UnreadableReply from None
 
     def read() -> Reply:
         reader = ReplyReader(route, headers.get("Content-Type", ""), max_bytes)

@@ -3,25 +3,18 @@
 import zlib
 from collections.abc import Iterator
 
-from proxy.budget import CURRENT_LEASE, Budget, reserve
-from proxy.errors import ApiError
+from proxy.budget import CURRENT_LEASE, Budget, out_of_memory, reserve
+from proxy.errors import OverBudget
 
 _BLOCK = 32 * 1024
 _SHARE_FOR_CHECKS = 0.5
 """Checks stop well before requests are refused, so that none is refused for their sake."""
 
 
-class OverBudget(Exception):
-    """There is no memory to spare for the check."""
-
-
 def reserve_spare(budget: Budget, size: int) -> None:
     if budget.leased + size > budget.capacity * _SHARE_FOR_CHECKS:
-        raise OverBudget
-    try:
-        reserve(size)
-    except ApiError:
-        raise OverBudget from None
+        raise out_of_memory()
+    reserve(size)
 
 
 class Recording:
