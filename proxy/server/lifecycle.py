@@ -121,6 +121,8 @@ def announce(settings: Settings, listener: socket.socket) -> str:
     host, port = listener.getsockname()[:2]
     url = str(URL.build(scheme="http", host=host, port=port))
     log.info("Serving on %s", url)
+    if settings.shadow:
+        log.info("This is shadow mode: clients get the server's own replies, and their faults are only counted.")
     if not settings.api_key and not ip_address(host).is_loopback:
         log.warning("There is no --api-key, so all who reach this port can use what the engine allows them.")
     unused = settings.model_fields_set & _ONLY_FOR_THE_BUNDLED_ENGINE
@@ -166,6 +168,8 @@ def tune_process() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
     # While a thread works on a large prompt, the event loop waits this long after each of its system calls.
     sys.setswitchinterval(0.0005)
+    # A full collection stalls every stream. At the default threshold, parsing one large body sets off several.
+    gc.set_threshold(700, 10, 100)
     # Left alone, glibc keeps the memory of large bodies that are gone, in a heap for each thread.
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(_M_MMAP_THRESHOLD, 2**20)
