@@ -14,8 +14,8 @@ ALL = [
     "memory",
     "scale",
     "engine",
-    "calls",
     "enforcement",
+    "calls",
     "accuracy",
     "chart",
 ]
