@@ -135,7 +135,7 @@ def test_no_row_stops_before_the_call_is_complete(longest):
 @pytest.mark.usefixtures("patient")
 def test_reasoning_masks_only_the_stop_ids_and_a_draft_is_constrained_from_the_token_after_it(monkeypatch):
     seen, draw = [], sampler._draw
-    monkeypatch.setattr(sampler, "_draw", lambda scores, rows: seen.append(scores.clone()) or draw(scores, rows))
+    monkeypatch.setattr(sampler, "_draw", lambda scores, *rest: seen.append(scores.clone()) or draw(scores, *rest))
     script = [*THOUGHT, UNTHINK, *THOUGHT]
     model = Quitter(script)
     engine = engine_for(model, Oracle(script))
