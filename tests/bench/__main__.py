@@ -16,6 +16,7 @@ ALL = [
     "engine",
     "hybrids",
     "enforcement",
+    "calls",
     "accuracy",
     "chart",
 ]

@@ -119,7 +119,7 @@ def test_a_prompt_and_its_draft_continue_a_state(delta, dtype):
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize(("half", "angles", "normed"), [(12, 24, False), (12, 12, True), (6, 12, True)])
+@pytest.mark.parametrize(("half", "angles", "normed"), [(12, 24, False), (12, 12, True), (6, 12, True), (1, 1, False)])
 def test_rotate_and_store(dtype, half, angles, normed):
     chunks, angle = scattered([(14, 4), (3, 1)]), torch.randn(1, 5, angles)
     inputs = [tensor.to(dtype) for tensor in (torch.randn(5, 6 + 2 * 2, 24), angle.cos(), angle.sin())]
