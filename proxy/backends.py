@@ -34,10 +34,16 @@ def connect(settings: Settings, engine_socket: str | None = None) -> Upstream:
 class Backend:
     """An upstream or a bundled engine, with the settings under which we use it."""
 
-    def __init__(self, settings: Settings, engine_socket: str | None, on_discovery: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        engine_socket: str | None,
+        on_discovery: Callable[[], None],
+        twin: "Backend | None" = None,
+    ) -> None:
         self.settings, self.name = settings, settings.name
-        self.upstream = connect(settings, engine_socket)
-        self.gateway = Gateway(self.upstream, settings, on_discovery)
+        self.upstream: Upstream = twin.upstream if twin else connect(settings, engine_socket)
+        self.gateway: Gateway = Gateway(self.upstream, settings, on_discovery, twin.gateway if twin else None)
         self.opened = asyncio.Event()
         """Requests that arrive while the model loads wait for this."""
         self._is_discovered = False
@@ -103,12 +109,22 @@ class Backend:
         self._context_length = card.context_length if card else None
 
 
+def _differ_only_in_name(one: Settings, other: Settings) -> bool:
+    """As the tables of a model and of its LoRA adapters do. A tokenizer belongs to one table's model."""
+    names = {"name": None, "aliases": (), "model": None}
+    is_alike = dict(one) | names == dict(other) | names
+    return is_alike and bool(one.upstream) and not one.tokenizer
+
+
 class Backends:
     """Finds the backend for the name in a request."""
 
     def __init__(self, settings: Settings, sockets: Mapping[str | None, str], on_discovery: Callable[[], None]) -> None:
         """`sockets` are those of the bundled engines, by the model's name."""
-        self._all = [Backend(each, sockets.get(each.name), on_discovery) for each in settings.backends]
+        self._all: list[Backend] = []
+        for each in settings.backends:
+            twin = next((other for other in self._all if _differ_only_in_name(each, other.settings)), None)
+            self._all.append(Backend(each, sockets.get(each.name), on_discovery, twin))
         self._named = {name: backend for backend in self._all for name in (backend.name, *backend.settings.aliases)}
         self.only = self._all[0] if len(self._all) == 1 else None
 

@@ -4,6 +4,7 @@ Each request holds a lease, and says how many bytes it needs before it takes the
 """
 
 import ctypes
+import logging
 import os
 import threading
 from collections.abc import Sequence
@@ -12,6 +13,8 @@ from contextvars import ContextVar
 from engine_adapter.machine import container_memory, physical_memory, resident_memory
 from proxy.errors import OverBudget
 from proxy.settings import MIB, Settings
+
+log = logging.getLogger(__name__)
 
 IDLE_CONNECTION_BYTES = 32 * MIB
 """What connections with no request in progress may hold in each worker."""
@@ -35,20 +38,27 @@ class Usage(ctypes.Structure):
     resting: int
     _fields_ = [(name, ctypes.c_int64) for name in ("pid", "requests", "leased", "resting")]
 
-    def measure(self) -> None:
-        """Note what the process holds for no request: its libraries and tokenizers."""
-        self.pid, self.resting = os.getpid(), max(self.resting, resident_memory() - self.leased)
-
 
 class Budget:
     def __init__(self, settings: Settings, usages: Sequence[Usage] = (), own: int = 0) -> None:
         self.usages = usages or [Usage()]
         self.own = self.usages[own]
-        self.own.measure()
         self._max_requests, self._max_memory = settings.max_requests, settings.max_memory or _default(settings)
         store = settings.store_max_bytes if settings.store == "memory" else 0
-        self._set_aside = store + settings.workers * (IDLE_CONNECTION_BYTES + _CACHE_BYTES)
-        self._lock = threading.Lock()
+        self._own_set_aside = store + IDLE_CONNECTION_BYTES + _CACHE_BYTES
+        self._set_aside = settings.workers * self._own_set_aside
+        self._lock, self._ever_leased = threading.Lock(), 0
+        self.measure()
+
+    def measure(self) -> None:
+        """Note what the process holds for no request: its libraries and tokenizers."""
+        # Past requests may have filled the caches and the store, which are set aside already.
+        others = self.own.leased + min(self._ever_leased, self._own_set_aside)
+        self.own.pid, self.own.resting = os.getpid(), max(self.own.resting, resident_memory() - others)
+        if self.capacity == _LEAST_CAPACITY:
+            log.warning(
+                "--max-memory leaves requests only %d MiB. Raise it, or use fewer workers.", self.capacity // MIB
+            )
 
     @property
     def requests(self) -> int:
@@ -75,6 +85,7 @@ class Budget:
         with self._lock:
             self.own.requests += requests
             self.own.leased += size
+            self._ever_leased += max(size, 0)
 
     def take(self, more: int, total: int, is_running: bool) -> None:
         """`more` bytes, for a request that then holds `total`."""

@@ -68,6 +68,8 @@ class ConfigFile:
             raise self._error(place, _ONE_TABLE_EACH)
         own = self._read(table, place, _OF_A_MODEL)
         values = {**shared, **own, "name": name}
+        if own.get("upstream_key") == "":
+            del values["upstream_key"]
         if "model" not in own:
             # A default model is for the bundled engine. With no model named at all, the table's name is the model's.
             if values.get("upstream"):

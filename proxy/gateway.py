@@ -37,13 +37,20 @@ _TOO_FEW_TO_REASON = 16
 
 
 class Gateway:
-    def __init__(self, upstream: Upstream, settings: Settings, on_discovery: Callable[[], None] = lambda: None) -> None:
+    def __init__(
+        self,
+        upstream: Upstream,
+        settings: Settings,
+        on_discovery: Callable[[], None] = lambda: None,
+        twin: "Gateway | None" = None,
+    ) -> None:
+        """A `twin` has the same upstream and settings under another name, and shares what is discovered."""
         self._upstream, self._settings, self._on_discovery = upstream, settings, on_discovery
         self._files: ModelFiles | None = None
         self._owner_of_files = settings.upstream_model
         """The model that `--tokenizer` belongs to: the one that the operator named, or the server's only one."""
         self._template: str | None = None
-        self._models: dict[str, tuple[ModelCard, asyncio.Task[Model]]] = {}
+        self._models: dict[str, tuple[ModelCard, asyncio.Task[Model]]] = twin._models if twin else {}
 
     async def load_local(self) -> None:
         """Read the tokenizer and the template that the operator named."""
@@ -55,13 +62,24 @@ class Gateway:
             self._files = await asyncio.to_thread(load_files, settings.tokenizer, settings.trust_remote_code)
 
     async def warm_up(self, name: str | None = None) -> ModelCard | None:
-        """Discover the named model now, or the only one. With more, that could load one that nobody wants."""
-        entries = await self._upstream.models(self._upstream.transport.own_headers)
-        if name or len(entries) == 1:
-            return (await self.model(name, {})).card
+        """Discover the model now, unless that could load one that nobody wants, or one in place of another."""
+        headers = self._upstream.transport.own_headers
+        entries = await self._upstream.models(headers)
+        is_one_of_many = self._settings.name and len(set(base_models(entries).values())) > 1
+        if (name and not is_one_of_many) or len(entries) == 1:
+            return (await self.model(name, headers)).card
         if entries and self._settings.tokenizer:
             self._takes_our_files(entries[0]["id"], entries)
         return None
+
+    async def choose(self, name: str | None, headers: Headers) -> Choice:
+        """No other model stands in for one that a config file names, since the reply would hide that."""
+        choice, settings = await self._upstream.choose(name, headers), self._settings
+        is_named = settings.name and settings.upstream_model not in (None, settings.tokenizer and settings.name)
+        if is_named and name and choice.name != name and not listed(name, choice.entries):
+            message = f"The upstream of {settings.name} does not serve {name}."
+            raise ApiError(404, message, code="model_not_found", param="model")
+        return choice
 
     async def prepare(self, request: Request, headers: Headers) -> Job:
         policy = await self._policy(request)
@@ -111,14 +129,14 @@ class Gateway:
         return await offloaded(lambda: Policy(request, self._settings), tools=len(request.tools))
 
     async def model(self, name: str | None, headers: Headers) -> Model:
-        choice = await self._upstream.choose(name, headers)
+        choice = await self.choose(name, headers)
         card = choice.card
         known, task = self._models.get(card.id, (None, None))
         if task is None or known is not card or (task.done() and (task.cancelled() or task.exception())):
             task = asyncio.create_task(self._discover(choice, headers), context=Context())
-            self._models = {
-                id: (c, t) for id, (c, t) in self._models.items() if self._upstream.holds(c) or not t.done()
-            }
+            for id, (other, discovery) in list(self._models.items()):
+                if discovery.done() and not self._upstream.holds(other):
+                    del self._models[id]
             self._models[card.id] = card, task
         # Shielded, since other requests may wait for this discovery when this one's client leaves.
         model = task.result() if task.done() else await asyncio.shield(task)

@@ -65,6 +65,8 @@ class Request:
     stream: bool = False
     reports_progress: bool = False
     """Every event of the stream is to carry the usage so far."""
+    ends_with_whole_reply: bool = False
+    """The stream's last event repeats all of the others, so they are kept until then."""
     output_schema: Json | None = None
     """The answer must be JSON that fits this schema."""
     output_label: Mapping[str, str] = field(default_factory=dict)

@@ -103,7 +103,7 @@ class Transport:
     async def stream(
         self, path: str, body: Json, headers: Headers, reader: Reader, amend: Amend | None = None, interval: int = 1
     ) -> Stream:
-        """An event of `interval` tokens may take that many times the stall timeout."""
+        """An event of `interval` tokens may take that many times the stall timeout, but no longer than the first."""
         deadline, whole = monotonic() + self.timeouts.first_token, None
         with self.guard():
             async with asyncio.timeout(self.timeouts.first_token):
@@ -114,7 +114,8 @@ class Transport:
         if whole is not None:
             yield self.read_whole(whole, reader)
             return
-        framer, read, stall = Framer(self._max_event_bytes), reader.read, self.timeouts.stall * interval
+        framer, read = Framer(self._max_event_bytes), reader.read
+        stall = max(self.timeouts.stall, min(self.timeouts.stall * interval, self.timeouts.first_token))
         content = Shortcut(response)
         watchdog = Watchdog(content, deadline, self.timeouts)
         steps: list[Step | End] = []

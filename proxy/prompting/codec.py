@@ -53,6 +53,10 @@ class Codec:
         """`encode`, for a whole prompt."""
         return packed(await self.encode(text, headers, most=most))
 
+    async def may_split_a_token(self, text: str) -> bool:
+        """Whether `encode` may give other ids for the same characters than a tokenizer that reads the text whole."""
+        return False
+
     async def decode(self, tokens: Tokens, headers: Headers) -> str:
         assert isinstance(tokens, str)
         return tokens

@@ -61,6 +61,12 @@ class LocalCodec(Codec):
     async def pack(self, text: str, headers: Headers, most: int | None = None) -> Packed:
         return await self._encode(text, False, most)
 
+    async def may_split_a_token(self, text: str) -> bool:
+        def has_a_forced_cut() -> bool:
+            return not all(is_clean for piece in self._cut(text) for _, is_clean in self._slice_ends(piece))
+
+        return len(text) > 2 * _SLICE and await offloaded(has_a_forced_cut, size=len(text))
+
     async def decode(self, tokens: Tokens, headers: Headers) -> str:
         assert not isinstance(tokens, str)
         # The batch call releases the interpreter's lock.
@@ -106,18 +112,22 @@ class LocalCodec(Codec):
     def _sliced(self, piece: str) -> Iterator[str]:
         """A tokenizer needs some 125 bytes for each character of a piece, so a long one is cut where no token is."""
         start, lead = 0, ""
-        while len(piece) - start > 2 * _SLICE:
-            checkpoint()
-            seams = (
-                found.start() + 1 for found in islice(_SEAM.finditer(piece, start + _SLICE, start + 2 * _SLICE), 16)
-            )
-            # With no clean seam in 64 KB, a token is split in two. The characters stay the same.
-            end = next(filter(lambda at: self._is_clean(piece, at), seams), start + _SLICE)
-            straddling = piece.find(SEAL, end - len(SEAL), end + len(SEAL))
-            end = end if straddling < 0 else straddling + len(SEAL)
+        for end, _ in self._slice_ends(piece):
             yield lead + piece[start:end]
             start, lead = end, _GOES_ON
         yield lead + piece[start:]
+
+    def _slice_ends(self, piece: str) -> Iterator[tuple[int, bool]]:
+        """Each with whether it is clean. With no clean seam in 32 KB, a token may be split in two."""
+        end = 0
+        while len(piece) - end > 2 * _SLICE:
+            checkpoint()
+            seams = (found.start() + 1 for found in islice(_SEAM.finditer(piece, end + _SLICE, end + 2 * _SLICE), 16))
+            clean = next(filter(lambda at: self._is_clean(piece, at), seams), None)
+            end = clean or end + _SLICE
+            straddling = piece.find(SEAL, end - len(SEAL), end + len(SEAL))
+            end = end if straddling < 0 else straddling + len(SEAL)
+            yield end, end == clean
 
     def _is_clean(self, piece: str, at: int) -> bool:
         left, right = piece[at - 64 : at], piece[at : at + 64]

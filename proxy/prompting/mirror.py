@@ -6,7 +6,6 @@ checked against the server first, and one difference ends the mirroring for good
 """
 
 import logging
-import math
 import re
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -29,13 +28,16 @@ from proxy.prompting.shield import SEAL
 log = logging.getLogger(__name__)
 
 SAMPLE_PERIOD = 50
-"""One in so many requests is checked even if nothing about it is new."""
+"""Of the requests about which nothing is new, one in so many is checked all the same."""
 CANARY_SECONDS = 2.0
 """After so long with no check, a short one comes first: the server may have restarted, or be in another day."""
 _MOST_CONTEXTS, _MOST_TRAITS = 1024, 512
-_CANARY = [*PROBES["system"][:1], *PROBES["thought and answer"]]
 _RESHAPED_PROBES = {"parts", "result in parts", "bare tool"}
-_UNUSUAL_IN_JSON = re.compile(r"[^\x00-\x7f]|[\\<>&\'\[]|: \{|null|true|false|\d\.|\de|\d{16}")
+_SIGNS_IN_JSON = (*"\\<>&'[", ": {", "null", "true", "false")
+_NUMBERS_IN_JSON = [re.compile(pattern) for pattern in (r"\d\.", r"\de", r"\d{16}")]
+
+_Shape = tuple[bool, bool]
+"""Whether there is a system message, and whether there are tools. A template may have defaults for either."""
 
 
 class Mirror:
@@ -46,7 +48,8 @@ class Mirror:
         self.is_trusted = True
         self._checked = LRUCache[bytes, set[Hashable]](_MOST_CONTEXTS)
         """For each context, the traits of messages that have been seen to render alike in it."""
-        self._day, self._checked_at, self._unchecked = date.today(), -math.inf, 0
+        self._checked_at: dict[_Shape, float] = {}
+        self._day, self._known_requests = date.today(), 0
 
     @staticmethod
     def fits(server: ServerRenderer, local: LocalRenderer) -> bool:
@@ -62,31 +65,38 @@ class Mirror:
         if self._day != date.today():
             self._day = date.today()
             self._checked.clear()
-        messages = conversation.messages
+        messages, ours = conversation.messages, await self._render_here(conversation)
+        if ours and await self._codec.may_split_a_token(ours):
+            return await self._server.render(conversation, headers)
         context, traits = await offloaded(
-            lambda: (_context(conversation), set(_traits(messages))), messages=len(messages) // 4
+            lambda: (_context(conversation), set(_traits(messages))), size=len(ours or ""), messages=len(messages) // 4
         )
-        self._unchecked += 1
-        is_known = self._unchecked < SAMPLE_PERIOD and traits <= self._checked.get(context, set())
-        if is_known and monotonic() - self._checked_at > CANARY_SECONDS:
-            canary = Conversation(_CANARY, TOOLS, template_kwargs=conversation.template_kwargs)
-            is_known = await unless_refused(self._check(canary, headers)) is not None and self.is_trusted
-        if is_known and (text := await self._render_here(conversation)):
-            return text
-        self._unchecked = 0
-        prompt = await self._check(conversation, headers)
+        if ours and traits <= self._checked.get(context, set()):
+            self._known_requests += 1
+            if self._known_requests % SAMPLE_PERIOD and await self._is_as_before(conversation, headers):
+                return ours
+        prompt = await self._check(conversation, ours, headers)
         if len(known := self._checked.get(context, set()) | traits) <= _MOST_TRAITS:
             self._checked[context] = known
         return prompt
 
-    async def _check(self, conversation: Conversation, headers: Headers) -> Tokens:
-        """The server's prompt, once it has been compared with ours."""
-        before = await self._render_here(conversation)
+    async def _is_as_before(self, conversation: Conversation, headers: Headers) -> bool:
+        """After a pause, a short conversation of the same shape is checked."""
+        shape = has_system, has_tools = _shape(conversation)
+        if monotonic() - self._checked_at.get(shape, 0) > CANARY_SECONDS:
+            messages = [*PROBES["system"][:has_system], *PROBES["thought and answer" if has_tools else "answer"]]
+            canary = replace(conversation, messages=messages, tools=TOOLS if has_tools else ())
+            if await unless_refused(self._check(canary, await self._render_here(canary), headers)) is None:
+                return False
+        return self.is_trusted
+
+    async def _check(self, conversation: Conversation, before: str | None, headers: Headers) -> Tokens:
+        """The server's prompt, once it has been compared with the one that we rendered `before`."""
         theirs = await self._server.render(conversation, headers)
         # A template that prints the time may have been rendered on either side of a tick.
         is_alike = await self._is_alike(before, theirs, headers)
         is_alike = is_alike or await self._is_alike(await self._render_here(conversation), theirs, headers)
-        self._checked_at = monotonic()
+        self._checked_at[_shape(conversation)] = monotonic()
         if self.is_trusted and not is_alike:
             self.is_trusted = False
             log.warning(
@@ -108,6 +118,10 @@ class Mirror:
         if SEAL in ours:
             return await self._codec.decode(theirs, headers) == ours
         return await self._codec.encode(ours, headers) == theirs
+
+
+def _shape(conversation: Conversation) -> _Shape:
+    return any(message["role"] == "system" for message in conversation.messages[:1]), bool(conversation.tools)
 
 
 def _ends_in_an_answer(messages: Sequence[Json]) -> bool:
@@ -140,6 +154,6 @@ def _traits_of(message: Mapping[str, Any]) -> Iterator[Hashable]:
             yield key, text[0].isspace(), text[-1].isspace(), text[0] in "{[", text.isascii(), SEAL in text
     for call in message.get("tool_calls", ()):
         arguments = call["function"]["arguments"]
-        yield "size", len(arguments).bit_length() // 2
-        for found in set(_UNUSUAL_IN_JSON.findall(arguments)):
-            yield found.lstrip("0123456789") if found.isascii() else "not ASCII"
+        yield "arguments", len(arguments).bit_length() // 2, arguments.isascii()
+        yield from (sign for sign in _SIGNS_IN_JSON if sign in arguments)
+        yield from (number for number in _NUMBERS_IN_JSON if number.search(arguments))

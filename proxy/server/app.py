@@ -25,7 +25,7 @@ class Service:
 
     def __init__(self, settings: Settings, engine_sockets: Mapping[str | None, str], budget: Budget) -> None:
         self._settings, self._budget, self._store = settings, budget, open_store(settings)
-        self.backends = Backends(settings, engine_sockets, on_discovery=budget.own.measure)
+        self.backends = Backends(settings, engine_sockets, on_discovery=budget.measure)
         self.traffic = Traffic(settings, budget)
         self._metrics = Metrics(budget)
         self._probes = Probes(self.backends, self._metrics)

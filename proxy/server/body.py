@@ -33,6 +33,10 @@ class Weight(NamedTuple):
         return self.size * self.width + self.values * _BYTES_A_VALUE
 
     @property
+    def while_parsed(self) -> int:
+        return self.parsed + 2 * self.size * self.width + self.values * _BYTES_A_VALUE
+
+    @property
     def while_prepared(self) -> int:
         """Parsing, reading, rendering and tokenising each make a copy, and some of those live at the same time."""
         return _COPIES * self.parsed
@@ -54,11 +58,11 @@ _FOUR_BYTE_LEADS = b"\xf0\xf1\xf2\xf3\xf4"
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
-async def parsed(request: web.Request, limits: Limits) -> Json:
-    """The request's lease grows by all that preparing this body can take."""
+async def parsed(request: web.Request, limits: Limits, is_rendered: bool = True) -> Json:
+    """The request's lease grows by all that preparing this body can take. One that is only passed on takes less."""
     raw = request[BYTES]
     weight = request[WEIGHT] = await offloaded(lambda: weigh(raw, limits.max_values), size=len(raw) // 4)
-    reserve(weight.while_prepared)
+    reserve(weight.while_prepared if is_rendered else weight.while_parsed)
     data = await offloaded(lambda: parse(raw, limits.max_depth), size=len(raw), values=weight.values)
     for name in ("messages", "input"):
         items = data.get(name)

@@ -71,7 +71,7 @@ class _Relay:
 
     async def guarded(self, request: web.Request) -> web.StreamResponse:
         """Under chat's rules: the caller must have access to the model, and may name no template or path."""
-        fields = await body.parsed(request, self._settings) if request[body.BYTES] else None
+        fields = await body.parsed(request, self._settings, is_rendered=False) if request[body.BYTES] else None
         backend, headers = await self._route(request, fields)
         await backend.upstream.authorize(headers)
         refuse_templates(fields or {})
@@ -92,7 +92,7 @@ class _Relay:
             return edited
         fills_the_cache = request.path == "/v1/completions" or request.path in _GENERATING
         if fills_the_cache and SALT_HEADER in headers and (await backend.upstream.engine(headers)).abilities.salts:
-            return salted(edited or fields or await body.parsed(request, self._settings), headers)
+            return salted(edited or fields or await body.parsed(request, self._settings, is_rendered=False), headers)
         return edited
 
     async def _send(self, request: web.Request, backend: Backend, edited: Json | None) -> web.StreamResponse:
@@ -108,7 +108,7 @@ async def fields_if_json(request: web.Request, limits: Limits) -> Json | None:
     if request.content_type.startswith("multipart/") and request[body.BYTES].startswith(b"--"):
         return None
     try:
-        return await body.parsed(request, limits)
+        return await body.parsed(request, limits, is_rendered=False)
     except ApiError as error:
         if error.code != "invalid_json":
             raise
@@ -123,5 +123,5 @@ async def renamed(fields: Json | None, backend: Backend, headers: Headers) -> Js
     """The fields with the upstream's own name for a config file's model. None if they can go as they are."""
     if backend.name is None or not fields or "model" not in fields:
         return None
-    name = (await backend.upstream.choose(backend.model_for(None), headers)).name
+    name = (await backend.gateway.choose(backend.model_for(None), headers)).name
     return None if fields["model"] == name else fields | {"model": name}

@@ -22,7 +22,9 @@ from proxy.turns.source import Source
 from proxy.turns.validation import off_the_loop
 
 _TOKENS_A_MARK = 32
-_BYTES_A_TOKEN, _BYTES_A_LOGPROB = 256, 768
+_BYTES_A_TOKEN = 64
+"""Its id and its text, from which a retry goes on."""
+_BYTES_A_KEPT_TOKEN, _BYTES_A_KEPT_LOGPROB = 192, 768
 """What a reply may hold for each, until it has been sent whole."""
 _WAIT_FOR_THE_END = 0.25
 """Seconds after a stop token. An engine that stops there too sends its counts, and keeps its connection."""
@@ -44,7 +46,8 @@ class Turn:
         self._held_characters = 0
         self._last_mark = (0.0, 0)
         scores = 0 if source.request.sampling.logprobs is None else 1 + source.request.sampling.logprobs
-        self._bytes_a_token = _BYTES_A_TOKEN + scores * _BYTES_A_LOGPROB
+        is_kept = not source.request.stream or source.request.ends_with_whole_reply or bool(source.settings.capture)
+        self._bytes_a_token = _BYTES_A_TOKEN + is_kept * (_BYTES_A_KEPT_TOKEN + scores * _BYTES_A_KEPT_LOGPROB)
         self._answer_fault: str | None = None
         self._out_of_tokens = False
         self._cut_off_by: str | None = None

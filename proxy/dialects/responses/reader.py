@@ -85,6 +85,7 @@ def _translate(data: Json, body: Body, earlier: History, items: list[Json], arch
         tool_choice=read_tool_choice(body.tool_choice, body.parallel_tool_calls, toolbox),
         sampling=body.sampling(body.max_output_tokens, body.logit_bias, body.logprobs),
         stop=body.stop,
+        ends_with_whole_reply=True,
         stream=body.stream,
         output_schema=output_schema,
         output_label=body.text.format.label,

@@ -82,7 +82,7 @@ class _Shadow:
         backend = await self._backends.find(name.given)
         request[slots.MODEL], theirs = str(backend.name), str(backend.model_for(None))
         with suppress(ApiError):  # The server will say what is wrong, in its own words.
-            theirs = (await backend.upstream.choose(theirs, backend.headers(request[slots.CALLER_HEADERS]))).name
+            theirs = (await backend.gateway.choose(theirs, backend.headers(request[slots.CALLER_HEADERS]))).name
         return backend, name.replaced_by(theirs)
 
     async def _holder(self, response_id: str) -> Backend:

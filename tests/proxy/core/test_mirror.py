@@ -83,6 +83,41 @@ async def test_a_server_that_changed_during_a_pause_is_noticed_before_any_wrong_
     assert caplog.text.count("prompt differs") == 1
 
 
+async def test_new_requests_do_not_take_the_place_of_the_sample(proxy, monkeypatch):
+    monkeypatch.setattr(mirror, "SAMPLE_PERIOD", 5)
+    known = 0
+    for number in range(10):
+        assert await checks(proxy, messages=[Message("system", f"Rule {number}."), ASK]) == 1
+        known += await checks(proxy)
+    assert known == 2
+
+
+@pytest.mark.parametrize("lacks", ["system", "tools"])
+async def test_a_new_default_for_what_a_request_lacks_is_noticed_after_a_pause(proxy, monkeypatch, lacks):
+    fields = (
+        {"messages": [ASK]} if lacks == "system" else {"messages": [Message("system", "Be brief."), ASK], "tools": ()}
+    )
+    await proxy.ask("Hi", **fields)
+
+    def with_a_default(prompt, body):
+        has_it = body.get("tools") if lacks == "tools" else body["messages"][0]["role"] == "system"
+        return prompt if has_it else f"House rules.{prompt}"
+
+    proxy.fake.edit = with_a_default
+    monkeypatch.setattr(mirror, "CANARY_SECONDS", 0)
+    await proxy.ask("Hi", **fields)
+    assert proxy.fake.generations[0].prompt.startswith("House rules.")
+
+
+async def test_a_text_that_we_cannot_cut_cleanly_is_left_to_the_server(proxy, monkeypatch):
+    monkeypatch.setattr("proxy.prompting.local_codec._SLICE", 301)
+    unbroken = {"messages": [Message("user", "Hello" * 200)]}
+    assert [await checks(proxy, **unbroken), await checks(proxy, **unbroken)] == [1, 1]
+    monkeypatch.undo()
+    monkeypatch.setattr(mirror, "CANARY_SECONDS", 1000)
+    assert await checks(proxy) == 0
+
+
 @pytest.mark.parametrize(
     "edit",
     [

@@ -189,6 +189,34 @@ async def test_each_server_gets_only_its_own_key(configured, folder):
             assert {seen.headers.get("Authorization") for seen in server.requests} <= {None, f"Bearer {server.key}"}
 
 
+async def test_tables_for_a_model_and_its_adapters_share_a_discovery_and_need_no_callers_key(configured, folder):
+    async def renderings(*names):
+        async with FakeVllm(folder, key="theirs", adapters=["sql", "chess"]) as server:
+            tables = "".join(f'[models.{name}]\nupstream = "{server.url}"\n' for name in names)
+            client = await configured(f'upstream-key = "theirs"\n{tables}')
+
+            async def all_are_ready():
+                return set((await client.get("/readyz")).json().get("models", {}).values()) == {"ok"}
+
+            await until(all_are_ready)
+            return sum(seen.path == "/tokenize" for seen in server.requests)
+
+    assert await renderings("fake-model", "sql", "chess") == await renderings("sql", "chess") > 0
+
+
+@pytest.mark.parametrize("path", [CHAT, "/v1/completions"])
+async def test_no_model_stands_in_for_one_that_a_table_names(configured, fake, path):
+    client = await configured(f'[models.sql]\nupstream = "{fake.url}"\nmodel = "sql-lora"\n')
+    refusal = await client.post(path, json=body(model="sql", prompt="Hi"))
+    assert (refusal.status_code, refusal.json()["error"]["code"], fake.generations) == (404, "model_not_found", [])
+    assert (await client.get("/readyz")).status_code == 503
+
+
+def test_a_table_can_opt_out_of_the_upstream_key(read):
+    tables = '[models.a]\nupstream = "http://a"\n[models.b]\nupstream = "http://b"\nupstream-key = ""\n'
+    assert [each.upstream_key for each in read(tables, upstream_key="k").backends] == ["k", None]
+
+
 async def test_an_adapter_shares_its_parents_discovery(proxy, folder):
     async with FakeVllm(folder, adapters=["sql", "law"]) as fake:
         client = await proxy(upstream=fake.url, tokenizer=folder)

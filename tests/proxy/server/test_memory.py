@@ -169,6 +169,31 @@ async def test_a_reply_that_outgrows_the_budget_ends_in_an_error(proxy, fake, mo
     await rests(client)
 
 
+@pytest.mark.parametrize("stream", [True, False])
+async def test_logprobs_are_charged_only_where_they_are_kept(proxy, fake, monkeypatch, stream):
+    monkeypatch.setattr("proxy.turns.turn._BYTES_A_KEPT_LOGPROB", MIB)
+    client = await proxy(max_memory=MIB, pacing="off")
+    fake.script(Script(fake.vocabulary.spell("a" * 300), pause=0.001))
+    reply = await client.post(CHAT, json=body(stream=stream, logprobs=True, stop="never"))
+    assert ("overloaded" in reply.text) != stream
+
+
+async def test_token_ids_that_are_only_passed_on_need_little_room(proxy):
+    client = await proxy(max_memory=MIB)
+    assert (await client.post("/v1/completions", json={"prompt": "Hi", "ids": [1] * 150_000})).status_code != 413
+
+
+def test_a_later_discovery_does_not_count_the_caches_twice(monkeypatch):
+    monkeypatch.setattr("proxy.budget.resident_memory", lambda: 100 * MIB)
+    budget = Budget(Settings(max_memory=1024 * MIB))
+    before, lease = budget.capacity, budget.open()
+    lease.resize(300 * MIB)
+    lease.release()
+    monkeypatch.setattr("proxy.budget.resident_memory", lambda: 300 * MIB)
+    budget.measure()
+    assert budget.capacity == before
+
+
 @pytest.mark.parametrize(
     ("limit", "settings", "most"),
     [("1073741824", {"upstream": "http://a"}, 1024), ("4294967296", {}, 1024), ("max", {"upstream": "http://a"}, 2048)],
