@@ -76,15 +76,16 @@ class Block(nn.Module):
 class Norm(nn.Module):
     """An RMS norm."""
 
-    weight: Tensor
+    scale: Tensor
 
     def __init__(self, stock: Any, form: NormForm, backend: Backend) -> None:
         super().__init__()
-        self.register_buffer("weight", form.weight(stock))
+        self.weight = stock.weight  # Some layers cast their input to its dtype, so it stays as it was.
+        self.register_buffer("scale", form.weight(stock))
         self._eps, self._backend = form.eps, backend
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self._backend.norm(x, self.weight, self._eps)
+        return self._backend.norm(x, self.scale, self._eps)
 
 
 class GatedMlp(nn.Module):

@@ -78,7 +78,9 @@ def test_experts_stay_in_16_bits(tmp_path):
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-@pytest.mark.parametrize("kind", ["llama", "qwen3", "gemma2", "gpt_oss", "glm4_moe", "qwen3_next", "deepseek_v3"])
+@pytest.mark.parametrize(
+    "kind", ["llama", "qwen3", "gemma2", "gpt_oss", "glm4_moe", "qwen3_next", "nemotron_h", "deepseek_v3"]
+)
 def test_16_bit_arithmetic_passes_the_check_at_start_up(kind, dtype, tmp_path):
     runner = tiny.engine(tiny.save(kind, tmp_path), dtype=dtype).runner
     assert runner.paged and runner.dtype == getattr(torch, dtype)
