@@ -1,12 +1,13 @@
 """Finds and loads a checkpoint's MTP layer. Its weights show that it is there: configs state it in no common way."""
 
 import json
+from contextlib import suppress
 from copy import copy
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from transformers.core_model_loading import convert_and_load_state_dict_in_model
 from transformers.modeling_layers import MtpModel
@@ -23,7 +24,8 @@ def find_head(folder: Path, config: Any) -> dict[str, Path]:
     pattern = head_names(config.get_text_config(decoder=True))
     found: dict[str, Path] = {}
     for file in sorted(folder.glob("*.safetensors")):
-        with safe_open(file, "pt") as stored:
+        # The model has loaded, so a file that cannot be read is a spare one, such as a Git LFS pointer.
+        with suppress(SafetensorError, OSError), safe_open(file, "pt") as stored:
             found |= dict.fromkeys(filter(pattern.search, stored.keys()), file)
     return found
 

@@ -42,6 +42,11 @@ def test_a_quantisation_that_would_not_be_applied_is_refused(tmp_path, config, m
         tiny.engine(tiny.quantise(tiny.save("llama", tmp_path), "_scale", **config))
 
 
+def test_a_spare_file_of_weights_need_not_be_readable(tmp_path):
+    (tmp_path / "consolidated.safetensors").write_text("version https://git-lfs.github.com/spec/v1\n")
+    assert tiny.engine(tiny.save("llama", tmp_path)).runner.paged
+
+
 def test_block_fp8_is_expanded_on_a_cpu_and_start_up_says_so(tmp_path, caplog):
     engine = tiny.engine(tiny.quantise(tiny.save("llama", tmp_path), quantization_config=tiny.FP8))
     assert "cannot run fp8 weights here, so it expanded them to float32" in caplog.text
