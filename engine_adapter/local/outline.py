@@ -6,10 +6,15 @@ from functools import cached_property
 from os.path import commonprefix
 from typing import NamedTuple
 
+from pydantic import ConfigDict, with_config
+
 FREE_KEPT = 64
 """A cursor remembers this many characters of free text."""
+LEVEL_SIZE = 32
+"""Each outline counts as this many characters, since every move goes through all the parts that may come next."""
 
 
+@with_config(ConfigDict(extra="ignore"))  # A request's unknown keys would become attributes, and could hide a method.
 @dataclass(frozen=True, eq=False)
 class Outline:
     """An opener, then free text or any of the parts with the separator between them, then a closer.
@@ -25,8 +30,8 @@ class Outline:
     """It is expected before the outline around it closes."""
 
     def size(self) -> int:
-        """Its characters, with a separator for each part, and one more for each outline."""
-        own = 1 + len(self.opener) + len(self.separator) * len(self.parts) + len(self.closer)
+        """Its characters, with a separator for each part, and `LEVEL_SIZE` for each outline."""
+        own = LEVEL_SIZE + len(self.opener) + len(self.separator) * len(self.parts) + len(self.closer)
         return own + sum(part.size() for part in self.parts)
 
 

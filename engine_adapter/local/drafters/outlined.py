@@ -19,6 +19,8 @@ SOURCE_TOKENS, SOURCE_CHARACTERS = 4096, 16384
 """Values are looked for this far back."""
 MOST_MOVES = 16
 """Of fixed texts in one guess, since an outline may go round without ever reaching a value."""
+LONGEST_GUESS = 1024
+"""In characters. A guess is encoded in every step, and a draft takes only its first few tokens."""
 OVERLAP = 4
 """Text is decoded and encoded after this many tokens, so that it is spelled as it is in running text."""
 
@@ -97,4 +99,4 @@ def guess(cursor: Cursor, text: str) -> str:
         if fixed not in position.moves or (position := position.after(fixed)).is_open_ended:
             break
         pending = ""
-    return guessed
+    return guessed[:LONGEST_GUESS]

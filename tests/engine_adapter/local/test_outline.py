@@ -7,10 +7,10 @@ from functools import partial
 import pytest
 from pydantic import TypeAdapter
 
-from engine_adapter.local.drafters.outlined import Outlined, guess
+from engine_adapter.local.drafters.outlined import LONGEST_GUESS, Outlined, guess
 from engine_adapter.local.drafters.values import rest_of
 from engine_adapter.local.outline import Cursor, Outline
-from engine_adapter.local.protocol import LARGEST_OUTLINE
+from engine_adapter.local.protocol import LARGEST_OUTLINE, read
 from engine_adapter.local.sequence import Sequence, Settings
 from engine_adapter.local.vocabulary import Vocabulary
 from parsers.formats import FORMATS
@@ -132,6 +132,16 @@ def test_an_outline_is_small_and_plain_whatever_the_schemas():
     assert time.process_time() - start < 1
     assert outline.size() < 100 * (len(tools) + MOST_MEMBERS) < LARGEST_OUTLINE
     assert [part.opener for part in outline.parts[0].parts] == ['"fine": "']
+
+
+def test_neither_long_texts_nor_many_parts_can_slow_every_step():
+    assert len(guess_after("", Outline("long " * 50_000))) == LONGEST_GUESS
+    assert Outline(parts=(Outline("a"),) * 10_000).size() > LARGEST_OUTLINE
+
+
+def test_unknown_keys_of_an_outline_are_ignored():
+    outline = read(b'{"prompt": "a", "outline": {"size": 1, "parts": [{"size": 1}]}}').outline
+    assert outline.size() == Outline(parts=(Outline(),)).size()
 
 
 def test_a_draft_waits_for_whole_characters_and_holds_only_the_models_ids():
