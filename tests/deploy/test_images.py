@@ -73,8 +73,8 @@ def test_the_sidecar_serves_a_real_model_on_vllm_as_its_own_user_or_any_other(im
         for user, uid in [(None, 2000), ("1000650000:0", 1000650000)]:
             with serve(image, server.folder, user, **variables) as proxy:
                 check_a_call_and_a_stop(proxy, uid)
+                assert "we render those" in proxy.output(), "the mounted tokenizer was read"
         assert "POST /v1/completions" in server.output(), "raw mode"
-        assert "POST /detokenize" not in server.output(), "the mounted tokenizer was read"
 
 
 def test_the_gpu_image_serves_a_real_model_on_the_cpu(gpu_image):

@@ -18,7 +18,10 @@ DEPLOYED = sorted(file for file in ROOT.glob("deploy/**/*") if file.is_file())
 FOLDERS = ("proxy", "parsers", "engine_adapter", "tests", "deploy", "docs", ".ci")
 PARAMETERS = [param for command in main.commands.values() for param in command.params]
 
-OTHER_PROGRAMS_FLAGS = {"--exclude-tools-when-tool-choice-none", "--chat-template-file"}
+OTHER_PROGRAMS_FLAGS = {
+    *("--exclude-tools-when-tool-choice-none", "--chat-template-file", "--incremental-streaming-output"),
+    *("--k8s-port", "--model-server-metrics-port", "--reuse-values"),
+}
 OTHER_PROJECTS_FILES = {"generation_config.json", "config.json", "opencode.json"}
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

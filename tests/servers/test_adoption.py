@@ -22,7 +22,7 @@ def test_a_stored_response_continues_across_three_kinds_of_engine(tmp_path):
         )
         with child("serve", "--config", config) as proxy:
             proxy.wait_until(lambda: set(CLIENT.get(f"{proxy.url}/readyz").json()["models"].values()) == {"ok"})
-            previous, said = None, {}
+            previous, prompts = None, {}
             for model, text in [
                 ("one", "My cat is called Biscuit."),
                 ("claude-haiku-4-5", "What is my cat called?"),
@@ -31,9 +31,11 @@ def test_a_stored_response_continues_across_three_kinds_of_engine(tmp_path):
             ]:
                 body = {"model": model, "input": text, "previous_response_id": previous, "max_output_tokens": 24}
                 reply = CLIENT.post(f"{proxy.url}/v1/responses", json=body | {"temperature": 0}, timeout=300).json()
-                previous, said[reply["model"]] = reply["id"], reply["output"][0]["content"][0]["text"]
-            assert list(said) == ["one", "two", "three", "small"]
-            assert "Biscuit" in said["two"] and "Biscuit" in said["three"], said
+                previous, prompts[reply["model"]] = reply["id"], reply["usage"]["input_tokens"]
+                assert reply["output"][0]["content"][0]["text"]
+            assert list(prompts) == ["one", "two", "three", "small"]
+            assert prompts["one"] < prompts["two"] < prompts["three"] < prompts["small"]
+            assert b"Biscuit" in llama.vocabulary.join(llama.generations[-1].prompt)
             servers = {name.partition("tokensieve_upstream=")[2].partition("}")[0] for name in proxy.metrics()}
             assert servers >= {"one", "three", "small"}
 

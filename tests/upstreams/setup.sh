@@ -33,4 +33,4 @@ install_packages mlx-lm mlx-lm==0.32.2 'mlx[cpu]==0.32.5'
 install_packages litellm 'litellm[proxy]==1.114.3' prometheus-client==0.27.0
 install_packages dynamo ai-dynamo==1.6.1
 install_packages routers smg==1.13.0 vllm-router==0.1.17
-install_packages phoenix arize-phoenix==20.26.1
+install_packages phoenix arize-phoenix==20.26.1 opentelemetry-sdk==1.45.0
