@@ -90,10 +90,12 @@ class Budget:
     def take(self, more: int, total: int, is_running: bool) -> None:
         """`more` bytes, for a request that then holds `total`."""
         share = 1 if is_running else _SHARE_FOR_LARGE_REQUESTS if total > _LARGE else _SHARE_FOR_ADMISSION
-        self.change(size=more)
-        if self.leased <= (most := self.capacity * share):
-            return
-        self.change(size=-more)
+        # Bytes that will be refused must not be counted even briefly: another worker could end a reply over them.
+        if self.leased + more <= (most := self.capacity * share):
+            self.change(size=more)
+            if self.leased <= most or is_running:
+                return
+            self.change(size=-more)
         if total <= most or is_running:
             raise out_of_memory()
         message = f"This request needs {total // MIB} MiB of memory, and one may have {most // MIB:.0f} (--max-memory)."

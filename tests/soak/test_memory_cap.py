@@ -29,7 +29,7 @@ ROUTES = {
 
 
 async def send(client, url, path, data, patience=None):
-    """`whole`, `left`, or the status of an explicit error."""
+    """`whole`, `left`, or the status or code of an explicit error."""
     try:
         async with asyncio.timeout(patience or 300), client.post(url + path, data=io.BytesIO(data)) as response:
             reply = await response.read()
@@ -37,8 +37,10 @@ async def send(client, url, path, data, patience=None):
         assert patience, "a request hung"
         return "left"
     if response.status == 200:
-        assert rig.is_intact(reply, TOKENS, parsed=True) or b'"error"' in reply[-500:], reply[-500:]
-        return "whole" if b'"error"' not in reply[-500:] else "failed"
+        if b'{"error"' in reply[-500:]:
+            return json.loads(reply.rpartition(b"data: ")[2])["error"]["code"]
+        assert rig.is_intact(reply, TOKENS, parsed=True), reply[-500:]
+        return "whole"
     assert response.status in (400, 413, 503) and json.loads(reply)["error"]["message"], reply
     assert response.status != 503 or response.headers["Retry-After"]
     return response.status
@@ -103,6 +105,7 @@ def test_the_cap_holds_and_probes_are_answered(route, heavy):
         print(f"\n{dict(tally)}; peak {peak / 2**20:.0f} MiB; slowest probe {slowest:.2f} s")
         assert peak < CAP and slowest < 1
         assert tally["stream", "whole"] >= STREAMS and tally["abandoned", "left"] and tally["large", 503]
+        assert not tally["stream", "overloaded"], "admission leaves room for running replies"
         proxy.wait_until(lambda: proxy.metrics()["tokensieve_memory_leased_bytes"] == 0, seconds=30)
         assert [line for line in proxy.log() if "exception" in line] == []
 

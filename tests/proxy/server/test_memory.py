@@ -183,6 +183,16 @@ async def test_token_ids_that_are_only_passed_on_need_little_room(proxy):
     assert (await client.post("/v1/completions", json={"prompt": "Hi", "ids": [1] * 150_000})).status_code != 413
 
 
+def test_another_worker_never_sees_bytes_that_are_refused(monkeypatch):
+    budget, seen = Budget(Settings(max_memory=MIB)), []
+    lease, change = budget.open(), budget.change
+    monkeypatch.setattr(budget, "change", lambda **counts: (change(**counts), seen.append(budget.leased)))
+    lease.resize(MIB)
+    with pytest.raises(ApiError):
+        lease.resize(100 * MIB)
+    assert max(seen) == MIB
+
+
 def test_a_later_discovery_does_not_count_the_caches_twice(monkeypatch):
     monkeypatch.setattr("proxy.budget.resident_memory", lambda: 100 * MIB)
     budget = Budget(Settings(max_memory=1024 * MIB))
