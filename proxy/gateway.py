@@ -49,6 +49,9 @@ class Gateway:
         self._files: ModelFiles | None = None
         self._owner_of_files = settings.upstream_model
         """The model that `--tokenizer` belongs to: the one that the operator named, or the server's only one."""
+        # A table with a tokenizer and no `model` gets its own name as that, only to say whose the tokenizer is.
+        is_implied = settings.tokenizer and settings.upstream_model == settings.name
+        self._has_a_named_model = bool(settings.name and settings.upstream_model and not is_implied)
         self._template: str | None = None
         self._models: dict[str, tuple[ModelCard, asyncio.Task[Model]]] = twin._models if twin else {}
 
@@ -74,10 +77,9 @@ class Gateway:
 
     async def choose(self, name: str | None, headers: Headers) -> Choice:
         """No other model stands in for one that a config file names, since the reply would hide that."""
-        choice, settings = await self._upstream.choose(name, headers), self._settings
-        is_named = settings.name and settings.upstream_model not in (None, settings.tokenizer and settings.name)
-        if is_named and name and choice.name != name and not listed(name, choice.entries):
-            message = f"The upstream of {settings.name} does not serve {name}."
+        choice = await self._upstream.choose(name, headers)
+        if self._has_a_named_model and name and choice.name != name and not listed(name, choice.entries):
+            message = f"The upstream of {self._settings.name} does not serve {name}."
             raise ApiError(404, message, code="model_not_found", param="model")
         return choice
 

@@ -82,9 +82,10 @@ async def build_conversation(
             response_format=None if note else response_format,
         )
 
+    size = sum(message.size for message in request.messages) + len(dumps(variables))
+    counts = {"messages": len(request.messages), "tools": len(tools), "values": request.values_in_calls}
+
     async def shape(shield: Shield) -> Conversation:
-        size = sum(message.size for message in request.messages) + len(dumps(variables))
-        counts = {"messages": len(request.messages), "tools": len(tools), "values": request.values_in_calls}
         return await offloaded(lambda: shaped(shield), size=size, **counts)
 
     codec = codec or Codec()
