@@ -140,6 +140,6 @@ def _defaults(generation: Any) -> dict[str, float]:
 
 
 def _cause(error: Exception) -> str:
-    if "trust_remote_code" in str(error):
+    if "to allow custom code to be run" in str(error):  # A kernel that cannot be fetched names the same argument.
         return "it comes with code of its own. If you trust it, pass --trust-remote-code."
     return first_line(error)
