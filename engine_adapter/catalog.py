@@ -3,7 +3,7 @@
 import re
 
 from engine_adapter.contract import CONTEXT_LENGTH_EXCEEDED, EngineError, Headers, Json
-from engine_adapter.generic import Generic
+from engine_adapter.servers.generic import Generic
 
 UNLISTED: Json = {"id": "any unlisted model"}
 """The entry for every name that we know nothing of. They share it, so that an invented name costs no discovery."""
@@ -94,7 +94,7 @@ def base_models(entries: list[Json]) -> dict[str, str]:
     return {name: str(parent.get("root") or parent["id"]) for name, parent in parents.items()}
 
 
-def listed(name: str, entries: list[Json]) -> Json | None:
+def listed_entry(name: str, entries: list[Json]) -> Json | None:
     for entry in entries:
         if entry["id"] in (name, f"{name}:latest") or name in (entry.get("aliases") or ()):
             return entry

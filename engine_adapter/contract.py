@@ -169,7 +169,7 @@ class Conversation:
 
 
 @dataclass(slots=True)
-class Receipt:
+class ReplyInfo:
     """What a server said of one choice besides its output, in the shapes of OpenAI Chat. An adapter fills it in."""
 
     headers: Sequence[tuple[str, str]] = ()
@@ -212,7 +212,7 @@ class Generation:
     verbatim: bool = False
     """One of them is for the chat route alone, so that route is asked as the client would ask it."""
     headers: Headers = field(default_factory=dict)
-    receipt: Receipt = field(default_factory=Receipt)
+    reply_info: ReplyInfo = field(default_factory=ReplyInfo)
 
     @property
     def has_our_constraint(self) -> bool:
@@ -276,7 +276,7 @@ Stream = AsyncGenerator[list[Step | End], None]
 """Each list holds what one read brought. Closing the stream cancels the generation."""
 
 
-class Engine(ABC):
+class EngineAdapter(ABC):
     """Every method raises `EngineError`, and nothing else, for a fault of the server or the network."""
 
     name: str

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field, replace
 from hashlib import sha256
 from time import monotonic
 
-from engine_adapter.catalog import denies_model, listed
+from engine_adapter.catalog import denies_model, listed_entry
 from engine_adapter.contract import EngineError, Headers, Json, ModelCard
-from engine_adapter.generic import Generic
-from engine_adapter.kinds import Kind
+from engine_adapter.servers.generic import Generic
+from engine_adapter.servers.kinds import Kind
 from engine_adapter.wire import faults
 
 _MOST_UNLISTED = 32
@@ -52,7 +52,7 @@ class Server:
     async def entries_for(self, name: str | None, headers: Headers) -> list[Json]:
         """A gateway shows each key a list of its own."""
         is_anothers = not self.engine.transport.own_headers and _credential(headers) != self._listed_for
-        if is_anothers and not (name and listed(name, self.entries)):
+        if is_anothers and not (name and listed_entry(name, self.entries)):
             return await self.engine.models(headers)
         return self.entries
 
@@ -61,7 +61,7 @@ class Server:
         catalog = self.catalog
         if not name:
             entry = await catalog.default(entries, headers)
-        elif not (entry := listed(name, entries)):
+        elif not (entry := listed_entry(name, entries)):
             is_denied = self._denials.get(_denial_key(name, headers), 0) > monotonic()
             if not is_denied and (entry := await self._look_up(name, entries, headers)):
                 return entry, name
@@ -82,7 +82,7 @@ class Server:
         if self.catalog.is_complete or name in self._models or not denies_model(error, self.entries):
             return False
         entries = await self.entries_for(name, headers)
-        if listed(name, entries) or not await self.catalog.stand_in(name, entries, headers):
+        if listed_entry(name, entries) or not await self.catalog.stand_in(name, entries, headers):
             return False
         self._denials[_denial_key(name, headers)] = monotonic() + self.catalog.refusal_seconds
         if len(self._denials) > _MOST_DENIALS:

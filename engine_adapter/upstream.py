@@ -11,10 +11,10 @@ from dataclasses import dataclass, replace
 from time import monotonic
 
 from engine_adapter.catalog import parent_of
-from engine_adapter.contract import Engine, EngineError, Headers, Json, ModelCard
-from engine_adapter.generic import Generic, list_models
-from engine_adapter.kinds import KINDS, UNKNOWN, identify
+from engine_adapter.contract import EngineAdapter, EngineError, Headers, Json, ModelCard
 from engine_adapter.server import Server
+from engine_adapter.servers.generic import Generic, list_models
+from engine_adapter.servers.kinds import KINDS, UNKNOWN, identify
 from engine_adapter.wire import faults
 from engine_adapter.wire.scrape import scrape
 from engine_adapter.wire.timeouts import Timeouts
@@ -30,10 +30,10 @@ _DENIED = (401, 403)
 
 
 @dataclass(frozen=True, slots=True)
-class Choice:
+class ServedModel:
     """Where a request goes."""
 
-    engine: Engine
+    engine: EngineAdapter
     card: ModelCard
     """The same object until the server or the model changes. Names that the server does not list may share one."""
     name: str
@@ -61,7 +61,7 @@ class Upstream:
         self._listing = asyncio.Lock()
         self._failures = 0
 
-    async def choose(self, model: str | None, headers: Headers) -> Choice:
+    async def choose(self, model: str | None, headers: Headers) -> ServedModel:
         """The model that the server would answer with. With one model served, any name means it."""
         server = await self._current(headers)
         entries = await server.entries_for(model, headers)
@@ -75,9 +75,9 @@ class Upstream:
                 with self._discovering(headers) as credentials:
                     await server.check(known, entry, entries, credentials)
             assert known.card
-            return Choice(server.engine, known.card, name, entries)
+            return ServedModel(server.engine, known.card, name, entries)
 
-    async def find(self, model: str | None, headers: Headers) -> tuple[Engine, ModelCard]:
+    async def find(self, model: str | None, headers: Headers) -> tuple[EngineAdapter, ModelCard]:
         """That choice, with a card that is ready for a generation."""
         choice = await self.choose(model, headers)
         return choice.engine, choice.card if choice.name == choice.card.id else replace(choice.card, id=choice.name)

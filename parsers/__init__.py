@@ -1,7 +1,7 @@
 """Parser sessions: a model's raw output in, reasoning, content and calls out."""
 
 from parsers.declaration import Format
-from parsers.detection.choice import detect_format
+from parsers.detection.detect import detect_format
 from parsers.events import collect
 from parsers.formats import FORMATS, find_format
 from parsers.reading.prompt_end import Position, position_after

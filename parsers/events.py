@@ -56,7 +56,7 @@ class Note:
 
 
 Event = Content | Reasoning | CallOpened | Arguments | Call | Damaged | Note
-Emit = Callable[[Event], object]
+EventSink = Callable[[Event], object]
 IsLive = Callable[[str], bool]
 """Whether the arguments of a call to this tool may stream."""
 

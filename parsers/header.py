@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from functools import lru_cache
 
-from parsers.markers import TAG, Markers, markers
+from parsers.markers import TAG, MarkerSet, marker_set
 
 HOLE = re.compile(r"\{(name|key|type|id|index)\}")
 _QUOTED_HOLE = re.compile(rf"(\"?){HOLE.pattern}\1")
@@ -28,9 +28,9 @@ class Header:
         self.has_holes = bool(holes)
         self.pieces = _pieces(literals[0])
         """The tags and words before the first hole."""
-        self.steps: list[Markers | Hole] = list(map(markers, self.pieces))
+        self.steps: list[MarkerSet | Hole] = list(map(marker_set, self.pieces))
         for hole, before, after in zip(holes, literals[:-1], literals[1:], strict=True):
-            self.steps += [Hole(hole, _characters(hole, before, after)), *map(markers, _pieces(after))]
+            self.steps += [Hole(hole, _characters(hole, before, after)), *map(marker_set, _pieces(after))]
         self.hole_names, self.plain = holes, _plain_pattern(self.steps)
         """Matches the header at once where all of it has come and each hole holds one word, which is the usual case."""
 
@@ -44,10 +44,10 @@ def loose_spellings(opener: str) -> tuple[str, ...]:
     return tuple(f"{tag[1]}{joint}{{name}}>" for joint in (" name=", "=", " ")) if tag else ()
 
 
-def _plain_pattern(steps: list[Markers | Hole]) -> re.Pattern[str]:
+def _plain_pattern(steps: list[MarkerSet | Hole]) -> re.Pattern[str]:
     if not steps or isinstance(steps[-1], Hole):
         # Only what comes after such a header shows that it is over.
-        return markers().whole
+        return marker_set().whole
     word = r"\w{1,64}+"
     parts = [
         f'("{word}"|{word}(?!{step.characters.pattern[:-1]}))' if isinstance(step, Hole) else re.escape(*step.texts)

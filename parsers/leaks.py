@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator
 from functools import lru_cache
 from typing import Literal
 
-from parsers.toolbox import Tools
+from parsers.tool_names import ChatTools
 
 Leak = Literal["call", "special_token"]
 
@@ -46,7 +46,7 @@ _MARKED_CALL = re.compile(
 class LeakWatch:
     """Finds something shaped like a call, or else a special token. It reads and forgets a few paragraphs at a time."""
 
-    def __init__(self, tools: Tools, special_tokens: Collection[str]) -> None:
+    def __init__(self, tools: ChatTools, special_tokens: Collection[str]) -> None:
         self._tools, self._special_tokens = tools, frozenset(special_tokens)
         self._unread, self._fence = "", ""
         self._found: set[Leak] = set()
@@ -108,7 +108,7 @@ def _is_mentioned(text: str, start: int, end: int) -> bool:
     return bool(_WORDS_BEFORE.search(text, max(start - 8, 0), start) and _WORDS_AFTER.match(text, end))
 
 
-def _holds_a_call(text: str, tools: Tools) -> bool:
+def _holds_a_call(text: str, tools: ChatTools) -> bool:
     """A marker of calls and then a body, or a tool's name and then only markup before one of its parameters."""
     if _MARKED_CALL.search(text):
         return True

@@ -10,7 +10,7 @@ TAG = re.compile(r"(<[^<>\s][^<>\n]*>|\[(?:/?[A-Z_]+|\|\w+\||unused\d+)\])")
 """The usual shapes of a marker: `<tag>`, `[TAG]`, `[|tag|]`, and a vocabulary's spare `[unused7]`."""
 
 
-class Markers:
+class MarkerSet:
     """Literals to look for. The longest wins."""
 
     def __init__(self, texts: Collection[str]) -> None:
@@ -21,8 +21,8 @@ class Markers:
 
 
 @lru_cache(maxsize=2048)
-def markers(*texts: str) -> Markers:
-    return Markers({text for text in texts if text})
+def marker_set(*texts: str) -> MarkerSet:
+    return MarkerSet({text for text in texts if text})
 
 
 def _branches(texts: Collection[str], may_break_off: bool) -> list[str]:

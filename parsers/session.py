@@ -7,21 +7,21 @@ from typing import NamedTuple
 
 from parsers.declaration import Format
 from parsers.events import Content, Event, IsLive, never_live
+from parsers.format_markers import markers_of
 from parsers.formats import find_format
-from parsers.lexicon import lexicon
-from parsers.markers import markers
+from parsers.markers import marker_set
 from parsers.reading.context import Context
 from parsers.reading.messages import MessageReader
 from parsers.reading.tape import Reading, Tape
 from parsers.reading.turn import TurnReader
-from parsers.toolbox import Toolbox, Tools
+from parsers.tool_names import ChatTools, ToolNames
 
 
 @dataclass(frozen=True)
 class Vocabulary:
     """The tokens that are more than their text."""
 
-    markers: Mapping[int, str] = field(default_factory=dict)
+    marker_set: Mapping[int, str] = field(default_factory=dict)
     """Those that a marker of the format is, or is partly, made of."""
     stop_ids: Collection[int] = frozenset()
     control_ids: Collection[int] = frozenset()
@@ -36,7 +36,7 @@ class Vocabulary:
 _NO_IDS = Vocabulary()
 
 
-class Verdict(NamedTuple):
+class TokenResult(NamedTuple):
     events: list[Event]
     is_stop: bool
     record_token: bool
@@ -49,7 +49,7 @@ class Session:
     def __init__(
         self,
         format: Format,
-        tools: Tools | None,
+        tools: ChatTools | None,
         prompt: str,
         vocabulary: Vocabulary,
         is_live: IsLive,
@@ -61,7 +61,9 @@ class Session:
         self._vocabulary = vocabulary
         self._stopped = False
         reader = MessageReader if format.messages else TurnReader
-        context = Context(tape, format, lexicon(format), Toolbox(tools), self._events.append, is_live, reads_bare_json)
+        context = Context(
+            tape, format, markers_of(format), ToolNames(tools), self._events.append, is_live, reads_bare_json
+        )
         self._reader = reader(context)
         self._reading = self._reader.read(prompt) if self._reader.watched.texts else self._read_plainly()
         self._wake()
@@ -105,20 +107,20 @@ class Session:
         self._events.clear()
         return events
 
-    def feed_token(self, token_id: int, text: str) -> Verdict:
+    def feed_token(self, token_id: int, text: str) -> TokenResult:
         """Read one token. `text` is what it adds to the output, in whole characters."""
         if self._stopped:
-            return Verdict([], True, False)
+            return TokenResult([], True, False)
         if token_id in self._vocabulary.notable_ids:
             vocabulary = self._vocabulary
             if token_id in vocabulary.stop_ids:
                 self._stopped = True
-                return Verdict([], True, True)
+                return TokenResult([], True, True)
             if marker := vocabulary.markers.get(token_id):
                 self._note_markers(marker, self.length + text.rfind(marker))
             elif not self._reader.in_call:
                 text = ""
-        return Verdict(self.feed(text), False, True)
+        return TokenResult(self.feed(text), False, True)
 
     def feed_written(self, text: str) -> list[Event]:
         """Read text that we wrote on the model's behalf, in which every marker is its own token."""
@@ -147,12 +149,12 @@ class Session:
         self._channel = channel if self._tape.sink == channel.write else None
 
     def _read_plainly(self) -> Reading[None]:
-        yield from self._tape.until(markers(), lambda text: self._events.append(Content(text)))
+        yield from self._tape.until(marker_set(), lambda text: self._events.append(Content(text)))
 
 
 def open_session(
     format: str | Format,
-    tools: Tools | None = None,
+    tools: ChatTools | None = None,
     prompt: str = "",
     *,
     vocabulary: Vocabulary | None = None,

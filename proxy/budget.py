@@ -29,7 +29,7 @@ _SHARE_FOR_LARGE_REQUESTS, _LARGE = 0.75, 8 * MIB
 CURRENT_LEASE: ContextVar["Lease | None"] = ContextVar("lease", default=None)
 
 
-class Usage(ctypes.Structure):
+class WorkerUsage(ctypes.Structure):
     """One process's part. Only that process writes it, so workers can share an array of these with no lock."""
 
     pid: int
@@ -40,8 +40,8 @@ class Usage(ctypes.Structure):
 
 
 class Budget:
-    def __init__(self, settings: Settings, usages: Sequence[Usage] = (), own: int = 0) -> None:
-        self.usages = usages or [Usage()]
+    def __init__(self, settings: Settings, usages: Sequence[WorkerUsage] = (), own: int = 0) -> None:
+        self.usages = usages or [WorkerUsage()]
         self.own = self.usages[own]
         self._max_requests, self._max_memory = settings.max_requests, settings.max_memory or _default(settings)
         store = settings.store_max_bytes if settings.store == "memory" else 0

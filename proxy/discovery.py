@@ -5,18 +5,18 @@ import re
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from engine_adapter.contract import Engine, EngineError, Headers, ModelCard
+from engine_adapter.contract import EngineAdapter, EngineError, Headers, ModelCard
 from parsers import FORMATS, Format
-from parsers.detection.choice import fitted, format_of
-from parsers.detection.probes import ANSWER, QUESTION, THINK_TAGS, THOUGHT, Rendered
-from parsers.lexicon import lexicon
+from parsers.detection.detect import detect_from_probes, fit_to_template
+from parsers.detection.probes import ANSWER, QUESTION, THINK_TAGS, THOUGHT, RenderedProbes
+from parsers.detection.traits import TOOLLESS, TemplateTraits, traits_of
+from parsers.format_markers import markers_of
 from parsers.writing.layout import reasoning_span
 from proxy.errors import ApiError
 from proxy.model import Model
 from proxy.prompting.codec import Codec, unlike_prose
 from proxy.prompting.efforts import study_efforts
 from proxy.prompting.files import ModelFiles
-from proxy.prompting.habits import TOOLLESS, Habits, habits_of
 from proxy.prompting.mirror import Mirror
 from proxy.prompting.renderers import LocalRenderer, Renderer, ServerRenderer
 from proxy.prompting.server_codec import ServerCodec, token_shapes
@@ -26,7 +26,7 @@ from proxy.settings import FormatName, Settings
 
 @dataclass(frozen=True)
 class Discovery:
-    engine: Engine
+    engine: EngineAdapter
     card: ModelCard
     files: ModelFiles | None
     own_template: str | None
@@ -42,15 +42,15 @@ class Discovery:
         clues = [*template_texts, *(self.files.added_tokens if self.files else ())]
 
         found = await self._format(probes, clues)
-        format = found or fitted(FORMATS["hermes"], probes)
+        format = found or fit_to_template(FORMATS["hermes"], probes)
         reasons = _reasons(format, self._template or "", probes)
-        habits = TOOLLESS if self.card.renders_tools is False else Habits()
+        traits = TOOLLESS if self.card.renders_tools is False else TemplateTraits()
         if renderer:
-            habits = habits_of(probes, format.reasoning[0] if reasons and format.reasoning else None)
+            traits = traits_of(probes, format.reasoning[0] if reasons and format.reasoning else None)
         # Where nobody else would show the model its tools or read its calls, we teach it Hermes' syntax.
-        teaches = found is None and not (habits.shows_tools and has_chat_route)
+        teaches = found is None and not (traits.shows_tools and has_chat_route)
         if teaches:
-            habits = replace(habits, shows_tools=False, shows_calls=False)
+            traits = replace(traits, shows_tools=False, shows_calls=False)
 
         chat_cause = self._chat_cause(no_renderer, found)
         codec = Codec()
@@ -63,7 +63,7 @@ class Discovery:
                 raise
         codec.foreign_tokens = _foreign_tokens(format, codec, self.files, probes)
         format_is_known = found is not None or (teaches and has_chat_route)
-        model = Model(self.engine, self.card, format, format_is_known, habits, renderer, codec, chat_cause, reasons)
+        model = Model(self.engine, self.card, format, format_is_known, traits, renderer, codec, chat_cause, reasons)
         model = replace(model, base_name=self.card.id)
         if renderer is None:
             return model
@@ -107,11 +107,11 @@ class Discovery:
         variables = special_tokens | self.settings.chat_template_kwargs
         return await asyncio.to_thread(LocalRenderer.study, template, without_tools, variables)
 
-    async def _format(self, probes: Rendered, clues: list[str]) -> Format | None:
+    async def _format(self, probes: RenderedProbes, clues: list[str]) -> Format | None:
         if isinstance(self.settings.format, FormatName):
-            return fitted(self.settings.format.declaration, probes)
+            return fit_to_template(self.settings.format.declaration, probes)
         model_type = self.card.model_type or (self.files and self.files.model_type) or None
-        return await asyncio.to_thread(format_of, probes, clues, model_type)
+        return await asyncio.to_thread(detect_from_probes, probes, clues, model_type)
 
     def _chat_cause(self, no_renderer: str | None, format: Format | None) -> str | None:
         settings, abilities = self.settings, self.engine.abilities
@@ -129,11 +129,11 @@ class Discovery:
             return self.card.raw_obstacle.rstrip(".")
         return no_renderer or (None if format else "the server's own parsing is all there is")
 
-    async def _codec(self, format: Format, template_text: str, probes: Rendered) -> Codec:
+    async def _codec(self, format: Format, template_text: str, probes: RenderedProbes) -> Codec:
         files = self.files
         if not self.engine.abilities.takes_ids:
             return Codec()
-        ends, texts = format.ends, lexicon(format).texts - {""}
+        ends, texts = format.ends, markers_of(format).texts - {""}
         if files is None:
             codec = ServerCodec(self.engine, self.card)
             await codec.learn(texts, ends, self.headers)
@@ -143,11 +143,11 @@ class Discovery:
         from proxy.prompting.local_codec import LocalCodec  # Importing `tokenizers` is wasted on the other codecs.
 
         stop_ids = files.stop_ids | {id for end in ends if (id := files.tokenizer.token_to_id(end)) is not None}
-        return await asyncio.to_thread(LocalCodec, files.tokenizer, lexicon(format).markup, template_text, stop_ids)
+        return await asyncio.to_thread(LocalCodec, files.tokenizer, markers_of(format).markup, template_text, stop_ids)
 
 
-def _foreign_tokens(format: Format, codec: Codec, files: ModelFiles | None, probes: Rendered) -> frozenset[str]:
-    own = lexicon(format).markup
+def _foreign_tokens(format: Format, codec: Codec, files: ModelFiles | None, probes: RenderedProbes) -> frozenset[str]:
+    own = markers_of(format).markup
     if not own:
         return frozenset()  # The operator has asked for the output as it is.
     turns = [prompt.partition(QUESTION)[2] for prompt in probes.values()]
@@ -156,7 +156,7 @@ def _foreign_tokens(format: Format, codec: Codec, files: ModelFiles | None, prob
     return frozenset(token for token in tokens if not any(token in marker for marker in own))
 
 
-def _reasons(format: Format, template: str, probes: Rendered) -> bool:
+def _reasons(format: Format, template: str, probes: RenderedProbes) -> bool:
     """Formats and vocabularies are shared by models that reason and ones that do not. The template tells them apart."""
     span = reasoning_span(format)
     if span is None or format.messages:

@@ -8,10 +8,10 @@ from contextvars import Context
 from dataclasses import replace
 from typing import TypeVar
 
-from engine_adapter.catalog import base_models, listed
+from engine_adapter.catalog import base_models, listed_entry
 from engine_adapter.contract import EngineError, Headers, Json, ModelCard
 from engine_adapter.fields import PREFILL, is_handed_over, own_constraint, without
-from engine_adapter.upstream import Choice, Upstream
+from engine_adapter.upstream import ServedModel, Upstream
 from proxy.discovery import Discovery
 from proxy.errors import ApiError
 from proxy.extensions import Extensions
@@ -75,10 +75,10 @@ class Gateway:
             self._takes_our_files(entries[0]["id"], entries)
         return None
 
-    async def choose(self, name: str | None, headers: Headers) -> Choice:
+    async def choose(self, name: str | None, headers: Headers) -> ServedModel:
         """No other model stands in for one that a config file names, since the reply would hide that."""
         choice = await self._upstream.choose(name, headers)
-        if self._has_a_named_model and name and choice.name != name and not listed(name, choice.entries):
+        if self._has_a_named_model and name and choice.name != name and not listed_entry(name, choice.entries):
             message = f"The upstream of {self._settings.name} does not serve {name}."
             raise ApiError(404, message, code="model_not_found", param="model")
         return choice
@@ -150,7 +150,7 @@ class Gateway:
         if len(set(bases.values())) <= 1:
             self._owner_of_files = self._settings.upstream_model or name
             return True
-        if not (owner := listed(self._owner_of_files or "", entries)):
+        if not (owner := listed_entry(self._owner_of_files or "", entries)):
             message = (
                 f"--tokenizer fits one model, and the upstream has several: {', '.join(list(bases)[:8])}. "
                 "Say whose it is with --model NAME, or give each model a table in --config FILE."
@@ -158,7 +158,7 @@ class Gateway:
             raise ApiError(500, message, code="ambiguous_tokenizer")
         return bases.get(name) == bases[owner["id"]]
 
-    async def _discover(self, choice: Choice, headers: Headers) -> Model:
+    async def _discover(self, choice: ServedModel, headers: Headers) -> Model:
         await self.load_local()
         engine, card, settings = choice.engine, choice.card, self._settings
         files = self._files if self._files and self._takes_our_files(card.id, choice.entries) else None

@@ -2,7 +2,7 @@
 
 import asyncio
 
-from engine_adapter.contract import Receipt
+from engine_adapter.contract import ReplyInfo
 from proxy.reply import Emit, ReplyEvent, Report
 from proxy.turns.source import Source
 from proxy.turns.turn import Turn
@@ -16,24 +16,26 @@ class Job:
         self.format, self.tools = source.model.format, source.policy.tools
         self.prompt_tokens = source.prompt_tokens
         self.reports = [Report() for _ in range(source.request.n)]
-        source.open_receipts([report.receipt for report in self.reports])
+        source.attach_reply_infos([report.reply_info for report in self.reports])
 
     @property
-    def receipt(self) -> Receipt:
+    def reply_info(self) -> ReplyInfo:
         """What the server has said of the reply as a whole, with the first choice that it has accepted."""
-        return next((report.receipt for report in self.reports if report.receipt.headers), self.reports[0].receipt)
+        return next(
+            (report.reply_info for report in self.reports if report.reply_info.headers), self.reports[0].reply_info
+        )
 
     @property
     def reply_id(self) -> str | None:
         """The server's, where it makes one from the client's own name for the request."""
         source = self._source
         is_named = source.extensions.request_id or source.extensions.rid or "x-request-id" in source.headers
-        return self.receipt.id if is_named else None
+        return self.reply_info.id if is_named else None
 
     @property
     def reasoning_key(self) -> str:
         usual = self._source.model.card.reasoning_key
-        used = next(filter(None, (report.receipt.reasoning_keys for report in self.reports)), [usual])
+        used = next(filter(None, (report.reply_info.reasoning_keys for report in self.reports)), [usual])
         return self._source.settings.reasoning_key or (usual if usual in used else min(used))
 
     async def run(self, emit: Emit) -> None:

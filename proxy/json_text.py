@@ -5,7 +5,7 @@ from typing import Any, NoReturn
 
 import orjson
 
-from proxy.offload import checkpoint
+from proxy.offload import cancellation_point
 
 
 def loads(raw: bytes) -> Any:
@@ -17,7 +17,7 @@ def loads(raw: bytes) -> Any:
 
 
 def _unchanged(fields: object) -> object:
-    checkpoint()
+    cancellation_point()
     return fields
 
 

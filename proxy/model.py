@@ -4,12 +4,12 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from engine_adapter.contract import Engine, ModelCard
+from engine_adapter.contract import EngineAdapter, ModelCard
 from parsers import Format, Position, position_after
-from parsers.lexicon import lexicon
+from parsers.detection.traits import TemplateTraits
+from parsers.format_markers import markers_of
 from proxy.prompting.codec import Codec
 from proxy.prompting.efforts import Effort
-from proxy.prompting.habits import Habits
 from proxy.prompting.mirror import Mirror
 from proxy.prompting.renderers import Renderer
 from proxy.prompting.server_codec import token_shapes
@@ -19,12 +19,12 @@ from proxy.turns.pacing import Pacer
 
 @dataclass(frozen=True)
 class Model:
-    engine: Engine
+    engine: EngineAdapter
     card: ModelCard
     format: Format
     format_is_known: bool
     """If not, `format` is only our best guess at markup that a server may leak."""
-    habits: Habits
+    traits: TemplateTraits
     renderer: Renderer | None
     codec: Codec
     chat_cause: str | None
@@ -48,7 +48,7 @@ class Model:
         """The tokens that a server must leave in the text."""
         if not self.format_is_known:
             return []
-        texts = lexicon(self.format).texts
+        texts = markers_of(self.format).texts
         return sorted((texts | {shape for text in texts for shape in token_shapes(text)}) - {"", *self.format.ends})
 
     def summary(self) -> str:
@@ -57,17 +57,17 @@ class Model:
     def _traits(self) -> Iterator[str]:
         if self.renderer is None:
             return
-        habits = self.habits
+        traits = self.traits
         yield f"It is taken for a model that {'reasons' if self.reasons else 'does not reason'}."
         if self.mirror:
             yield "The model's own files give the same prompts, so we render those of a kind that has been checked."
-        shown = {"tools": habits.shows_tools, "past calls": habits.shows_calls, "results": habits.shows_results}
+        shown = {"tools": traits.shows_tools, "past calls": traits.shows_calls, "results": traits.shows_results}
         dropped = [what for what, is_shown in shown.items() if self.format.calls and not is_shown]
-        if habits.thought_in_content:
+        if traits.thought_in_content:
             dropped.append("past reasoning")
         if dropped:
             yield f"Its template drops {_listed(dropped)}, which we write into the messages."
-        if self.reasons and not (habits.shows_thought or habits.shows_last_thought or habits.thought_in_content):
+        if self.reasons and not (traits.shows_thought or traits.shows_last_thought or traits.thought_in_content):
             yield "Its template drops past reasoning."
 
     def _route(self) -> str:

@@ -1,6 +1,6 @@
 """Work that grows with a request runs in a thread once it is large, so that other streams keep moving.
 
-A thread cannot be stopped from outside, so long work calls `checkpoint`, which ends it once its client has left.
+A thread cannot be stopped from outside, so long work calls `cancellation_point`, which ends it once its client has left.
 It also makes the thread wait for a busy event loop, which must win the interpreter back after each system call.
 """
 
@@ -81,7 +81,7 @@ async def in_thread(work: Callable[[], T], threads: Executor = _short_work) -> T
         del future  # An error refers to this frame, and the cycle would keep the body alive.
 
 
-def checkpoint() -> None:
+def cancellation_point() -> None:
     if work := _current.get():
         if work.is_abandoned:
             raise asyncio.CancelledError

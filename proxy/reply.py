@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from engine_adapter.contract import Logprob, Receipt
+from engine_adapter.contract import Logprob, ReplyInfo
 from parsers.events import Arguments, Content, Reasoning
 from proxy.request import ToolCall
 
@@ -49,7 +49,7 @@ class Usage:
 
 
 @dataclass(slots=True)
-class Tokens:
+class TokenReport:
     """For a client that asked for the ids of the tokens since the last such event, or for the usage so far."""
 
     ids: Sequence[int]
@@ -63,17 +63,17 @@ class Finished:
     stop_string: str | None = None
     cut_off_by: str | None = None
     """The server's own finish reason, where `length` stands for another cause, such as `content_filter`."""
-    receipt: Receipt = field(default_factory=Receipt, compare=False)
+    reply_info: ReplyInfo = field(default_factory=ReplyInfo, compare=False)
 
 
-ReplyEvent = Content | Reasoning | CallBegan | Arguments | CallEnded | Logprobs | Tokens | Finished
+ReplyEvent = Content | Reasoning | CallBegan | Arguments | CallEnded | Logprobs | TokenReport | Finished
 
 Emit = Callable[[int, list[ReplyEvent]], Awaitable[None]]
 """Takes a choice's index and its next events. Awaiting it is what holds a fast engine to a slow client's pace."""
 
 
 @dataclass(slots=True)
-class Attempt:
+class RawGeneration:
     """One generation, as the parser saw it. Kept only when captures are on."""
 
     prompt: str
@@ -90,7 +90,7 @@ class Report:
     """What happened to one choice, for logs, metrics and captures. Filled in as the turn runs."""
 
     usage: Usage = field(default_factory=Usage)
-    receipt: Receipt = field(default_factory=Receipt)
+    reply_info: ReplyInfo = field(default_factory=ReplyInfo)
     first_token_at: float | None = None
     """On the clock of `time.monotonic`."""
     finish: FinishReason | None = None
@@ -100,6 +100,6 @@ class Report:
     """Continuations that we started, by cause. Like repairs and drops, the keys are a small fixed set."""
     leak: str | None = None
     """The kind of markup that reached the content, if any did."""
-    attempts: list[Attempt] = field(default_factory=list)
+    attempts: list[RawGeneration] = field(default_factory=list)
     events: list[ReplyEvent] = field(default_factory=list)
     """What the client was sent. Like the attempts, kept only when captures are on."""

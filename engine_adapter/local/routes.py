@@ -13,7 +13,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from engine_adapter.contract import EngineError, Json
 from engine_adapter.local import protocol
 from engine_adapter.local.card import Card
-from engine_adapter.local.choice import Choice
+from engine_adapter.local.choice_writer import ChoiceWriter
 from engine_adapter.local.grammars import Grammars
 from engine_adapter.local.guide import GrammarError, Guide
 from engine_adapter.local.protocol import Completion
@@ -84,7 +84,7 @@ class _Reply:
     def __init__(self, request: Completion, sequences: list[Sequence], updates: asyncio.Queue[Update], card: Card):
         self._request, self._sequences, self._updates = request, sequences, updates
         tokenizer = card.vocabulary.tokenizer
-        self._choices = {sequence: Choice(index, request, tokenizer) for index, sequence in enumerate(sequences)}
+        self._choices = {sequence: ChoiceWriter(index, request, tokenizer) for index, sequence in enumerate(sequences)}
         self._head = {
             "id": f"cmpl-{secrets.token_hex(12)}",
             "object": "text_completion",

@@ -37,7 +37,7 @@ log = logging.getLogger(__name__)
 HUGE_PAGES = Path("/sys/kernel/mm/transparent_hugepage")
 
 
-def serve(options: EngineOptions, host: str, port: int) -> None:
+def serve_engine(options: EngineOptions, host: str, port: int) -> None:
     """Blocks until Ctrl-C or SIGTERM."""
     listener = listen(host, port)
     signal.signal(signal.SIGTERM, signal.default_int_handler)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from engine_adapter.contract import CONTEXT_LENGTH_EXCEEDED, EngineError
-from engine_adapter.wire.json_bytes import dumps, loads
+from engine_adapter.json_text import dumps_for_server, loads
 
 BROKEN = "upstream_error"
 TIMED_OUT = "upstream_timeout"
@@ -51,7 +51,7 @@ def from_json(value: Any, status: int = 200) -> EngineError:
     """Inside a stream the status line has gone, and the error's own code stands for it."""
     fields = _innermost(value)
     message = fields.get("message") or fields.get("detail") or value
-    message = message if isinstance(message, str) else dumps(message).decode()
+    message = message if isinstance(message, str) else dumps_for_server(message).decode()
     code, param = fields.get("code"), fields.get("param")
     if status < 400:
         status = code if isinstance(code, int) and 400 <= code < 600 else 502

@@ -3,8 +3,8 @@
 The events never depend on where the bytes were cut, and no byte is scanned again when more arrive.
 """
 
+from engine_adapter.json_text import dumps_for_server
 from engine_adapter.wire.faults import broken
-from engine_adapter.wire.json_bytes import dumps
 
 _BYTE_ORDER_MARK = b"\xef\xbb\xbf"
 
@@ -56,7 +56,9 @@ class Framer:
         line = line.removeprefix(_BYTE_ORDER_MARK)
         if not line:
             if payload := b"\n".join(self._data):
-                events.append(dumps({"error": payload.decode(errors="replace")}) if self._failed else payload)
+                events.append(
+                    dumps_for_server({"error": payload.decode(errors="replace")}) if self._failed else payload
+                )
             self._data, self._size, self._failed = [], 0, False
         elif line.startswith(b"{"):
             events.append(line)

@@ -10,9 +10,9 @@ from typing import Any, Literal
 
 import orjson
 
-from engine_adapter.contract import CallPiece, End, Json, Logprob, Receipt, Step
+from engine_adapter.contract import CallPiece, End, Json, Logprob, ReplyInfo, Step
+from engine_adapter.json_text import dumps_for_server, loads, loads_exactly
 from engine_adapter.wire import faults
-from engine_adapter.wire.json_bytes import dumps, loads, loads_exactly
 
 Reason = Literal["stop", "length"]
 
@@ -33,10 +33,10 @@ _OF_A_MESSAGE = frozenset({"role", "content", "tool_calls", "function_call", *_R
 class Reader(ABC):
     __slots__ = ("cut_off_by", "done", "reason", "receipt", "stopped_at", "top", "usage")
 
-    def __init__(self, top: int | None = 0, receipt: Receipt | None = None) -> None:
+    def __init__(self, top: int | None = 0, reply_info: ReplyInfo | None = None) -> None:
         self.top = top
         """How many of the likeliest tokens to keep, or None for all. Servers may send more than were asked for."""
-        self.receipt = receipt or Receipt()
+        self.reply_info = reply_info or ReplyInfo()
         self.reason: Reason | None = None
         self.stopped_at: str | int | None = None
         self.cut_off_by: str | None = None
@@ -67,8 +67,8 @@ class Reader(ABC):
 class _ChoiceReader(Reader):
     __slots__ = ("_is_first",)
 
-    def __init__(self, top: int | None = 0, receipt: Receipt | None = None) -> None:
-        super().__init__(top, receipt)
+    def __init__(self, top: int | None = 0, reply_info: ReplyInfo | None = None) -> None:
+        super().__init__(top, reply_info)
         self._is_first = True
 
     def choice(self, payload: bytes) -> Any:
@@ -91,13 +91,13 @@ class _ChoiceReader(Reader):
         return choice
 
     def _keep_own_fields(self, event: Json, choice: Json) -> None:
-        receipt, self._is_first = self.receipt, False
-        receipt.id = receipt.id or text_of(event.get("id")) or None
-        keep_fields(receipt.reply, event, _OF_A_REPLY)
-        keep_fields(receipt.choice, choice, _OF_A_CHOICE)
+        reply_info, self._is_first = self.reply_info, False
+        reply_info.id = reply_info.id or text_of(event.get("id")) or None
+        keep_fields(reply_info.reply, event, _OF_A_REPLY)
+        keep_fields(reply_info.choice, choice, _OF_A_CHOICE)
         if self.reason:  # A delta before the end has only a piece of such a field.
-            keep_fields(receipt.message, choice.get("delta") or choice.get("message") or {}, _OF_A_MESSAGE)
-        keep_fields(receipt.usage, event.get("usage") or {})
+            keep_fields(reply_info.message, choice.get("delta") or choice.get("message") or {}, _OF_A_MESSAGE)
+        keep_fields(reply_info.usage, event.get("usage") or {})
 
 
 class CompletionReader(_ChoiceReader):
@@ -151,12 +151,12 @@ class ChatReader(_ChoiceReader):
     def __init__(
         self,
         top: int | None = 0,
-        receipt: Receipt | None = None,
+        reply_info: ReplyInfo | None = None,
         parser_is_on: bool = True,
         trimmed: Collection[str] = (),
     ) -> None:
         """`trimmed` are the stop strings that the server takes out of the text. They are put back."""
-        super().__init__(top, receipt)
+        super().__init__(top, reply_info)
         self._parser_is_on, self._trimmed = parser_is_on, trimmed
 
     def read(self, payload: bytes) -> Step | None:
@@ -167,8 +167,8 @@ class ChatReader(_ChoiceReader):
         delta = choice.get(key) or {}
         step = Step(text_of(delta.get("content")), ids_of(choice.get("token_ids")))
         step.reasoning = text_of(delta.get("reasoning_content") or delta.get("reasoning"))
-        if step.reasoning and not self.receipt.reasoning_keys:
-            self.receipt.reasoning_keys = [key for key in _REASONING_KEYS if delta.get(key)]
+        if step.reasoning and not self.reply_info.reasoning_keys:
+            self.reply_info.reasoning_keys = [key for key in _REASONING_KEYS if delta.get(key)]
         if self.stopped_at in self._trimmed and choice.get("finish_reason"):
             step.text += str(self.stopped_at)
         if delta.get("tool_calls"):
@@ -210,7 +210,7 @@ def call_pieces(calls: list[Json]) -> list[CallPiece]:
     for call in calls:
         function = call.get("function") or {}
         arguments = function.get("arguments")
-        text = dumps(arguments).decode() if isinstance(arguments, dict | list) else text_of(arguments)
+        text = dumps_for_server(arguments).decode() if isinstance(arguments, dict | list) else text_of(arguments)
         index = None if call.get("index") is None else int(call["index"])
         pieces.append(CallPiece(index, text_of(call.get("id")) or None, text_of(function.get("name")) or None, text))
     return pieces

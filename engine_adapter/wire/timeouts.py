@@ -6,7 +6,7 @@ from time import monotonic
 
 import aiohttp
 
-from engine_adapter.wire.shortcut import Shortcut
+from engine_adapter.wire.fast_path import ChunkFastPath
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,7 +25,7 @@ class Watchdog:
 
     __slots__ = ("_content", "_first_deadline", "_timeouts", "_timer", "deadline")
 
-    def __init__(self, content: aiohttp.StreamReader | Shortcut, deadline: float, timeouts: Timeouts) -> None:
+    def __init__(self, content: aiohttp.StreamReader | ChunkFastPath, deadline: float, timeouts: Timeouts) -> None:
         self._content, self._timeouts = content, timeouts
         self.deadline = self._first_deadline = deadline
         self._sleep()

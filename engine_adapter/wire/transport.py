@@ -16,14 +16,14 @@ import aiohttp
 from multidict import CIMultiDict
 from yarl import URL
 
-from engine_adapter.contract import End, EngineError, Headers, Json, Receipt, Step, Stream
+from engine_adapter.contract import End, EngineError, Headers, Json, ReplyInfo, Step, Stream
+from engine_adapter.json_text import dumps_for_server, loads
 from engine_adapter.wire import faults
 from engine_adapter.wire.connections import pool
+from engine_adapter.wire.fast_path import ChunkFastPath
 from engine_adapter.wire.framing import Framer
-from engine_adapter.wire.json_bytes import dumps, loads
 from engine_adapter.wire.limits import MAX_HEADER_BYTES
 from engine_adapter.wire.readers import Reader
-from engine_adapter.wire.shortcut import Shortcut
 from engine_adapter.wire.timeouts import Timeouts, Watchdog
 
 MAX_EVENT_BYTES = 16 * 2**20
@@ -107,7 +107,7 @@ class Transport:
         deadline, whole = monotonic() + self.timeouts.first_token, None
         with self.guard():
             async with asyncio.timeout(self.timeouts.first_token):
-                response = await self._request_amended(path, headers, body, amend, reader.receipt)
+                response = await self._request_amended(path, headers, body, amend, reader.reply_info)
                 if not body.get("stream") and response.content_type == "application/json":
                     async with response:
                         whole = await _head(response.content, self._max_event_bytes + 1)
@@ -116,7 +116,7 @@ class Transport:
             return
         framer, read = Framer(self._max_event_bytes), reader.read
         stall = max(self.timeouts.stall, min(self.timeouts.stall * interval, self.timeouts.first_token))
-        content = Shortcut(response)
+        content = ChunkFastPath(response)
         watchdog = Watchdog(content, deadline, self.timeouts)
         steps: list[Step | End] = []
         try:
@@ -164,12 +164,12 @@ class Transport:
             raise faults.broken("The upstream sent a reply that cannot be read.") from error
 
     async def _request_amended(
-        self, path: str, headers: Headers, body: Json, amend: Amend | None, receipt: Receipt
+        self, path: str, headers: Headers, body: Json, amend: Amend | None, reply_info: ReplyInfo
     ) -> aiohttp.ClientResponse:
         refused: list[Json] = []
         while True:
             try:
-                return await self._request(path, headers, body, receipt)
+                return await self._request(path, headers, body, reply_info)
             except EngineError as error:
                 refused.append(body)
                 amended = amend(body, error) if amend else None
@@ -178,13 +178,15 @@ class Transport:
                 body = amended
 
     async def _request(
-        self, path: str, headers: Headers, body: Json | None, receipt: Receipt | None = None
+        self, path: str, headers: Headers, body: Json | None, reply_info: ReplyInfo | None = None
     ) -> aiohttp.ClientResponse:
         sent = CIMultiDict(headers)
         sent.update({"Content-Type": "application/json", "Accept-Encoding": "identity"})
-        response = await self.open("GET" if body is None else "POST", path, sent, None if body is None else dumps(body))
-        if receipt:
-            receipt.headers = list(response.headers.items())
+        response = await self.open(
+            "GET" if body is None else "POST", path, sent, None if body is None else dumps_for_server(body)
+        )
+        if reply_info:
+            reply_info.headers = list(response.headers.items())
         if response.status >= 300 or response.content_type == "text/html":
             async with response:
                 raise faults.from_response(

@@ -9,7 +9,7 @@ from dataclasses import replace
 from parsers.declaration import Between, Body, Call, EnvelopeBody, JsonBody, LiteralBody, PythonBody, Section
 from parsers.detection.derived_tags import derive_tags
 from parsers.detection.excerpts import common_prefix, common_suffix, role_header, turn, without_spans
-from parsers.detection.probes import IDS, NAMES, NUMBER, RESULT, TEXT, TEXT_KEY, Rendered
+from parsers.detection.probes import IDS, NAMES, NUMBER, RESULT, TEXT, TEXT_KEY, RenderedProbes
 from parsers.markers import TAG
 
 _CORE = "\0"
@@ -26,7 +26,7 @@ _WRAPPED = re.compile(
 )
 
 
-def derive_section(rendered: Rendered, spans: tuple[Between, ...], end: str | None) -> Section | None:
+def derive_section(rendered: RenderedProbes, spans: tuple[Between, ...], end: str | None) -> Section | None:
     probe = "two calls" if NAMES[1] in turn(rendered, "two calls", RESULT) else "call"
     text = _with_holes(without_spans(turn(rendered, probe, RESULT), spans))
     if not (found := _find_body(text, rendered)):
@@ -65,7 +65,7 @@ def _with_holes(text: str) -> str:
     return re.sub(r"(?<![A-Za-z0-9])[012](?![A-Za-z0-9])", "{index}", text)
 
 
-def _find_body(text: str, rendered: Rendered) -> tuple[Body, str] | None:
+def _find_body(text: str, rendered: RenderedProbes) -> tuple[Body, str] | None:
     """The body, and the text with each call's core replaced."""
     if _PYTHON_CALL.search(text):
         return PythonBody(), _PYTHON_CALL.sub(_CORE, text)

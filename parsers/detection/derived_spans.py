@@ -4,7 +4,7 @@ import re
 
 from parsers.declaration import Between
 from parsers.detection.excerpts import after_question, begun_opener, common_prefix, role_header, turn, without_spans
-from parsers.detection.probes import ANSWER, FOLLOW_UP, NAMES, NUMBER, RESULT, SWITCHED, TEXT, THOUGHT, Rendered
+from parsers.detection.probes import ANSWER, FOLLOW_UP, NAMES, NUMBER, RESULT, SWITCHED, TEXT, THOUGHT, RenderedProbes
 from parsers.markers import TAG
 
 _SHOUTED = re.compile(r"\s*\[[A-Z_ ]+\]\s*")
@@ -12,7 +12,7 @@ _LEFT_OPEN = re.compile(r"\s*<(\w[\w:|-]*)>\s*(</\1>\s*)?")
 _LABEL = re.compile(r"\w[\w ]*[:：]")
 
 
-def derive_reasoning(rendered: Rendered) -> tuple[Between, ...]:
+def derive_reasoning(rendered: RenderedProbes) -> tuple[Between, ...]:
     """The usual span, and then any other that a switch or an effort opens."""
     spans, usual = list(_usual_reasoning(rendered)), after_question(rendered, "question")
     for ending in (after_question(rendered, probe) for probe in SWITCHED):
@@ -22,13 +22,13 @@ def derive_reasoning(rendered: Rendered) -> tuple[Between, ...]:
     return tuple(spans)
 
 
-def derive_label(rendered: Rendered, reasoning: tuple[Between, ...]) -> str:
+def derive_label(rendered: RenderedProbes, reasoning: tuple[Between, ...]) -> str:
     opener, found, _ = turn(rendered, "answer", FOLLOW_UP).partition(ANSWER)
     label = without_spans(opener, reasoning).strip()
     return label if found and _LABEL.fullmatch(label) else ""
 
 
-def derive_answer(rendered: Rendered, reasoning: tuple[Between, ...]) -> Between | None:
+def derive_answer(rendered: RenderedProbes, reasoning: tuple[Between, ...]) -> Between | None:
     opener, found, rest = turn(rendered, "answer", FOLLOW_UP).partition(ANSWER)
     opener, closer = without_spans(opener, reasoning).lstrip(), TAG.search(rest)
     if not (found and opener):
@@ -44,7 +44,7 @@ def derive_answer(rendered: Rendered, reasoning: tuple[Between, ...]) -> Between
     return Between(opener, header if any(span.closer == header for span in reasoning) else "")
 
 
-def end_of_turn(rendered: Rendered, answer: Between | None) -> str | None:
+def end_of_turn(rendered: RenderedProbes, answer: Between | None) -> str | None:
     rest = after_question(rendered, "answer").partition(ANSWER)[2].partition(FOLLOW_UP)[0]
     rest = rest.removeprefix(answer.closer if answer else "").strip()
     if not (match := TAG.match(rest)):
@@ -55,7 +55,7 @@ def end_of_turn(rendered: Rendered, answer: Between | None) -> str | None:
     return rest[: (sequel or match).end()]
 
 
-def _usual_reasoning(rendered: Rendered) -> tuple[Between, ...]:
+def _usual_reasoning(rendered: RenderedProbes) -> tuple[Between, ...]:
     for probe, sequel in (("last thought", ANSWER), ("thought and answer", ANSWER), ("thought", RESULT)):
         if spans := _around_thought(rendered, probe, sequel):
             return spans
@@ -63,7 +63,7 @@ def _usual_reasoning(rendered: Rendered) -> tuple[Between, ...]:
     return (Between(f"<{opened[1]}>", f"</{opened[1]}>"),) if opened else ()
 
 
-def _around_thought(rendered: Rendered, probe: str, sequel: str) -> tuple[Between, ...]:
+def _around_thought(rendered: RenderedProbes, probe: str, sequel: str) -> tuple[Between, ...]:
     opener, found, rest = turn(rendered, probe, sequel).partition(THOUGHT)
     if not found:
         return ()

@@ -5,13 +5,13 @@ from dataclasses import replace
 
 from parsers.declaration import Between, TagsBody
 from parsers.detection.excerpts import common_prefix, common_suffix, turn
-from parsers.detection.probes import MARKUP, NUMBER, NUMBER_KEY, RESULT, TEXT, TEXT_KEY, Rendered
+from parsers.detection.probes import MARKUP, NUMBER, NUMBER_KEY, RESULT, TEXT, TEXT_KEY, RenderedProbes
 
 _PARAMETERS = re.compile(rf"{TEXT_KEY}(.*?){TEXT}(.*?){NUMBER_KEY}(.*?){NUMBER}", re.DOTALL)
 _OPENING_BRACKET = re.compile(r"[<\[«⟦]")
 
 
-def derive_tags(text: str, rendered: Rendered) -> tuple[TagsBody, str] | None:
+def derive_tags(text: str, rendered: RenderedProbes) -> tuple[TagsBody, str] | None:
     """The body, and all that the text holds of it."""
     if not (found := _PARAMETERS.search(text)):
         return None

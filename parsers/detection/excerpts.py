@@ -3,7 +3,7 @@
 import re
 
 from parsers.declaration import Between
-from parsers.detection.probes import ANSWER, NAMES, QUESTION, Rendered
+from parsers.detection.probes import ANSWER, NAMES, QUESTION, RenderedProbes
 from parsers.markers import TAG
 
 _UNIT = re.compile(rf"{TAG.pattern}|\{{[a-z]+\}}|\w+|.", re.DOTALL)
@@ -18,16 +18,16 @@ def common_suffix(one: str, other: str) -> str:
     return "".join(reversed(_shared(_units(one)[::-1], _units(other)[::-1])))
 
 
-def after_question(rendered: Rendered, probe: str) -> str:
+def after_question(rendered: RenderedProbes, probe: str) -> str:
     return rendered.get(probe, "").partition(QUESTION)[2]
 
 
-def role_header(rendered: Rendered) -> str:
+def role_header(rendered: RenderedProbes) -> str:
     """What stands between the question and every reply. A generation prompt may hold more."""
     return _shared_lead(rendered).removesuffix(begun_opener(rendered))
 
 
-def begun_opener(rendered: Rendered) -> str:
+def begun_opener(rendered: RenderedProbes) -> str:
     """Where every reply starts with a recipient, the sign for one looks like part of the role's header."""
     lead = _shared_lead(rendered)
     calls = _without_lead(after_question(rendered, "two calls"), lead)
@@ -39,7 +39,7 @@ def begun_opener(rendered: Rendered) -> str:
     return shared.removeprefix(end[0] if end else "").lstrip()
 
 
-def turn(rendered: Rendered, probe: str, until: str) -> str:
+def turn(rendered: RenderedProbes, probe: str, until: str) -> str:
     """From the start of the assistant's turn up to the word `until`, or else to the end."""
     return _without_lead(after_question(rendered, probe), role_header(rendered)).partition(until)[0]
 
@@ -52,7 +52,7 @@ def without_spans(text: str, spans: tuple[Between, ...]) -> str:
     return text
 
 
-def _shared_lead(rendered: Rendered) -> str:
+def _shared_lead(rendered: RenderedProbes) -> str:
     question = after_question(rendered, "question")
     replies = [after_question(rendered, probe) for probe in ("answer", "call", "thought") if probe in rendered]
     lead = replies[0] if replies else question

@@ -10,7 +10,7 @@ from typing import Any, Literal
 from parsers.detection.template import TemplateRefusal, render_template
 
 Json = dict[str, Any]
-Rendered = Mapping[str, str]
+RenderedProbes = Mapping[str, str]
 """Each probe's prompt. A probe that the template refuses is absent."""
 
 QUESTION, ANSWER, FOLLOW_UP, THOUGHT, RESULT, RULE, DESCRIPTION = (
@@ -126,7 +126,7 @@ def with_reasoning(message: Json) -> Json:
 
 
 @dataclass(frozen=True)
-class Style:
+class MessageStyle:
     """How a Jinja template wants OpenAI's messages. A server that renders for us sees to this itself."""
 
     arguments_as_text: bool = False
@@ -175,24 +175,24 @@ def _decoded(call: Json) -> Json:
     return {**call, "function": {**call["function"], "arguments": json.loads(call["function"]["arguments"])}}
 
 
-def probe_template(source: str, variables: Mapping[str, Any]) -> tuple[Style, Rendered]:
-    def render(probe: str, style: Style, **more: str) -> str:
+def probe_template(source: str, variables: Mapping[str, Any]) -> tuple[MessageStyle, RenderedProbes]:
+    def render(probe: str, style: MessageStyle, **more: str) -> str:
         with suppress(TemplateRefusal):
             return style.render(
                 source, PROBES[probe], tools_of(probe), {**variables, **SWITCHED.get(probe, {}), **more}
             )
         return ""
 
-    def shows_a_call(style: Style) -> int:
+    def shows_a_call(style: MessageStyle) -> int:
         text = render("call", style)
         # A template that wants text prints an object as Python does, and one that wants an object escapes text.
         return (TEXT in text) * (3 - (repr(ARGUMENTS) in text) - 2 * (f'\\"{TEXT}' in text))
 
-    listings = [Style(), Style(tools="flat")]
+    listings = [MessageStyle(), MessageStyle(tools="flat")]
     # To a template that reads `tools` as well, `functions` may mean anything.
-    if DESCRIPTION not in render("question", Style(tools="functions"), functions=""):
-        listings.append(Style(tools="functions"))
-    style = next((each for each in listings if DESCRIPTION in render("question", each)), Style())
+    if DESCRIPTION not in render("question", MessageStyle(tools="functions"), functions=""):
+        listings.append(MessageStyle(tools="functions"))
+    style = next((each for each in listings if DESCRIPTION in render("question", each)), MessageStyle())
     if not render("answer", style) and render("answer", replace(style, needs_reasoning=True)):
         style = replace(style, needs_reasoning=True)
     choices = [(as_text, null) for null in (False, True) for as_text in (False, True)]

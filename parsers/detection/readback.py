@@ -8,10 +8,10 @@ from parsers.declaration import Format, LiteralBody
 from parsers.detection import probes
 from parsers.detection.derived_spans import end_of_turn
 from parsers.detection.excerpts import turn
-from parsers.detection.probes import RESULT, Json, Rendered
+from parsers.detection.probes import RESULT, Json, RenderedProbes
 from parsers.events import Call, Content, Damaged, Event, Note
+from parsers.format_markers import markers_of
 from parsers.header import HOLE
-from parsers.lexicon import lexicon
 from parsers.session import open_session
 from parsers.writing.layout import layouts, write_arguments
 
@@ -24,7 +24,7 @@ _NESTED_TOOLS = [
 ]
 
 
-def writes(format: Format, rendered: Rendered) -> bool:
+def writes(format: Format, rendered: RenderedProbes) -> bool:
     """Whether the template's call is, to the character, the format's first spelling."""
     written = turn(rendered, "call", RESULT)
     # A marker that the format reads in front of this spelling shows that another spelling is in use.
@@ -38,12 +38,12 @@ def writes(format: Format, rendered: Rendered) -> bool:
     return False
 
 
-def reads(format: Format, rendered: Rendered, repairs: Collection[str] = ()) -> bool:
+def reads(format: Format, rendered: RenderedProbes, repairs: Collection[str] = ()) -> bool:
     """Whether one call and two calls come back whole, with no text around them and with no other repairs."""
     return all(_reads(format, rendered, probe, probes.ARGUMENTS, repairs) for probe in ("call", "two calls"))
 
 
-def reads_any_value(format: Format, rendered: Rendered) -> bool:
+def reads_any_value(format: Format, rendered: RenderedProbes) -> bool:
     """Whether nested values and text with markup in it come back too."""
     body = format.calls[0].call.body
     values = {"nested": probes.NESTED_ARGUMENTS, "markup": probes.MARKUP_ARGUMENTS}
@@ -52,16 +52,16 @@ def reads_any_value(format: Format, rendered: Rendered) -> bool:
     return all(_reads(format, rendered, *probe, repairs=("quoting", "value_type")) for probe in values.items())
 
 
-def reads_an_answer(format: Format, rendered: Rendered) -> bool:
+def reads_an_answer(format: Format, rendered: RenderedProbes) -> bool:
     """Whether the template's own plain answer is read as anything but a call, whole or damaged."""
     session = open_session(format, _NESTED_TOOLS)
     events = session.feed(turn(rendered, "answer", probes.ANSWER) + probes.ANSWER) + session.finalize("stop")
     text = "".join(event.text for event in events if isinstance(event, Content))
-    has_opener = any(opener in text for opener in lexicon(format).call_openers)
+    has_opener = any(opener in text for opener in markers_of(format).call_openers)
     return not (has_opener or any(isinstance(event, Call | Damaged) for event in events))
 
 
-def _reads(format: Format, rendered: Rendered, probe: str, arguments: Json, repairs: Collection[str]) -> bool:
+def _reads(format: Format, rendered: RenderedProbes, probe: str, arguments: Json, repairs: Collection[str]) -> bool:
     text, end = turn(rendered, probe, RESULT), end_of_turn(rendered, format.answer)
     expected = [(name, arguments) for name in probes.NAMES[: text.count(str(probes.NUMBER))]]
     # A turn of calls may end in a way of its own, and then we cannot tell where.

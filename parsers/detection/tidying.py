@@ -4,14 +4,14 @@ import re
 
 from parsers.declaration import PythonBody
 from parsers.detection.excerpts import after_question
-from parsers.detection.probes import ANSWER, ARGUMENTS, NUMBER, NUMBER_KEY, TEXT, TEXT_KEY, Rendered
+from parsers.detection.probes import ANSWER, ARGUMENTS, NUMBER, NUMBER_KEY, TEXT, TEXT_KEY, RenderedProbes
 from parsers.writing.layout import write_arguments
 
 _LOOSE_KEYWORDS = re.compile(rf"""(?<=\(){TEXT_KEY}=["']?{TEXT}["']?,? ?{NUMBER_KEY}=["']?{NUMBER}["']?(?=\))""")
 _QUOTED_NUMBER = re.compile(rf"({NUMBER_KEY}:\s*)(<[^<>\s]+>){NUMBER}\2")
 
 
-def with_tidy_values(rendered: Rendered) -> Rendered:
+def with_tidy_values(rendered: RenderedProbes) -> RenderedProbes:
     """Some templates quote all of a call's values, or none. Their models write literals all the same."""
     keywords = write_arguments(PythonBody(), ARGUMENTS)
     return {
@@ -20,7 +20,7 @@ def with_tidy_values(rendered: Rendered) -> Rendered:
     }
 
 
-def without_empty_messages(rendered: Rendered) -> Rendered:
+def without_empty_messages(rendered: RenderedProbes) -> RenderedProbes:
     """Where an answer is a message of its own, some templates put an empty one before the calls."""
     header, answer = after_question(rendered, "question"), after_question(rendered, "answer").partition(ANSWER)[0]
     if not (

@@ -10,8 +10,8 @@ from parsers.declaration import Format
 from parsers.events import collect
 from parsers.loading.tables import FormatError
 from parsers.session import open_session
-from parsers.writing.forcing import force_call
-from parsers.writing.grammar import Demand, build_grammar
+from parsers.writing.call_prefix import force_call
+from parsers.writing.grammar import GrammarSpec, build_grammar
 from parsers.writing.layout import WrittenCall, answer_span, reasoning_span, write_calls
 
 _THOUGHT, _ANSWER = "Is it cold?", "It is mild."
@@ -58,6 +58,6 @@ def _read_back(format: Format, key: str, text: str, **expected: object) -> None:
 
 def _check_grammars(format: Format, key: str) -> None:
     force_call(format, _SCHEMAS, _CALLS[:1], with_schema=False, with_grammar=True)
-    for demand in (Demand(_SCHEMAS), Demand(_SCHEMAS, prose=True), Demand(prose=True)):
+    for demand in (GrammarSpec(_SCHEMAS), GrammarSpec(_SCHEMAS, prose=True), GrammarSpec(prose=True)):
         if error := LLMatcher.validate_grammar(build_grammar(format, demand, {})):
             raise FormatError(key, f"no grammar can be built for it: {error.splitlines()[0]}")

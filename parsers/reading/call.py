@@ -5,7 +5,7 @@ from typing import Protocol
 
 from parsers.declaration import Call, EnvelopeBody, JsonBody, LiteralBody, PythonBody, TagsBody
 from parsers.header import header, loose_spellings
-from parsers.markers import markers
+from parsers.markers import marker_set
 from parsers.reading.bodies.arguments import read_arguments, unwrap_arguments
 from parsers.reading.bodies.envelope import EnvelopeReader
 from parsers.reading.bodies.notations import JSON, raw_quoted
@@ -18,8 +18,8 @@ from parsers.reading.pending import PendingCall
 from parsers.reading.tape import Broken, Reading
 
 BETWEEN_CALLS = re.compile(r"[\s,;]*")
-_BRACE = markers("}")
-_MORE_OF_THE_BODY = markers("}", ',"', ', "')
+_BRACE = marker_set("}")
+_MORE_OF_THE_BODY = marker_set("}", ',"', ', "')
 """After a call with no closer, these show that a bracket closed too early."""
 
 
@@ -97,7 +97,7 @@ class CallReader:
         tape, body, written = self._tape, self._call.body, found.holes["name"]
         if not (isinstance(body, TagsBody) and found.spelling.rstrip().endswith("{name}")):
             return written
-        after_a_key = markers(*header(body.opener).tags[1:2])
+        after_a_key = marker_set(*header(body.opener).tags[1:2])
         if (yield from tape.next(after_a_key)) and (split := self.pending.toolbox.split_from_key(written)):
             name, key = split
             if tape.behind(len(key)) == key:
@@ -111,7 +111,7 @@ class CallReader:
         if self.pending.listed or not opener.rstrip().endswith("{name}"):
             return False
         if isinstance(body, TagsBody):
-            return not (yield from self._tape.next(markers(header(body.opener).trigger, "{")))
+            return not (yield from self._tape.next(marker_set(header(body.opener).trigger, "{")))
         return header(opener).trigger in self._words.plain_starts and self.pending.toolbox.known
 
     def _read_object(self, body: JsonBody | LiteralBody | TagsBody) -> Reading[None]:
@@ -135,7 +135,7 @@ class CallReader:
     def _read_envelopes(self, body: EnvelopeBody) -> Reading[None]:
         """Deliver each envelope that another follows. The last is left pending, for the closer to complete."""
         tape = self._tape
-        in_array = bool((yield from tape.accept(markers("["))))
+        in_array = bool((yield from tape.accept(marker_set("["))))
         yield from tape.run()
         while True:
             try:
@@ -154,7 +154,7 @@ class CallReader:
     def _another_envelope_follows(self, in_array: bool) -> Reading[bool]:
         tape, end = self._tape, self._tape.offset
         gap = yield from tape.run(BETWEEN_CALLS)
-        if in_array and (yield from tape.accept(markers("]"))):
+        if in_array and (yield from tape.accept(marker_set("]"))):
             return False
         if (in_array and "," in gap) or (not self.pending.bare and (yield from tape.peek()) == "{"):
             return True

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 
-from parsers.events import Emit, Event
+from parsers.events import Event, EventSink
 
 
 class Channel:
-    def __init__(self, kind: Callable[[str], Event], emit: Emit) -> None:
+    def __init__(self, kind: Callable[[str], Event], emit: EventSink) -> None:
         self.kind, self._emit = kind, emit
         self.started = False
         self.is_flowing = False

@@ -5,28 +5,28 @@ from collections.abc import Collection
 
 from parsers.declaration import Call, EnvelopeBody, TagsBody
 from parsers.header import header
-from parsers.markers import Markers, markers
+from parsers.markers import MarkerSet, marker_set
 from parsers.reading.headers import LONGEST_HOLE, read_header
 from parsers.reading.pending import PendingCall
 from parsers.reading.tape import Reading, Tape
 
 _ENDS_OF_A_BODY = ("}", "]", ")", ">")
 _AFTER_A_WORD = frozenset(" ,;.")
-_AFTER_A_MEMBER = markers(",", "}", "]")
+_AFTER_A_MEMBER = marker_set(",", "}", "]")
 _NAME = re.compile(r'[^"\n]*')
 
 
-def skip_to_end(tape: Tape, pending: PendingCall | None, ends: Markers) -> Reading[str]:
+def skip_to_end(tape: Tape, pending: PendingCall | None, ends: MarkerSet) -> Reading[str]:
     """Skip to the first of `ends` that is outside the broken call's strings. It is returned, and not consumed."""
     failure = _back_to_last_value(tape, pending)
     return (yield from _next_end(tape, ends, failure, pending.quotable if pending else ()))
 
 
-def skip_to_envelope(tape: Tape, pending: PendingCall, body: EnvelopeBody, ends: Markers) -> Reading[bool]:
+def skip_to_envelope(tape: Tape, pending: PendingCall, body: EnvelopeBody, ends: MarkerSet) -> Reading[bool]:
     """Skip to the next envelope for a declared tool. False, with nothing skipped, if one of `ends` comes first."""
     lead, has_name, _ = body.before.partition("{name}")
     leads = (lead, lead.replace(" ", "")) if has_name else ()
-    wanted, failure = markers(*leads, *ends.texts), _back_to_last_value(tape, pending)
+    wanted, failure = marker_set(*leads, *ends.texts), _back_to_last_value(tape, pending)
     while (marker := (yield from _next_end(tape, wanted, failure))) in leads:
         start = tape.offset
         tape.take(marker)
@@ -37,7 +37,7 @@ def skip_to_envelope(tape: Tape, pending: PendingCall, body: EnvelopeBody, ends:
     return False
 
 
-def was_cut_short(tape: Tape, call: Call, pending: PendingCall, turn_ends: Markers) -> Reading[bool]:
+def was_cut_short(tape: Tape, call: Call, pending: PendingCall, turn_ends: MarkerSet) -> Reading[bool]:
     """Whether the end of a raw value comes after the call, which shows that the call's own end was that value's text.
 
     The search stops where the next call opens a value, so each part of a turn is searched once.
@@ -46,11 +46,11 @@ def was_cut_short(tape: Tape, call: Call, pending: PendingCall, turn_ends: Marke
         return False
     start, starved, found = tape.offset, tape.starved, False
     if isinstance(call.body, TagsBody):
-        opener, sequels = call.body.opener, markers(header(call.body.opener).trigger, header(call.closer).trigger)
+        opener, sequels = call.body.opener, marker_set(header(call.body.opener).trigger, header(call.closer).trigger)
     else:
         opener, sequels = call.opener + "{", _AFTER_A_MEMBER
     next_call, in_next_call = header(call.opener).trigger, False
-    wanted = markers(next_call, header(opener).trigger, *pending.value_closers, *turn_ends.texts)
+    wanted = marker_set(next_call, header(opener).trigger, *pending.value_closers, *turn_ends.texts)
     while not found and (marker := (yield from tape.until(wanted))) and marker not in turn_ends.texts:
         is_closer = marker in pending.value_closers
         in_next_call |= marker == next_call
@@ -75,7 +75,7 @@ def _back_to_last_value(tape: Tape, pending: PendingCall | None) -> int:
     return failure
 
 
-def _next_end(tape: Tape, ends: Markers, failure: int, quotable: Collection[str] = ()) -> Reading[str]:
+def _next_end(tape: Tape, ends: MarkerSet, failure: int, quotable: Collection[str] = ()) -> Reading[str]:
     """A call that opens inside the broken one may be quoted by a value. To go on from there would run it."""
     depth = 0
     while marker := (yield from tape.until(ends)):

@@ -4,12 +4,12 @@ import re
 from typing import NamedTuple
 
 from parsers.header import Header, Hole, header
-from parsers.markers import markers
+from parsers.markers import marker_set
 from parsers.reading.tape import Broken, Reading, Tape
 
 LONGEST_HOLE = 256
 _INSIDE_QUOTES = {'"': re.compile(r'[^"\n]*'), "'": re.compile(r"[^'\n]*")}
-_QUOTES = markers(*_INSIDE_QUOTES)
+_QUOTES = marker_set(*_INSIDE_QUOTES)
 
 
 class Found(NamedTuple):
@@ -43,7 +43,7 @@ def read_header(tape: Tape, spellings: tuple[str, ...], repairs: set[str] | None
 def skip_doubling(tape: Tape, found: Found, or_whole: bool = True) -> Reading[bool]:
     """Consume the last tag of the header that was just read, or the whole header, if it comes once more."""
     last_tag = [tag for tag in header(found.spelling).tags[1:][-1:] if found.spelling.rstrip().endswith(tag)]
-    if last_tag and (yield from tape.accept(markers(*last_tag))):
+    if last_tag and (yield from tape.accept(marker_set(*last_tag))):
         return True
     start = tape.offset
     if or_whole and (yield from read_header(tape, (found.spelling,))) == found:
@@ -76,6 +76,6 @@ def _read_steps(tape: Tape, declared: Header, repairs: set[str] | None) -> Readi
 def _read_hole(tape: Tape, hole: Hole) -> Reading[str]:
     quote = yield from tape.accept(_QUOTES)
     text = yield from tape.run(_INSIDE_QUOTES.get(quote, hole.characters), LONGEST_HOLE)
-    if not text.strip() or (quote and not (yield from tape.accept(markers(quote)))):
+    if not text.strip() or (quote and not (yield from tape.accept(marker_set(quote)))):
         raise Broken
     return text if quote else text.strip()

@@ -10,7 +10,7 @@ import re
 from enum import Enum, auto
 from unicodedata import category
 
-from parsers.markers import Markers, markers
+from parsers.markers import MarkerSet, marker_set
 from parsers.reading.context import Context
 from parsers.reading.markdown import Leaf, Scanner, is_quotation_mark
 from parsers.reading.tape import Reading
@@ -46,7 +46,7 @@ class Place(Enum):
 class Mentions:
     """Judges the markers in one stretch of text between two pieces of structure. Each comes next on the tape."""
 
-    def __init__(self, context: Context, watched: Markers, after_a_call: bool = False) -> None:
+    def __init__(self, context: Context, watched: MarkerSet, after_a_call: bool = False) -> None:
         self._tape, self._words, self._toolbox, self._watched = context.tape, context.words, context.toolbox, watched
         self._start = self._scanned = self._tape.offset
         self._scanner = Scanner()
@@ -182,7 +182,7 @@ class Mentions:
             return is_bracket and bool(_OBJECT_BEGUN.match((yield from tape.run(_LINE, _FARTHEST_LOOK))))
         if (yield from tape.peek()) in (("(", "{", ">", '"') if has_markup else ("(", "{")):
             return True
-        yield from tape.accept(markers("\n"))
+        yield from tape.accept(marker_set("\n"))
         if (yield from tape.next(words.call_closers)):
             return words.names_in_opener or name in self._toolbox.shapes
         return bool((yield from tape.next(words.inner_markup)))
@@ -224,7 +224,7 @@ class Mentions:
             written = yield from tape.run(_UP_TO_A_BACKTICK, limit - tape.offset)
             closes = self._closes_a_span(written + (yield from tape.run(_BACKTICKS, _FARTHEST_LOOK)))
         while not closes:
-            if not (yield from tape.accept(markers("\n"))) or tape.offset >= limit:
+            if not (yield from tape.accept(marker_set("\n"))) or tape.offset >= limit:
                 closes = text.has_text and tape.finish == "length" and not (yield from tape.peek())
                 break
             written = yield from tape.run(_LINE, limit - tape.offset)

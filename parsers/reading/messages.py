@@ -1,7 +1,7 @@
 """Reading a turn made of messages. Each goes where its header says: to reasoning, to content or to a tool."""
 
 from parsers.events import Event, Note
-from parsers.markers import markers
+from parsers.markers import marker_set
 from parsers.reading.context import Context
 from parsers.reading.mentions import Place
 from parsers.reading.routes import RECIPIENT, Route, RouteReader
@@ -17,7 +17,7 @@ class MessageReader(TurnReader):
         assert context.format.messages
         self._layout = context.format.messages
         self._routes = RouteReader(context.tape, self._layout)
-        self._ends = markers(self._layout.end, *context.format.ends)
+        self._ends = marker_set(self._layout.end, *context.format.ends)
         super().__init__(context, self._routes.starts)
 
     def begin(self, prompt: str) -> Reading[None]:

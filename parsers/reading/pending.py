@@ -3,12 +3,12 @@
 import re
 from collections.abc import Collection
 
-from parsers.events import Arguments, Call, CallOpened, Emit, Event, IsLive, Note, never_live
-from parsers.markers import Markers
+from parsers.events import Arguments, Call, CallOpened, Event, EventSink, IsLive, Note, never_live
+from parsers.markers import MarkerSet
 from parsers.reading.bodies.fit import members_of
 from parsers.reading.tape import Broken, Reading, Sink, Tape, discard
-from parsers.shape import ANYTHING
-from parsers.toolbox import Toolbox
+from parsers.schema.types import ANYTHING
+from parsers.tool_names import ToolNames
 
 _FIRST_KEY = re.compile(r'\{\s*"((?:[^"\\]|\\.)*+)"\s*:')
 _PIECES_TO_A_KEY = 3
@@ -19,8 +19,8 @@ _WRAPPER_KEYS = frozenset({"arguments", "args", "parameters", "params", "input",
 class PendingCall:
     def __init__(
         self,
-        toolbox: Toolbox,
-        emit: Emit = discard,
+        toolbox: ToolNames,
+        emit: EventSink = discard,
         is_live: IsLive = never_live,
         bare: bool = False,
         by_id: bool = False,
@@ -46,7 +46,7 @@ class PendingCall:
         """Those of its raw values. Nothing in such a value is escaped, so it may quote any marker."""
         self.quotable: Collection[str] = ()
         """The openers of calls that its values can quote as they stand. JSON's escapes would change such a call."""
-        self.likely_ends: Markers | None = None
+        self.likely_ends: MarkerSet | None = None
         self._pieces: list[str] = []
         self._is_open = self._is_flowing = False
 

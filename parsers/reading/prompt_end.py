@@ -4,7 +4,7 @@ import re
 from enum import Enum, auto
 
 from parsers.declaration import Format, Messages
-from parsers.lexicon import Lexicon, lexicon
+from parsers.format_markers import FormatMarkers, markers_of
 from parsers.markers import TAG
 
 _ROLE_HEADER = re.compile(r"(?:^|(?:[|｜]>|\])(?:assistant|model|ai)?)\s*$")
@@ -27,7 +27,7 @@ class Position(Enum):
 def position_after(format: Format, prompt: str) -> Position:
     if format.messages:
         return _among_messages(format.messages, prompt)
-    words, answer = lexicon(format), format.answer
+    words, answer = markers_of(format), format.answer
     if _leaves_reasoning_open(prompt, words):
         return Position.REASONING
     if prompt.rstrip().endswith(tuple(words.reasoning_closers)):
@@ -39,13 +39,13 @@ def position_after(format: Format, prompt: str) -> Position:
     return Position.AFTER_ANSWER if answer and answer.closer and prompt.endswith(answer.closer) else Position.START
 
 
-def rests_of_reasoning_openers(prompt: str, words: Lexicon) -> list[str]:
+def rests_of_reasoning_openers(prompt: str, words: FormatMarkers) -> list[str]:
     """What the model may have left to write of an opener, where the prompt stops at a shorter one."""
     written = max((opener for opener in words.reasoning_openers if prompt.endswith(opener)), key=len, default=None)
     return [opener[len(written) :] for opener in words.reasoning_openers if written and opener.startswith(written)]
 
 
-def begun_call(prompt: str, words: Lexicon) -> str:
+def begun_call(prompt: str, words: FormatMarkers) -> str:
     """The marker that starts a call, with its framing, if the prompt ends in one."""
     ending = prompt[-_LONGEST_ENDING:]
     written = ending.rstrip()
@@ -53,7 +53,7 @@ def begun_call(prompt: str, words: Lexicon) -> str:
     return ending[len(written) - max(map(len, starts)) :] if starts else ""
 
 
-def _leaves_reasoning_open(prompt: str, words: Lexicon) -> bool:
+def _leaves_reasoning_open(prompt: str, words: FormatMarkers) -> bool:
     for opener in words.reasoning_openers:
         if (at := prompt.rfind(opener)) < 0:
             continue

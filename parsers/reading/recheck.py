@@ -2,20 +2,20 @@
 
 from parsers.declaration import Format
 from parsers.events import Damaged, Event, Note
-from parsers.lexicon import lexicon
-from parsers.markers import markers
+from parsers.format_markers import markers_of
+from parsers.markers import marker_set
 from parsers.reading.bodies.arguments import read_arguments, unwrap_arguments
 from parsers.reading.bodies.notations import JSON
 from parsers.reading.pending import PendingCall
 from parsers.reading.tape import Broken, Tape, at_once
-from parsers.toolbox import Toolbox, Tools
+from parsers.tool_names import ChatTools, ToolNames
 
 
-def recheck_call(name: str, arguments: str, format: Format, tools: Tools, cut_off: bool) -> list[Event]:
+def recheck_call(name: str, arguments: str, format: Format, tools: ChatTools, cut_off: bool) -> list[Event]:
     if cut_off:
         return [Note("cut_off_call", dropped=True)]
-    tape, markup = Tape(arguments.strip() or '""', finish="stop"), markers(*lexicon(format).texts)
-    pending = PendingCall(Toolbox(tools))
+    tape, markup = Tape(arguments.strip() or '""', finish="stop"), marker_set(*markers_of(format).texts)
+    pending = PendingCall(ToolNames(tools))
     try:
         pending.take_name(name if name.isidentifier() else markup.whole.sub("", name.partition("<|")[0] or name))
         at_once(read_arguments(tape, JSON, pending))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from parsers.declaration import Messages
 from parsers.header import header
-from parsers.markers import markers
+from parsers.markers import marker_set
 from parsers.reading.tape import Reading, Tape
 
 RECIPIENT = "to="
@@ -29,13 +29,13 @@ class RouteReader:
         tags = {layout.start, header(layout.start).tags[0], layout.channel or ""} - {""}
         self.starts = tags | {f" {RECIPIENT}", f"\n{RECIPIENT}"}
         """What announces a header in running text."""
-        self.fields = markers(*sorted(tags), layout.content_type or "", RECIPIENT, layout.body)
+        self.fields = marker_set(*sorted(tags), layout.content_type or "", RECIPIENT, layout.body)
         self._text_words = [re.split(r"[>=]", route)[-1] for route in (layout.reasoning, layout.answer)]
         self._reasoning_word, self._answer_word = self._text_words
         self._role = header(layout.start).pieces[-1]
         routes = (layout.reasoning, layout.answer, *layout.calls)
         channels = re.findall(rf"{re.escape(layout.channel)}(\w+)", " ".join(routes)) if layout.channel else []
-        self._unmarked = markers(self._role, *channels)
+        self._unmarked = marker_set(self._role, *channels)
         """The words that still belong to a header when the marker before them is lost."""
 
     def read(self) -> Reading[Route]:
@@ -47,7 +47,7 @@ class RouteReader:
             yield from tape.run()
             field = yield from tape.accept(self.fields)
             if field == layout.body:
-                yield from tape.accept(markers(layout.body))
+                yield from tape.accept(marker_set(layout.body))
                 route.complete = True
                 break
             if field == layout.start:

@@ -8,9 +8,9 @@ from enum import Enum, auto
 
 from parsers import events
 from parsers.declaration import Call, EnvelopeBody, PythonBody, TagsBody
-from parsers.events import Damaged, Emit, Note, never_live
-from parsers.lexicon import triggers
-from parsers.markers import Markers, markers
+from parsers.events import Damaged, EventSink, Note, never_live
+from parsers.format_markers import triggers
+from parsers.markers import MarkerSet, marker_set
 from parsers.reading import damage
 from parsers.reading.call import BETWEEN_CALLS, CallReader
 from parsers.reading.context import Context
@@ -33,7 +33,7 @@ class Doubt(Enum):
 
 
 class CallRun:
-    def __init__(self, context: Context, emit: Emit, doubt: Doubt) -> None:
+    def __init__(self, context: Context, emit: EventSink, doubt: Doubt) -> None:
         self._context, self._tape, self._words = context, context.tape, context.words
         self._emit, self._doubt = emit, doubt
         self._is_live = never_live if doubt is Doubt.DRAFT else context.is_live
@@ -118,15 +118,15 @@ class CallRun:
         tape, words, start = self._tape, self._words, self._tape.offset
         yield from self._skip_tag(words.wrapper_stems)
         yield from tape.run()
-        if not (yield from tape.next(markers(*words.call_openers))):
+        if not (yield from tape.next(marker_set(*words.call_openers))):
             tape.rewind(start)
             return ""
         return min(words.wrappers.texts)
 
-    def _skip_tag(self, stems: Markers) -> Reading[bool]:
+    def _skip_tag(self, stems: MarkerSet) -> Reading[bool]:
         if found := bool((yield from self._tape.accept(stems))):
             yield from self._tape.run(_TAG_NAME, _LONGEST_TAG_NAME)
-            yield from self._tape.accept(markers(">"))
+            yield from self._tape.accept(marker_set(">"))
         return found
 
     def _could_be_cut_off(self, after_opener: int) -> bool:
@@ -151,7 +151,7 @@ class CallRun:
         if self._wrapper or not (wrapper := (yield from tape.accept(words.wrappers))):
             return False
         yield from tape.run()
-        if (yield from tape.next(markers(*words.call_openers, *words.bare_starts))):
+        if (yield from tape.next(marker_set(*words.call_openers, *words.bare_starts))):
             self._wrapper = wrapper
         else:
             tape.rewind(start)
@@ -181,7 +181,7 @@ class CallRun:
             if self._give_up_unless_back_at(start):
                 return True
             if section.call.opener and not lacks_wrapper:
-                opener = yield from tape.next(markers(*triggers(section.call)))
+                opener = yield from tape.next(marker_set(*triggers(section.call)))
         if not opener or in_prose or opener in self._words.plain_starts or self._doubt is Doubt.DRAFT:
             return False
         yield from self._skip_lone_opener(opener)
@@ -192,14 +192,14 @@ class CallRun:
             return True
         if not (starts := triggers(call)):
             return bool(self._recipient) and not self._count
-        return bool((yield from self._tape.next(markers(*starts))))
+        return bool((yield from self._tape.next(marker_set(*starts))))
 
     def _skip_lone_opener(self, opener: str) -> Reading[None]:
         """An opener that no call follows is doubled, or stands for the last call's closer, or begins damage."""
         tape = self._tape
         tape.take(opener)
         yield from tape.run()
-        if (yield from tape.next(markers(opener))):
+        if (yield from tape.next(marker_set(opener))):
             self._emit(Note("doubled_tag"))
         elif self._count and (yield from tape.at_clean_stop()):
             self._emit(Note("stray_marker"))

@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Collection, Generator
 from typing import TypeVar
 
-from parsers.markers import Markers, markers
+from parsers.markers import MarkerSet, marker_set
 
 T = TypeVar("T")
 Reading = Generator[None, None, T]
@@ -134,7 +134,7 @@ class Tape:
     def at_clean_stop(self) -> Reading[bool]:
         return not (yield from self.peek()) and self.finish == "stop"
 
-    def at_end_or(self, wanted: Markers) -> Reading[bool]:
+    def at_end_or(self, wanted: MarkerSet) -> Reading[bool]:
         return bool((yield from self.next(wanted))) or not (yield from self.peek())
 
     def run(self, characters: re.Pattern[str] = SPACE, limit: int = _NO_LIMIT) -> Reading[str]:
@@ -148,7 +148,7 @@ class Tape:
                 return match[0] if start == self.base + match.start() else self.since(start)
             yield
 
-    def next(self, wanted: Markers, consume: bool = False) -> Reading[str]:
+    def next(self, wanted: MarkerSet, consume: bool = False) -> Reading[str]:
         """The marker that comes next, if one does."""
         while True:
             match = wanted.whole_or_begun.match(self.text, self.pos)
@@ -164,10 +164,10 @@ class Tape:
             self.pos += len(marker)
         return marker
 
-    def accept(self, wanted: Markers) -> Reading[str]:
+    def accept(self, wanted: MarkerSet) -> Reading[str]:
         return self.next(wanted, True)
 
-    def until(self, wanted: Markers, sink: Sink = discard) -> Reading[str]:
+    def until(self, wanted: MarkerSet, sink: Sink = discard) -> Reading[str]:
         """Pour text into `sink` up to the next marker, which is returned and not consumed, or to the end."""
         while True:
             match = (wanted.whole if self.finish else wanted.whole_or_begun).search(self.text, self.pos)
@@ -181,7 +181,7 @@ class Tape:
                 return ""
             yield
 
-    def gather(self, wanted: Markers) -> Reading[str]:
+    def gather(self, wanted: MarkerSet) -> Reading[str]:
         """The text up to and including the next marker, not consumed. Reading it at once costs less than by pieces."""
         start, starved = self.offset, self.starved
         if start < self._gathered:
@@ -193,7 +193,7 @@ class Tape:
         return self.text[self.pos : self._gathered - self.base]
 
     def skip_rest(self) -> Reading[str]:
-        return self.until(markers())
+        return self.until(marker_set())
 
     def take(self, marker: str) -> str:
         """Consume the marker that `next` or `until` just returned."""

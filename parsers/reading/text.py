@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 from parsers.events import Content, Note, Reasoning
-from parsers.markers import markers
+from parsers.markers import marker_set
 from parsers.reading.channel import Channel
 from parsers.reading.context import Context
 from parsers.reading.mentions import Mentions
@@ -18,7 +18,7 @@ class TextReader:
         self.content, self.reasoning = Channel(Content, self.emit), Channel(Reasoning, self.emit)
         self.channel = self.content
         self.reasoning_end: int | None = None
-        self.watched = markers(*sorted({*self.words.other_markup, context.format.label, *more_markers}))
+        self.watched = marker_set(*sorted({*self.words.other_markup, context.format.label, *more_markers}))
         self.mentions = Mentions(context, self.watched)
 
     def structure(self, marker: str) -> Reading[bool]:
@@ -41,7 +41,7 @@ class TextReader:
     def _label(self, marker: str) -> Reading[bool]:
         if self.channel is not self.content or self.content.started:
             return False
-        yield from self.tape.accept(markers(marker))
+        yield from self.tape.accept(marker_set(marker))
         self.pass_structure()
         return True
 

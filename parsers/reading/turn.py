@@ -5,7 +5,7 @@ from collections.abc import Collection
 from contextlib import suppress
 
 from parsers.events import Call, Damaged, Event, Note
-from parsers.markers import Markers, markers
+from parsers.markers import MarkerSet, marker_set
 from parsers.reading import prompt_end
 from parsers.reading.context import Context
 from parsers.reading.mentions import Place
@@ -41,7 +41,7 @@ class TurnReader(TextReader):
         position = prompt_end.position_after(self.context.format, prompt)
         if position is Position.REASONING:
             self.enter(self.reasoning)
-            yield from self.tape.accept(markers(*prompt_end.rests_of_reasoning_openers(prompt, self.words)))
+            yield from self.tape.accept(marker_set(*prompt_end.rests_of_reasoning_openers(prompt, self.words)))
         elif position is Position.AFTER_REASONING:
             self.enter(self.content)
         elif position is Position.CALL:
@@ -116,7 +116,7 @@ class TurnReader(TextReader):
         return (yield from self.mentions.place(end))
 
     def tentative_run(self, events: list[Event]) -> Reading[bool]:
-        if not (yield from self.tape.next(markers(*self.call_starts))):
+        if not (yield from self.tape.next(marker_set(*self.call_starts))):
             return False
         return (yield from CallRun(self.context, events.append, Doubt.DRAFT).read())
 
@@ -129,7 +129,7 @@ class TurnReader(TextReader):
     def _go_on_from(self, begun: str) -> Reading[None]:
         """Read the marker that the prompt ends in as the turn's own, unless the turn starts afresh."""
         tape = self.tape
-        if (yield from tape.next(markers(begun.rstrip()))):
+        if (yield from tape.next(marker_set(begun.rstrip()))):
             return
         tape.prepend(begun)
         marker = yield from tape.next(self.watched)
@@ -146,7 +146,7 @@ class TurnReader(TextReader):
 
     def _frame(self, marker: str) -> Reading[bool]:
         """Code or a quotation may be left open, so there too it is real if only more structure and calls follow."""
-        tape, start, frames = self.tape, self.tape.offset, markers(*sorted(self.words.frames))
+        tape, start, frames = self.tape, self.tape.offset, marker_set(*sorted(self.words.frames))
         if not (yield from self.mentions.is_quoted(with_spans=False)):
             return (yield from super().structure(marker))
         tape.starved, is_real = False, False
@@ -175,7 +175,7 @@ class TurnReader(TextReader):
         if not is_sound and tape.reread(start):
             return (yield from super().structure(opener))
         self.emit(Note("stray_marker"))
-        self.channel.write(markers(*self.words.call_markup).whole.sub("", tape.since(start)))
+        self.channel.write(marker_set(*self.words.call_markup).whole.sub("", tape.since(start)))
         return True
 
     def _calls(self, marker: str) -> Reading[bool]:
@@ -235,7 +235,7 @@ class TurnReader(TextReader):
         """The opener that follows a quoted wrapper is quoted with it, though it may start a line."""
         tape = self.tape
         opening = tape.take(wrapper) + (yield from tape.run())
-        self.channel.write(opening + (yield from tape.accept(markers(*self.words.call_openers))))
+        self.channel.write(opening + (yield from tape.accept(marker_set(*self.words.call_openers))))
         self.mentions.has_mention = True
         return True
 
@@ -244,7 +244,7 @@ class TurnReader(TextReader):
         word = (yield from self.tape.look(_FIRST_WORD_IN_BRACKETS, 256))[1].rstrip(":")
         return word in self.words.envelope_keys or self.toolbox.identify(word) in self.toolbox.shapes
 
-    def _is_cut_short(self, marker: str, watched: Markers) -> bool:
+    def _is_cut_short(self, marker: str, watched: MarkerSet) -> bool:
         """Whether the limit fell inside a longer marker, of which this whole tag is the beginning."""
         tape = self.tape
         if tape.finish != "length" or marker in self.call_starts:

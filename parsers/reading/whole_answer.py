@@ -7,13 +7,13 @@ from functools import lru_cache
 from parsers import declaration
 from parsers.declaration import EnvelopeBody, Format, Section
 from parsers.events import Call, Event
-from parsers.lexicon import lexicon
-from parsers.markers import Markers, markers
+from parsers.format_markers import markers_of
+from parsers.markers import MarkerSet, marker_set
 from parsers.reading.bodies.fit import members_of
 from parsers.reading.context import Context
 from parsers.reading.run import CallRun, Doubt
 from parsers.reading.tape import Broken, Reading, Tape
-from parsers.toolbox import Toolbox
+from parsers.tool_names import ToolNames
 
 _RUNS = {sign: re.compile(f"{sign}*") for sign in "`~"}
 _WORD = re.compile(r"[\w+#.:-]*")
@@ -21,7 +21,7 @@ _LONGEST_WORD = 32
 _ARGUMENTS_KEY = re.compile(r"""(?:arguments|parameters|args)["']?\s*:""")
 
 
-def read_whole_answer(context: Context, watched: Markers) -> Reading[list[Event]]:
+def read_whole_answer(context: Context, watched: MarkerSet) -> Reading[list[Event]]:
     """The events of such calls, if nothing but the end of the turn follows. The caller goes back if there are none."""
     tape, events = context.tape, list[Event]()
     yield from tape.run()
@@ -39,7 +39,7 @@ def read_whole_answer(context: Context, watched: Markers) -> Reading[list[Event]
         return []
     if reader is not context and not _are_plainly_calls(events, tape.since(start), context.toolbox):
         return []
-    yield from tape.accept(markers(closer, *context.words.call_closers.texts))
+    yield from tape.accept(marker_set(closer, *context.words.call_closers.texts))
     yield from tape.run()
     return events if events and (yield from stops_here(context)) else []
 
@@ -51,7 +51,7 @@ def stops_here(context: Context) -> Reading[bool]:
     return (yield from tape.at_clean_stop())
 
 
-def _are_plainly_calls(events: list[Event], text: str, toolbox: Toolbox) -> bool:
+def _are_plainly_calls(events: list[Event], text: str, toolbox: ToolNames) -> bool:
     """Data may name a tool too, as a list of tools or a tool's own schema does."""
     calls = [event for event in events if isinstance(event, Call)]
     given = (((members_of(call.arguments) or {}).keys(), toolbox.shape(call.name).keys) for call in calls)
@@ -69,7 +69,7 @@ def _read_frame(tape: Tape) -> Reading[str]:
     elif first == "<":
         tape.take(first)
         closer = f"</{(yield from tape.run(_WORD, _LONGEST_WORD))}>"
-        if not (yield from tape.accept(markers(">"))):
+        if not (yield from tape.accept(marker_set(">"))):
             raise Broken
     yield from tape.run()
     return closer
@@ -77,7 +77,7 @@ def _read_frame(tape: Tape) -> Reading[str]:
 
 def _without_openers(context: Context) -> Context:
     format = _bare_format(context.format) if context.reads_bare_json and context.toolbox.known else context.format
-    return replace(context, format=format, words=lexicon(format))
+    return replace(context, format=format, words=markers_of(format))
 
 
 @lru_cache(maxsize=256)

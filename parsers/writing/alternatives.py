@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
-from parsers.shape import KINDS, Schema, kind_of, resolve
+from parsers.schema.types import JSON_TYPES, Schema, kind_of, resolve_ref
 from parsers.writing.schemas import Json
 
 _DEEPEST_MERGE = 8
@@ -30,7 +30,7 @@ class Alternatives:
         own = {key: node[key] for key in node if key not in ("$ref", "$defs", "anyOf", "oneOf", "allOf")}
         choices = [[part] for part in node.get("allOf", ())] + [node[key] for key in ("anyOf", "oneOf") if key in node]
         if "$ref" in node:
-            choices.append([resolve(node["$ref"], self.root)])
+            choices.append([resolve_ref(node["$ref"], self.root)])
         plain = list(_by_type(own))
         for choice in choices:
             others = [other for part in choice for other in self.of(part, depth + 1)]
@@ -42,7 +42,7 @@ class Alternatives:
 
 
 def _by_type(node: Json) -> Iterator[Json]:
-    named = node.get("type", KINDS)
+    named = node.get("type", JSON_TYPES)
     values = [node["const"]] if "const" in node else node.get("enum")
     for kind in [named] if isinstance(named, str) else named:
         if values is None:

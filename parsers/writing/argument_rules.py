@@ -5,9 +5,9 @@ import string
 
 from parsers.declaration import Body, JsonBody, LiteralBody, PythonBody, TagsBody
 from parsers.header import HOLE
-from parsers.shape import Schema
+from parsers.schema.types import Schema
 from parsers.writing.alternatives import Alternatives
-from parsers.writing.layout import fill, stated_type, write_literal
+from parsers.writing.layout import fill_holes, stated_type, write_literal
 from parsers.writing.members import Key, members_rule
 from parsers.writing.regular import Chars, in_quotes, literal, one_of, other_than, repeat, series
 from parsers.writing.rules import Detail, Rules, either
@@ -64,7 +64,7 @@ class _Tags:
         holes = {"key": _key(rules, key), "type": rules.quoted(stated_type(body, node["type"]))}
         parts = enumerate(HOLE.split(body.opener))
         opener = " ".join(holes[part] if at % 2 else rules.markup(part) for at, part in parts)
-        closer = fill(body.closer, key=key) if isinstance(key, str) else body.closer
+        closer = fill_holes(body.closer, key=key) if isinstance(key, str) else body.closer
         if node["type"] == "string" and not body.json_values:
             text = rules.once(rules.raw, node, closer) if closer else rules.once(rules.unclosed, node, body.opener)
             return f"{opener} {text}"

@@ -8,16 +8,7 @@ import string
 import sys
 
 from parsers.markers import TAG
-from parsers.writing.regular import (
-    SURROGATES,
-    Chars,
-    Choice,
-    Regular,
-    choice,
-    repeat,
-    rewritten,
-    series,
-)
+from parsers.writing.regular import SURROGATES, Chars, Choice, Regular, choice, repeat, rewritten, series
 from parsers.writing.rules import Detail, Rules, either
 from parsers.writing.schemas import Json
 

@@ -12,7 +12,7 @@ from parsers.writing.argument_rules import arguments_rule
 from parsers.writing.lark import ANY_TEXT, Lark
 from parsers.writing.layout import Layout, answer_span, layouts, reasoning_span
 from parsers.writing.rules import either
-from parsers.writing.schemas import Json, expressible, expressible_arguments, has_grammar, without_grammars
+from parsers.writing.schemas import Json, expressible_arguments, expressible_schema, has_grammar, without_grammars
 
 _SPACE = r"/[ \n]{0,3}\n| {1,3}/?"
 """Four spaces before a call would make it a block of code."""
@@ -24,7 +24,7 @@ _HOLES = {"index": "/[0-9]{1,4}/", "id": "/[A-Za-z0-9]{9}/"}
 
 
 @dataclass(frozen=True)
-class Demand:
+class GrammarSpec:
     """What a turn may say. With neither `prose` nor `answer_schema`, it must call."""
 
     tools: Mapping[str, Json] = field(default_factory=dict)
@@ -41,7 +41,7 @@ def announces_calls(format: Format) -> bool:
 
 
 def build_grammar(
-    format: Format, demand: Demand, marker_ids: Mapping[str, int], answer_open: bool = False, begun: str = ""
+    format: Format, demand: GrammarSpec, marker_ids: Mapping[str, int], answer_open: bool = False, begun: str = ""
 ) -> str:
     """`marker_ids` are the markers that are single tokens. `answer_open` says that the answer starts at once.
 
@@ -57,7 +57,7 @@ def build_grammar(
 
     def held(name: str, schema: Json) -> Json:
         for attempt in (schema, without_grammars(schema)):
-            if not LLMatcher.validate_grammar(_build(format, Demand({name: attempt}), marker_ids, answer_open)):
+            if not LLMatcher.validate_grammar(_build(format, GrammarSpec({name: attempt}), marker_ids, answer_open)):
                 return attempt
         return {"type": "object"}
 
@@ -66,13 +66,15 @@ def build_grammar(
     return _build(format, replace(demand, tools=tools), marker_ids, answer_open, begun)
 
 
-def _build(format: Format, demand: Demand, marker_ids: Mapping[str, int], answer_open: bool, begun: str = "") -> str:
+def _build(
+    format: Format, demand: GrammarSpec, marker_ids: Mapping[str, int], answer_open: bool, begun: str = ""
+) -> str:
     lark, answer = Lark(marker_ids), answer_span(format)
     opener = "" if answer_open else lark.markup(answer.opener.removeprefix(begun))
     options = []
     if demand.answer_schema is not None:
         options.append(
-            f"{opener} {lark.json(without_grammars(expressible(demand.answer_schema)))} {lark.markup(answer.closer)}"
+            f"{opener} {lark.json(without_grammars(expressible_schema(demand.answer_schema)))} {lark.markup(answer.closer)}"
         )
     if demand.tools:
         empty_answer = f"{opener} {lark.markup(answer.closer)}" if format.always_answers else ""

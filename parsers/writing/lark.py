@@ -9,7 +9,7 @@ from llguidance import regex_to_lark
 from parsers.writing.regular import SURROGATES, Chars
 from parsers.writing.rules import Detail, Rules, either
 from parsers.writing.scalars import FORMATS
-from parsers.writing.schemas import GRAMMAR, Json, for_guidance, has_grammar
+from parsers.writing.schemas import LARK_KEYWORD, Json, for_guidance, has_grammar
 
 ANY_TEXT = "/(?s:.*)/"
 _STRING_KEYWORDS = {"pattern", "format", "minLength", "maxLength"}
@@ -43,7 +43,7 @@ class Lark(Rules):
         return " ".join(f"<[{self._ids[part]}]>" if at % 2 else self.quoted(part) for at, part in parts if part)
 
     def string(self, node: Json, quote: str, closer: str = "") -> str:
-        if GRAMMAR in node or not node.keys() & _STRING_KEYWORDS:
+        if LARK_KEYWORD in node or not node.keys() & _STRING_KEYWORDS:
             return super().string(node, quote, closer)
         if quote == '"':
             return self.rule(
@@ -52,7 +52,7 @@ class Lark(Rules):
         return self.terminal(rf""""'" ({self._raw_text(node)} & /[^'\\\x00-\x1f]*/) "'" """)
 
     def raw(self, node: Json, closer: str) -> str:
-        if GRAMMAR in node:
+        if LARK_KEYWORD in node:
             # To intersect a client's grammar with anything can use up the lexer's fuel, which fails the request.
             return self.up_to(closer, self.free_of(node, closer.strip() or closer))
         text = self._raw_text(node)
@@ -63,7 +63,7 @@ class Lark(Rules):
     def unclosed(self, node: Json, opener: str) -> str:
         """The lexer cannot back out of a spelled marker, so the text must not begin one."""
         text, (spelled, _) = self._raw_text(node), self._split_at_token(opener)
-        if GRAMMAR in node:
+        if LARK_KEYWORD in node:
             return self.free_of(node, spelled[:1])
         return self.terminal(f"({text}) & ~({ANY_TEXT} {self.quoted(spelled[0])} {ANY_TEXT})" if spelled else text)
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from parsers.declaration import Between, Body, EnvelopeBody, Format, LiteralBody, PythonBody, TagsBody
 from parsers.header import HOLE
-from parsers.shape import kind_of
+from parsers.schema.types import kind_of
 
 WrittenCall = tuple[str, Mapping[str, Any]]
 
@@ -45,7 +45,7 @@ def layouts(format: Format) -> Iterator[Layout]:
         yield Layout("", route + messages.body + section.opener + before, after + section.closer, separator, "")
 
 
-def fill(text: str, **holes: str) -> str:
+def fill_holes(text: str, **holes: str) -> str:
     return HOLE.sub(lambda hole: holes[hole[1]], text)
 
 
@@ -64,7 +64,7 @@ def write_lead(format: Format, earlier: Sequence[WrittenCall]) -> str:
 
 def write_part(format: Format, part: str, name: str, index: int) -> str:
     """A layout's `before` or `after`, for the call at `index`."""
-    return fill(part, name=name, index=str(index + format.first_index), id=f"call{index:05d}")
+    return fill_holes(part, name=name, index=str(index + format.first_index), id=f"call{index:05d}")
 
 
 def write_arguments(body: Body, arguments: Mapping[str, Any]) -> str:
@@ -94,18 +94,18 @@ def answer_span(format: Format) -> Between:
     return format.answer or Between("", "")
 
 
-def in_reasoning(format: Format) -> str:
+def prompt_in_reasoning(format: Format) -> str:
     """The shortest end of a prompt that leaves the model there. So are the next two."""
     span = reasoning_span(format)
     return (format.messages.start if format.messages else "") + span.opener if span else ""
 
 
-def after_reasoning(format: Format) -> str:
+def prompt_after_reasoning(format: Format) -> str:
     span = reasoning_span(format)
     return (span.closer if span else "") + answer_span(format).opener
 
 
-def in_answer(format: Format) -> str:
+def prompt_in_answer(format: Format) -> str:
     return (format.messages.start if format.messages else "") + answer_span(format).opener
 
 
@@ -122,7 +122,11 @@ def _write_parameter(body: TagsBody, key: str, value: Any) -> str:
     text = value if isinstance(value, str) and not body.json_values else json.dumps(value, ensure_ascii=False)
     if body.quote and isinstance(value, str) and "<" in text:
         text = body.quote.opener + text + body.quote.closer
-    return fill(body.opener, key=key, type=stated_type(body, kind_of(value))) + text + fill(body.closer, key=key)
+    return (
+        fill_holes(body.opener, key=key, type=stated_type(body, kind_of(value)))
+        + text
+        + fill_holes(body.closer, key=key)
+    )
 
 
 def write_literal(value: Any, quote: str) -> str:

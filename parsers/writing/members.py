@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from parsers.shape import Schema
+from parsers.schema.types import Schema
 from parsers.writing.rules import Rules, either
 from parsers.writing.schemas import Json
 

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from parsers.declaration import Body, Format, LiteralBody, PythonBody, TagsBody
 from parsers.header import HOLE
-from parsers.shape import KINDS, Shape
-from parsers.writing.layout import Layout, fill, layouts, stated_type
+from parsers.schema.types import JSON_TYPES, SchemaTypes
+from parsers.writing.layout import Layout, fill_holes, layouts, stated_type
 from parsers.writing.schemas import Json
 
 MOST_MEMBERS = 512
@@ -31,7 +31,9 @@ _JSON = _Notation('"', ", ")
 def build_outline(format: Format, tools: Mapping[str, Json]) -> Json:
     """`tools` has each tool's schema, which need not be valid."""
     layout, arguments = next(layouts(format)), _Arguments(format.calls[0].call.body)
-    calls = [_call(layout, name, arguments.of(Shape(schema))) for name, schema in tools.items() if _is_plain(name)]
+    calls = [
+        _call(layout, name, arguments.of(SchemaTypes(schema))) for name, schema in tools.items() if _is_plain(name)
+    ]
     return {"opener": layout.opening, "parts": calls, "separator": layout.separator or "", "closer": layout.closing}
 
 
@@ -51,7 +53,7 @@ class _Arguments:
         self._body, self._allowance = body, MOST_MEMBERS
         self._notation = _Notation(body.quote, ",", has_bare_keys=True) if isinstance(body, LiteralBody) else _JSON
 
-    def of(self, shape: Shape) -> Json:
+    def of(self, shape: SchemaTypes) -> Json:
         body = self._body
         if isinstance(body, TagsBody):
             members = {key: self._parameter(body, key, shape.member(key)) for key in self._keys(shape)}
@@ -61,12 +63,14 @@ class _Arguments:
             return _listed(members, shape, _JSON.comma)
         return self._object(shape, 0)
 
-    def _parameter(self, body: TagsBody, key: str, shape: Shape) -> Json:
+    def _parameter(self, body: TagsBody, key: str, shape: SchemaTypes) -> Json:
         kind = _likeliest_kind(shape)
         value = {} if kind == "string" and not body.json_values else self._value(shape, 1)
-        return _between(fill(body.opener, key=key, type=stated_type(body, kind)), value, fill(body.closer, key=key))
+        return _between(
+            fill_holes(body.opener, key=key, type=stated_type(body, kind)), value, fill_holes(body.closer, key=key)
+        )
 
-    def _value(self, shape: Shape, depth: int) -> Json:
+    def _value(self, shape: SchemaTypes, depth: int) -> Json:
         kind, (quote, comma, _) = _likeliest_kind(shape), self._notation
         if kind == "string":
             return {"opener": quote, "closer": quote}
@@ -77,20 +81,20 @@ class _Arguments:
             return {"opener": "[", "parts": [item] if item else [], "separator": comma, "closer": "]"}
         return {}
 
-    def _object(self, shape: Shape, depth: int) -> Json:
+    def _object(self, shape: SchemaTypes, depth: int) -> Json:
         is_bare, members = self._notation.has_bare_keys, {}
         for key in sorted(self._keys(shape), key=str.lower) if is_bare else self._keys(shape):
             label = f"{key}:" if is_bare else f"{json.dumps(key, ensure_ascii=False)}: "
             members[key] = _between(label, self._value(shape.member(key), depth + 1))
         return _between("{", _listed(members, shape, self._notation.comma), "}")
 
-    def _keys(self, shape: Shape) -> list[str]:
+    def _keys(self, shape: SchemaTypes) -> list[str]:
         keys = list(filter(_is_plain, shape.keys))[: self._allowance] if self._allowance else []
         self._allowance -= len(keys)
         return keys
 
 
-def _listed(members: Mapping[str, Json], shape: Shape, separator: str) -> Json:
+def _listed(members: Mapping[str, Json], shape: SchemaTypes, separator: str) -> Json:
     parts = [member | {"required": key in shape.required} for key, member in members.items()]
     return {"parts": parts, "separator": separator}
 
@@ -99,8 +103,8 @@ def _between(before: str, inner: Json, after: str = "") -> Json:
     return inner | {"opener": before + inner.get("opener", ""), "closer": inner.get("closer", "") + after}
 
 
-def _likeliest_kind(shape: Shape) -> str:
-    return next((kind for kind in KINDS if kind in shape.kinds and kind != "null"), "null")
+def _likeliest_kind(shape: SchemaTypes) -> str:
+    return next((kind for kind in JSON_TYPES if kind in shape.kinds and kind != "null"), "null")
 
 
 def _is_plain(name: str) -> bool:

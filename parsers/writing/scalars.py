@@ -19,7 +19,7 @@ from parsers.writing.regular import (
     repeat,
     series,
 )
-from parsers.writing.schemas import GRAMMAR, Json
+from parsers.writing.schemas import LARK_KEYWORD, Json
 
 _DATE = r"\d{4}-(0[1-9]|1[0-2])-(0[1-9]|[12]\d|3[01])"
 _TIME = r"([01]\d|2[0-3]):[0-5]\d:[0-5]\d(\.\d{1,9})?(Z|[+-]([01]\d|2[0-3]):[0-5]\d)"
@@ -57,8 +57,8 @@ def strings_of(node: Json) -> Regular:
         return choice(*map(literal, node["enum"]))
     text = ANY_TEXT
     with suppress(ValueError):
-        if GRAMMAR in node:
-            text = read_lark(node[GRAMMAR])
+        if LARK_KEYWORD in node:
+            text = read_lark(node[LARK_KEYWORD])
         elif "pattern" in node:
             text = read_pattern(node["pattern"], search=True)
         elif node.get("format") in FORMATS:

@@ -10,13 +10,13 @@ from typing import Any
 from cachetools import LRUCache, cached
 from llguidance import LLMatcher
 
-from parsers.shape import KINDS, Schema, resolve
+from parsers.schema.types import JSON_TYPES, Schema, resolve_ref
 from parsers.writing.spelling import map_schemas, standard_pattern
 
 Json = dict[str, Any]
-GRAMMAR = "x-lark"
+LARK_KEYWORD = "x-lark"
 """Our own keyword: a Lark grammar that a string must follow."""
-RUST_PATTERNS = "x-rust-patterns"
+RUST_PATTERNS_KEYWORD = "x-rust-patterns"
 """Our own keyword, at the root: patterns are in the syntax of Rust's engine, not of JavaScript's."""
 COMMON_FORMATS = ("date", "date-time", "time", "uuid")
 """Those that every server's grammar for a schema holds a string to."""
@@ -31,7 +31,7 @@ _FINE_POINTS = {"pattern", "format", "multipleOf", "patternProperties", "minProp
 _VALUE_TYPES: dict[str, tuple[type, ...]] = {
     **dict.fromkeys(("properties", "patternProperties"), (dict,)),
     **dict.fromkeys(("required", "enum", *_LIST), (list,)),
-    **dict.fromkeys(("$ref", "pattern", "format", GRAMMAR), (str,)),
+    **dict.fromkeys(("$ref", "pattern", "format", LARK_KEYWORD), (str,)),
     **dict.fromkeys((*_RANGE, "multipleOf"), (int, float)),
     **dict.fromkeys((*_COUNTS, "minProperties", "maxProperties"), (int,)),
     **dict.fromkeys(_ONE, (dict, bool)),
@@ -47,7 +47,7 @@ def for_guidance(schema: Json) -> str:
     return json.dumps({**schema, "x-guidance": _GUIDANCE}, ensure_ascii=False)
 
 
-def expressible(schema: Json) -> Json:
+def expressible_schema(schema: Json) -> Json:
     """As much of the schema as a grammar can hold, with its references gathered in `$defs`."""
     return dict(json.loads(_expressible(json.dumps(schema))))
 
@@ -64,7 +64,7 @@ def tidy_arguments(schema: Json, prefix: str = "d") -> Json:
 
 
 def has_grammar(schema: Json) -> bool:
-    return GRAMMAR in json.dumps(schema) and without_grammars(schema) != schema
+    return LARK_KEYWORD in json.dumps(schema) and without_grammars(schema) != schema
 
 
 def has_rare_format(schema: Json) -> bool:
@@ -78,7 +78,7 @@ def without_rare_formats(schema: Json) -> Json:
 
 
 def without_grammars(schema: Json) -> Json:
-    plain: Json = _mapped(schema, lambda node: {key: node[key] for key in node if key != GRAMMAR})
+    plain: Json = _mapped(schema, lambda node: {key: node[key] for key in node if key != LARK_KEYWORD})
     return plain
 
 
@@ -143,14 +143,14 @@ def _gathered(root: Json, prefix: str) -> Json:
     schema, definitions = _mapped(root, tidy, into_definitions=False), dict[str, Schema]()
     while len(definitions) < len(names):
         reference, name = list(names.items())[len(definitions)]
-        definitions[name] = _mapped(resolve(reference, root), tidy, into_definitions=False)
+        definitions[name] = _mapped(resolve_ref(reference, root), tidy, into_definitions=False)
     return {**schema, "$defs": definitions} if definitions else schema
 
 
 def _is_usable(keyword: str, value: Any) -> bool:
     """Only a strict tool's schema is known to be valid. In another, a keyword that makes no sense says nothing."""
     if keyword == "type":
-        return bool(value) and all(kind in KINDS for kind in (value if isinstance(value, list) else [value]))
+        return bool(value) and all(kind in JSON_TYPES for kind in (value if isinstance(value, list) else [value]))
     if type(value) not in _VALUE_TYPES.get(keyword, ()):
         return keyword == "const"
     return value != [] and (keyword != "required" or all(isinstance(key, str) for key in value))

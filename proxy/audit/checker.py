@@ -8,7 +8,7 @@ from engine_adapter.contract import Headers
 from parsers import open_session
 from parsers.events import Call, Content, Damaged, Event, Note
 from parsers.leaks import LeakWatch
-from parsers.writing.layout import in_answer, in_reasoning
+from parsers.writing.layout import prompt_in_answer, prompt_in_reasoning
 from proxy.audit.reply import Choice, Reply
 from proxy.backends import Backend
 from proxy.extensions import Extensions
@@ -18,7 +18,7 @@ from proxy.offload import offloaded
 from proxy.request import Request
 from proxy.settings import Settings
 from proxy.turns.policy import Policy
-from proxy.turns.validation import TOO_COSTLY, Check, off_the_loop
+from proxy.validation.validator import TOO_COSTLY, SchemaValidator, off_the_loop
 
 Kind = Literal[
     "leaked_markup", "call_in_text", "missing_call", "forbidden_call", "invalid_call", "invalid_output", "empty_turn"
@@ -66,7 +66,7 @@ class Checker:
         self.policy.check_against(model.format)
         self._extensions, self._is_prefilled = Extensions.read(request.extra), request.prefill
         begun = request.messages[-1].content if request.prefill else ""
-        self.prompt = in_answer(model.format) + (begun if isinstance(begun, str) else "")
+        self.prompt = prompt_in_answer(model.format) + (begun if isinstance(begun, str) else "")
         """Stands for the real prompt, which only the server has seen."""
 
     @classmethod
@@ -109,7 +109,7 @@ class Checker:
         is_silent = not (text.strip() or choice.calls or choice.has_other_output)
         if is_silent and choice.reasoning and self.model.format.calls:
             # Before an answer, a call in reasoning is only a draft.
-            thought = self._read(in_reasoning(self.model.format), choice.reasoning, choice)
+            thought = self._read(prompt_in_reasoning(self.model.format), choice.reasoning, choice)
             events += (event for event in thought if isinstance(event, Call))
         if fault := self._markup(text, content, events):
             yield fault
@@ -164,7 +164,7 @@ class Checker:
                 yield "invalid_call", f"{call.name}: {breach}"
 
 
-def _breach(check: Check | None, text: str) -> str | None:
+def _breach(check: SchemaValidator | None, text: str) -> str | None:
     if (breach := check(text) if check else None) == TOO_COSTLY:
         raise TooCostly
     return breach

@@ -3,13 +3,13 @@
 from collections.abc import Callable
 
 from engine_adapter.contract import EngineError, Json
+from engine_adapter.json_text import loads
 from engine_adapter.wire import faults
 from engine_adapter.wire.framing import Framer
-from engine_adapter.wire.json_bytes import loads
 from engine_adapter.wire.readers import text_of
 from proxy.audit.reply import Call, Choice, Reply
 from proxy.audit.routes import CHAT, MESSAGES, RESPONSES
-from proxy.dialects.toolbox import Origin, custom_arguments
+from proxy.dialects.flat_tools import Origin, custom_arguments
 from proxy.json_text import dumps
 
 _STOP_REASONS = {

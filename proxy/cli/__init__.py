@@ -73,7 +73,7 @@ def engine(settings: EngineSettings) -> None:
     from proxy.server import logs
 
     logs.configure("info")
-    server.serve(settings, settings.host, settings.port)
+    server.serve_engine(settings, settings.host, settings.port)
 
 
 main.add_command(doctor)

@@ -3,7 +3,7 @@
 from typing import Any
 
 from engine_adapter.contract import Json
-from proxy.dialects.toolbox import FunctionTool, Toolbox
+from proxy.dialects.flat_tools import FlatTools, FunctionTool
 
 _SCHEMA_KEYS = ("parameters", "input_schema", "inputSchema")
 """OpenAI's, Anthropic's and MCP's."""
@@ -11,7 +11,7 @@ _SCHEMA_KEYS = ("parameters", "input_schema", "inputSchema")
 
 def chat_tools(document: Any) -> list[Json]:
     """As a session takes them. Raises `ValueError`."""
-    toolbox = Toolbox()
+    toolbox = FlatTools()
     for number, entry in enumerate(_entries(document), 1):
         _add(toolbox, entry, f"tool {number}")
     functions = ({"name": tool.name, "parameters": tool.parameters} for tool in toolbox.tools)
@@ -34,7 +34,7 @@ def _entries(document: Any) -> list[Any]:
     raise ValueError("expected a list of tools, or a request body")
 
 
-def _add(toolbox: Toolbox, entry: Any, where: str, namespace: str | None = None) -> None:
+def _add(toolbox: FlatTools, entry: Any, where: str, namespace: str | None = None) -> None:
     match entry:
         case {"type": "namespace", "name": str(name), "tools": list(members)}:
             for number, member in enumerate(members, 1):

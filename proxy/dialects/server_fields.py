@@ -48,4 +48,4 @@ def server_fields(data: Json, names: Set[str]) -> Json:
 
 def handed_over(finished: Finished) -> Json:
     """What a router takes from this reply to the server that decodes."""
-    return server_fields(finished.receipt.reply, HANDOVERS)
+    return server_fields(finished.reply_info.reply, HANDOVERS)

@@ -7,7 +7,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from engine_adapter.contract import Json
 from proxy.errors import ApiError
-from proxy.offload import checkpoint
+from proxy.offload import cancellation_point
 
 _EXPECTED_OBJECT = "Input should be an object"
 _MAX_QUOTED = 120
@@ -21,7 +21,7 @@ class Wire(BaseModel):
     @classmethod
     def read(cls, data: object, where: str = "") -> Self:
         """`where` is the path of `data` in the request."""
-        checkpoint()
+        cancellation_point()
         try:
             return cls.model_validate(data)
         except ValidationError as error:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from itertools import groupby
 from typing import Any, NamedTuple, Protocol
 
-from engine_adapter.contract import Json, Receipt
+from engine_adapter.contract import Json, ReplyInfo
 from proxy.errors import ApiError, TurnFailure
 from proxy.reply import Arguments, Content, Reasoning, ReplyEvent
 from proxy.request import Request
@@ -22,7 +22,7 @@ class Served(Protocol):
     @property
     def prompt_tokens(self) -> int: ...
     @property
-    def receipt(self) -> Receipt: ...
+    def reply_info(self) -> ReplyInfo: ...
     @property
     def reply_id(self) -> str | None: ...
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from engine_adapter.contract import EngineError
 from engine_adapter.wire.faults import TIMED_OUT
 from proxy.doctor.answer import Answer
-from proxy.doctor.probes import Probe
+from proxy.doctor.checks import Probe
 from proxy.doctor.trial import MALFORMED, NO_REPLY, Trial
 from proxy.errors import INVALID_CALL, INVALID_OUTPUT, REQUIRED_CALL_MISSING
 

@@ -8,8 +8,8 @@ import click
 from proxy.audit.routes import CHAT
 from proxy.doctor.answer import Answer, rambles
 from proxy.doctor.attempt import Fault, outcome_of
+from proxy.doctor.checks import PROBES, Probe
 from proxy.doctor.comparison import Comparison
-from proxy.doctor.probes import PROBES, Probe
 from proxy.doctor.request_file import Case
 from proxy.doctor.target import Target
 from proxy.doctor.trial import Trial, send

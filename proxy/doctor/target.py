@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import httpx
 
-from engine_adapter.catalog import listed
+from engine_adapter.catalog import listed_entry
 from engine_adapter.contract import Json
 from proxy.audit.checker import Checker, model_for
 from proxy.audit.routes import read_request
@@ -44,7 +44,7 @@ class Target:
 
     async def model(self, asked: object = None) -> Model:
         """The one that the operator named, or else the one that was asked for, or else the server's first."""
-        entry = listed(asked, self.entries) if isinstance(asked, str) else None
+        entry = listed_entry(asked, self.entries) if isinstance(asked, str) else None
         usual = next((each["id"] for each in filter(None, [entry, *self.entries])), None)
         name = self.backend.settings.upstream_model or usual
         return await model_for(self.backend, name, self.backend.upstream.transport.own_headers)

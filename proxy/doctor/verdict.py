@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from proxy.doctor.answer import Answer
 from proxy.doctor.attempt import Fault
-from proxy.doctor.probes import Probe
+from proxy.doctor.checks import Probe
 
 _CORRECTED = "Point clients at `tokensieve serve`, which corrects this."
 _SAME_DIRECTLY = "The server alone fails this too, so nothing is lost."

@@ -11,13 +11,13 @@ from proxy.prompting.detokenizers import Detokenizer, ServerDetokenizer
 from proxy.prompting.shield import Shield, unshielded
 
 T = TypeVar("T")
-Tokens = list[int] | str
-Packed: TypeAlias = "array[int] | str"
+EncodedPrompt = list[int] | str
+PackedPrompt: TypeAlias = "array[int] | str"
 """A prompt as a running stream keeps it. A list of ids would take nine times the memory."""
 _LIKE_HTML = re.compile(r"</?(?!pad>|unk>|bos>|eos>)[A-Za-z0-9]+>")
 
 
-def packed(tokens: Tokens) -> Packed:
+def packed(tokens: EncodedPrompt) -> PackedPrompt:
     return tokens if isinstance(tokens, str) else array("I", tokens)
 
 
@@ -42,14 +42,16 @@ class Codec:
         """`build` passes every string of a request through the shield that it is given. It may be run twice."""
         return await build(self.shield), self.shield
 
-    async def encode(self, text: str, headers: Headers, continues: bool = False, most: int | None = None) -> Tokens:
+    async def encode(
+        self, text: str, headers: Headers, continues: bool = False, most: int | None = None
+    ) -> EncodedPrompt:
         """`continues` says that the text follows other tokens, so that it gets no space put before it.
 
         A codec may refuse a text as soon as it is plainly longer than `most` tokens.
         """
         return text
 
-    async def pack(self, text: str, headers: Headers, most: int | None = None) -> Packed:
+    async def pack(self, text: str, headers: Headers, most: int | None = None) -> PackedPrompt:
         """`encode`, for a whole prompt."""
         return packed(await self.encode(text, headers, most=most))
 
@@ -57,7 +59,7 @@ class Codec:
         """Whether `encode` may give other ids for the same characters than a tokenizer that reads the text whole."""
         return False
 
-    async def decode(self, tokens: Tokens, headers: Headers) -> str:
+    async def decode(self, tokens: EncodedPrompt, headers: Headers) -> str:
         assert isinstance(tokens, str)
         return tokens
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from engine_adapter.contract import Conversation, Headers, Json, thinking_variables
 from parsers.detection.probes import PROBES
-from proxy.prompting.codec import Tokens
+from proxy.prompting.codec import EncodedPrompt
 from proxy.prompting.renderers import Renderer, unless_refused
 
 _LEVELS = ("minimal", "low", "medium", "high", "xhigh", "max")
@@ -36,11 +36,11 @@ async def study_efforts(
 ) -> dict[str, Effort]:
     """What to send for each effort. `declared` are the format's, for templates that print any word."""
 
-    async def prompt(effort: Effort) -> Tokens | None:
+    async def prompt(effort: Effort) -> EncodedPrompt | None:
         asked = Conversation(PROBES["question"], template_kwargs=effort.over(defaults), reasoning_effort=effort.level)
         return await unless_refused(renderer.render(asked, headers))
 
-    async def taken(efforts: Mapping[str, Effort]) -> dict[str, Tokens]:
+    async def taken(efforts: Mapping[str, Effort]) -> dict[str, EncodedPrompt]:
         prompts = await asyncio.gather(*map(prompt, efforts.values()))
         return {level: prompt for level, prompt in zip(efforts, prompts, strict=True) if prompt}
 

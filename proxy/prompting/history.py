@@ -12,9 +12,9 @@ from string import digits
 
 from engine_adapter.contract import Json
 from parsers import Format
-from parsers.writing.layout import fill, write_calls
+from parsers.detection.traits import TemplateTraits
+from parsers.writing.layout import fill_holes, write_calls
 from proxy.json_text import loads_utf8
-from proxy.prompting.habits import Habits
 from proxy.prompting.pairing import paired
 from proxy.prompting.shield import Shield, shield_json
 from proxy.prompting.thoughts import content_and_reasoning, thought_into_content
@@ -32,7 +32,7 @@ def chat_messages(
     messages: Sequence[Message],
     tools: Sequence[Json],
     format: Format,
-    habits: Habits,
+    traits: TemplateTraits,
     shield: Shield,
     schema_prompt: str | None = None,
     prefill: bool = False,
@@ -41,43 +41,43 @@ def chat_messages(
     if prefill:
         # The model goes on from the content, which comes before any call.
         messages = [*messages[:-1], replace(messages[-1], calls=())]
-    chat = list(_in_chat_shape(list(paired(messages)), format, habits, shield, prefill))
-    if not (habits.user_after_user and habits.empty_answer):
+    chat = list(_in_chat_shape(list(paired(messages)), format, traits, shield, prefill))
+    if not (traits.user_after_user and traits.empty_answer):
         past = len(chat) - prefill
         chat = [message for message in chat[:past] if message != {"role": "assistant", "content": ""}] + chat[past:]
-    if not habits.without_user and all(message["role"] != "user" for message in chat):
+    if not traits.without_user and all(message["role"] != "user" for message in chat):
         chat.insert(leading_systems(chat), _FILLER)
-    if not habits.shows_text_beside_thought:
+    if not traits.shows_text_beside_thought:
         chat = list(map(_text_into_thought, chat))
-    if not habits.shows_parallel_calls:
+    if not traits.shows_parallel_calls:
         chat = list(_one_call_a_message(chat))
     if format.calls:
-        chat = [_calls_as_text(message, format) if _hides_calls(message, habits) else message for message in chat]
-    if habits.thought_in_content:
+        chat = [_calls_as_text(message, format) if _hides_calls(message, traits) else message for message in chat]
+    if traits.thought_in_content:
         chat = [thought_into_content(message, format) for message in chat]
-    if chat and chat[-1]["role"] == "tool" and not habits.system_before_a_result:
-        habits = replace(habits, system=False)
-    if not habits.shows_results:
+    if chat and chat[-1]["role"] == "tool" and not traits.system_before_a_result:
+        traits = replace(traits, system=False)
+    if not traits.shows_results:
         chat = list(_results_as_text(chat))
-    if tools and habits.shows_tools and habits.tools_need_a_system and not leading_systems(chat):
+    if tools and traits.shows_tools and traits.tools_need_a_system and not leading_systems(chat):
         chat.insert(0, {"role": "system", "content": ""})
-    prompt = tools_prompt(format, tools) if tools and format.calls and not habits.shows_tools else ""
-    chat = list(_with_system(chat, [prompt, schema_prompt or ""], habits))
-    return list(_gaps_filled(chat if habits.user_after_user else _runs_merged(chat), habits))
+    prompt = tools_prompt(format, tools) if tools and format.calls and not traits.shows_tools else ""
+    chat = list(_with_system(chat, [prompt, schema_prompt or ""], traits))
+    return list(_gaps_filled(chat if traits.user_after_user else _runs_merged(chat), traits))
 
 
 def _in_chat_shape(
-    messages: Sequence[Message], format: Format, habits: Habits, shield: Shield, prefill: bool
+    messages: Sequence[Message], format: Format, traits: TemplateTraits, shield: Shield, prefill: bool
 ) -> Iterator[Json]:
     unanswered: Iterator[Json] = iter(())
     count = 0
     for position, message in enumerate(messages, 1):
         chat: Json = {"role": message.role}
-        gap = habits.between_parts_of_a_result if message.role == "tool" else habits.between_parts
+        gap = traits.between_parts_of_a_result if message.role == "tool" else traits.between_parts
         content = gap.join(message.parts) if message.parts else message.content
         if message.role == "assistant":
             is_open, calls = prefill and position == len(messages), bool(message.calls)
-            chat |= content_and_reasoning(content, message.reasoning, habits, shield, is_open=is_open, calls=calls)
+            chat |= content_and_reasoning(content, message.reasoning, traits, shield, is_open=is_open, calls=calls)
         else:
             chat["content"] = shield_json(content, shield)
         if message.name:
@@ -89,7 +89,7 @@ def _in_chat_shape(
             yield chat
         elif call := next(unanswered, None):
             yield chat | {"tool_call_id": call["id"], "name": chat.get("name", call["function"]["name"])}
-        elif habits.stray_results:
+        elif traits.stray_results:
             yield chat | {"tool_call_id": shield(message.call_id or "")}
         else:
             yield {"role": "user", "content": _framed(chat)}
@@ -99,7 +99,7 @@ def _call(call: ToolCall, index: int, format: Format, shield: Shield) -> Json:
     name = shield(call.name)
     id = shield(call.id) or f"call{index:05d}"
     if format.call_id and not _is_of_kind(call, format.call_id):
-        id = fill(format.call_id, name=name, index=str(index), id=f"call{index:05d}")
+        id = fill_holes(format.call_id, name=name, index=str(index), id=f"call{index:05d}")
     arguments = json.dumps(shield_json(_arguments(call.arguments), shield), ensure_ascii=False)
     return {"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
@@ -108,7 +108,7 @@ def _is_of_kind(call: ToolCall, kind: str) -> bool:
     """Whether the call's id is one that the model could have written."""
     number = call.id[len(call.id.rstrip(digits)) :]
     word = call.id if len(call.id) == 9 and call.id.isascii() and call.id.isalnum() else "call00000"
-    return call.id == fill(kind, name=call.name, index=number or "0", id=word)
+    return call.id == fill_holes(kind, name=call.name, index=number or "0", id=word)
 
 
 def _arguments(text: str) -> Json:
@@ -144,8 +144,8 @@ def _one_call_a_message(chat: list[Json]) -> Iterator[Json]:
         yield message
 
 
-def _hides_calls(message: Json, habits: Habits) -> bool:
-    shown = habits.shows_calls and (habits.shows_calls_beside_text or not message["content"])
+def _hides_calls(message: Json, traits: TemplateTraits) -> bool:
+    shown = traits.shows_calls and (traits.shows_calls_beside_text or not message["content"])
     return "tool_calls" in message and not shown
 
 
@@ -167,20 +167,20 @@ def leading_systems(chat: Sequence[Json]) -> int:
     return next((at for at, message in enumerate(chat) if message["role"] not in SYSTEM_ROLES), len(chat))
 
 
-def _with_system(chat: list[Json], additions: list[str], habits: Habits) -> Iterator[Json]:
+def _with_system(chat: list[Json], additions: list[str], traits: TemplateTraits) -> Iterator[Json]:
     """A later system message stays where it is, so that the prefix before it stays cached."""
     leading = chat[: leading_systems(chat)]
     system = _joined([*(message["content"] for message in leading), *additions])
-    takes_them = habits.system and (len(leading) < 2 or habits.two_systems)
+    takes_them = traits.system and (len(leading) < 2 or traits.two_systems)
     # vLLM too makes one message of them when it renames a developer's.
     if takes_them and not any(additions) and all(message["role"] == "system" for message in leading):
         yield from leading
-    elif system or (leading and habits.system):
-        yield {"role": "system" if habits.system else "user", "content": system}
+    elif system or (leading and traits.system):
+        yield {"role": "system" if traits.system else "user", "content": system}
     previous = ""
     for message in chat[len(leading) :]:
         if message["role"] in SYSTEM_ROLES:
-            yield message | {"role": "system" if previous in habits.system_after else "user"}
+            yield message | {"role": "system" if previous in traits.system_after else "user"}
         else:
             previous = message["role"]
             yield message
@@ -203,18 +203,18 @@ def _merged(messages: list[Json]) -> Json:
     return merged | {"reasoning_content": reasoning} if reasoning else merged
 
 
-def _gaps_filled(chat: Iterable[Json], habits: Habits) -> Iterator[Json]:
+def _gaps_filled(chat: Iterable[Json], traits: TemplateTraits) -> Iterator[Json]:
     """A message that says nothing goes where the template insists on one.
 
     Some templates count turns. To them calls and results are not there, and all else must alternate.
     """
-    counts_turns = not (habits.user_after_user or habits.user_after_result)
-    answers_first = habits.user_after_user and habits.answer_first
+    counts_turns = not (traits.user_after_user or traits.user_after_result)
+    answers_first = traits.user_after_user and traits.answer_first
     previous, last_speaker = "system", None
     for message in chat:
         role, speaker = message["role"], _speaker(message)
         repeats = counts_turns and speaker is not None and speaker == last_speaker
-        follows_result = (previous, role) == ("tool", "user") and not (habits.user_after_result or counts_turns)
+        follows_result = (previous, role) == ("tool", "user") and not (traits.user_after_result or counts_turns)
         opens_the_chat = role in ("assistant", "tool") and (previous, last_speaker) == ("system", None)
         if repeats or follows_result or (opens_the_chat and not answers_first):
             last_speaker = "assistant" if role == "user" else "user"

@@ -13,10 +13,10 @@ from tokenizers import Tokenizer
 
 from engine_adapter.contract import Headers
 from parsers import Vocabulary
-from parsers.markers import Markers
+from parsers.markers import MarkerSet
 from proxy.errors import too_long
-from proxy.offload import checkpoint, offloaded
-from proxy.prompting.codec import Codec, Packed, Tokens, unlike_prose
+from proxy.offload import cancellation_point, offloaded
+from proxy.prompting.codec import Codec, EncodedPrompt, PackedPrompt, unlike_prose
 from proxy.prompting.detokenizers import Detokenizer, LocalDetokenizer, Spellings
 from proxy.prompting.id_cache import IdCache
 from proxy.prompting.shield import SEAL, shield_against
@@ -49,7 +49,7 @@ class LocalCodec(Codec):
         self._tokenizer, self._ordinary = tokenizer, _without_added_tokens(tokenizer)
         self._control = {token.content: (id, token) for id, token in control.items()}
         self._control_ids = frozenset(control)
-        self._borders = Markers(self._control)
+        self._borders = MarkerSet(self._control)
         self._lead_ids = tokenizer.encode(_LEAD, add_special_tokens=False).ids
         self._spellings = Spellings(tokenizer, self.vocabulary)
         self._cache = IdCache()
@@ -58,7 +58,7 @@ class LocalCodec(Codec):
     async def encode(self, text: str, headers: Headers, continues: bool = False, most: int | None = None) -> list[int]:
         return (await self._encode(text, continues, most)).tolist()
 
-    async def pack(self, text: str, headers: Headers, most: int | None = None) -> Packed:
+    async def pack(self, text: str, headers: Headers, most: int | None = None) -> PackedPrompt:
         return await self._encode(text, False, most)
 
     async def may_split_a_token(self, text: str) -> bool:
@@ -67,7 +67,7 @@ class LocalCodec(Codec):
 
         return len(text) > 2 * _SLICE and await offloaded(has_a_forced_cut, size=len(text))
 
-    async def decode(self, tokens: Tokens, headers: Headers) -> str:
+    async def decode(self, tokens: EncodedPrompt, headers: Headers) -> str:
         assert not isinstance(tokens, str)
         # The batch call releases the interpreter's lock.
         return str((await offloaded(lambda: self._tokenizer.decode_batch([tokens], False), tokenised=len(tokens)))[0])
@@ -91,7 +91,7 @@ class LocalCodec(Codec):
     def _joined(self, pieces: list[Piece], most: int | None) -> "array[int]":
         ids, done, length = array("I"), 0, sum(len(piece) for piece, _ in pieces)
         for batch in _batches(pieces):
-            checkpoint()
+            cancellation_point()
             new = self._tokenised({piece for piece, known in batch if known is None})
             for piece, known in batch:
                 ids.extend(new[piece] if known is None else known)
@@ -121,7 +121,7 @@ class LocalCodec(Codec):
         """Each with whether it is clean. With no clean seam in 32 KB, a token may be split in two."""
         end = 0
         while len(piece) - end > 2 * _SLICE:
-            checkpoint()
+            cancellation_point()
             seams = (found.start() + 1 for found in islice(_SEAM.finditer(piece, end + _SLICE, end + 2 * _SLICE), 16))
             clean = next(filter(lambda at: self._is_clean(piece, at), seams), None)
             end = clean or end + _SLICE

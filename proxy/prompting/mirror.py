@@ -21,7 +21,7 @@ from engine_adapter.contract import Conversation, Headers, Json
 from parsers.detection.probes import PROBES, TOOLS
 from proxy.json_text import dumps
 from proxy.offload import offloaded
-from proxy.prompting.codec import Codec, Tokens
+from proxy.prompting.codec import Codec, EncodedPrompt
 from proxy.prompting.renderers import LocalRenderer, ServerRenderer, unless_refused
 from proxy.prompting.shield import SEAL
 
@@ -58,7 +58,7 @@ class Mirror:
         rendered = {name for name in rendered if not _ends_in_an_answer(PROBES[name])}
         return "question" in rendered and all(server.probes[name] == local.probes[name] for name in rendered)
 
-    async def render(self, conversation: Conversation, headers: Headers) -> Tokens:
+    async def render(self, conversation: Conversation, headers: Headers) -> EncodedPrompt:
         """Our text where that is known to be right, and else the server's ids."""
         if not self.is_trusted or _ends_in_an_answer(conversation.messages):
             return await self._server.render(conversation, headers)
@@ -90,7 +90,7 @@ class Mirror:
                 return False
         return self.is_trusted
 
-    async def _check(self, conversation: Conversation, before: str | None, headers: Headers) -> Tokens:
+    async def _check(self, conversation: Conversation, before: str | None, headers: Headers) -> EncodedPrompt:
         """The server's prompt, once it has been compared with the one that we rendered `before`."""
         theirs = await self._server.render(conversation, headers)
         # A template that prints the time may have been rendered on either side of a tick.
@@ -111,7 +111,7 @@ class Mirror:
         tools = [{"type": "function", "function": reshaped(tool["function"])} for tool in conversation.tools]
         return await unless_refused(self._local.render(replace(conversation, tools=tools), {}))
 
-    async def _is_alike(self, ours: str | None, theirs: Tokens, headers: Headers) -> bool:
+    async def _is_alike(self, ours: str | None, theirs: EncodedPrompt, headers: Headers) -> bool:
         if ours is None:
             return False
         # We tokenise a prompt with shielded text ourselves in any case, so there only its text must agree.

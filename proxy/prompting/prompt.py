@@ -7,14 +7,14 @@ from dataclasses import dataclass, replace
 from engine_adapter.contract import Conversation, Headers, Json, thinking_variables
 from parsers import Format, Position, position_after
 from parsers.detection.probes import THINK_TAGS
-from parsers.lexicon import lexicon
+from parsers.format_markers import markers_of
 from parsers.reading.prompt_end import begun_call
 from parsers.writing.layout import answer_span, reasoning_span
 from proxy.errors import CONTEXT_LENGTH_EXCEEDED, ApiError, too_long
 from proxy.json_text import dumps
 from proxy.model import Model
 from proxy.offload import offloaded
-from proxy.prompting.codec import Codec, Packed, Tokens, packed
+from proxy.prompting.codec import Codec, EncodedPrompt, PackedPrompt, packed
 from proxy.prompting.efforts import Effort
 from proxy.prompting.history import chat_messages, leading_systems
 from proxy.prompting.renderers import unless_refused
@@ -30,7 +30,7 @@ _ENDING_TOKENS, _ENDING_CHARACTERS = 48, 2048
 
 @dataclass(frozen=True)
 class Prompt:
-    tokens: Packed
+    tokens: PackedPrompt
     text: str
     """All of it, or at least its end, which says how the turn begins."""
     shield: Shield
@@ -63,19 +63,19 @@ async def build_conversation(
     effort = model.efforts.get(request.reasoning_effort or "", Effort(request.reasoning_effort))
     if codec is None and not model.engine.abilities.renders:
         effort = Effort(effort.level)  # Such a chat route may refuse every field that OpenAI lacks.
-    habits = model.habits
-    may_hide = tools and habits.shows_tools and model.format_is_known and model.format.calls
+    traits = model.traits
+    may_hide = tools and traits.shows_tools and model.format_is_known and model.format.calls
     if may_hide and model.switches and await model.switches.hide(tools, request.messages, headers):
-        habits = replace(habits, shows_tools=False)
+        traits = replace(traits, shows_tools=False)
 
     def shaped(shield: Shield) -> Conversation:
-        shielded = shield_json(tool_list(tools, habits), shield)
+        shielded = shield_json(tool_list(tools, traits), shield)
         response_format = shield_json(response_format_of(request), shield)
         note = response_format and schema_prompt(model.format, response_format)
         asked = replace(effort, level=effort.level and shield(effort.level))
         return Conversation(
-            chat_messages(request.messages, shielded, model.format, habits, shield, note, request.prefill),
-            shielded if habits.shows_tools else (),
+            chat_messages(request.messages, shielded, model.format, traits, shield, note, request.prefill),
+            shielded if traits.shows_tools else (),
             template_kwargs=asked.over(settings.chat_template_kwargs) | shield_json(variables, shield),
             reasoning_effort=asked.level,
             continue_final=request.prefill,
@@ -90,11 +90,11 @@ async def build_conversation(
 
     codec = codec or Codec()
     conversation, shield = await codec.shielded(shape, headers)
-    if habits.thought_in_content and any(message.reasoning for message in request.messages):
+    if traits.thought_in_content and any(message.reasoning for message in request.messages):
         # With thinking off, such a template gives each past turn empty reasoning of its own.
         ending = await prompt_ending(model, _before_prefill(conversation), headers)
         if not model.may_reason_after(ending):
-            habits = replace(habits, thought_in_content=False)
+            traits = replace(traits, thought_in_content=False)
             return await codec.shielded(shape, headers)
     return conversation, shield
 
@@ -107,11 +107,11 @@ async def build_prompt(
         prompt = await _build(model, request, tools, settings, headers, most)
     except ApiError as error:
         refused = error.status in (400, 500) and error.code != CONTEXT_LENGTH_EXCEEDED
-        if not (refused and tools and model.habits.shows_tools and model.format.calls):
+        if not (refused and tools and model.traits.shows_tools and model.format.calls):
             raise
         # Templates that spell schemas out in a language of their own trip over some valid ones. Ours takes any.
         try:
-            plainer = replace(model, habits=replace(model.habits, shows_tools=False))
+            plainer = replace(model, traits=replace(model.traits, shows_tools=False))
             prompt = await _build(plainer, request, tools, settings, headers, most)
         except ApiError:
             raise error from None
@@ -142,13 +142,13 @@ async def _build(
     return Prompt(tokens, text if needs_all_text else text[-_ENDING_CHARACTERS:], shield)
 
 
-async def _prefilled(model: Model, conversation: Conversation, headers: Headers) -> Tokens:
+async def _prefilled(model: Model, conversation: Conversation, headers: Headers) -> EncodedPrompt:
     """The renderer's own continuation, unless it would lose part of the message or take the answer for reasoning."""
     renderer, format, last = model.renderer, model.format, conversation.messages[-1]
     assert renderer
     content, reasoning = _text_of(last["content"]), last.get("reasoning_content", "")
 
-    async def as_text(prompt: Tokens) -> str:
+    async def as_text(prompt: EncodedPrompt) -> str:
         return prompt if isinstance(prompt, str) else await model.codec.decode(prompt, headers)
 
     if own := await unless_refused(renderer.render(conversation, headers)):
@@ -160,7 +160,7 @@ async def _prefilled(model: Model, conversation: Conversation, headers: Headers)
         if is_whole and position_after(format, before) is not Position.REASONING:
             return own
     text = await as_text(await renderer.render(_before_prefill(conversation), headers))
-    if model.habits.thinks_in_tags and content.lstrip().startswith(THINK_TAGS[0]):
+    if model.traits.thinks_in_tags and content.lstrip().startswith(THINK_TAGS[0]):
         is_open = position_after(format, text) is Position.REASONING
         return text + (content.partition(THINK_TAGS[0])[2].lstrip("\n") if is_open else content)
     text += unwritten(format, text, closed_reasoning(format, text, reasoning))
@@ -180,7 +180,7 @@ def _is_sealed(conversation: Conversation) -> bool:
 
 def unwritten(format: Format, prompt: str, text: str) -> str:
     """What is left to put after a prompt that ends in the sign with which every message begins."""
-    return text.removeprefix(begun_call(prompt, lexicon(format)))
+    return text.removeprefix(begun_call(prompt, markers_of(format)))
 
 
 def closed_reasoning(format: Format, prompt: str, reasoning: str) -> str:

@@ -6,12 +6,21 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-from engine_adapter.contract import Conversation, Engine, EngineError, Headers, Json, ModelCard
-from parsers.detection.probes import PROBES, SWITCHED, TOOLS, Rendered, Style, probe_template, tools_of, with_reasoning
+from engine_adapter.contract import Conversation, EngineAdapter, EngineError, Headers, Json, ModelCard
+from parsers.detection.probes import (
+    PROBES,
+    SWITCHED,
+    TOOLS,
+    MessageStyle,
+    RenderedProbes,
+    probe_template,
+    tools_of,
+    with_reasoning,
+)
 from parsers.detection.template import TemplateRefusal
 from proxy.errors import ApiError, OverBudget
-from proxy.offload import checkpoint, offloaded
-from proxy.prompting.codec import T, Tokens
+from proxy.offload import cancellation_point, offloaded
+from proxy.prompting.codec import EncodedPrompt, T
 from proxy.prompting.shield import SEAL
 
 _CUT = f"{SEAL}Cut "
@@ -33,8 +42,8 @@ class LocalRenderer:
     template: str
     template_without_tools: str
     variables: Mapping[str, Any]
-    style: Style
-    probes: Rendered
+    style: MessageStyle
+    probes: RenderedProbes
     name = "the local template"
 
     @classmethod
@@ -55,8 +64,8 @@ class LocalRenderer:
             if not conversation.tools:
                 # No tools is None to transformers, but a template made for tools may loop over it regardless.
                 with suppress(TemplateRefusal):
-                    return self.style.render(template, messages, None, variables, prompts, checkpoint)
-            return self.style.render(template, messages, conversation.tools, variables, prompts, checkpoint)
+                    return self.style.render(template, messages, None, variables, prompts, cancellation_point)
+            return self.style.render(template, messages, conversation.tools, variables, prompts, cancellation_point)
 
         def render() -> str:
             if not conversation.continue_final:
@@ -79,15 +88,15 @@ class LocalRenderer:
 
 @dataclass(frozen=True)
 class ServerRenderer:
-    engine: Engine
+    engine: EngineAdapter
     card: ModelCard
-    probes: Rendered
+    probes: RenderedProbes
     needs_reasoning: bool = False
     name = "the server's own template"
 
     @classmethod
     async def study(
-        cls, engine: Engine, card: ModelCard, variables: Mapping[str, Any], headers: Headers
+        cls, engine: EngineAdapter, card: ModelCard, variables: Mapping[str, Any], headers: Headers
     ) -> "ServerRenderer | None":
         async def probe(name: str, needs_reasoning: bool = False) -> str | None:
             tools = () if card.renders_tools is False else tools_of(name)
@@ -101,7 +110,7 @@ class ServerRenderer:
         probes = {name: prompt for name, prompt in zip(PROBES, prompts, strict=True) if prompt}
         return cls(engine, card, probes, needs_reasoning)
 
-    async def render(self, conversation: Conversation, headers: Headers) -> Tokens:
+    async def render(self, conversation: Conversation, headers: Headers) -> EncodedPrompt:
         if self.needs_reasoning:
             conversation = replace(conversation, messages=list(map(with_reasoning, conversation.messages)))
         return await self.engine.render(self.card, conversation, headers)

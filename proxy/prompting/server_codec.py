@@ -9,10 +9,10 @@ from collections.abc import Awaitable, Callable, Collection, Sequence
 from dataclasses import replace
 from itertools import accumulate, groupby, pairwise
 
-from engine_adapter.contract import Engine, Headers, ModelCard, Stream
+from engine_adapter.contract import EngineAdapter, Headers, ModelCard, Stream
 from parsers import Vocabulary
 from proxy.offload import offloaded
-from proxy.prompting.codec import Codec, T, Tokens, unlike_prose
+from proxy.prompting.codec import Codec, EncodedPrompt, T, unlike_prose
 from proxy.prompting.detokenizers import Detokenizer, ServerDetokenizer
 from proxy.prompting.id_cache import IdCache
 from proxy.prompting.shield import SEAL, Shield, shield_against
@@ -55,7 +55,7 @@ async def _in_batches(ask: Callable[[str], Awaitable[T]], texts: list[str]) -> l
 
 
 class ServerCodec(Codec):
-    def __init__(self, engine: Engine, card: ModelCard) -> None:
+    def __init__(self, engine: EngineAdapter, card: ModelCard) -> None:
         super().__init__()
         self._engine, self._card = engine, card
         self._control: frozenset[str] = frozenset()
@@ -127,7 +127,7 @@ class ServerCodec(Codec):
             ids += piece
         return ids
 
-    async def decode(self, tokens: Tokens, headers: Headers) -> str:
+    async def decode(self, tokens: EncodedPrompt, headers: Headers) -> str:
         assert not isinstance(tokens, str)
         return await self._engine.detokenize(self._card, tokens, headers)
 

@@ -8,9 +8,9 @@ import secrets
 from collections.abc import Callable, Collection
 from typing import Any
 
-from parsers.markers import Markers
+from parsers.markers import MarkerSet
 from proxy.budget import reserve
-from proxy.offload import checkpoint
+from proxy.offload import cancellation_point
 
 SEAL = "Z" + secrets.token_hex(8)
 """Letters and digits, which no template escapes."""
@@ -27,10 +27,10 @@ def unshielded(text: str) -> str:
 
 
 def shield_against(tokens: Collection[str]) -> Shield:
-    found = Markers(tokens)
+    found = MarkerSet(tokens)
     # A template may put a string between brackets, or next to another, and so complete a token.
     ends = {token[2:] for token in tokens if token.startswith("</")} | {token[1:] for token in tokens}
-    tails, insides = Markers({end for end in ends if len(end) > 1}), {end[:-1] for end in ends if end[-1] in ">]"}
+    tails, insides = MarkerSet({end for end in ends if len(end) > 1}), {end[:-1] for end in ends if end[-1] in ">]"}
     insides -= _WORDS_THAT_TEMPLATES_READ
     longest = max(map(len, tokens), default=0)
 
@@ -47,7 +47,7 @@ def shield_against(tokens: Collection[str]) -> Shield:
 
 
 def shield_json(value: Any, shield: Shield) -> Any:
-    checkpoint()
+    cancellation_point()
     if isinstance(value, str):
         return shield(value)
     if isinstance(value, dict):
@@ -56,6 +56,6 @@ def shield_json(value: Any, shield: Shield) -> Any:
 
 
 def _sealed(text: str) -> str:
-    checkpoint()
+    cancellation_point()
     reserve(_BYTES_A_SEAL)
     return text[0] + SEAL + text[1:]

@@ -9,7 +9,7 @@ import re
 from engine_adapter.contract import Json
 from parsers import Format
 from parsers.detection.probes import THINK_TAGS
-from proxy.prompting.habits import Habits
+from parsers.detection.traits import TemplateTraits
 from proxy.prompting.shield import Shield, shield_json
 
 _OPENER, _CLOSER = THINK_TAGS
@@ -17,17 +17,23 @@ _OPENING = re.compile(rf"\s*{_OPENER}")
 
 
 def content_and_reasoning(
-    content: str | list[Json], reasoning: str | None, habits: Habits, shield: Shield, *, is_open: bool, calls: bool
+    content: str | list[Json],
+    reasoning: str | None,
+    traits: TemplateTraits,
+    shield: Shield,
+    *,
+    is_open: bool,
+    calls: bool,
 ) -> Json:
     """An assistant message's two fields, shielded. A message that `is_open` may stop inside its reasoning."""
     apart = {"reasoning_content": shield(reasoning)} if reasoning else {}
     if isinstance(content, str) and (opening := _OPENING.match(content)):
         thought, closer, answer = content[opening.end() :].partition(_CLOSER)
-        if habits.thinks_in_tags and (closer or is_open):
+        if traits.thinks_in_tags and (closer or is_open):
             fields = {"content": opening[0] + shield(thought) + closer + shield(answer)}
-            return fields if habits.thought_in_content else fields | apart
+            return fields if traits.thought_in_content else fields | apart
         # These are not the model's own tags. Beside calls, the template can show the thought in those that are.
-        if closer and calls and habits.shows_thought and not reasoning:
+        if closer and calls and traits.shows_thought and not reasoning:
             return {"content": shield(answer.lstrip("\n")), "reasoning_content": shield(thought.strip())}
     return {"content": shield_json(content, shield), **apart}
 

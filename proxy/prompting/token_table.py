@@ -10,7 +10,7 @@ from contextlib import aclosing
 from cachetools import LRUCache
 
 from engine_adapter.contract import End, EngineError, Step, Stream
-from parsers.markers import Markers
+from parsers.markers import MarkerSet
 
 _IDS_A_REQUEST = 8192
 _MOST_IDS = 2**20
@@ -29,7 +29,7 @@ class TokenTable:
         self.texts = texts
         """By id. It is empty for a token that holds part of a character."""
         self._known = frozenset(texts)
-        self._special = re.compile(f"({Markers(special).whole.pattern})")
+        self._special = re.compile(f"({MarkerSet(special).whole.pattern})")
         self._characters = LRUCache[tuple[int, ...], str](65_536)
 
     async def unparsed(self, stream: Stream, decode: Decode) -> Stream:

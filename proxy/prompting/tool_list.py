@@ -8,7 +8,7 @@ from typing import Any
 
 from engine_adapter.contract import Conversation, Headers, Json
 from parsers.detection import probes
-from proxy.prompting.habits import Habits
+from parsers.detection.traits import TemplateTraits
 from proxy.prompting.history import SYSTEM_ROLES
 from proxy.prompting.renderers import Renderer, unless_refused
 from proxy.request import Message
@@ -17,11 +17,11 @@ _SWITCH = re.compile(r"/(?<!\S/)[a-z_]{2,32}(?!\S)")
 _MOST_SWITCHES, _MOST_REMEMBERED = 64, 256
 
 
-def tool_list(tools: Sequence[Json], habits: Habits) -> list[Json]:
-    if not (habits.shows_tools and habits.bare_tools):
+def tool_list(tools: Sequence[Json], traits: TemplateTraits) -> list[Json]:
+    if not (traits.shows_tools and traits.bare_tools):
         tools = [tool | {"function": filled(tool["function"])} for tool in tools]
-    if habits.shows_tools and habits.hidden_parameters:
-        tools = [tool | {"function": _spelled_out(tool["function"], habits.hidden_parameters)} for tool in tools]
+    if traits.shows_tools and traits.hidden_parameters:
+        tools = [tool | {"function": _spelled_out(tool["function"], traits.hidden_parameters)} for tool in tools]
     return list(tools)
 
 

@@ -11,8 +11,8 @@ from proxy.budget import Budget
 from proxy.server import accounting, exchange, passthrough, relay, reply_headers, slots
 from proxy.server.access import Keys, Origins
 from proxy.server.capture_folder import CaptureFolder
+from proxy.server.health import Health
 from proxy.server.metrics import Metrics
-from proxy.server.probes import Probes
 from proxy.server.shadow import afterwards
 from proxy.server.shadow import routes as shadow
 from proxy.server.traffic import Traffic
@@ -28,7 +28,7 @@ class Service:
         self.backends = Backends(settings, engine_sockets, on_discovery=budget.measure)
         self.traffic = Traffic(settings, budget)
         self._metrics = Metrics(budget)
-        self._probes = Probes(self.backends, self._metrics)
+        self._probes = Health(self.backends, self._metrics)
 
     def application(self) -> web.Application:
         settings, origins = self._settings, Origins(self._settings)

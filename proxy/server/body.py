@@ -15,7 +15,7 @@ from engine_adapter.contract import Json
 from proxy.budget import reserve
 from proxy.errors import ApiError
 from proxy.json_text import loads
-from proxy.offload import checkpoint, offloaded
+from proxy.offload import cancellation_point, offloaded
 from proxy.request import Request
 from proxy.settings import Limits
 
@@ -85,7 +85,7 @@ def weigh(raw: bytes, max_values: int) -> Weight:
     values, in_string, escaped, width = 1, False, b"", 1
     # In windows, so that the thread lets go of the interpreter, and a flood of values is refused at its start.
     for start in range(0, len(raw), _WINDOW):
-        checkpoint()
+        cancellation_point()
         text = (escaped + raw[start : start + _WINDOW]).replace(b"\\\\", b"")
         escaped = b"\\" if text.endswith(b"\\") else b""
         parts = text.replace(b'\\"', b"").split(b'"')
@@ -130,7 +130,7 @@ def _sound(value: Any, depth: int, max_depth: int) -> Any:
         return value
     if depth > max_depth:
         raise _too_deep(max_depth)
-    checkpoint()
+    cancellation_point()
     if kind is list:
         return [_sound(item, depth + 1, max_depth) for item in value]
     return {_sound(key, depth, max_depth): _sound(item, depth + 1, max_depth) for key, item in value.items()}

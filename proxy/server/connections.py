@@ -9,7 +9,7 @@ from aiohttp import EMPTY_PAYLOAD, StreamReader, web
 
 from engine_adapter.wire.limits import MAX_HEADER_BYTES
 from proxy.budget import IDLE_CONNECTION_BYTES
-from proxy.server.probes import answer_if_liveness_probe
+from proxy.server.health import answer_if_liveness_probe
 
 MAX_HEAD_BYTES = 4 * MAX_HEADER_BYTES
 _CONNECTION_BYTES = 8 * 1024

@@ -10,7 +10,7 @@ from multidict import CIMultiDict
 
 from engine_adapter.contract import Headers
 from engine_adapter.salt import SALT_HEADER
-from engine_adapter.wire.shortcut import Shortcut
+from engine_adapter.wire.fast_path import ChunkFastPath
 from engine_adapter.wire.timeouts import Timeouts, Watchdog
 from proxy.backends import Backend
 from proxy.server import body, reply_headers, slots
@@ -71,7 +71,7 @@ async def _pump(
     ours = web.StreamResponse(status=theirs.status, reason=theirs.reason, headers=head.headers)
     if theirs.content_type == "text/event-stream":
         ours.headers["X-Accel-Buffering"] = "no"
-    content = Shortcut(theirs)
+    content = ChunkFastPath(theirs)
     watchdog = Watchdog(content, deadline, timeouts)
     try:
         await ours.prepare(request)

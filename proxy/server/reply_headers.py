@@ -41,7 +41,7 @@ async def label(request: web.Request, response: web.StreamResponse) -> None:
 
 def _of_the_generation(request: web.Request) -> list[tuple[str, str]]:
     job = request.get(slots.JOB)
-    return list(job.receipt.headers) if job else []
+    return list(job.reply_info.headers) if job else []
 
 
 def _is_never_relayed(name: str) -> bool:

@@ -18,7 +18,7 @@ from typing import Any
 
 import uvloop
 
-from proxy.budget import Budget, Usage
+from proxy.budget import Budget, WorkerUsage
 from proxy.errors import ApiError
 from proxy.server import logs, metrics
 from proxy.server.lifecycle import Engines, all_of, announce, announce_shutdown, answering, listening, tune_process
@@ -37,14 +37,14 @@ class _Shared:
     settings: Settings
     listener: socket.socket
     engine_sockets: Mapping[str | None, str]
-    usages: Sequence[Usage]
+    usages: Sequence[WorkerUsage]
     metrics_folder: str
 
 
 @asynccontextmanager
 async def supervising(settings: Settings) -> AsyncIterator[str]:
     """As `lifecycle.serving`, with `settings.workers` processes."""
-    usages: Any = _processes.RawArray(Usage, settings.workers + 1)
+    usages: Any = _processes.RawArray(WorkerUsage, settings.workers + 1)
     budget = Budget(settings, usages, own=settings.workers)
     async with AsyncExitStack() as stack:
         listener = stack.enter_context(listening(settings))

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from parsers.events import Content
-from parsers.writing.forcing import is_whole_json
+from parsers.writing.call_prefix import is_whole_json
 from proxy.turns.stops import Stops
 
 

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from engine_adapter.contract import Conversation, End, Generation, Headers, Json, Sampling, Stream, thinking_variables
 from parsers import Position, position_after
-from parsers.writing.layout import after_reasoning, in_answer, in_reasoning, reasoning_span
+from parsers.writing.layout import prompt_after_reasoning, prompt_in_answer, prompt_in_reasoning, reasoning_span
 from proxy.errors import ApiError
 from proxy.extensions import Extensions
 from proxy.model import Model
@@ -121,14 +121,14 @@ class ChatSource(Source):
     @property
     def _template_takes_reasoning(self) -> bool:
         """A server that can append does not give the final message to the template."""
-        habits, span = self.model.habits, reasoning_span(self.model.format)
-        is_inline = habits.keeps_inline_thought and span is not None and span.opener.strip() == "<think>"
-        return (habits.shows_last_thought or is_inline) and not self.model.engine.abilities.appends
+        traits, span = self.model.traits, reasoning_span(self.model.format)
+        is_inline = traits.keeps_inline_thought and span is not None and span.opener.strip() == "<think>"
+        return (traits.shows_last_thought or is_inline) and not self.model.engine.abilities.appends
 
     def _after_prefill(self) -> str:
         format, text = self.model.format, self.request.messages[-1].content
         is_reasoning = isinstance(text, str) and position_after(format, text) is Position.REASONING
-        return (in_reasoning if is_reasoning else in_answer)(format)
+        return (prompt_in_reasoning if is_reasoning else prompt_in_answer)(format)
 
     def _requiring(self, retry: Retry) -> Conversation:
         names = list(self.candidates(retry))
@@ -150,12 +150,12 @@ class ChatSource(Source):
         message: Json = {"role": "assistant", "content": call}
         if not (reasoning and self._template_takes_reasoning):
             conversation = self._without_thinking(conversation, reasoning)
-        elif self.model.habits.shows_last_thought:
+        elif self.model.traits.shows_last_thought:
             message["reasoning_content"] = reasoning
         else:
             message["content"] = self._closed(retry, "", reasoning) + call
         continued = replace(conversation, messages=[*conversation.messages, message], continue_final=True)
-        return continued, "" if retry.forces_a_call else after_reasoning(self.model.format)
+        return continued, "" if retry.forces_a_call else prompt_after_reasoning(self.model.format)
 
     def _closed(self, retry: Retry, prompt: str, reasoning: str) -> str:
         return retry.closer(closed_reasoning(self.model.format, prompt, reasoning))
@@ -177,9 +177,9 @@ class ChatSource(Source):
     async def _beam(self, conversation: Conversation, generation: Generation) -> Stream:
         """The choices are the best beams of one search."""
         if self._beams is None:
-            generations = [replace(generation, receipt=receipt) for receipt in self.receipts]
+            generations = [replace(generation, reply_info=reply_info) for reply_info in self.reply_infos]
             self._beams = asyncio.create_task(self.model.engine.chat_together(conversation, generations))
-        index = next(at for at, receipt in enumerate(self.receipts) if receipt is generation.receipt)
+        index = next(at for at, reply_info in enumerate(self.reply_infos) if reply_info is generation.reply_info)
         return (await self._beams)[index]
 
     def _chat(self, conversation: Conversation, start: Start, generation: Generation) -> tuple[Stream, Start]:

@@ -9,9 +9,9 @@ from cachetools import LRUCache
 
 from engine_adapter.contract import Constraint
 from parsers import Format, Position, position_after
-from parsers.lexicon import lexicon
+from parsers.format_markers import markers_of
 from parsers.reading.prompt_end import begun_call
-from parsers.writing.grammar import Demand, announces_calls, build_grammar
+from parsers.writing.grammar import GrammarSpec, announces_calls, build_grammar
 from parsers.writing.layout import answer_span, reasoning_span
 from proxy.model import Model
 from proxy.offload import in_thread
@@ -22,26 +22,28 @@ _CACHED_CHARACTERS = 16_000_000
 _grammars = LRUCache[object, str](_CACHED_CHARACTERS, lambda grammar: min(len(grammar) + 4096, _CACHED_CHARACTERS))
 
 
-def first_demand(policy: Policy, format: Format) -> Demand | None:
+def first_demand(policy: Policy, format: Format) -> GrammarSpec | None:
     """What the model is held to from the start. None if it may say anything."""
     tools = {name: policy.schemas[name] for name in policy.permitted} if format.calls else {}
     if policy.required:
-        return Demand(tools, policy.parallel)
+        return GrammarSpec(tools, policy.parallel)
     # Beside tools it starts free: offered only calls and JSON, a model that wants prose makes up a call.
     if policy.takes_only_json:
-        return Demand(answer_schema=policy.answer_schema)
+        return GrammarSpec(answer_schema=policy.answer_schema)
     if policy.strict.keys() & tools.keys() and announces_calls(format):
         held = {name: schema if name in policy.strict else _ANY_ARGUMENTS for name, schema in tools.items()}
-        return Demand(held, policy.parallel, prose=True)
+        return GrammarSpec(held, policy.parallel, prose=True)
     return None
 
 
-async def constraint_for(model: Model, demand: Demand, prompt: str, may_reason: bool, budget: int | None) -> Constraint:
+async def constraint_for(
+    model: Model, demand: GrammarSpec, prompt: str, may_reason: bool, budget: int | None
+) -> Constraint:
     format, span, position = model.format, reasoning_span(model.format), position_after(model.format, prompt)
     if position is Position.AFTER_ANSWER:
         format = replace(format, always_answers=False)
     starts_json = demand.answer_schema is not None and not (may_reason or answer_span(format).opener)
-    begun = begun_call(prompt, lexicon(format))
+    begun = begun_call(prompt, markers_of(format))
     grammar = await _grammar(model, format, demand, starts_json or position is Position.ANSWER, begun)
     if span is None or not may_reason:
         return Constraint(grammar)
@@ -57,7 +59,7 @@ async def constraint_for(model: Model, demand: Demand, prompt: str, may_reason: 
     return Constraint(grammar, "reasoning" if position is Position.REASONING else "undecided", openers, closers, budget)
 
 
-async def _grammar(model: Model, format: Format, demand: Demand, answer_open: bool, begun: str) -> str:
+async def _grammar(model: Model, format: Format, demand: GrammarSpec, answer_open: bool, begun: str) -> str:
     markers = model.codec.vocabulary.markers
     key = format, tuple(markers), hashlib.sha256(json.dumps(vars(demand)).encode()).digest(), answer_open, begun
     if (grammar := _grammars.get(key)) is None:

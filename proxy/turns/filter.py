@@ -13,7 +13,7 @@ from proxy.request import ToolCall
 from proxy.turns.answer import Answer
 from proxy.turns.policy import Policy
 from proxy.turns.retry import Retry
-from proxy.turns.validation import Check
+from proxy.validation.validator import SchemaValidator
 
 MOST_REPAIRS = 4
 _QUOTED_CHARACTERS = 2000
@@ -229,7 +229,7 @@ class Filter:
         """A model that is asked again may repeat an earlier call, and no tool may run twice for that."""
         return any(call.name == other.name and same_json(call.arguments, other.arguments) for other in self._sound)
 
-    def _check_for(self, call: Call) -> Check | None:
+    def _check_for(self, call: Call) -> SchemaValidator | None:
         """A tool that is not strict is checked only while a bad call could still be exchanged for a better one."""
         is_exchangeable = (self.repair and self.repair.fallback) or not (self._is_forced or self._live_id)
         is_held = call.name in self._policy.strict or (self._leeway.holds_every_tool and is_exchangeable)

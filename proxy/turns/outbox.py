@@ -6,10 +6,10 @@ from engine_adapter.contract import Step
 from parsers import Position, position_after
 from parsers.declaration import Between
 from parsers.leaks import LeakWatch
-from proxy.reply import Content, Finished, Logprobs, Reasoning, ReplyEvent, Tokens, Usage
+from proxy.reply import Content, Finished, Logprobs, Reasoning, ReplyEvent, TokenReport, Usage
 from proxy.turns.source import Source
 
-_OF_REASONING = (Reasoning, Logprobs, Tokens)
+_OF_REASONING = (Reasoning, Logprobs, TokenReport)
 """The events that may come while the model reasons."""
 
 
@@ -40,7 +40,7 @@ class Outbox:
         if step.logprobs and not is_hidden:
             self.events.append(Logprobs(step.logprobs[:scored]))
         if self.reports_tokens:
-            self.events.append(Tokens(step.ids[:counted] if self._wants_ids and not is_hidden else (), usage))
+            self.events.append(TokenReport(step.ids[:counted] if self._wants_ids and not is_hidden else (), usage))
 
     def take(self) -> list[ReplyEvent]:
         events = self.events
@@ -73,5 +73,5 @@ class Outbox:
 def _without_own_fields(event: ReplyEvent) -> ReplyEvent:
     """A server may repeat the reasoning in a message's field of its own."""
     if isinstance(event, Finished):
-        event.receipt.message.clear()
+        event.reply_info.message.clear()
     return event

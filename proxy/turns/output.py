@@ -8,12 +8,12 @@ from functools import partial
 from engine_adapter.contract import End, Step
 from parsers import Vocabulary, collect, open_session
 from parsers.events import Call, Damaged, Event, IsLive, Note
-from parsers.writing.forcing import Forcing, is_whole_json
+from parsers.writing.call_prefix import CallPrefix, is_whole_json
 from proxy.extensions import Extensions
 from proxy.model import Model
-from proxy.prompting.codec import Packed
+from proxy.prompting.codec import PackedPrompt
 from proxy.prompting.shield import SEAL
-from proxy.reply import Attempt
+from proxy.reply import RawGeneration
 from proxy.turns.parsed_reply import ParsedReply
 from proxy.turns.policy import Policy
 
@@ -26,11 +26,11 @@ class Start:
 
     text: str
     """The prompt, or at least its end, which tells a session how the turn begins."""
-    tokens: Packed = ""
+    tokens: PackedPrompt = ""
     """The whole prompt, in raw mode."""
     reasoning: str = ""
     """The reasoning of earlier generations that the prompt holds, in chat mode."""
-    forcing: Forcing | None = None
+    forcing: CallPrefix | None = None
     """The opening of a call that we wrote for the model. The session reads it as output, so `text` lacks it."""
     is_constrained: bool = False
     is_json: bool = False
@@ -109,14 +109,14 @@ class Output:
         text = "".join(self.pieces)[: None if self.in_reasoning else self.session.reasoning_end or 0]
         return collect(session.feed(text) + session.finalize())["reasoning_content"] or ""
 
-    def attempt(self) -> Attempt:
+    def attempt(self) -> RawGeneration:
         pieces = [self._opening, *self.pieces, self._rest]
         if self._parsed and self._parsed.reasoning:
             prompt, pieces, markers = "", [*self._parsed.reasoning_as_written(), *pieces], []
         else:
             prompt = self.start.text.replace(SEAL, "")
             markers = list(self._vocabulary.markers.values()) if self._vocabulary else []
-        return Attempt(prompt, [*filter(None, pieces)], self._finish, markers, self._reads_bare_json)
+        return RawGeneration(prompt, [*filter(None, pieces)], self._finish, markers, self._reads_bare_json)
 
     def _open(self, vocabulary: Vocabulary | None) -> None:
         self._vocabulary, self._notable_ids = vocabulary, vocabulary.notable_ids if vocabulary else frozenset()

@@ -7,8 +7,8 @@ from engine_adapter.contract import CallPiece
 from parsers import Format
 from parsers.events import Event
 from parsers.reading.recheck import recheck_call
-from parsers.toolbox import Tools
-from parsers.writing.forcing import is_whole_json
+from parsers.tool_names import ChatTools
+from parsers.writing.call_prefix import is_whole_json
 
 
 @dataclass
@@ -29,7 +29,7 @@ class _Parsed:
 
 
 class ParsedCalls:
-    def __init__(self, format: Format, tools: Tools) -> None:
+    def __init__(self, format: Format, tools: ChatTools) -> None:
         self._format, self._tools = format, tools
         self._calls: list[_Parsed] = []
         self._latest: dict[int | None, _Parsed] = {}

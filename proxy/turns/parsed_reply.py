@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 from engine_adapter.contract import CallPiece
 from parsers import FORMATS, Format, Session
 from parsers.events import Event
-from parsers.lexicon import lexicon
-from parsers.toolbox import Tools
-from parsers.writing.layout import after_reasoning, in_reasoning, reasoning_span
+from parsers.format_markers import markers_of
+from parsers.tool_names import ChatTools
+from parsers.writing.layout import prompt_after_reasoning, prompt_in_reasoning, reasoning_span
 from proxy.turns.parsed_calls import ParsedCalls
 
 _RECENT_PIECES = 32
@@ -18,7 +18,7 @@ class ParsedReply:
     since both may hold markup that it missed. The calls that it parsed are checked again, and come last."""
 
     def __init__(
-        self, format: Format, tools: Tools, open_session: Callable[..., Session], session: Session, is_forced: bool
+        self, format: Format, tools: ChatTools, open_session: Callable[..., Session], session: Session, is_forced: bool
     ) -> None:
         """`session` is at the end of the prompt, or inside the call that we began, if `is_forced`."""
         self._format, self._tools, self._open_session, self._is_forced = format, tools, open_session, is_forced
@@ -30,7 +30,7 @@ class ParsedReply:
         """The prompt opens reasoning, so this text is reasoning, unless the server took an empty one off."""
 
     @property
-    def in_reasoning(self) -> bool:
+    def prompt_in_reasoning(self) -> bool:
         return bool(self._thought or self._ended_in_thought or self._content.in_reasoning)
 
     @property
@@ -56,7 +56,7 @@ class ParsedReply:
             return events + self._content.feed(text)
         self._unsettled.append(text)
         recent = "".join(self._unsettled[-_RECENT_PIECES:])
-        is_closed = any(closer in recent for closer in lexicon(self._format).reasoning_closers)
+        is_closed = any(closer in recent for closer in markers_of(self._format).reasoning_closers)
         return events + self._settle(is_reasoning=True) if is_closed else events
 
     def feed_calls(self, pieces: Sequence[CallPiece]) -> list[Event]:
@@ -88,8 +88,8 @@ class ParsedReply:
         return thought.finalize(finish) if thought else []
 
     def _session_after_reasoning(self) -> Session:
-        return self._open_session(self._format, self._tools, after_reasoning(self._format))
+        return self._open_session(self._format, self._tools, prompt_after_reasoning(self._format))
 
     def _session_in_reasoning(self) -> Session:
         format, tools = (self._format, self._tools) if self._format.calls else (FORMATS["hermes"], ())
-        return self._open_session(format, tools, in_reasoning(format))
+        return self._open_session(format, tools, prompt_in_reasoning(format))

@@ -11,8 +11,8 @@ from proxy.errors import ApiError
 from proxy.prompting.tool_list import filled
 from proxy.request import Request, Tool
 from proxy.settings import Settings
-from proxy.turns.schema_check import check_schema
-from proxy.turns.validation import Check, compile_schema
+from proxy.validation.request_schemas import check_schema
+from proxy.validation.validator import SchemaValidator, compile_schema
 
 BUDGET_WITHOUT_A_LIMIT = 8192
 LONGEST_PREAMBLE, UNLIKELY_PREAMBLE = 32, 5
@@ -40,12 +40,12 @@ class Policy:
             for tool in request.tools
             if tool.strict or tool.enforced
         }
-        self._checks: dict[str, Check | None] = {**self.strict}
+        self._checks: dict[str, SchemaValidator | None] = {**self.strict}
         self.strict_tools = settings.strict_tools
         self.answer_schema = None if self.required else request.output_schema
         if self.answer_schema is not None and request.prefill:
             raise ApiError(400, "An output format cannot be combined with a prefilled answer.", param="response_format")
-        self.check_answer: Check | None = None
+        self.check_answer: SchemaValidator | None = None
         if self.answer_schema is not None:
             self.check_answer = compile_schema(self.answer_schema, "the output format", "response_format")
         self.preamble_tokens = _preamble_tokens(request) if self.permitted and self.check_answer else 0
@@ -77,7 +77,7 @@ class Policy:
     def permits(self, name: str) -> bool:
         return self._any_name or name in self.permitted
 
-    def check_for(self, name: str) -> Check | None:
+    def check_for(self, name: str) -> SchemaValidator | None:
         """The schema of a tool that is not strict need not be valid. One that is not holds the tool to nothing."""
         if name in self.schemas and name not in self._checks:
             self._checks[name] = None

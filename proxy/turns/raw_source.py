@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import groupby
 
-from engine_adapter.contract import Constraint, Generation, Headers, Json, Receipt, Stream
-from parsers.writing.grammar import Demand
+from engine_adapter.contract import Constraint, Generation, Headers, Json, ReplyInfo, Stream
+from parsers.writing.grammar import GrammarSpec
 from parsers.writing.layout import reasoning_span, write_calls
 from parsers.writing.outline import build_outline
 from proxy.extensions import Extensions
@@ -54,11 +54,11 @@ class RawSource(Source):
     def may_reason(self) -> bool:
         return self._may_reason
 
-    def open_receipts(self, receipts: Sequence[Receipt]) -> None:
-        super().open_receipts(receipts)
+    def attach_reply_infos(self, reply_infos: Sequence[ReplyInfo]) -> None:
+        super().attach_reply_infos(reply_infos)
         if self.extensions.return_token_ids and self.model.engine.returns_ids(self.model.card):
-            for receipt in receipts:
-                receipt.reply["prompt_token_ids"] = list(self._start.tokens)
+            for reply_info in reply_infos:
+                reply_info.reply["prompt_token_ids"] = list(self._start.tokens)
 
     async def prepare(self) -> None:
         if self._demand:
@@ -81,7 +81,7 @@ class RawSource(Source):
             return await self._json(start, generation)
         if retry.goal == "grammar":
             return self._complete(await self._at_the_answer(start), generation)
-        demand = Demand(prose=True) if retry.goal == "prose" else self._demand
+        demand = GrammarSpec(prose=True) if retry.goal == "prose" else self._demand
         return await self._under(demand, start, generation) if demand else self._complete(start, generation)
 
     async def _call(self, start: Start, retry: Retry, generation: Generation) -> tuple[Stream, Start]:
@@ -90,7 +90,7 @@ class RawSource(Source):
         if self._abilities.constraint and retry.is_constrained:
             if retry.earlier:
                 start = await self._extended(start, write_calls(format, written(retry, self._shield)) + "\n")
-            demand = Demand(self.candidates(retry), parallel=self.policy.parallel and retry.goal == "call")
+            demand = GrammarSpec(self.candidates(retry), parallel=self.policy.parallel and retry.goal == "call")
             return await self._under(demand, start, generation)
         forcing, generation = await self.forced(retry, self._shield, generation)
         tokens = (await self._extended(start, forcing.lead)).tokens
@@ -98,7 +98,7 @@ class RawSource(Source):
 
     async def _json(self, start: Start, generation: Generation) -> tuple[Stream, Start]:
         if self._abilities.constraint:
-            demand = Demand(answer_schema=self.policy.answer_schema)
+            demand = GrammarSpec(answer_schema=self.policy.answer_schema)
             return await self._under(demand, replace(start, is_json=True), generation)
         start = await self._at_the_answer(start)
         if not self._abilities.json_schema:
@@ -112,7 +112,7 @@ class RawSource(Source):
             start = await self._extended(start, span.opener + span.closer)
         return await self._extended(start, answer_opener(self.model.format, start.text))
 
-    async def _under(self, demand: Demand, start: Start, generation: Generation) -> tuple[Stream, Start]:
+    async def _under(self, demand: GrammarSpec, start: Start, generation: Generation) -> tuple[Stream, Start]:
         constraint = await constraint_for(self.model, demand, start.text, may_reason=False, budget=None)
         return self._complete(start, replace(generation, constraint=constraint))
 

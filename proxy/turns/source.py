@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 
-from engine_adapter.contract import Generation, Headers, Json, Receipt, Stream
+from engine_adapter.contract import Generation, Headers, Json, ReplyInfo, Stream
 from engine_adapter.fields import CONSTRAINTS, for_one_generation, own_constraint, without
-from parsers.writing.forcing import Forcing, force_call
+from parsers.writing.call_prefix import CallPrefix, force_call
 from parsers.writing.layout import WrittenCall, reasoning_span
-from parsers.writing.schemas import expressible
+from parsers.writing.schemas import expressible_schema
 from proxy.extensions import Extensions
 from proxy.json_text import loads_utf8
 from proxy.model import Model
@@ -44,11 +44,11 @@ class Source(ABC):
     ) -> None:
         self.model, self.request, self.policy, self.extensions = model, request, policy, extensions
         self.settings, self.headers = settings, headers
-        self.receipts: Sequence[Receipt] = ()
+        self.reply_infos: Sequence[ReplyInfo] = ()
 
-    def open_receipts(self, receipts: Sequence[Receipt]) -> None:
+    def attach_reply_infos(self, reply_infos: Sequence[ReplyInfo]) -> None:
         """One for each choice."""
-        self.receipts = receipts
+        self.reply_infos = reply_infos
 
     @abstractmethod
     async def prepare(self) -> None:
@@ -117,7 +117,7 @@ class Source(ABC):
             interval=1 if may_be_cut_short or only_reasons else self._interval(),
             extra=without(extra, *CONSTRAINTS) if only_reasons else extra,
             headers=propagated(self.headers),
-            receipt=self.receipts[index],
+            reply_info=self.reply_infos[index],
         )
         if not request.stop or (retry and retry.forces_a_call):
             return generation
@@ -131,11 +131,11 @@ class Source(ABC):
 
     async def under_answer_schema(self, generation: Generation) -> Generation:
         assert self.policy.answer_schema is not None
-        schema, request = await in_thread(partial(expressible, self.policy.answer_schema)), self.request
+        schema, request = await in_thread(partial(expressible_schema, self.policy.answer_schema)), self.request
         may_be_cut_short = generation.streams and (request.stream or request.stop)
         return replace(_bound(generation, schema, None), streams=bool(may_be_cut_short))
 
-    async def forced(self, retry: Retry, shield: Shield, generation: Generation) -> tuple[Forcing, Generation]:
+    async def forced(self, retry: Retry, shield: Shield, generation: Generation) -> tuple[CallPrefix, Generation]:
         """The opening of a call, and the generation that holds the model to the rest of it as far as the server can."""
         abilities, tools = self.model.engine.abilities, self.candidates(retry)
         if len(tools) == 1:

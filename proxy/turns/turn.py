@@ -19,7 +19,7 @@ from proxy.turns.outbox import Outbox
 from proxy.turns.output import Output
 from proxy.turns.retry import Progress, Retry, next_retry
 from proxy.turns.source import Source
-from proxy.turns.validation import off_the_loop
+from proxy.validation.validator import off_the_loop
 
 _TOKENS_A_MARK = 32
 _BYTES_A_TOKEN = 64
@@ -66,7 +66,7 @@ class Turn:
             await self._run_generation(retry, trace)
 
     async def _run_generation(self, retry: Retry | None, trace: Trace) -> None:
-        source, filter, receipt = self._source, self._filter, self._report.receipt
+        source, filter, reply_info = self._source, self._filter, self._report.reply_info
         generation = source.generation(self._index, self._tokens_left(), self._retries)
         stream, start = await (source.again(self._own, retry, generation) if retry else source.first(generation))
         budget = None if retry or source.enforces_budget else source.budget
@@ -75,7 +75,7 @@ class Turn:
         output = Output(source.model, source.extensions, source.policy, start, budget, is_live)
         output.only_reasons = self._only_reasons
         filter.begin(retry, start.is_constrained)
-        receipt.choice = dict.fromkeys(receipt.choice)  # They told how the last generation ended.
+        reply_info.choice = dict.fromkeys(reply_info.choice)  # They told how the last generation ended.
         if not (retry and retry.forces_a_call):
             self._own = output
         try:
@@ -115,7 +115,7 @@ class Turn:
 
     async def _pass_stop(self, output: Output, end: End) -> None:
         """The server has ended on a stop string that we have not met in the answer."""
-        source, receipt = self._source, self._report.receipt
+        source, reply_info = self._source, self._report.reply_info
         is_answering = self._filter.answer.has_begun and not (output.in_reasoning or source.policy.tools)
         if is_answering and server_stops.is_in_the_text(str(end.stopped_at), output):
             return  # It is among whitespace that the session still holds.
@@ -123,10 +123,13 @@ class Turn:
         await self._read(output, [Step(rest)])
         left = self._tokens_left(output.tokens)
         if left == 0:
-            receipt.choice, output.end = dict.fromkeys(receipt.choice), replace(end, reason="length", stopped_at=None)
+            reply_info.choice, output.end = (
+                dict.fromkeys(reply_info.choice),
+                replace(end, reason="length", stopped_at=None),
+            )
         elif stream := server_stops.going_on(output, source.generation(self._index, left, self._retries), source.model):
             self._report.recoveries["early_stop_string"] += 1
-            receipt.choice, output.end = dict.fromkeys(receipt.choice), None
+            reply_info.choice, output.end = dict.fromkeys(reply_info.choice), None
             await self._pump(stream, output, server_has_stops=False)
             last = output.end or End("stop")
             output.end = replace(last, prompt_tokens=end.prompt_tokens, cached_tokens=end.cached_tokens)
@@ -244,11 +247,11 @@ class Turn:
         usage.prompt_tokens = usage.prompt_tokens or await self._source.late_count()
         reason: FinishReason = "length" if is_cut_off else "tool_calls" if filter.calls else "stop"
         self._report.finish = reason
-        receipt, stop_string = self._report.receipt, filter.answer.stop_string
+        reply_info, stop_string = self._report.reply_info, filter.answer.stop_string
         if stop_string is not None and (key := self._source.model.engine.abilities.stop_key):
-            receipt.choice[key] = stop_string
+            reply_info.choice[key] = stop_string
         self._outbox.events.append(
-            Finished(reason, usage, stop_string, self._cut_off_by if is_cut_off else None, receipt)
+            Finished(reason, usage, stop_string, self._cut_off_by if is_cut_off else None, reply_info)
         )
         events = self._outbox.take()
         self._report.leak = self._outbox.leaks.finish()

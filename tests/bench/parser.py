@@ -15,7 +15,7 @@ from tokenizers.decoders import DecodeStream
 from transformers.utils.chat_parsing import ResponseParser
 
 import parsers
-from parsers.lexicon import lexicon
+from parsers.format_markers import markers_of
 from parsers.writing.layout import answer_span, reasoning_span, write_calls
 from proxy.prompting.server_codec import token_shapes
 from tests.bench.table import print_table
@@ -55,7 +55,7 @@ PEER_TEMPLATES = {
 class Workloads:
     def __init__(self, format):
         self.format, self.tokenizer = format, Tokenizer.from_pretrained(SMALL_MODEL)
-        self.tokenizer.add_tokens(sorted({shape for text in lexicon(format).texts for shape in token_shapes(text)}))
+        self.tokenizer.add_tokens(sorted({shape for text in markers_of(format).texts for shape in token_shapes(text)}))
 
     def tokens(self, text):
         stream = DecodeStream(skip_special_tokens=False)

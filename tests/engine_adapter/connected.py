@@ -3,7 +3,7 @@
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
-from engine_adapter.contract import Conversation, Engine, Generation, ModelCard, Sampling, Step
+from engine_adapter.contract import Conversation, EngineAdapter, Generation, ModelCard, Sampling, Step
 from engine_adapter.upstream import Upstream
 from tests.fakes.server import FakeServer
 
@@ -27,7 +27,7 @@ CALL = '<tool_call>\n{"name": "get_weather", "arguments": {"city": "Paris"}}\n</
 class Connected:
     fake: FakeServer
     upstream: Upstream
-    engine: Engine
+    engine: EngineAdapter
     card: ModelCard
 
     def generation(self, headers=None, extra=None, markers=MARKERS, **sampling):

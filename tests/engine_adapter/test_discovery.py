@@ -9,7 +9,7 @@ import pytest
 from aiohttp import web
 
 from engine_adapter.contract import EngineError
-from engine_adapter.kinds import KINDS
+from engine_adapter.servers.kinds import KINDS
 from engine_adapter.upstream import Timeouts, Upstream
 from proxy.settings import ServerKind
 from tests import fakes

@@ -8,7 +8,7 @@ import aiohttp
 import pytest
 import uvloop
 
-from engine_adapter.wire.shortcut import Shortcut
+from engine_adapter.wire.fast_path import ChunkFastPath
 
 HEAD = b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n"
 END = b"0\r\n\r\n"
@@ -46,7 +46,7 @@ async def client_of(*replies):
 async def read_all(client, dawdles=lambda: False):
     """The body, and how many reads took the shortcut."""
     async with client.get("/") as response:
-        content, body, quick = Shortcut(response), b"", 0
+        content, body, quick = ChunkFastPath(response), b"", 0
         while True:
             data = content.is_open and await content.next_chunk()
             quick += bool(data)
@@ -119,7 +119,7 @@ def test_a_connection_that_returns_to_the_pool_is_left_to_aiohttp(run):
         reply = [HEAD, *[chunk(b"token")] * 20, END]
         async with client_of(reply, reply) as client, client.get("/") as response:
             transport, theirs = response.connection.transport, response.connection.protocol
-            Shortcut(response)
+            ChunkFastPath(response)
             assert transport.get_protocol() is not theirs
             await response.read()
             assert transport.get_protocol() is theirs

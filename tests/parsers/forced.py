@@ -6,9 +6,9 @@ import jsonschema_rs
 from llguidance import LLMatcher, grammar_from
 
 import parsers
-from parsers.writing.forcing import force_call
+from parsers.writing.call_prefix import force_call
 from parsers.writing.layout import write_calls
-from parsers.writing.schemas import GRAMMAR
+from parsers.writing.schemas import LARK_KEYWORD
 from tests.parsers.support import decoded
 from tests.parsers.test_grammar import SCHEMAS as BASIC
 from tests.parsers.test_grammar import speller
@@ -30,7 +30,7 @@ def one_of(schema, key="input"):
 
 
 def following(grammar):
-    return one_of({"type": "string", GRAMMAR: grammar})
+    return one_of({"type": "string", LARK_KEYWORD: grammar})
 
 
 _TERM = {"$ref": "#/$defs/Term"}

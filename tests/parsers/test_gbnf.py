@@ -10,8 +10,8 @@ import jsonschema_rs
 import pytest
 
 import parsers
-from parsers.writing.forcing import force_call
-from parsers.writing.grammar import Demand
+from parsers.writing.call_prefix import force_call
+from parsers.writing.grammar import GrammarSpec
 from parsers.writing.layout import write_calls
 from tests.parsers.forced import (
     BAD_CALLS,
@@ -133,7 +133,7 @@ def test_size_and_time_are_bounded():
 @pytest.mark.parametrize("markers_are_tokens", [True, False], ids=["tokens", "text"])
 @pytest.mark.parametrize("format", [*BODIES, pytest.param(parsers.FORMATS["glm"], id="glm")])
 def test_the_bundled_grammar_holds_a_custom_tool_to_its_own(format, markers_are_tokens):
-    words, demand = speller(format, markers_are_tokens), Demand(SCHEMAS)
+    words, demand = speller(format, markers_are_tokens), GrammarSpec(SCHEMAS)
     assert words.accepts(demand, write_calls(format, [("edit", {"input": EDIT}), ("ping", {})]))
     assert not words.accepts(demand, write_calls(format, [("edit", {"input": EDIT.replace("DROP", "LOSE")})]))
 

@@ -13,12 +13,12 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import parsers
 from engine_adapter.local.vocabulary import Vocabulary
-from parsers.detection.choice import spellings
+from parsers.detection.detect import spellings
 from parsers.events import Damaged
-from parsers.lexicon import lexicon
-from parsers.writing.grammar import Demand, announces_calls, build_grammar
+from parsers.format_markers import markers_of
+from parsers.writing.grammar import GrammarSpec, announces_calls, build_grammar
 from parsers.writing.layout import answer_span, write_calls
-from parsers.writing.schemas import expressible, expressible_arguments
+from parsers.writing.schemas import expressible_arguments, expressible_schema
 from proxy.prompting.server_codec import token_shapes
 from tests.parsers.support import decoded
 
@@ -61,7 +61,7 @@ class Speller:
         self.tokenizer = Tokenizer(models.BPE({letter: id for id, letter in enumerate(alphabet)}, []))
         self.tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
         self.tokenizer.decoder = decoders.ByteLevel()
-        shapes = {shape for text in lexicon(format).texts for shape in token_shapes(text) if markers_are_tokens}
+        shapes = {shape for text in markers_of(format).texts for shape in token_shapes(text) if markers_are_tokens}
         tokens = sorted(shape for shape in shapes if not any(other != shape and other in shape for other in shapes))
         self.tokenizer.add_special_tokens(tokens)
         self.ids = {token: self.tokenizer.token_to_id(token) for token in tokens}
@@ -110,7 +110,7 @@ def is_ambiguous(text, format):
 
 def check_walks(format, markers_are_tokens, count=15):
     words, rng = speller(format, markers_are_tokens), random.Random(5)
-    start = words.matcher(Demand(SCHEMAS))
+    start = words.matcher(GrammarSpec(SCHEMAS))
     texts = [text for _ in range(count) if (text := words.walk(start.deep_copy(), rng))]
     assert len(texts) > count // 3
     for text in texts:
@@ -137,20 +137,20 @@ def test_it_takes_what_is_demanded_and_nothing_else(format):
     good = ("plant", {"bed": "07", "code": "AB-1", "count": 3, "note": "a </b> 'c'", "point": [1.5, True]})
     one, two = (lead + write_calls(format, calls) for calls in ([good], [good, ("ping", {})]))
     one, prose = one.removesuffix("<|call|>"), answer.opener + "No need." + answer.closer
-    assert words.accepts(Demand(SCHEMAS), one)
-    assert words.accepts(Demand(SCHEMAS), two) == (format.calls[0].separator is not None)
-    assert not words.accepts(Demand(SCHEMAS, parallel=False), two)
-    assert not words.accepts(Demand({"ping": SCHEMAS["ping"]}), one)
-    assert not words.accepts(Demand(SCHEMAS), one.replace("3", "300"))
-    assert not words.accepts(Demand(SCHEMAS), prose)
-    assert not words.accepts(Demand(SCHEMAS), "")
+    assert words.accepts(GrammarSpec(SCHEMAS), one)
+    assert words.accepts(GrammarSpec(SCHEMAS), two) == (format.calls[0].separator is not None)
+    assert not words.accepts(GrammarSpec(SCHEMAS, parallel=False), two)
+    assert not words.accepts(GrammarSpec({"ping": SCHEMAS["ping"]}), one)
+    assert not words.accepts(GrammarSpec(SCHEMAS), one.replace("3", "300"))
+    assert not words.accepts(GrammarSpec(SCHEMAS), prose)
+    assert not words.accepts(GrammarSpec(SCHEMAS), "")
 
-    either = Demand(SCHEMAS, answer_schema={"type": "array"})
+    either = GrammarSpec(SCHEMAS, answer_schema={"type": "array"})
     assert words.accepts(either, one) and words.accepts(either, answer.opener + "[1, 2]" + answer.closer)
     assert not words.accepts(either, prose)
-    assert words.accepts(Demand(prose=True), prose) and not words.accepts(Demand(prose=True), one)
+    assert words.accepts(GrammarSpec(prose=True), prose) and not words.accepts(GrammarSpec(prose=True), one)
     if announces_calls(format):
-        free = Demand(SCHEMAS, prose=True)
+        free = GrammarSpec(SCHEMAS, prose=True)
         assert words.accepts(free, prose) and words.accepts(free, one)
         assert not words.accepts(free, one.replace("3", "300"))
 
@@ -158,7 +158,7 @@ def test_it_takes_what_is_demanded_and_nothing_else(format):
 @pytest.mark.parametrize("markers_are_tokens", [True, False])
 def test_under_auto_a_call_is_constrained_from_its_opener(markers_are_tokens):
     hermes = parsers.FORMATS["hermes"]
-    words, demand = speller(hermes, markers_are_tokens), Demand(SCHEMAS, prose=True)
+    words, demand = speller(hermes, markers_are_tokens), GrammarSpec(SCHEMAS, prose=True)
     assert words.accepts(demand, "One <b>moment</b>.\n" + write_calls(hermes, [("ping", {})]))
     assert not words.accepts(demand, "One moment.\n" + write_calls(hermes, [("ping", {"a": 1})]))
 
@@ -166,18 +166,18 @@ def test_under_auto_a_call_is_constrained_from_its_opener(markers_are_tokens):
 def test_a_model_that_turns_to_prose_after_a_call_can_stop():
     hermes = parsers.FORMATS["hermes"]
     words, call = speller(hermes, False), write_calls(hermes, [("ping", {})])
-    assert words.accepts(Demand(SCHEMAS), call + "\n") and words.accepts(Demand(SCHEMAS), call + "\n\nThe")
-    assert not words.accepts(Demand(SCHEMAS), call + "\nThe rest")
-    assert words.accepts(Demand(SCHEMAS, prose=True), f"{call}\nThe rest\n{call}\n{call}")
-    assert not words.accepts(Demand(SCHEMAS), "\n".join([call] * 33))
+    assert words.accepts(GrammarSpec(SCHEMAS), call + "\n") and words.accepts(GrammarSpec(SCHEMAS), call + "\n\nThe")
+    assert not words.accepts(GrammarSpec(SCHEMAS), call + "\nThe rest")
+    assert words.accepts(GrammarSpec(SCHEMAS, prose=True), f"{call}\nThe rest\n{call}\n{call}")
+    assert not words.accepts(GrammarSpec(SCHEMAS), "\n".join([call] * 33))
 
 
 def test_whitespace_is_bounded():
     hermes = parsers.FORMATS["hermes"]
     words, text = speller(hermes, True), write_calls(hermes, [("label", {"a": 1, "b": 2})])
-    assert words.accepts(Demand(SCHEMAS), "\n\n" + text.replace('1, "b": 2', '1,"b":2'))
-    assert not words.accepts(Demand(SCHEMAS), text.replace("1, ", "1,  "))
-    assert not words.accepts(Demand(SCHEMAS), "\n" * 9 + text)
+    assert words.accepts(GrammarSpec(SCHEMAS), "\n\n" + text.replace('1, "b": 2', '1,"b":2'))
+    assert not words.accepts(GrammarSpec(SCHEMAS), text.replace("1, ", "1,  "))
+    assert not words.accepts(GrammarSpec(SCHEMAS), "\n" * 9 + text)
 
 
 def test_what_a_grammar_cannot_express_is_given_up_alone():
@@ -187,7 +187,7 @@ def test_what_a_grammar_cannot_express_is_given_up_alone():
         "pair": {"type": "array", "items": [{"type": "integer"}], "additionalItems": False, "uniqueItems": True},
         "pattern": {"$ref": "#/properties/code"},
     }
-    kept = expressible({"type": "object", "properties": properties})
+    kept = expressible_schema({"type": "object", "properties": properties})
     assert json.loads(json.dumps(kept["properties"])) == {
         "odd": {"type": "string", "maxLength": 5},
         "code": {"type": "string", "pattern": "^a+$"},
@@ -200,7 +200,7 @@ def test_what_a_grammar_cannot_express_is_given_up_alone():
 def test_an_impossible_schema_does_not_take_the_other_tools_with_it(name):
     format = parsers.FORMATS[name]
     odd = {"properties": {"a": {"enum": ["a\x7f\x00"]}, "b": {"type": "integer", "minimum": 2, "maximum": 1}}}
-    words, demand = speller(format, True), Demand({"odd": odd, "ping": SCHEMAS["ping"]})
+    words, demand = speller(format, True), GrammarSpec({"odd": odd, "ping": SCHEMAS["ping"]})
     assert words.accepts(demand, write_calls(format, [("odd", {}), ("ping", {})]))
     assert not words.accepts(demand, write_calls(format, [("ping", {"a": 1})]))
 
@@ -210,7 +210,7 @@ def test_every_syntax_takes_the_same_undeclared_keys(name):
     format, number = parsers.FORMATS[name], {"type": "integer"}
     invites = {"type": "object", "properties": {"size": number}, "additionalProperties": True}
     nested = {"properties": {"map": {"type": "object", "properties": {}}, "options": invites}}
-    demand = Demand(
+    demand = GrammarSpec(
         {"open": invites, "nested": nested, "closed": {"properties": {"size": number}}, "bare": {"properties": {}}}
     )
 
@@ -259,4 +259,4 @@ def test_any_junk_for_a_schema_gives_a_grammar(name):
     rng, words = random.Random(3), speller(parsers.FORMATS[name], True)
     for _ in range(60):
         schema = {"properties": {"a": junk(rng), "b": junk(rng)}, rng.choice(KEYWORDS): junk(rng)}
-        assert not words.matcher(Demand({"odd": schema})).is_error(), schema
+        assert not words.matcher(GrammarSpec({"odd": schema})).is_error(), schema

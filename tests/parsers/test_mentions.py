@@ -10,9 +10,15 @@ from markdown_it import MarkdownIt
 
 import parsers
 from parsers.events import Call, Content, Damaged, Reasoning
-from parsers.lexicon import lexicon
+from parsers.format_markers import markers_of
 from parsers.reading.markdown import is_quotation_mark
-from parsers.writing.layout import after_reasoning, in_answer, in_reasoning, reasoning_span, write_calls
+from parsers.writing.layout import (
+    prompt_after_reasoning,
+    prompt_in_answer,
+    prompt_in_reasoning,
+    reasoning_span,
+    write_calls,
+)
 from tests.parsers.support import cuts, events_of, parse, tool
 
 TOOLS = [tool("wipe", ["path"], path="string")]
@@ -70,12 +76,12 @@ def call_in(format):
 
 def markers_of(format):
     """A stop token ends the turn before any parser sees it."""
-    return sorted(lexicon(format).texts - {"", *format.ends})
+    return sorted(markers_of(format).texts - {"", *format.ends})
 
 
 def read_answer(format, text, finish="stop"):
     """The events of an answer, which must not depend on where it is cut."""
-    setting = TOOLS, in_answer(format), finish
+    setting = TOOLS, prompt_in_answer(format), finish
     events = events_of(format, [text], *setting)
     for pieces in cuts(text, most=3):
         assert parse(format, pieces, *setting) == parsers.collect(events), pieces
@@ -137,10 +143,14 @@ def test_a_quoted_closer_acts_only_if_it_is_the_last(format):
     closer, call = reasoning_span(format).closer.strip(), call_in(format)
     for context in (*QUOTING, "After @ I would call.", "Use **@** here."):
         thought = f"{placed(context, closer)}\n\n{call}\nBut no."
-        message = parse(format, list(f"{thought}{after_reasoning(format)}Fine."), TOOLS, in_reasoning(format))
+        message = parse(
+            format, list(f"{thought}{prompt_after_reasoning(format)}Fine."), TOOLS, prompt_in_reasoning(format)
+        )
         assert message == {"content": "Fine.", "reasoning_content": thought, "tool_calls": []}, context
     for thought in ("```\nls\n", "It is ", "Use `ls", 'A "quote', "> So"):
-        message = parse(format, list(f"{thought}{closer} Ok (`ls`).\n{call}\nDone."), TOOLS, in_reasoning(format))
+        message = parse(
+            format, list(f"{thought}{closer} Ok (`ls`).\n{call}\nDone."), TOOLS, prompt_in_reasoning(format)
+        )
         assert (message["reasoning_content"], len(message["tool_calls"])) == (thought.strip(), 1), thought
 
 
@@ -169,9 +179,9 @@ def test_spelled_markers_of_reasoning_are_text():
 
 @every_format
 def test_a_spelled_opener_is_never_damage(format):
-    for opener in sorted(lexicon(format).call_starts.texts - lexicon(format).bare_starts):
+    for opener in sorted(markers_of(format).call_starts.texts - markers_of(format).bare_starts):
         text, vocabulary = f"It is:\n{opener}\nand so on.", parsers.Vocabulary({1: opener})
-        events = events_of(format, list(text), TOOLS, in_answer(format), vocabulary=vocabulary)
+        events = events_of(format, list(text), TOOLS, prompt_in_answer(format), vocabulary=vocabulary)
         assert {type(event) for event in events} == {Content} and parsers.collect(events)["content"] == text
 
 
@@ -180,7 +190,7 @@ def test_a_spelled_opener_is_never_damage(format):
 def test_an_ordinary_turn_is_not_held(format, thought):
     """Only whitespace waits, since it may turn out to frame a marker."""
     span = reasoning_span(format)
-    session = parsers.open_session(format, TOOLS, in_reasoning(format) if span else in_answer(format))
+    session = parsers.open_session(format, TOOLS, prompt_in_reasoning(format) if span else prompt_in_answer(format))
     answer = ["Here", ":\n\n", "```", "py", "\n", "x", " = ", '"', "1", "\n```\n", ">", " so", "\n\n", "|", " `a", "`"]
     if span:
         session.feed(thought + span.closer + (format.messages.answer + format.messages.body if format.messages else ""))
@@ -289,9 +299,19 @@ def test_no_mix_of_markup_and_markdown_depends_on_cuts(format):
     call, bare = call_in(format), '{"name": "wipe", "arguments": {}}'
     for seed in range(SEEDS // 10):
         rng = random.Random(seed)
-        markup = [call, call, bare, call[: rng.randrange(len(call))], *rng.choices(sorted(lexicon(format).texts), k=4)]
+        markup = [
+            call,
+            call,
+            bare,
+            call[: rng.randrange(len(call))],
+            *rng.choices(sorted(markers_of(format).texts), k=4),
+        ]
         text = "".join(rng.choice(markup if rng.random() < 0.3 else signs) for _ in range(rng.randint(1, 12)))
-        setting = TOOLS, rng.choice([in_answer(format), in_reasoning(format)]), rng.choice(["stop", "length"])
+        setting = (
+            TOOLS,
+            rng.choice([prompt_in_answer(format), prompt_in_reasoning(format)]),
+            rng.choice(["stop", "length"]),
+        )
         cut = rng.randrange(len(text) + 1)
         whole = parse(format, [text], *setting)
         assert parse(format, list(text), *setting) == parse(format, [text[:cut], text[cut:]], *setting) == whole, (

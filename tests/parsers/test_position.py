@@ -4,7 +4,7 @@ import pytest
 
 import parsers
 from parsers import Position, position_after
-from parsers.writing.layout import after_reasoning, in_reasoning
+from parsers.writing.layout import prompt_after_reasoning, prompt_in_reasoning
 
 TURN = "<|start|>user<|message|>Hi<|end|><|start|>assistant"
 
@@ -31,9 +31,9 @@ def test_positions(format, prompt, position):
 
 @pytest.mark.parametrize("format", [f for f in parsers.FORMATS.values() if f.calls], ids=lambda format: format.name)
 def test_a_session_starts_where_the_position_says(format):
-    for prompt in (in_reasoning(format), in_reasoning(format) + "Hm" + after_reasoning(format)):
+    for prompt in (prompt_in_reasoning(format), prompt_in_reasoning(format) + "Hm" + prompt_after_reasoning(format)):
         session = parsers.open_session(format, [], prompt)
         message = parsers.collect(session.feed("Some words.") + session.finalize("length"))
         is_reasoning = position_after(format, prompt) is Position.REASONING
-        assert is_reasoning == (prompt == in_reasoning(format))
+        assert is_reasoning == (prompt == prompt_in_reasoning(format))
         assert message["reasoning_content" if is_reasoning else "content"] == "Some words."

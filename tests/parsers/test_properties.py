@@ -6,7 +6,7 @@ import pytest
 
 import parsers
 from parsers.events import Arguments, Call, CallOpened, Content, Damaged, Reasoning
-from parsers.lexicon import lexicon
+from parsers.format_markers import markers_of
 from parsers.writing.layout import answer_span, reasoning_span, write_calls
 from tests.parsers.support import decoded, events_of, parse, tool
 
@@ -45,7 +45,7 @@ def random_turn(format, rng):
 
 
 def mangled(format, rng):
-    text, markup = random_turn(format, rng)[0], sorted(lexicon(format).texts)
+    text, markup = random_turn(format, rng)[0], sorted(markers_of(format).texts)
     for _ in range(rng.randrange(1, 5)):
         at = rng.randrange(len(text) + 1)
         sign = rng.choice([*"{}[]\"'\\` \n<,", "\n```\n", "\n~~~\n"])
@@ -80,7 +80,7 @@ def test_no_text_raises_and_no_cut_matters(format):
 
 @every_format
 def test_a_prefix_cut_by_the_limit_gives_only_complete_calls_and_no_markup(format):
-    rng, markup = random.Random(3), lexicon(format).texts - {"", "```"}
+    rng, markup = random.Random(3), markers_of(format).texts - {"", "```"}
     for _ in range(12):
         text, expected = random_turn(format, rng)
         for end in range(len(text)):
@@ -122,7 +122,7 @@ def test_work_is_linear_in_unfinished_calls(format):
             call[: len(call) // 3],
             "{" * 9,
             '["',
-            *sorted(lexicon(format).texts),
+            *sorted(markers_of(format).texts),
         ):
             session = parsers.open_session(format, TOOLS)
             text = lead + unit * (300 if len(unit) > 20 else 2500)

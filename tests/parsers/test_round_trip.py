@@ -15,9 +15,9 @@ from parsers.declaration import EnvelopeBody, JsonBody, LiteralBody, PythonBody,
 from parsers.detection import excerpts, probes
 from parsers.detection.template import TemplateRefusal
 from parsers.events import Damaged
+from parsers.format_markers import markers_of
 from parsers.header import HOLE
-from parsers.lexicon import lexicon
-from parsers.markers import markers
+from parsers.markers import marker_set
 from parsers.writing.layout import write_calls
 from tests.outside import SHARED, shared_text
 from tests.parsers.support import decoded, events_of, parse, tool
@@ -93,7 +93,7 @@ def load(name):
 
 def markup_of(format):
     """No turn holds a marker that ends it."""
-    return lexicon(format).texts - {"", *format.ends}
+    return markers_of(format).texts - {"", *format.ends}
 
 
 def plain_value(template, rng):
@@ -159,14 +159,14 @@ def renders_alike_but_for_closers(template, calls, text):
     body = template.format.calls[0].call.body
     if not (calls and isinstance(body, TagsBody)):
         return False
-    closers = markers(*(body.closer.strip().replace("{key}", key) for _, arguments in calls for key in arguments))
+    closers = marker_set(*(body.closer.strip().replace("{key}", key) for _, arguments in calls for key in arguments))
     one, other = ("".join(closers.whole.sub("", turn).split()) for turn in (text, template.render(calls)))
     return one == other
 
 
 def spans_two_calls(template, calls):
     """Whether raw values hold a closer and then open a call. Such a turn is also two calls, sound or damaged."""
-    words, body = lexicon(template.format), template.format.calls[0].call.body
+    words, body = markers_of(template.format), template.format.calls[0].call.body
     # Some templates sort the keys.
     texts = [str(order(arguments.items())) for _, arguments in calls for order in (list, sorted)]
     if isinstance(body, JsonBody | EnvelopeBody):
@@ -174,7 +174,7 @@ def spans_two_calls(template, calls):
     if isinstance(body, PythonBody) and any("')]" in text for text in texts):
         return True
     value_closer = body.closer.strip().partition("{key}")[0] if isinstance(body, TagsBody) else ""
-    closers = markers(value_closer, *words.damage_ends.texts - words.call_starts.texts).whole
+    closers = marker_set(value_closer, *words.damage_ends.texts - words.call_starts.texts).whole
     return any(words.call_starts.whole.search(text, found.end()) for text in texts if (found := closers.search(text)))
 
 

@@ -7,12 +7,12 @@ from llguidance import LLMatcher
 
 import parsers
 from parsers.detection import excerpts, probes
-from parsers.detection.choice import format_of
 from parsers.detection.derived_spans import end_of_turn
+from parsers.detection.detect import detect_from_probes
 from parsers.detection.readback import reads_an_answer
 from parsers.detection.template import render_template
 from parsers.events import Content
-from parsers.writing.grammar import Demand, build_grammar
+from parsers.writing.grammar import GrammarSpec, build_grammar
 from parsers.writing.layout import write_calls
 from tests.outside import SHARED, shared_text
 from tests.parsers.support import cuts, decoded, events_of, parse, parse_every_way, tool
@@ -117,7 +117,7 @@ def test_the_grammar_accepts_what_a_real_template_renders(name):
     text, _ = assistant_turn(source, calls, format)
     for marker in (marker.strip() for span in format.reasoning for marker in (span.opener, span.closer)):
         text = text.replace(marker, "")
-    demand = Demand({each["function"]["name"]: each["function"]["parameters"] for each in TOOLS})
+    demand = GrammarSpec({each["function"]["name"]: each["function"]["parameters"] for each in TOOLS})
     assert speller(format, True).accepts(demand, text.rstrip() if format.messages else text.strip()), text
 
 
@@ -245,7 +245,9 @@ def test_parameters_with_no_closer_are_derived(between):
     source = invented("<|do|>{{ f.name }}" + parameters(parameter) + "<|did|>")
     format = parsers.detect_format(source)
     check_round_trip(source, format)
-    demand = Demand({"note": {"properties": {"a": {"type": "string"}, "b": {"type": "string"}}, "required": ["b"]}})
+    demand = GrammarSpec(
+        {"note": {"properties": {"a": {"type": "string"}, "b": {"type": "string"}}, "required": ["b"]}}
+    )
     for markers_are_tokens in (True, False):
         assert speller(format, markers_are_tokens).accepts(
             demand, write_calls(format, [("note", {"a": "x", "b": "y"})])
@@ -355,9 +357,9 @@ def test_an_end_of_turn_may_begin_as_a_closer_in_a_call_does():
 
 def test_special_tokens_settle_what_probes_cannot():
     rendered = probes.probe_template(invented(""), {})[1]
-    assert format_of(rendered) is None
-    assert format_of(rendered, ["<|tool_call_start|>", "<|tool_call_end|>"]).name == "pythonic"
-    assert format_of({}, model_type="gpt_oss").name == "harmony"
+    assert detect_from_probes(rendered) is None
+    assert detect_from_probes(rendered, ["<|tool_call_start|>", "<|tool_call_end|>"]).name == "pythonic"
+    assert detect_from_probes({}, model_type="gpt_oss").name == "harmony"
 
 
 def test_a_lost_private_import_is_not_taken_for_a_bad_template(monkeypatch):
@@ -388,7 +390,7 @@ def test_a_label_before_every_answer_is_dropped_only_there():
 
 def test_a_grammar_does_not_repeat_the_sign_that_the_prompt_ends_in():
     format = parsers.detect_format(IN_MESSAGES["the prompt ends in the sign for a recipient"][0])
-    words, demand = speller(format, False), Demand({"ping": {"type": "object"}})
+    words, demand = speller(format, False), GrammarSpec({"ping": {"type": "object"}})
     for text, is_allowed in (("ping\n{}@@ping\n{}", True), ("@@ping\n{}", False)):
         matcher = LLMatcher(words.guidance, build_grammar(format, demand, {}, begun="@@"), log_level=0)
         assert matcher.consume_tokens(words.tokenizer.encode(text).ids) == is_allowed

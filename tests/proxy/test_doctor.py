@@ -11,7 +11,7 @@ from proxy.cli import main
 from proxy.cli.doctor import DoctorSettings
 from proxy.doctor.answer import Answer
 from proxy.doctor.attempt import Fault
-from proxy.doctor.probes import PROBES
+from proxy.doctor.checks import PROBES
 from proxy.doctor.verdict import with_losses
 from tests.engine_adapter.connected import CALL, MARKERS
 from tests.fakes import HERMES, FakeLlamaCpp, FakeVllm, Refusal, Script, build_tokenizer

@@ -6,7 +6,7 @@ import pytest
 from engine_adapter.contract import Conversation
 from proxy.budget import CURRENT_LEASE, Budget
 from proxy.dialects import chat
-from proxy.offload import checkpoint, in_thread, offloaded
+from proxy.offload import cancellation_point, in_thread, offloaded
 from proxy.prompting.renderers import LocalRenderer
 from proxy.server.body import parse, weigh
 from proxy.settings import Settings
@@ -30,7 +30,7 @@ async def test_short_work_does_not_wait_for_long_work():
 @pytest.mark.parametrize(
     "work",
     [
-        checkpoint,
+        cancellation_point,
         lambda: weigh(b"{}", 10),
         lambda: parse(b"{}", 10),
         lambda: chat.read({"messages": [{"role": "user", "content": "Hi"}]}),

@@ -6,7 +6,7 @@ from parsers.reading.bodies.notations import JSON, Notation
 from parsers.reading.bodies.values import ValueReader, convert
 from parsers.reading.pending import PendingCall
 from parsers.reading.tape import Broken, Reading, Tape
-from parsers.shape import ANYTHING, Shape
+from parsers.schema.types import ANYTHING, SchemaTypes
 
 
 def read_arguments(tape: Tape, notation: Notation, pending: PendingCall) -> Reading[None]:
@@ -47,5 +47,9 @@ def unwrap_arguments(pending: PendingCall) -> None:
         pending.repairs.add("wrapped_arguments")
 
 
-def _as_arguments(text: str, shape: Shape) -> str | None:
-    return "{}" if text == "{}" else convert(text, Shape({"type": "object", "allOf": [shape.schema]}, shape.root), JSON)
+def _as_arguments(text: str, shape: SchemaTypes) -> str | None:
+    return (
+        "{}"
+        if text == "{}"
+        else convert(text, SchemaTypes({"type": "object", "allOf": [shape.schema]}, shape.root), JSON)
+    )

@@ -1,16 +1,16 @@
 """Reading a JSON object that holds a call's name and its arguments, in either order."""
 
 from parsers.declaration import EnvelopeBody
-from parsers.lexicon import USUAL_KEYS
-from parsers.markers import markers
+from parsers.format_markers import USUAL_KEYS
+from parsers.markers import marker_set
 from parsers.reading.bodies.arguments import read_arguments, take_whole_arguments
 from parsers.reading.bodies.notations import JSON
 from parsers.reading.bodies.values import ValueReader
 from parsers.reading.pending import PendingCall
 from parsers.reading.tape import Broken, Reading, Tape, discard
-from parsers.shape import ANYTHING
+from parsers.schema.types import ANYTHING
 
-_BRACE = markers("{")
+_BRACE = marker_set("{")
 _NAME, _ARGUMENTS, _STRANGER = "{name}", None, "stranger"
 """What a key holds, as `EnvelopeBody.keys` puts it. Anything else is a label, which is skipped."""
 

@@ -3,7 +3,7 @@
 import json
 from typing import Any, NoReturn
 
-from parsers.shape import Shape, kind_of
+from parsers.schema.types import SchemaTypes, kind_of
 
 DEEPEST = 128
 """How far values may nest."""
@@ -36,7 +36,7 @@ def members_of(text: str) -> dict[str, Any] | None:
     return members if isinstance(members, dict) else None
 
 
-def fitting_prefix(text: str, shape: Shape, depth: int = 0) -> str:
+def fitting_prefix(text: str, shape: SchemaTypes, depth: int = 0) -> str:
     """The JSON value that the text begins with, if it needs no mending. Most do not."""
     try:
         value, end = _parse_prefix(text)
@@ -45,7 +45,7 @@ def fitting_prefix(text: str, shape: Shape, depth: int = 0) -> str:
         return ""
 
 
-def _fits(value: object, shape: Shape, depth: int) -> bool:
+def _fits(value: object, shape: SchemaTypes, depth: int) -> bool:
     if isinstance(value, str):
         return shape.takes_any_string or shape.takes_string(value)
     if kind_of(value) not in shape.kinds:

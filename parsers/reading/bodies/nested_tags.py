@@ -4,13 +4,13 @@ from json.encoder import encode_basestring
 
 from parsers.declaration import TagsBody
 from parsers.header import header
-from parsers.markers import markers
+from parsers.markers import marker_set
 from parsers.reading.bodies.fit import DEEPEST
 from parsers.reading.bodies.raw_value import RawValue
 from parsers.reading.bodies.value_end import ValueEnd
 from parsers.reading.headers import read_header
 from parsers.reading.tape import Broken, Reading, Tape
-from parsers.shape import Shape
+from parsers.schema.types import SchemaTypes
 
 _ITEM = "item"
 
@@ -19,7 +19,7 @@ def closer_of(body: TagsBody, key: str) -> str:
     return body.closer.strip().replace("{key}", key)
 
 
-def is_nested(tape: Tape, body: TagsBody, key: str, shape: Shape, inside: bool = False) -> Reading[bool]:
+def is_nested(tape: Tape, body: TagsBody, key: str, shape: SchemaTypes, inside: bool = False) -> Reading[bool]:
     """Whether tags come next in place of raw text, or no tags where no text will do."""
     opener, closer, start = header(body.opener).trigger, closer_of(body, key), tape.offset
     takes_text = "string" in shape.kinds
@@ -27,16 +27,18 @@ def is_nested(tape: Tape, body: TagsBody, key: str, shape: Shape, inside: bool =
     if not shape.kinds & {"array", "object"} or (takes_text and not inside and opener == "<"):
         return False
     yield from tape.run()
-    marker = yield from tape.next(markers(opener, closer))
+    marker = yield from tape.next(marker_set(opener, closer))
     tape.rewind(start)
     return marker == opener or (marker == closer and not takes_text)
 
 
-def read_nested(tape: Tape, body: TagsBody, end: ValueEnd, key: str, shape: Shape, depth: int = 1) -> Reading[str]:
+def read_nested(
+    tape: Tape, body: TagsBody, end: ValueEnd, key: str, shape: SchemaTypes, depth: int = 1
+) -> Reading[str]:
     """The value's JSON, read up to and including its closer."""
     is_array, members = "array" in shape.kinds, list[str]()
     yield from tape.run()
-    while not (yield from tape.accept(markers(closer_of(body, key)))):
+    while not (yield from tape.accept(marker_set(closer_of(body, key)))):
         if depth >= DEEPEST or not (found := (yield from read_header(tape, (body.opener,)))):
             raise Broken
         name = found.holes["key"]
@@ -51,7 +53,7 @@ def read_nested(tape: Tape, body: TagsBody, end: ValueEnd, key: str, shape: Shap
     return f"[{', '.join(members)}]" if is_array else f"{{{', '.join(members)}}}"
 
 
-def _read_member(tape: Tape, body: TagsBody, end: ValueEnd, key: str, shape: Shape, depth: int) -> Reading[str]:
+def _read_member(tape: Tape, body: TagsBody, end: ValueEnd, key: str, shape: SchemaTypes, depth: int) -> Reading[str]:
     if (yield from is_nested(tape, body, key, shape, inside=True)):
         return (yield from read_nested(tape, body, end, key, shape, depth + 1))
     pieces: list[str] = []

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable
 
-from parsers.markers import markers
+from parsers.markers import marker_set
 from parsers.reading.bodies.notations import PYTHON
 from parsers.reading.bodies.values import ValueReader
 from parsers.reading.headers import LONGEST_HOLE
@@ -21,7 +21,7 @@ def read_python_calls(tape: Tape, first: PendingCall, another: Callable[[], Pend
         calls.append(another() if index else first)
         return _read_call(tape, calls[-1])
 
-    if (yield from tape.accept(markers("["))):
+    if (yield from tape.accept(marker_set("["))):
         start = tape.offset
         try:
             yield from ValueReader(tape, PYTHON, first).sequence("]", call)
@@ -43,7 +43,7 @@ def _shows_a_value(tape: Tape, start: int) -> Reading[bool]:
 
 def _read_call(tape: Tape, pending: PendingCall) -> Reading[None]:
     name = yield from tape.run(_NAME, LONGEST_HOLE)
-    if not (yield from tape.accept(markers("(", " ("))):
+    if not (yield from tape.accept(marker_set("(", " ("))):
         raise Broken
     pending.take_name(name)
     write = pending.begin_arguments(may_stream=False)

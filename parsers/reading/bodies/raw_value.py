@@ -5,12 +5,12 @@ from contextlib import suppress
 from json.encoder import encode_basestring
 
 from parsers.declaration import TagsBody
-from parsers.markers import markers
+from parsers.markers import marker_set
 from parsers.reading.bodies.notations import JSON, PYTHON
 from parsers.reading.bodies.strings import decode, escape
 from parsers.reading.bodies.values import convert
 from parsers.reading.tape import Broken, Sink
-from parsers.shape import KINDS, Shape
+from parsers.schema.types import JSON_TYPES, SchemaTypes
 
 _LONGEST_CONSTANT = 16
 _ENDS_INSIDE_A_STRING = re.compile(
@@ -19,7 +19,7 @@ _ENDS_INSIDE_A_STRING = re.compile(
 
 
 class RawValue:
-    def __init__(self, body: TagsBody, shape: Shape, stated_type: str | None, write: Sink) -> None:
+    def __init__(self, body: TagsBody, shape: SchemaTypes, stated_type: str | None, write: Sink) -> None:
         self._body, self._shape, self._write = body, shape, write
         self._stated_string = stated_type == body.string_type and "string" in shape.kinds
         self._stated_other = stated_type not in (None, body.string_type)
@@ -49,7 +49,7 @@ class RawValue:
         if not shape.takes_string(text):
             value = convert(text, shape, PYTHON) or self._unquoted(text.strip())
             # Text of the wrong type is left for the agent to see, unless it seems to have ended at the wrong closer.
-            closer = markers(self._body.closer.strip()).whole
+            closer = marker_set(self._body.closer.strip()).whole
             if not value and (closer.search(text) or _ENDS_INSIDE_A_STRING.match(text)):
                 raise Broken
             return value
@@ -59,7 +59,7 @@ class RawValue:
             return "null"
         if text.lower() in ("true", "false") and "boolean" in shape.kinds:
             return text.lower()
-        untyped = len(shape.kinds) == len(KINDS)
+        untyped = len(shape.kinds) == len(JSON_TYPES)
         return convert(text, shape, PYTHON if text[:1] in ("[", "{") and not untyped else JSON)
 
     def _unquoted(self, text: str) -> str | None:

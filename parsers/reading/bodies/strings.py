@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from json.encoder import encode_basestring
 
-from parsers.markers import markers
+from parsers.markers import marker_set
 from parsers.reading.pending import PendingCall
 from parsers.reading.tape import Broken, Reading, Sink, Tape
 
@@ -50,7 +50,7 @@ def read_escaped(tape: Tape, quote: str, write: Sink, python: bool, repairs: set
         elif character == quote == "'" and (yield from _is_apostrophe(tape, has_apostrophes)):
             has_apostrophes = True
             write(tape.take(character))
-        elif character == quote[0] and (yield from tape.accept(markers(quote))):
+        elif character == quote[0] and (yield from tape.accept(marker_set(quote))):
             return
         else:
             if not python:
@@ -60,7 +60,7 @@ def read_escaped(tape: Tape, quote: str, write: Sink, python: bool, repairs: set
 
 def read_python_raw(tape: Tape, quote: str, write: Sink) -> Reading[None]:
     """Read the inside of `r"…"`, where a backslash stays, and still keeps a quote after it from closing."""
-    wanted = markers(quote, "\\\\", "\\" + quote[0])
+    wanted = marker_set(quote, "\\\\", "\\" + quote[0])
     while marker := (yield from tape.until(wanted, lambda text: write(escape(text)))):
         if tape.take(marker) == quote:
             return
@@ -70,7 +70,7 @@ def read_python_raw(tape: Tape, quote: str, write: Sink) -> Reading[None]:
 
 def read_marked(tape: Tape, quote: str, write: Sink, pending: PendingCall) -> Reading[None]:
     """Read a string that has no escapes, up to and including the marker that closes it."""
-    wanted = markers(quote)
+    wanted = marker_set(quote)
     pending.value_closers.add(quote)
     while (yield from tape.until(wanted, lambda text: write(encode_basestring(text)[1:-1]))):
         if not pending.is_data(tape, quote):

@@ -4,9 +4,9 @@ import html
 from json.encoder import encode_basestring
 
 from parsers.declaration import Call, TagsBody
+from parsers.format_markers import FormatMarkers
 from parsers.header import header
-from parsers.lexicon import Lexicon
-from parsers.markers import markers
+from parsers.markers import marker_set
 from parsers.reading.bodies.nested_tags import closer_of, is_nested, read_nested
 from parsers.reading.bodies.notations import JSON
 from parsers.reading.bodies.raw_value import RawValue
@@ -15,24 +15,24 @@ from parsers.reading.bodies.values import ValueReader
 from parsers.reading.headers import Found, read_header, skip_doubling
 from parsers.reading.pending import PendingCall
 from parsers.reading.tape import Broken, Reading, Sink, Tape
-from parsers.shape import Shape
+from parsers.schema.types import SchemaTypes
 
 
 class TagsReader:
-    def __init__(self, tape: Tape, words: Lexicon, call: Call, pending: PendingCall) -> None:
+    def __init__(self, tape: Tape, words: FormatMarkers, call: Call, pending: PendingCall) -> None:
         body = call.body
         assert isinstance(body, TagsBody)
         self._tape, self._words, self._body, self._pending = tape, words, body, pending
-        self._call_closer = markers(header(call.closer).trigger)
+        self._call_closer = marker_set(header(call.closer).trigger)
         self._given: set[str] = set()
         self._end = ValueEnd(tape, words, call, pending, self._given)
         lead = body.opener.removeprefix(body.opener.rstrip())
-        self._framing = markers(lead, lead and "\r" + lead)
+        self._framing = marker_set(lead, lead and "\r" + lead)
 
     def read(self) -> Reading[None]:
         """Read up to the call's closer, or to where it should have been."""
         pending, write = self._pending, None
-        if (yield from self._tape.next(markers(header(self._body.opener).trigger))):
+        if (yield from self._tape.next(marker_set(header(self._body.opener).trigger))):
             yield from pending.gather(self._tape)
         while True:
             yield from self._tape.run()
@@ -67,9 +67,9 @@ class TagsReader:
         """Where a value's opening tag is gone, only text shows that there is a value, and where it starts."""
         tape = self._tape
         if tape.behind(len(tag)) != tag:
-            yield from tape.accept(markers("\n"))
+            yield from tape.accept(marker_set("\n"))
             first = yield from tape.peek()
-            is_markup = first == tag[0] and not (yield from tape.next(markers(self._body.closer.strip())))
+            is_markup = first == tag[0] and not (yield from tape.next(marker_set(self._body.closer.strip())))
             if first.isspace() or is_markup:
                 raise Broken
 
@@ -88,14 +88,14 @@ class TagsReader:
         self._given.add(key)
         if may_double:
             yield from tape.run()
-            is_doubled |= bool((yield from tape.accept(markers(body.closer.strip()))))
+            is_doubled |= bool((yield from tape.accept(marker_set(body.closer.strip()))))
         if is_doubled:
             pending.repairs.add("doubled_tag")
         if body.separator:
             yield from tape.run()
-            yield from tape.accept(markers(body.separator.strip()))
+            yield from tape.accept(marker_set(body.separator.strip()))
 
-    def _value(self, key: str, shape: Shape, stated_type: str | None, write: Sink) -> Reading[None]:
+    def _value(self, key: str, shape: SchemaTypes, stated_type: str | None, write: Sink) -> Reading[None]:
         """Read a value and its closer."""
         tape, body = self._tape, self._body
         self._pending.last_value = tape.offset
@@ -114,10 +114,10 @@ class TagsReader:
     def _raw_text(self, key: str, framing: str, add: Sink) -> Reading[None]:
         tape, quote, closer = self._tape, self._body.quote, closer_of(self._body, key)
         self._pending.value_closers |= {closer} - {""}
-        if quote and (yield from tape.accept(markers(quote.opener))):
+        if quote and (yield from tape.accept(marker_set(quote.opener))):
             yield from self._end.pour(key, "", add, quote)
         elif not closer:
             yield from self._end.pour_unclosed(add)
         # An empty value's two newlines may be one.
-        elif not (framing and (yield from tape.accept(markers(closer)))):
+        elif not (framing and (yield from tape.accept(marker_set(closer)))):
             yield from self._end.pour(key, framing, add)

@@ -9,9 +9,9 @@ from collections.abc import Collection
 from functools import lru_cache
 
 from parsers.declaration import Between, Call, TagsBody
+from parsers.format_markers import FormatMarkers
 from parsers.header import header
-from parsers.lexicon import Lexicon
-from parsers.markers import markers
+from parsers.markers import marker_set
 from parsers.reading.headers import LONGEST_HOLE, read_header
 from parsers.reading.pending import PendingCall
 from parsers.reading.tape import Broken, Reading, Sink, Tape, discard
@@ -40,18 +40,22 @@ class ValueTags:
             stem = self.closer.replace("</", "<", 1).removesuffix(">")
             self.nested = tuple(stem + follower for follower in ">= ")
             misspelt += [self.closer.removesuffix(">"), f"{stem}>"]
-        self.closers = markers(*(lead + tag for tag in (self.closer, *misspelt) for lead in ("", self.trail, framing)))
+        self.closers = marker_set(
+            *(lead + tag for tag in (self.closer, *misspelt) for lead in ("", self.trail, framing))
+        )
         # Compact formats put nothing before the next marker, but their spread-out spellings put a newline.
         sequels = (self.opener, call_closer)
         spread = ["\n" + marker for marker in sequels if not self.closer.startswith(marker)]
-        self.all = markers(*self.closers.texts, *self.nested, *sequels, *spread)
+        self.all = marker_set(*self.closers.texts, *self.nested, *sequels, *spread)
 
 
 _value_tags = lru_cache(maxsize=1024)(ValueTags)
 
 
 class ValueEnd:
-    def __init__(self, tape: Tape, words: Lexicon, call: Call, pending: PendingCall, given: Collection[str]) -> None:
+    def __init__(
+        self, tape: Tape, words: FormatMarkers, call: Call, pending: PendingCall, given: Collection[str]
+    ) -> None:
         """`given` are the keys that the call has had so far."""
         assert isinstance(call.body, TagsBody)
         self._tape, self._words, self._body, self._pending, self._given = tape, words, call.body, pending, given
@@ -80,7 +84,7 @@ class ValueEnd:
                 if guesses.is_certain:
                     break
                 if guesses.first is not None and sink is add:
-                    wanted, sink = markers(*tags.all.texts, *self._words.call_openers), discard
+                    wanted, sink = marker_set(*tags.all.texts, *self._words.call_openers), discard
                 if marker.strip() == tags.closer:
                     depth = max(depth - 1, 0)
                 elif (yield from self._opens_a_pair(marker, tags)):
@@ -93,7 +97,7 @@ class ValueEnd:
         tape, trail, opener = self._tape, self._body.closer, header(self._body.opener).trigger
         leads = {trail + self._body.separator + opener: opener, trail + self._call_closer: ""}
         leads |= {opener: opener, self._call_closer: ""}
-        while marker := (yield from tape.until(markers(*leads), add)):
+        while marker := (yield from tape.until(marker_set(*leads), add)):
             ends = not leads[marker] or (yield from self._key_after(marker.removesuffix(leads[marker])))
             if ends and not self._pending.is_data(tape, marker):
                 return
@@ -179,7 +183,7 @@ class ValueEnd:
         in_a_sentence = not marker and tape.behind(1) == " "
         tape.take(marker)
         yield from tape.run()
-        if (yield from tape.accept(markers(self._call_closer))):
+        if (yield from tape.accept(marker_set(self._call_closer))):
             ends_its_line = "\n" in (yield from tape.run()) and not in_a_sentence
             ends = bool(marker) or ends_its_line or (yield from tape.at_end_or(self._words.sequels))
         else:

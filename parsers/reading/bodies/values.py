@@ -7,16 +7,16 @@ one lossless reading. Nothing unbalanced is ever completed.
 import re
 from collections.abc import Callable
 
-from parsers.markers import markers
+from parsers.markers import marker_set
 from parsers.reading.bodies import strings
 from parsers.reading.bodies.fit import DEEPEST, fitting_prefix
 from parsers.reading.bodies.notations import JSON, PYTHON, Notation, kind_of_json, scalar
 from parsers.reading.pending import PendingCall
 from parsers.reading.tape import Broken, Reading, Sink, Tape, at_once, discard
-from parsers.shape import Shape
-from parsers.toolbox import Toolbox
+from parsers.schema.types import SchemaTypes
+from parsers.tool_names import ToolNames
 
-_NO_TOOLS = Toolbox(None)
+_NO_TOOLS = ToolNames(None)
 _WORD = re.compile(r"[\w.+-]*")
 _FOREIGN_SPACE = re.compile(r"[^\S \t\n\r]")
 _BARE_TEXT = re.compile(r"[^,{}\[\]<\n]*")
@@ -26,9 +26,9 @@ _BARE_KEY = {":": re.compile(r"[^:,{}<\n]*"), "=": re.compile(r"[^=,()\[\]{}'\"\
 class ValueReader:
     def __init__(self, tape: Tape, notation: Notation, pending: PendingCall, depth: int = 0) -> None:
         self._tape, self._notation, self._pending, self._depth = tape, notation, pending, depth
-        self._quotes = markers(*notation.quotes)
+        self._quotes = marker_set(*notation.quotes)
 
-    def value(self, shape: Shape, write: Sink) -> Reading[None]:
+    def value(self, shape: SchemaTypes, write: Sink) -> Reading[None]:
         tape = self._tape
         first = yield from tape.peek()
         if first == "{":
@@ -46,7 +46,7 @@ class ValueReader:
         else:
             write((yield from self._word(shape)))
 
-    def members(self, shape: Shape, write: Sink, separator: str = ":", closer: str = "}") -> Reading[None]:
+    def members(self, shape: SchemaTypes, write: Sink, separator: str = ":", closer: str = "}") -> Reading[None]:
         """Read an object whose opening bracket has been consumed."""
 
         def member(index: int) -> Reading[None]:
@@ -93,7 +93,7 @@ class ValueReader:
                 self._pending.repairs.add("quoting")
             quoted = f'"{strings.escape(bare)}"'
         before = yield from tape.run()
-        if not (yield from tape.accept(markers(separator))):
+        if not (yield from tape.accept(marker_set(separator))):
             raise Broken
         return strings.decode(quoted), quoted + self._as_json(f"{before}:{(yield from tape.run())}")
 
@@ -110,7 +110,7 @@ class ValueReader:
         self._pending.repairs.add("quoting")
         return _FOREIGN_SPACE.sub(" ", gap)
 
-    def _parenthesised(self, shape: Shape) -> Reading[str]:
+    def _parenthesised(self, shape: SchemaTypes) -> Reading[str]:
         """A tuple, or one value in parentheses. Where only an array will do, that one is a tuple's forgotten comma."""
         pieces, takes_array = list[str](), "array" in shape.kinds
         commas = yield from self.sequence(
@@ -150,7 +150,7 @@ class ValueReader:
         yield from self._inside(quote, pieces.append)
         return f'"{"".join(pieces)}"'
 
-    def _string(self, quote: str, shape: Shape, write: Sink) -> Reading[None]:
+    def _string(self, quote: str, shape: SchemaTypes, write: Sink) -> Reading[None]:
         if shape.takes_any_string:
             write('"')
             yield from self._inside(quote, write)
@@ -163,11 +163,11 @@ class ValueReader:
             quoted = mended
         write(quoted)
 
-    def _word(self, shape: Shape) -> Reading[str]:
+    def _word(self, shape: SchemaTypes) -> Reading[str]:
         """A value with no quote before it: a number, a constant, or a string that should have had one."""
         notation, repairs = self._notation, self._pending.repairs
         word = (yield from self._tape.run(_BARE_TEXT if notation.bare_keys else _WORD)).rstrip()
-        if word and notation.bare_keys and (yield from self._tape.accept(markers(notation.quotes[0]))):
+        if word and notation.bare_keys and (yield from self._tape.accept(marker_set(notation.quotes[0]))):
             repairs.add("missing_tag")
         elif value := scalar(word, notation):
             if value != word and not notation.python:
@@ -188,7 +188,7 @@ class ValueReader:
         return f'"{strings.escape(word)}"'
 
 
-def convert(text: str, shape: Shape, notation: Notation, depth: int = 0) -> str | None:
+def convert(text: str, shape: SchemaTypes, notation: Notation, depth: int = 0) -> str | None:
     """The JSON for a text that spells, whole, a value other than a string of a type that the shape admits."""
     text = text.strip()
     if text[:1] in "\"'":

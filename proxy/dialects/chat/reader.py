@@ -18,9 +18,9 @@ from proxy.dialects.fields import (
     Thinking,
     TokenCount,
 )
+from proxy.dialects.flat_tools import AllowedTools, FlatTools, FunctionTool, Grammar, OpenAiChoice, check_hosted
 from proxy.dialects.parts import as_written
 from proxy.dialects.refusals import for_upstream
-from proxy.dialects.toolbox import AllowedTools, FunctionTool, Grammar, OpenAiChoice, Toolbox, check_hosted
 from proxy.dialects.wire import Integer, Name, Wire, each, invalid, kind_of, quoted, unsupported
 from proxy.dialects.writer import Translation
 from proxy.request import Message, Request, ToolChoice
@@ -157,9 +157,9 @@ def _first(*spellings: T | None) -> T | None:
     return next((value for value in spellings if value is not None), None)
 
 
-def _toolbox(tools: list[Json]) -> Toolbox:
+def _toolbox(tools: list[Json]) -> FlatTools:
     """Tools of other types are run by a host that we are not, so the model is not told of them."""
-    toolbox = Toolbox()
+    toolbox = FlatTools()
     for data, where in each(tools, "tools"):
         kind = kind_of(data, where, default="function")
         if kind == "function":

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from engine_adapter.contract import Json
 from proxy.dialects.logprobs import openai_logprob
-from proxy.reply import Logprobs, ReplyEvent, Tokens, Usage
+from proxy.reply import Logprobs, ReplyEvent, TokenReport, Usage
 
 
 def logprobs_in(events: list[ReplyEvent]) -> list[Json]:
@@ -12,7 +12,7 @@ def logprobs_in(events: list[ReplyEvent]) -> list[Json]:
 
 
 def token_ids_in(events: list[ReplyEvent]) -> list[int] | None:
-    return [id for event in events if isinstance(event, Tokens) for id in event.ids] or None
+    return [id for event in events if isinstance(event, TokenReport) for id in event.ids] or None
 
 
 def usage_of(choices: Sequence[Usage], servers_own: Json) -> Json:

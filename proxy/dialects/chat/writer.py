@@ -7,25 +7,15 @@ left out, never null: clients join whatever a delta holds onto what they have.
 import time
 from functools import cached_property
 
-from engine_adapter.contract import Json, Receipt
+from engine_adapter.contract import Json, ReplyInfo
 from engine_adapter.fields import present, without
 from proxy.dialects.chat.tokens import logprobs_in, token_ids_in, usage_of
 from proxy.dialects.errors import openai_error
-from proxy.dialects.toolbox import Toolbox, custom_input
+from proxy.dialects.flat_tools import FlatTools, custom_input
 from proxy.dialects.writer import Served, Writer, new_id
 from proxy.errors import ApiError
 from proxy.json_text import dumps
-from proxy.reply import (
-    Arguments,
-    CallBegan,
-    CallEnded,
-    Content,
-    Finished,
-    Reasoning,
-    ReplyEvent,
-    Tokens,
-    Usage,
-)
+from proxy.reply import Arguments, CallBegan, CallEnded, Content, Finished, Reasoning, ReplyEvent, TokenReport, Usage
 from proxy.request import Request, ToolCall
 
 _UNFINISHED = b',"finish_reason":null}]}\n\n'
@@ -34,7 +24,7 @@ _ABOUT_THE_PROMPT = {"prompt_token_ids": "return_token_ids", "prompt_text": "ret
 
 
 class ChatWriter(Writer):
-    def __init__(self, request: Request, toolbox: Toolbox, include_usage: bool, served: Served) -> None:
+    def __init__(self, request: Request, toolbox: FlatTools, include_usage: bool, served: Served) -> None:
         self._request, self._toolbox, self._include_usage, self._served = request, toolbox, include_usage, served
         self._created = int(time.time())
         self._text_keys: dict[type, bytes] = {Content: b'"content"'}
@@ -57,13 +47,16 @@ class ChatWriter(Writer):
         if about := present(logprobs={"content": logprobs} if logprobs else None, token_ids=token_ids_in(events)):
             pieces[-1:] = [(pieces[-1] if pieces else {"delta": {}}) | about]
         self._running[choice] = next(
-            (e.usage for e in reversed(events) if isinstance(e, Tokens)), self._running[choice]
+            (e.usage for e in reversed(events) if isinstance(e, TokenReport)), self._running[choice]
         )
         chunks = [self._chunk(choice, piece) for piece in pieces]
         if events and isinstance(last := events[-1], Finished):
             self._usages[choice] = self._running[choice] = last.usage
-            ending = last.receipt.choice | {"delta": present(**last.receipt.message), "finish_reason": _reason(last)}
-            chunks.append(self._chunk(choice, ending, self._own_fields(last.receipt)))
+            ending = last.reply_info.choice | {
+                "delta": present(**last.reply_info.message),
+                "finish_reason": _reason(last),
+            }
+            chunks.append(self._chunk(choice, ending, self._own_fields(last.reply_info)))
         return b"".join(chunks)
 
     def keep_alive(self) -> bytes:
@@ -75,12 +68,14 @@ class ChatWriter(Writer):
             return b"data: %b\n\n" % dumps(openai_error(error))
         if not self._include_usage:
             return b"data: [DONE]\n\n"
-        last = self._head | self._own_fields(self._served.receipt) | {"choices": [], "usage": self._total_usage()}
+        last = self._head | self._own_fields(self._served.reply_info) | {"choices": [], "usage": self._total_usage()}
         return b"data: %b\n\ndata: [DONE]\n\n" % dumps(last)
 
     async def whole(self, choices: list[list[ReplyEvent]]) -> Json:
         written = [self._choice(choice, events) for choice, events in enumerate(choices)]
-        return self._head | self._own_fields(self._served.receipt) | {"choices": written, "usage": self._total_usage()}
+        return (
+            self._head | self._own_fields(self._served.reply_info) | {"choices": written, "usage": self._total_usage()}
+        )
 
     @cached_property
     def _head(self) -> Json:
@@ -99,9 +94,9 @@ class ChatWriter(Writer):
 
     def _chunk(self, choice: int, piece: Json, own_fields: Json | None = None) -> bytes:
         chunk = self._head | (own_fields or {}) | {"choices": [{"index": choice, "finish_reason": None} | piece]}
-        if not self._has_sent_prompt and self._served.receipt.headers:
+        if not self._has_sent_prompt and self._served.reply_info.headers:
             self._has_sent_prompt = True
-            chunk |= present(**{name: self._served.receipt.reply.get(name) for name in self._about_the_prompt})
+            chunk |= present(**{name: self._served.reply_info.reply.get(name) for name in self._about_the_prompt})
         if self._request.reports_progress:
             chunk["usage"] = usage_of([self._running[choice]], {})
         return b"data: %b\n\n" % dumps(chunk)
@@ -111,10 +106,10 @@ class ChatWriter(Writer):
         """Those that were asked for. We also ask for the ids for our own use."""
         return [name for name, switch in _ABOUT_THE_PROMPT.items() if self._request.extra.get(switch)]
 
-    def _own_fields(self, receipt: Receipt) -> Json:
+    def _own_fields(self, reply_info: ReplyInfo) -> Json:
         """The server's. A stream has those about the prompt in its first chunk alone."""
         kept = () if self._request.stream else self._about_the_prompt
-        return without(receipt.reply, *(name for name in _ABOUT_THE_PROMPT if name not in kept))
+        return without(reply_info.reply, *(name for name in _ABOUT_THE_PROMPT if name not in kept))
 
     def _delta(self, choice: int, event: ReplyEvent) -> Json | None:
         match event:
@@ -138,7 +133,7 @@ class ChatWriter(Writer):
         calls = [self._call(event.call) for event in events if isinstance(event, CallEnded)]
         finished = events[-1]
         assert isinstance(finished, Finished)
-        message: Json = {"role": "assistant", "content": content or None, **finished.receipt.message}
+        message: Json = {"role": "assistant", "content": content or None, **finished.reply_info.message}
         if reasoning:
             message[self._served.reasoning_key] = reasoning
         if calls:
@@ -147,7 +142,7 @@ class ChatWriter(Writer):
         scored = logprobs_in(events)
         logprobs = {"content": scored} if scored or self._request.sampling.logprobs is not None else None
         written = {"index": choice, "message": message, "logprobs": logprobs, "finish_reason": _reason(finished)}
-        return written | finished.receipt.choice | present(token_ids=token_ids_in(events))
+        return written | finished.reply_info.choice | present(token_ids=token_ids_in(events))
 
     def _call(self, call: ToolCall) -> Json:
         if self._toolbox.origin(call.name).is_custom:
@@ -156,7 +151,7 @@ class ChatWriter(Writer):
         return _function_call(call.id, call.name, call.arguments)
 
     def _total_usage(self) -> Json:
-        return usage_of([self._usages[index] for index in sorted(self._usages)], self._served.receipt.usage)
+        return usage_of([self._usages[index] for index in sorted(self._usages)], self._served.reply_info.usage)
 
 
 def _reason(finished: Finished) -> str:

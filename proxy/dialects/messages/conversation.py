@@ -8,16 +8,7 @@ from pydantic import Field
 from engine_adapter.contract import Json
 from proxy.dialects.fields import ReasoningOptions
 from proxy.dialects.messages.tools import TOOL_CHANGES, Located
-from proxy.dialects.parts import (
-    AssistantTurn,
-    JsonText,
-    Parts,
-    Piece,
-    TextPart,
-    content_of,
-    file_part,
-    image_part,
-)
+from proxy.dialects.parts import AssistantTurn, JsonText, Parts, Piece, TextPart, content_of, file_part, image_part
 from proxy.dialects.wire import Name, Wire, each, kind_of, read_kind
 from proxy.request import Message, ToolCall
 

@@ -15,8 +15,8 @@ from proxy.dialects.fields import (
     TokenCount,
     TopLogprobs,
 )
+from proxy.dialects.flat_tools import OpenAiChoice
 from proxy.dialects.responses.tools import echo_tool_choice, echo_tools
-from proxy.dialects.toolbox import OpenAiChoice
 from proxy.dialects.wire import Wire
 
 

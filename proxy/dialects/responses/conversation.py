@@ -7,6 +7,7 @@ from typing import Literal
 from pydantic import Field
 
 from engine_adapter.contract import Json
+from proxy.dialects.flat_tools import FlatTools, custom_arguments
 from proxy.dialects.parts import (
     AssistantTurn,
     JsonText,
@@ -20,7 +21,6 @@ from proxy.dialects.parts import (
 )
 from proxy.dialects.responses import envelope
 from proxy.dialects.responses.tools import TOOL_ITEMS
-from proxy.dialects.toolbox import Toolbox, custom_arguments
 from proxy.dialects.wire import Name, Wire, each, invalid, read_kind, unsupported
 from proxy.request import Message, ToolCall
 
@@ -105,7 +105,7 @@ _ITEMS: dict[str, type[Wire]] = {
 }
 
 
-def read_items(items: Iterable[tuple[Json, str]], toolbox: Toolbox) -> list[Message]:
+def read_items(items: Iterable[tuple[Json, str]], toolbox: FlatTools) -> list[Message]:
     messages: list[Message] = []
     turn = AssistantTurn()
     previous: Wire | None = None

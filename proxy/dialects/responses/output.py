@@ -3,8 +3,8 @@
 from abc import ABC, abstractmethod
 
 from engine_adapter.contract import Json
+from proxy.dialects.flat_tools import Origin, custom_input
 from proxy.dialects.responses import envelope
-from proxy.dialects.toolbox import Origin, custom_input
 from proxy.dialects.writer import new_id
 
 Events = list[tuple[str, Json]]

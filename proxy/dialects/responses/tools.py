@@ -5,7 +5,7 @@ from dataclasses import replace
 from pydantic import Field
 
 from engine_adapter.contract import Json
-from proxy.dialects.toolbox import AllowedTools, FunctionTool, Grammar, OpenAiChoice, Toolbox, check_hosted
+from proxy.dialects.flat_tools import AllowedTools, FlatTools, FunctionTool, Grammar, OpenAiChoice, check_hosted
 from proxy.dialects.wire import Name, Wire, each, kind_of, quoted, unsupported
 from proxy.request import Tool, ToolChoice
 
@@ -35,8 +35,8 @@ class _Named(Wire):
     namespace: str | None = None
 
 
-def read_tools(tools: list[Json], items: list[tuple[Json, str]]) -> Toolbox:
-    toolbox = Toolbox()
+def read_tools(tools: list[Json], items: list[tuple[Json, str]]) -> FlatTools:
+    toolbox = FlatTools()
     _add_all(toolbox, tools, "tools")
     for item, where in items:
         if item.get("type") in TOOL_ITEMS:
@@ -44,7 +44,7 @@ def read_tools(tools: list[Json], items: list[tuple[Json, str]]) -> Toolbox:
     return toolbox
 
 
-def read_tool_choice(choice: OpenAiChoice, parallel: bool, toolbox: Toolbox) -> ToolChoice:
+def read_tool_choice(choice: OpenAiChoice, parallel: bool, toolbox: FlatTools) -> ToolChoice:
     if isinstance(choice, str):
         return ToolChoice(choice, parallel=parallel)
     kind = kind_of(choice, "tool_choice")
@@ -72,7 +72,7 @@ def echo_tool_choice(choice: OpenAiChoice) -> OpenAiChoice:
     return choice | {"mode": AllowedTools.read(choice).mode}
 
 
-def _add_all(toolbox: Toolbox, tools: list[Json], path: str) -> None:
+def _add_all(toolbox: FlatTools, tools: list[Json], path: str) -> None:
     for data, where in each(tools, path):
         if kind_of(data, where) != "namespace":
             _add(toolbox, data, where)
@@ -84,7 +84,7 @@ def _add_all(toolbox: Toolbox, tools: list[Json], path: str) -> None:
         toolbox.tools[first : first + 1] = [_introducing(namespace, tool) for tool in toolbox.tools[first : first + 1]]
 
 
-def _add(toolbox: Toolbox, data: Json, where: str, namespace: str | None = None) -> None:
+def _add(toolbox: FlatTools, data: Json, where: str, namespace: str | None = None) -> None:
     kind = kind_of(data, where)
     if kind == "function":
         toolbox.add_function(FunctionTool.read(data, where), namespace)
@@ -101,7 +101,7 @@ def _introducing(namespace: _Namespace, tool: Tool) -> Tool:
     return replace(tool, description="\n\n".join(filter(None, [namespace.description, tool.description])) or None)
 
 
-def _names(toolbox: Toolbox, data: Json, where: str) -> list[str]:
+def _names(toolbox: FlatTools, data: Json, where: str) -> list[str]:
     kind = kind_of(data, where)
     if kind not in OFFERED:
         return []

@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable
 
 from engine_adapter.contract import Json
 from proxy.dialects.errors import openai_error
+from proxy.dialects.flat_tools import FlatTools
 from proxy.dialects.responses.output import (
     CallItem,
     CustomCallItem,
@@ -19,7 +20,6 @@ from proxy.dialects.responses.output import (
 )
 from proxy.dialects.responses.scoring import ScoredText, Scorer
 from proxy.dialects.server_fields import handed_over
-from proxy.dialects.toolbox import Toolbox
 from proxy.dialects.writer import Served, Writer, new_id
 from proxy.errors import CONTEXT_LENGTH_EXCEEDED, ApiError, TurnFailure
 from proxy.json_text import dumps
@@ -29,7 +29,7 @@ Save = Callable[[Json], Awaitable[bool]]
 
 
 class ResponsesWriter(Writer):
-    def __init__(self, echo: Json, toolbox: Toolbox, save: Save | None, served: Served, scored: bool = False) -> None:
+    def __init__(self, echo: Json, toolbox: FlatTools, save: Save | None, served: Served, scored: bool = False) -> None:
         self._toolbox, self._save, self._scorer = toolbox, save, Scorer() if scored else None
         self._output: list[Json] = []
         self._response: Json = {

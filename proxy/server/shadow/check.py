@@ -13,7 +13,7 @@ from proxy.audit.routes import read_request
 from proxy.backends import Backend
 from proxy.budget import Budget, out_of_memory
 from proxy.errors import ApiError
-from proxy.offload import checkpoint, offloaded
+from proxy.offload import cancellation_point, offloaded
 from proxy.server import body, slots
 from proxy.server.content_encoding import decoded
 from proxy.server.shadow.recording import Recording, reserve_spare
@@ -74,7 +74,7 @@ async def _read_reply(route: str, headers: Mapping[str, str], recording: Recordi
     def read() -> Reply:
         reader = ReplyReader(route, headers.get("Content-Type", ""), max_bytes)
         for chunk in chunks:
-            checkpoint()
+            cancellation_point()
             reader.feed(chunk)
         return reader.close()
 

@@ -5,7 +5,7 @@ import re
 from contextlib import suppress
 
 from proxy.json_text import dumps
-from proxy.offload import checkpoint
+from proxy.offload import cancellation_point
 
 _STRING = rb'"(?:[^"\\]++|\\.)*+"'
 # A string that never closes is taken whole, or the search would begin again at each of its escaped quotes.
@@ -26,7 +26,7 @@ class ModelName:
             start, end = token.span()
             if body[start] != ord('"'):
                 depth += 1 if body[start] in b"[{" else -1
-                checkpoint()
+                cancellation_point()
             elif depth == 1 and end - start <= _LONGEST_KEY and _text(token[0]) == "model":
                 value = _VALUE.match(body, end)
                 self._spans = [*self._spans[-_MOST_NAMES:], value.span(1)] if value else self._spans

@@ -3,7 +3,7 @@
 import pytest
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
-from engine_adapter.local.choice import MOST_HELD, Choice
+from engine_adapter.local.choice_writer import MOST_HELD, ChoiceWriter
 from engine_adapter.local.grammars import compile_grammar
 from engine_adapter.local.protocol import Completion
 from engine_adapter.local.sequence import Update
@@ -27,7 +27,7 @@ def tokenizer(request):
 
 
 def texts(tokenizer, pieces):
-    choice = Choice(0, Completion(prompt=[1]), tokenizer)
+    choice = ChoiceWriter(0, Completion(prompt=[1]), tokenizer)
     return [choice.render(Update(None, [tokenizer.token_to_id(piece)]))["text"] for piece in pieces]
 
 

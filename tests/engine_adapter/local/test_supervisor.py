@@ -18,7 +18,7 @@ import pytest
 from engine_adapter.contract import EngineError
 from engine_adapter.local import supervisor as supervisor_module
 from engine_adapter.local.options import EngineOptions
-from engine_adapter.local.server import serve
+from engine_adapter.local.server import serve_engine
 from engine_adapter.local.supervisor import Supervisor
 from tests.engine_adapter.local import tiny
 
@@ -138,7 +138,7 @@ async def test_a_wrong_model_is_one_line(tmp_path, monkeypatch, capfd, name, cau
 
 def test_a_busy_port_is_one_line(llama):
     with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(OSError, match="Address already in use"):
-        serve(tiny.options(llama), *taken.getsockname())
+        serve_engine(tiny.options(llama), *taken.getsockname())
 
 
 async def test_the_child_is_sent_no_setting_of_the_proxy():

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import parsers
 from engine_adapter.contract import Sampling
 from engine_adapter.upstream import Upstream
-from parsers.lexicon import lexicon
+from parsers.format_markers import markers_of
 from proxy.gateway import Gateway
 from proxy.prompting.server_codec import token_shapes
 from proxy.reply import CallEnded, Finished, Report
@@ -28,7 +28,7 @@ def tokenizer_for(folder, format="hermes", template=HERMES, **options):
     """Each marker that a real vocabulary would have as one token is one here."""
     shapes = {
         shape
-        for text in lexicon(parsers.find_format(format) if isinstance(format, str) else format).texts
+        for text in markers_of(parsers.find_format(format) if isinstance(format, str) else format).texts
         for shape in token_shapes(text)
     }
     tokens = sorted(shape for shape in shapes if not any(other != shape and other in shape for other in shapes))

@@ -10,13 +10,13 @@ import pytest
 
 import parsers
 from parsers.writing.scalars import FORMATS
-from parsers.writing.schemas import expressible
-from proxy.dialects.toolbox import Grammar, Toolbox
+from parsers.writing.schemas import expressible_schema
+from proxy.dialects.flat_tools import FlatTools, Grammar
 from proxy.errors import ApiError
 from proxy.request import Tool
-from proxy.turns.check_cost import cost_of
-from proxy.turns.lark_check import FollowsGrammar
-from proxy.turns.validation import TOO_COSTLY, compile_schema
+from proxy.validation.cost import cost_of
+from proxy.validation.lark_keyword import FollowsGrammar
+from proxy.validation.validator import TOO_COSTLY, compile_schema
 from tests.parsers.forced import EDIT, EDIT_GRAMMAR, SCHEMAS, following, forced, matcher_of, one_of
 from tests.parsers.test_gbnf import ARITHMETIC
 from tests.parsers.test_grammar import speller
@@ -99,7 +99,7 @@ def test_an_invalid_schema_is_refused(schema):
 
 
 def custom(definition, syntax="lark"):
-    toolbox = Toolbox()
+    toolbox = FlatTools()
     toolbox.add_custom("edit", None, Grammar(syntax=syntax, definition=definition))
     (tool,) = toolbox.tools
     assert "x-lark" not in str(tool.parameters)
@@ -152,7 +152,7 @@ def test_a_pattern_may_be_written_as_javascript_or_python_allows(pattern, good, 
     values, names = checking({"pattern": pattern}), checking({"patternProperties": {pattern: False}})
     assert values(json.dumps(good)) is None and values(json.dumps(bad))
     assert names(json.dumps({bad: 1})) is None and names(json.dumps({good: 1}))
-    assert ("pattern" in expressible({"type": "string", "pattern": pattern})) == ("(?!" not in pattern)
+    assert ("pattern" in expressible_schema({"type": "string", "pattern": pattern})) == ("(?!" not in pattern)
 
 
 @pytest.mark.parametrize("name", ["Page[Item]", "Größe", "a b", "50%", "List<T>"])

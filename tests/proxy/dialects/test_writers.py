@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from engine_adapter.contract import Logprob, Receipt
+from engine_adapter.contract import Logprob, ReplyInfo
 from proxy.dialects.writer import joined
 from proxy.errors import ApiError
 from proxy.json_text import dumps
@@ -23,7 +23,7 @@ async def writer_for(path, reasoning_key="reasoning", **fields):
     _, make_writer = await translate(path, request_body(path, tools=[WEATHER]) | fields)
     return make_writer(
         SimpleNamespace(
-            model="100% model", reasoning_key=reasoning_key, prompt_tokens=30, receipt=Receipt(), reply_id=None
+            model="100% model", reasoning_key=reasoning_key, prompt_tokens=30, reply_info=ReplyInfo(), reply_id=None
         )
     )
 

@@ -6,13 +6,13 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestClient, TestServer
 
-from engine_adapter.contract import Receipt
+from engine_adapter.contract import ReplyInfo
 from proxy.dialects.messages.writer import MessagesWriter
 from proxy.reply import Content, Finished, Usage
 from proxy.server.event_stream import EventStream
 from tests.replies import MESSAGES, read_stream
 
-SERVED = SimpleNamespace(model="model", prompt_tokens=1, receipt=Receipt(), reply_id=None)
+SERVED = SimpleNamespace(model="model", prompt_tokens=1, reply_info=ReplyInfo(), reply_id=None)
 
 
 def client_of(handler, **options):

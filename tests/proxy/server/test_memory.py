@@ -20,7 +20,7 @@ from proxy.server import body as body_module
 from proxy.server import connections
 from proxy.server.body import weigh
 from proxy.settings import MIB, Settings
-from proxy.turns import validation
+from proxy.validation import validator
 from tests.fakes import FakeVllm, Refusal, Script
 from tests.proxy.server.bodies import CHAT, MESSAGES, RESPONSES, TOOLS, body, events
 from tests.serving import samples, until
@@ -109,8 +109,8 @@ async def test_what_a_small_body_grows_into_is_in_the_budget(proxy, messages):
 def test_compiled_schemas_are_kept_by_their_size():
     for number in range(30):
         properties = {f"field_{number}_{at}": {"type": "string"} for at in range(3000)}
-        validation.compile_schema({"properties": properties}, "The schema", "tools")
-    assert 0 < len(validation._cached.cache) < 30
+        validator.compile_schema({"properties": properties}, "The schema", "tools")
+    assert 0 < len(validator._cached.cache) < 30
 
 
 @pytest.mark.parametrize(("path", "field"), [(CHAT, "messages"), (RESPONSES, "input"), (MESSAGES, "messages")])

@@ -9,7 +9,7 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
-from engine_adapter.kinds import KINDS
+from engine_adapter.servers.kinds import KINDS
 from tests.engine_adapter.connected import MARKERS
 from tests.fakes import FakeOvms, FakeVllm, Script, build_tokenizer
 from tests.serving import in_process

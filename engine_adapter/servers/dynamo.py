@@ -1,0 +1,31 @@
+"""NVIDIA Dynamo's front end: ids in and text out, and an unknown field is an error."""
+
+from dataclasses import replace
+from typing import ClassVar
+
+from engine_adapter.contract import Abilities, Generation, Headers, Json, ModelCard
+from engine_adapter.fields import present
+from engine_adapter.servers.generic import Generic
+
+
+class Dynamo(Generic):
+    name = "Dynamo"
+    abilities = Abilities(takes_ids=True, shows_special_tokens=True, json_schema=True)
+    raw_fields: ClassVar[Json] = {"skip_special_tokens": False}
+    raw_chat_fields = raw_fields
+
+    async def describe(self, model: str, headers: Headers) -> ModelCard:
+        return replace(
+            await super().describe(model, headers),
+            context_length=self.context_length or (await self.entry(model, headers)).get("context_window"),
+            reasoning_key="reasoning_content",
+            raw_obstacle="the server shows neither its template nor its tokenizer (give --tokenizer)",
+        )
+
+    async def revision(self, entry: Json, headers: Headers) -> object:
+        return entry.get("context_window")
+
+    def completion_body(self, generation: Generation) -> Json:
+        """Only its chat route takes `response_format`."""
+        body = super().completion_body(replace(generation, json_schema=None))
+        return body | present(guided_json=generation.json_schema)

@@ -1,0 +1,129 @@
+"""llama.cpp: ids in, text out. Its stream omits the ids of a split character, so only the text can be trusted."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import ClassVar
+from urllib.parse import quote
+
+from engine_adapter.contract import Abilities, Conversation, Generation, Headers, Json, ModelCard, Step, Stream
+from engine_adapter.fields import for_a_raw_route, present
+from engine_adapter.json_text import loads
+from engine_adapter.salvage import salvaging
+from engine_adapter.servers.generic import Generic, after
+from engine_adapter.wire import faults
+from engine_adapter.wire.readers import Reader, text_of
+
+_LAST_EVENT = ("content", "stop", "stop_type", "tokens_evaluated", "tokens_predicted", "timings")
+"""Left to itself, the last event repeats the whole prompt."""
+
+
+class LlamaCpp(Generic):
+    name = "llama.cpp"
+    abilities = Abilities(
+        takes_ids=True, renders=True, json_schema=True, grammar=True, continues_chat=True, appends=True
+    )
+    locked_route = "/props"
+    sampling_names: ClassVar[Mapping[str, str | None]] = {"repetition_penalty": "repeat_penalty"}
+
+    async def describe(self, model: str, headers: Headers) -> ModelCard:
+        properties = await self._properties(model, headers)
+        slot = properties.get("default_generation_settings") or {}
+        meta = (await self.entry(model, headers)).get("meta") or {}
+        return ModelCard(
+            model,
+            self.context_length or meta.get("n_ctx") or slot.get("n_ctx"),
+            template=properties.get("chat_template") or None,
+            special_tokens={key: properties[key] for key in ("bos_token", "eos_token") if properties.get(key)},
+            renders_tools=(properties.get("chat_template_caps") or {}).get("supports_tools"),
+            reasoning_key="reasoning_content",
+            holds_tools="all",
+        )
+
+    async def revision(self, entry: Json, headers: Headers) -> object:
+        """A restart with another template, or another file under the same name, leaves the list as it was."""
+        properties = await self._properties(entry["id"], headers)
+        return [properties.get(key) for key in ("model_path", "chat_template", "default_generation_settings")]
+
+    async def _properties(self, model: str, headers: Headers) -> Json:
+        """On a router, this loads the model."""
+        return await self.transport.ask(f"/props?model={quote(model, safe='')}", headers)
+
+    def complete_ids(self, prompt: Sequence[int], generation: Generation) -> Stream:
+        top = generation.sampling.logprobs
+        body = {**for_a_raw_route(generation.extra), **self.sampling_fields(generation.sampling)} | present(
+            model=generation.model.id,
+            prompt=prompt,
+            stream=True,
+            preserved_tokens=sorted(generation.markers),
+            json_schema=generation.json_schema,
+            grammar=generation.grammar,
+            n_probs=None if top is None else max(top, 1),
+            response_fields=_LAST_EVENT,
+        )
+        reader = _CompletionReader(top, generation.reply_info)
+        return self.transport.stream("/completion", body, _unpooled(generation).headers, reader)
+
+    def chat(self, conversation: Conversation, generation: Generation) -> Stream:
+        async def was_cut_off(output: str) -> bool:
+            limit = generation.sampling.max_tokens
+            return limit is not None and len(await self.tokenize(generation.model, output, generation.headers)) >= limit
+
+        async def go_on() -> Stream:
+            prompt = await self.render(generation.model, conversation, generation.headers)
+            return self.complete_ids(prompt, generation)
+
+        if (conversation.continue_final or conversation.begun is not None) and not conversation.has_media:
+            return after(go_on)
+        return salvaging(self.chat_stream(conversation, _unpooled(generation)), was_cut_off, bool(conversation.tools))
+
+    def chat_body(self, conversation: Conversation, generation: Generation) -> Json:
+        if not conversation.continue_final:
+            return super().chat_body(conversation, generation)
+        # The chat route would match a schema against the message so far, and its parser would drop the start of a
+        # call that the message has begun. `none` switches the parser off, and keeps the tools in the prompt.
+        free = replace(generation, json_schema=None, grammar=None)
+        return super().chat_body(conversation, free) | {"tool_choice": "none"}
+
+    def conversation_fields(self, conversation: Conversation) -> Json:
+        """Its templates are not told of `reasoning_effort`, or of `response_format`."""
+        return super().conversation_fields(replace(conversation, template_kwargs=conversation.variables))
+
+    def tool_choice(self, choice: str | Json) -> str | Json:
+        """A name would be read as `auto`."""
+        return "required"
+
+    async def render(self, model: ModelCard, conversation: Conversation, headers: Headers) -> list[int]:
+        body = {"model": model.id, **self.conversation_fields(conversation)}
+        prompt = await self.ask_text("/apply-template", body, "prompt", headers) + (conversation.begun or "")
+        # The text lacks its BOS where the tokenizer adds one.
+        return await self.ask_ids({"model": model.id, "content": prompt, "add_special": True}, headers)
+
+    async def tokenize(self, model: ModelCard, text: str, headers: Headers) -> list[int]:
+        return await self.ask_ids({"model": model.id, "content": text}, headers)
+
+    async def detokenize(self, model: ModelCard, ids: Sequence[int], headers: Headers) -> str:
+        return await self.ask_text("/detokenize", {"model": model.id, "tokens": ids}, "content", headers)
+
+
+def _unpooled(generation: Generation) -> Generation:
+    """The server closes the connection after a stream, though it promises to keep it."""
+    return replace(generation, headers={**generation.headers, "Connection": "close"})
+
+
+class _CompletionReader(Reader):
+    __slots__ = ()
+
+    def read(self, payload: bytes) -> Step | None:
+        event = loads(payload)
+        if "error" in event:
+            raise faults.from_json(event)
+        step = Step(text_of(event.get("content")))
+        if probabilities := event.get("completion_probabilities"):
+            step.logprobs = self.logprobs(probabilities)
+        if timings := event.get("timings"):
+            self.reply_info.reply["timings"] = timings
+        if event.get("stop"):
+            self.finish(event.get("stop_type"))
+            cached = (timings or {}).get("cache_n")
+            self.usage, self.done = (event.get("tokens_evaluated"), event.get("tokens_predicted"), cached), True
+        return step if step.text or step.logprobs else None

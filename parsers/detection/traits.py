@@ -1,0 +1,117 @@
+"""What a template can and cannot render, as its probes show."""
+
+from dataclasses import dataclass
+
+from parsers.declaration import Between
+from parsers.detection import probes
+from parsers.detection.derived_spans import derive_label
+from parsers.detection.probes import RenderedProbes
+
+
+@dataclass(frozen=True)
+class TemplateTraits:
+    """The defaults suit a server whose template we cannot see."""
+
+    shows_tools: bool = True
+    tools_need_a_system: bool = False
+    """It shows tools only as part of a system message that it is given."""
+    shows_calls: bool = True
+    shows_results: bool = True
+    shows_parallel_calls: bool = True
+    shows_text_beside_thought: bool = True
+    shows_calls_beside_text: bool = True
+    shows_thought: bool = False
+    """It renders the reasoning that led to a call."""
+    shows_last_thought: bool = False
+    """It renders the reasoning of a final assistant message."""
+    keeps_inline_thought: bool = False
+    """It leaves think tags in a final assistant message's content."""
+    thinks_in_tags: bool = False
+    """The model reasons, and does so in think tags."""
+    thought_in_content: bool = False
+    """The model reasons, and the template shows that only as part of a message's content."""
+    system: bool = True
+    two_systems: bool = False
+    system_before_a_result: bool = True
+    system_after: frozenset[str] = frozenset()
+    """The roles that a later system message may follow."""
+    without_user: bool = True
+    user_after_user: bool = True
+    user_after_result: bool = True
+    answer_first: bool = True
+    empty_answer: bool = True
+    stray_results: bool = False
+    """It shows a result that answers no call."""
+    bare_tools: bool = False
+    """It shows a tool that has only a name."""
+    hidden_parameters: frozenset[str] = frozenset()
+    """It leaves out a parameter with one of these names."""
+    between_parts: str = "\n"
+    between_parts_of_a_result: str = "\n"
+
+
+TOOLLESS = TemplateTraits(shows_tools=False, shows_calls=False, shows_results=False)
+
+
+def traits_of(rendered: RenderedProbes, span: Between | None) -> TemplateTraits:
+    """`span` is what the model puts around its reasoning, if it reasons."""
+
+    def shows(probe: str, *words: str) -> bool:
+        """Whether the words appear, in this order."""
+        text = rendered.get(probe, "")
+        for word in words:
+            _, found, text = text.partition(word)
+            if not found:
+                return False
+        return True
+
+    def between(probe: str, first: str, second: str) -> str:
+        return rendered.get(probe, "").partition(first)[2].partition(second)[0]
+
+    def between_parts(probe: str) -> str:
+        gap = between(probe, probes.FIRST_PART, probes.SECOND_PART)
+        return gap if shows(probe, probes.FIRST_PART, probes.SECOND_PART) and not gap.strip() else "\n"
+
+    shows_calls = shows("call", probes.QUESTION, probes.TEXT)
+    user_after_user = shows("two questions", probes.QUESTION, probes.FOLLOW_UP)
+    shows_thought = shows("thought", probes.THOUGHT) or shows("thought and answer", probes.THOUGHT)
+    has_a_field = shows_thought or shows("last thought", probes.THOUGHT)
+    # A template that labels a past turn, or marks it as having no reasoning, would contradict what we put in it.
+    marks_past_turns = span is None or span.closer.strip() in between("answer", probes.QUESTION, probes.ANSWER)
+    marks_past_turns |= bool(derive_label(rendered, ()))
+    shows_tools = shows("question", probes.DESCRIPTION) or shows("system", probes.DESCRIPTION)
+    late_systems = {
+        "user": shows("system after question", probes.FOLLOW_UP, probes.RULE),
+        "assistant": shows("system after answer", probes.ANSWER, probes.RULE),
+        "tool": shows("system after result", probes.RESULT, probes.RULE),
+    }
+    keywords = probes.KEYWORD_PARAMETERS if shows("keyword parameters", probes.TEXT_DESCRIPTION) else {}
+    return TemplateTraits(
+        shows_tools=shows_tools,
+        tools_need_a_system=shows_tools and not shows("question", probes.DESCRIPTION),
+        shows_calls=shows_calls,
+        shows_results=shows("call", probes.RESULT) and (shows_calls or shows_tools),
+        shows_parallel_calls=not shows_calls or shows("two calls", probes.TEXT, probes.TEXT),
+        shows_text_beside_thought="thought and answer" in rendered or "thought" not in rendered,
+        shows_thought=shows_thought,
+        shows_last_thought=shows("last thought", probes.THOUGHT),
+        keeps_inline_thought=shows("inline thought", probes.THOUGHT),
+        thinks_in_tags=span is not None and (span.opener.strip(), span.closer.strip()) == probes.THINK_TAGS,
+        thought_in_content=shows("past inline thought", probes.THOUGHT) and not (has_a_field or marks_past_turns),
+        system=shows("system", probes.RULE),
+        two_systems=shows("two systems", probes.RULE, probes.SECOND_RULE),
+        system_before_a_result=shows("system and result", probes.RULE) or not shows_calls,
+        shows_calls_beside_text=shows("call and answer", probes.TEXT),
+        # A template that only counts turns takes a system message in the assistant's place, and in no other.
+        system_after=frozenset(role for role, is_shown in late_systems.items() if is_shown and user_after_user),
+        without_user="no question" in rendered,
+        user_after_user=user_after_user,
+        user_after_result="question after result" in rendered or not shows_calls,
+        answer_first="answer first" in rendered,
+        empty_answer="empty answer" in rendered,
+        stray_results=shows("stray results", probes.RESULT, probes.RESULT, probes.RESULT),
+        bare_tools=shows("bare tool", probes.NAMES[0]),
+        hidden_parameters=frozenset(name for name, word in keywords.items() if not shows("keyword parameters", word)),
+        between_parts=between_parts("parts"),
+        between_parts_of_a_result=between_parts("result in parts"),
+    )

@@ -1,0 +1,204 @@
+"""What a JSON Schema lets a value be, as far as its type goes.
+
+A shape may admit more than the schema does, and never less, so a value that it rejects is certainly invalid.
+"""
+
+from collections.abc import Callable
+from functools import cached_property, partial
+from typing import Any, TypeVar
+from urllib.parse import unquote
+
+T = TypeVar("T")
+Schema = Any
+
+JSON_TYPES = ("string", "integer", "number", "boolean", "null", "array", "object")
+_PYTHON_KINDS = {str: "string", int: "integer", float: "number", bool: "boolean", list: "array", dict: "object"}
+_COMBINATORS = frozenset({"$ref", "allOf", "anyOf", "oneOf"})
+_QUALIFIERS = frozenset({"const", "enum", "nullable"})
+_DEEPEST_REFERENCE = 64
+
+
+def kind_of(value: object) -> str:
+    return _PYTHON_KINDS.get(type(value), "null")
+
+
+def resolve_ref(reference: str, root: Schema) -> Schema:
+    """Follow a pointer into the same document. Anything else admits everything."""
+    if reference != "#" and not reference.startswith("#/"):
+        return True
+    node = root
+    try:
+        for step in unquote(reference).split("/")[1:]:
+            node = node[int(step) if isinstance(node, list) else step.replace("~1", "/").replace("~0", "~")]
+    except (LookupError, TypeError, ValueError):
+        return True
+    return node
+
+
+class SchemaTypes:
+    def __init__(self, schema: Schema = True, root: Schema = None) -> None:
+        self.schema, self.root = schema, schema if root is None else root
+        self._members: dict[tuple[str, bool], SchemaTypes] = {}
+
+    @cached_property
+    def kinds(self) -> frozenset[str]:
+        return self._fold(_own_kinds, _intersection, _union)
+
+    @cached_property
+    def takes_any_string(self) -> bool:
+        return "string" in self.kinds and self._fold(lambda node: _choices(node) is None and _is_text(node), all, any)
+
+    def takes_string(self, text: str) -> bool:
+        if self.takes_any_string:
+            return True
+        return self._fold(lambda node: _is_text(node) and text in (_choices(node) or [text]), all, any)
+
+    @cached_property
+    def keys(self) -> dict[str, None]:
+        """The declared properties, in order."""
+        return self._fold(lambda node: dict.fromkeys(_field(node, "properties", dict)), _merged, _merged)
+
+    @cached_property
+    def required(self) -> frozenset[str]:
+        return self._fold(lambda node: frozenset(map(str, _field(node, "required", list))), _union, _intersection)
+
+    def rules_out(self, key: str) -> bool:
+        """Whether the schema lists its properties, this key is not among them, and it invites no others."""
+        return key not in self.keys and self._fold(_lists_keys, any, any) and not self._fold(_invites_keys, any, any)
+
+    def member(self, key: str, declared_only: bool = False) -> "SchemaTypes":
+        """With `declared_only`, alternatives that do not mention the key have no say."""
+        if self.schema is True or "object" not in self.kinds:
+            return ANYTHING
+        if (key, declared_only) not in self._members:
+            child = self._child("object", lambda node: _own_member(node, key), declared_only)
+            self._members[key, declared_only] = child
+        return self._members[key, declared_only]
+
+    def item(self, index: int) -> "SchemaTypes":
+        return self._items[min(index, len(self._items) - 1)]
+
+    @cached_property
+    def _items(self) -> list["SchemaTypes"]:
+        positions: int = self._fold(lambda node: len(_tuple_items(node)), _longest, _longest)
+        return [self._child("array", partial(_own_item, index=at)) for at in range(positions + 1)]
+
+    def _child(self, kind: str, own: Callable[[Schema], Schema], declared_only: bool = False) -> "SchemaTypes":
+        def both(parts: list[Schema]) -> Schema:
+            parts = [part for part in parts if part is not True]
+            return False if False in parts else {"allOf": parts} if len(parts) > 1 else parts[0] if parts else True
+
+        def either(parts: list[Schema]) -> Schema:
+            parts = [part for part in parts if part is not False]
+            if declared_only and any(part is not True for part in parts):
+                parts = [part for part in parts if part is not True]
+            return True if True in parts else {"anyOf": parts} if len(parts) > 1 else parts[0] if parts else False
+
+        schema = self._fold(lambda node: own(node) if kind in _own_kinds(node) else False, both, either)
+        # Nothing fits a forbidden member, so there is nothing to mend it into.
+        return _plain(schema) or SchemaTypes(schema or True, self.root)
+
+    def _fold(self, own: Callable[[Schema], T], both: Callable[[list[T]], T], either: Callable[[list[T]], T]) -> T:
+        """Combine what each node says through `$ref`, `allOf`, `anyOf` and `oneOf`, visiting each node once."""
+        if isinstance(self.schema, dict) and _COMBINATORS.isdisjoint(self.schema):
+            return own(self.schema)
+        results: dict[int, T] = {}
+
+        def visit(node: Schema, depth: int) -> T:
+            if not isinstance(node, dict) or depth > _DEEPEST_REFERENCE:
+                return own(node is not False)
+            if id(node) not in results:
+                results[id(node)] = own(True)
+                conjuncts = list(_field(node, "allOf", list))
+                if reference := _field(node, "$ref", str):
+                    conjuncts.append(resolve_ref(reference, self.root))
+                parts = [own(node), *(visit(part, depth + 1) for part in conjuncts)]
+                for keyword in ("anyOf", "oneOf"):
+                    if alternatives := _field(node, keyword, list):
+                        parts.append(either([visit(part, depth + 1) for part in alternatives]))
+                results[id(node)] = both(parts)
+            return results[id(node)]
+
+        return visit(self.schema, 0)
+
+
+ANYTHING = SchemaTypes()
+_SCALARS = {kind: SchemaTypes({"type": kind}) for kind in ("string", "integer", "number", "boolean")}
+
+
+def _plain(schema: Schema) -> SchemaTypes | None:
+    """Most parameters are plain scalars. They share shapes, so that no request works those out again."""
+    kind = _field(schema, "type", str)
+    return _SCALARS.get(kind) if kind and _COMBINATORS.isdisjoint(schema) and _QUALIFIERS.isdisjoint(schema) else None
+
+
+def _field(node: Schema, keyword: str, kind: type[Any]) -> Any:
+    value = node.get(keyword) if isinstance(node, dict) else None
+    return value if isinstance(value, kind) else kind()
+
+
+def _choices(node: Schema) -> list[Any] | None:
+    return [node["const"]] if isinstance(node, dict) and "const" in node else _field(node, "enum", list) or None
+
+
+def _is_text(node: Schema) -> bool:
+    return "string" in _own_kinds(node)
+
+
+def _own_kinds(node: Schema) -> frozenset[str]:
+    if node is False:
+        return frozenset()
+    if node is True:
+        return frozenset(JSON_TYPES)
+    if (kind := _field(node, "type", str)) in JSON_TYPES and kind != "number" and _QUALIFIERS.isdisjoint(node):
+        return frozenset({kind})
+    named = _field(node, "type", list) or [kind]
+    kinds = {each for each in JSON_TYPES if each in named} or set(JSON_TYPES)
+    if "number" in kinds:
+        kinds.add("integer")
+    if choices := _choices(node):
+        listed = set(map(kind_of, choices))
+        kinds &= listed | {"integer", "number"} if listed & {"integer", "number"} else listed
+    return frozenset(kinds | {"null"} if _field(node, "nullable", bool) else kinds)
+
+
+def _lists_keys(node: Schema) -> bool:
+    return isinstance(node, dict) and "properties" in node
+
+
+def _invites_keys(node: Schema) -> bool:
+    return isinstance(node, dict) and (
+        "patternProperties" in node or node.get("additionalProperties", False) is not False
+    )
+
+
+def _own_member(node: Schema, key: str) -> Schema:
+    if key in _field(node, "properties", dict):
+        return node["properties"][key]
+    # Patterns are the client's own, and Python's regex engine can be made to hang.
+    return True if node is True or "patternProperties" in node else node.get("additionalProperties", True)
+
+
+def _tuple_items(node: Schema) -> list[Schema]:
+    return list(_field(node, "prefixItems", list) or _field(node, "items", list))
+
+
+def _own_item(node: Schema, index: int) -> Schema:
+    positions = _tuple_items(node)
+    return positions[index] if index < len(positions) else _field(node, "items", dict) or True
+
+
+def _longest(lengths: list[int]) -> int:
+    return max(lengths)
+
+
+def _intersection(sets: list[frozenset[str]]) -> frozenset[str]:
+    return frozenset.intersection(*sets)
+
+
+def _union(sets: list[frozenset[str]]) -> frozenset[str]:
+    return frozenset.union(*sets)
+
+
+def _merged(parts: list[dict[str, None]]) -> dict[str, None]:
+    return {key: None for part in parts for key in part}

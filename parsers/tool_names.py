@@ -1,0 +1,88 @@
+"""The tools of a request, and which of them a name as written refers to."""
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+from parsers.schema.types import ANYTHING, SchemaTypes
+
+ChatTools = Sequence[Mapping[str, Any]]
+
+_NAME = re.compile(r"\w[^\s<>{}()\[\]\"'`]*")
+_NAMESPACE = re.compile(r"^(?:functions?|tools?|default_api|call)[._:/-]+", re.IGNORECASE)
+_STUCK_HEADER = re.compile(r"(?:<\|.*|(?<![_-])(?:commentary|analysis|json)|:\d+|(?<![\s?:])[\s?:]+)$")
+_CALL_NUMBER = re.compile(r"[._:-]\d+$")
+_CALL_ID = re.compile(r"[\W\d_]*|(?:call|toolu|chatcmpl-tool)[_-]?[a-zA-Z]*\d[a-zA-Z\d]*(?::\d+)?|[\da-f-]{24,}")
+_PARTS = re.compile(r"[.:/]+")
+_PUNCTUATION = re.compile(r"[\W_]+")
+
+
+class ToolNames:
+    def __init__(self, tools: ChatTools | None) -> None:
+        self.known = tools is not None
+        functions = [tool.get("function", tool) for tool in tools or ()]
+        self.shapes: dict[str, SchemaTypes] = {
+            each["name"]: SchemaTypes(each.get("parameters") or True) for each in functions if "name" in each
+        }
+
+    def shape(self, name: str) -> SchemaTypes:
+        return self.shapes.get(name, ANYTHING)
+
+    def identify(self, written: str) -> str | None:
+        """The declared tool that is meant, else the name itself, or None if it could be no tool's name."""
+        if written in self.shapes:
+            return written
+        plain = _NAMESPACE.sub("", written.strip())
+        readings = [written, plain, _STUCK_HEADER.sub("", plain), _CALL_NUMBER.sub("", plain)]
+        for reading in dict.fromkeys(readings):
+            if reading in self.shapes:
+                return reading
+            if len(alike := self._by_letters.get(_letters(reading), [])) == 1:
+                return alike[0]
+        if len(namespaced := self._by_last_parts.get(plain, [])) == 1:
+            return namespaced[0]
+        is_an_id = _CALL_ID.fullmatch(written) or _CALL_ID.fullmatch(plain)
+        return written if _NAME.fullmatch(written) and not is_an_id else None
+
+    def identify_called(self, written: str) -> str | None:
+        """As `identify`, where a marker says that a tool is being called, so any namespace may come before its name.
+
+        What comes after a tool's name may change what is asked of it, so that is no tool's name.
+        """
+        name = self.identify(written)
+        if name is None or name in self.shapes:
+            return name
+        for joint in _PARTS.finditer(name):
+            if name[joint.end() :] in self.shapes:
+                return name[joint.end() :]
+        plain = _NAMESPACE.sub("", name)
+        return None if any(plain[: joint.start()] in self.shapes for joint in _PARTS.finditer(plain)) else name
+
+    def split_from_key(self, written: str) -> tuple[str, str] | None:
+        """A tool's name and one of its keys, if `written` is those two run together in only one way."""
+        cuts = [(written[:at].rstrip(), written[at:]) for at in range(1, len(written))]
+        splits = [(name, key) for name, key in cuts if name in self.shapes and key in self.shapes[name].keys]
+        return splits[0] if len(splits) == 1 else None
+
+    @cached_property
+    def _by_letters(self) -> dict[str, list[str]]:
+        names = defaultdict(list)
+        for name in self.shapes:
+            names[_letters(name)].append(name)
+        return names
+
+    @cached_property
+    def _by_last_parts(self) -> dict[str, list[str]]:
+        """Dialects flatten a tool in a namespace to `namespace__name`, and models drop the first part."""
+        names = defaultdict(list)
+        for name in self.shapes:
+            rest = name
+            while rest := rest.partition("__")[2]:
+                names[rest].append(name)
+        return names
+
+
+def _letters(name: str) -> str:
+    return _PUNCTUATION.sub("", name).casefold()

@@ -1,0 +1,153 @@
+"""An upper bound on the work of validating, to tell the checks that are safe to run in this process.
+
+Recursion that branches has no bound here, nor have the keywords whose work cannot be told from the schema alone.
+"""
+
+import math
+import re
+from dataclasses import dataclass, replace
+from typing import Any
+
+from engine_adapter.contract import Json
+from parsers.schema.types import resolve_ref
+from parsers.writing.schemas import LARK_KEYWORD, RUST_PATTERNS_KEYWORD
+
+_SAME_VALUE = {"allOf", "anyOf", "oneOf", "not", "if", "then", "else"}
+_SUBSCHEMAS = {
+    *_SAME_VALUE,
+    "items",
+    "prefixItems",
+    "additionalItems",
+    "additionalProperties",
+    "contains",
+    "propertyNames",
+}
+_NAMED_SUBSCHEMAS = {"properties", "patternProperties", "dependentSchemas", "dependencies"}
+_UNBOUNDED = {
+    "unevaluatedProperties",
+    "unevaluatedItems",
+    "$dynamicRef",
+    "$recursiveRef",
+    "contentSchema",
+    LARK_KEYWORD,
+}
+_COUNT = re.compile(r"([)}?*+]?)\{(\d*+(?:,\d*+)?)\}")
+_BACKTRACKING = re.compile(r"\(\?<?[=!>]|\\[1-9k]")
+_CHARACTERS_A_STEP = 64
+_STEPS_A_UNICODE_CLASS = 100
+
+
+@dataclass(frozen=True, slots=True)
+class Cost:
+    """In steps of some ten nanoseconds."""
+
+    visits: float = 0
+    """How often one value of the document can be looked at."""
+    states: float = 0
+    """How many states of patterns one of its characters can be tried against."""
+    pairs: float = 0
+    """How often two of its values can be compared."""
+    descents: int = 0
+    """In how many ways a recursion can reach one value. With more than one, the work is exponential."""
+
+    def __add__(self, other: "Cost") -> "Cost":
+        visits, states = self.visits + other.visits, self.states + other.states
+        return Cost(visits, states, self.pairs + other.pairs, self.descents + other.descents)
+
+    def of(self, text: str, steps_a_visit: int = 1) -> float:
+        values = 1 + sum(map(text.count, ",:["))
+        size = values + len(text) / _CHARACTERS_A_STEP
+        # The native stack grows with a recursion's depth, so only small values may recur here.
+        visits = self.visits * (steps_a_visit + self.descents * values)
+        return (visits + self.pairs * values * _CHARACTERS_A_STEP) * size + self.states * (len(text) + 1)
+
+
+UNBOUNDED = Cost(math.inf)
+
+
+def cost_of(root: Json) -> Cost:
+    known: dict[int, Cost] = {}
+
+    def cost(node: Any) -> Cost:
+        if not isinstance(node, dict | list):
+            return Cost(1)
+        if id(node) not in known:
+            known[id(node)] = Cost(descents=1)
+            known[id(node)] = sum(map(cost, node), Cost()) if isinstance(node, list) else own(node)
+        return known[id(node)]
+
+    def own(node: Json) -> Cost:
+        # Below another base, or by an anchor, a reference may lead elsewhere than we think.
+        has_base = node is not root and ("$id" in node or "id" in node)
+        if has_base or node.keys() & _UNBOUNDED or str(node.get("$ref", "#")).partition("/")[0] != "#":
+            return UNBOUNDED
+        total = Cost(sum(len(str(node.get(key, ""))) for key in ("enum", "const", "required", "dependentRequired")) / 4)
+        total += Cost(1 + _CHARACTERS_A_STEP * ("multipleOf" in node), 0, bool(node.get("uniqueItems")))
+        if "$ref" in node:
+            total += cost(resolve_ref(node["$ref"], root))
+        parts = [node[key] for key in node.keys() & _SUBSCHEMAS]
+        patterns = [node["pattern"]] if "pattern" in node else []
+        for key in node.keys() & _NAMED_SUBSCHEMAS:
+            named = node[key] if isinstance(node[key], dict) else {}
+            if key == "properties":
+                # A member has only one name, so these descents exclude each other.
+                members = list(map(cost, named.values()))
+                total += replace(sum(members, Cost()), descents=max((each.descents for each in members), default=0))
+            else:
+                parts += named.values()
+            patterns += named if key == "patternProperties" else ()
+        return sum(map(cost, parts), total) + Cost(states=sum(_states(str(pattern), root) for pattern in patterns))
+
+    try:
+        return total if (total := cost(root)).descents <= 1 else UNBOUNDED
+    except RecursionError:
+        return UNBOUNDED
+
+
+def most_checks(root: Json) -> int:
+    """A few lines of `$ref` can double the work of validating at every step."""
+    counts: dict[int, int] = {}
+
+    def checks(node: Any) -> int:
+        if not isinstance(node, dict | list):
+            return 0
+        if id(node) not in counts:
+            counts[id(node)] = 0
+            parts = node if isinstance(node, list) else [node[key] for key in node.keys() & _SAME_VALUE]
+            if isinstance(node, dict) and isinstance(node.get("$ref"), str):
+                parts.append(resolve_ref(node["$ref"], root))
+            counts[id(node)] = 1 + sum(map(checks, parts))
+        return counts[id(node)]
+
+    nodes: list[Any] = [root]
+    for node in nodes:
+        nodes += node.values() if isinstance(node, dict) else node if isinstance(node, list) else ()
+    return max(map(checks, nodes))
+
+
+def compiles_quickly(schema_text: str, root: Json) -> bool:
+    """Compiling is linear, but for patterns and for what `unevaluated` keywords must follow."""
+    if '"unevaluated' in schema_text:
+        return False
+    nodes, states = list[Any]([root] if '"pattern' in schema_text else []), 0.0
+    for node in nodes:
+        if isinstance(node, dict):
+            named = node.get("patternProperties")
+            patterns = [node.get("pattern"), *(named if isinstance(named, dict) else ())]
+            states += sum(_size(pattern, root) for pattern in patterns if isinstance(pattern, str))
+        nodes += node.values() if isinstance(node, dict) else node if isinstance(node, list) else ()
+    return states < 50_000
+
+
+def _states(pattern: str, root: Json) -> float:
+    return math.inf if _BACKTRACKING.search(pattern) else _size(pattern, root)
+
+
+def _size(pattern: str, root: Json) -> float:
+    """A count copies the class before it. After a group, it may copy the whole pattern, other counts and all."""
+    size, copies = float(len(pattern)), 1.0
+    for after_group, digits in _COUNT.findall(pattern):
+        count = max(map(float, filter(None, digits.split(","))), default=1)
+        size, copies = (size, copies * (count + 1)) if after_group else (size + count, copies)
+    has_unicode_class = re.search(r"\\[pwd]" if RUST_PATTERNS_KEYWORD in root else r"\\p", pattern, re.IGNORECASE)
+    return size * copies * (_STEPS_A_UNICODE_CLASS if has_unicode_class else 1)

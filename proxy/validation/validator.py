@@ -1,0 +1,101 @@
+"""Checking a model's JSON against a schema that is enforced. No schema makes us fetch anything.
+
+A check runs in this process only if its work is known to be small. Any other runs in a child process with limits on
+time and memory, because native code cannot be interrupted.
+"""
+
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from operator import attrgetter
+from threading import Lock
+from typing import Any, TypeVar
+
+from cachetools import LRUCache, cached
+
+from engine_adapter.contract import Json
+from parsers.writing.schemas import LARK_KEYWORD, RUST_PATTERNS_KEYWORD, without_rare_formats
+from parsers.writing.spelling import standard_schema
+from proxy.json_text import loads_utf8
+from proxy.offload import in_thread
+from proxy.validation import process
+from proxy.validation.cost import compiles_quickly, cost_of, most_checks
+from proxy.validation.request_schemas import unusable
+
+T = TypeVar("T")
+
+TOO_COSTLY = "it cannot be checked within the limits on time and memory"
+MOST_CHECKS = 50_000
+_MOST_STEPS = 2_000_000
+_STEPS_AN_ERROR = 100
+_CACHED_BYTES = 32 * 2**20
+_WAITING_SECONDS = 30
+_waiters = ThreadPoolExecutor(2, "check")
+"""Their own threads, so that a queue of slow checks holds up nothing else."""
+
+
+def compile_schema(schema: Json, what: str, param: str, every_format: bool = False) -> "SchemaValidator":
+    """Without `every_format`, a rare one is enforced only in the old drafts: a server may not hold a model to it."""
+    text = json.dumps(schema)
+    try:
+        return _cached(text, every_format)
+    except (ValueError, RecursionError) as error:
+        raise unusable(error, what, param) from None
+
+
+async def off_the_loop(work: Callable[[], T]) -> T:
+    """For work that runs a check which is not quick."""
+    return await in_thread(work, _waiters)
+
+
+class SchemaValidator:
+    """Says what is wrong with a JSON text, if anything is. Unless `is_quick`, it waits for a child process."""
+
+    def __init__(self, text: str, every_format: bool) -> None:
+        self.size = 4096 + 3 * len(text) + 600 * text.count(",")
+        """Roughly the bytes of the schema and its validator."""
+        schema = json.loads(text)
+        if not (every_format or "/draft-0" in str(schema.get("$schema"))):
+            schema = without_rare_formats(schema)
+        self._rust_patterns = RUST_PATTERNS_KEYWORD in schema
+        self._schema = schema if self._rust_patterns else standard_schema(schema)
+        self._keyword = LARK_KEYWORD if LARK_KEYWORD in text else None
+        self._cost, self._validator = cost_of(self._schema), None
+        if self._cost.visits > MOST_CHECKS and most_checks(self._schema) > MOST_CHECKS:
+            raise ValueError(f"its references expand to more than {MOST_CHECKS} checks of one value")
+        if compiles_quickly(text, self._schema):
+            self._validator = process.validator_for(self._schema, self._rust_patterns)
+
+    def is_quick(self, output: str) -> bool:
+        return self._validator is not None and self._cost.of(output) <= _MOST_STEPS
+
+    def __call__(self, output: str) -> str | None:
+        try:
+            value = loads_utf8(output)
+            if self._validator is None or not self.is_quick(output):
+                return self._in_a_child(value)
+            if self._validator.is_valid(value):
+                return None
+            if self._cost.of(output, _STEPS_AN_ERROR) > _MOST_STEPS:
+                return process.UNFIT
+            return process.first_fault(self._validator, value)
+        except (ValueError, RecursionError) as error:
+            return process.described(error)
+
+    def _in_a_child(self, value: Any) -> str | None:
+        job = json.dumps([self._schema, value, self._rust_patterns, self._keyword]).encode()
+        command = [sys.executable, "-S", "-P", "-m", process.__name__]
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+        try:
+            child = subprocess.run(command, input=job, capture_output=True, env=environment, timeout=_WAITING_SECONDS)
+            said = child.stdout
+        except (OSError, subprocess.TimeoutExpired):
+            said = b""
+        verdict: str | None = json.loads(said.splitlines()[-1]) if said else TOO_COSTLY
+        return verdict
+
+
+_cached = cached(LRUCache(_CACHED_BYTES, attrgetter("size")), lock=Lock())(SchemaValidator)
