@@ -1,1 +1,155 @@
-"""One contract for every decode engine, an adapter for each server, and the bundled engine."""
+"""One contract for every decode engine, an adapter for each server, and the bundled engine.
+
+This is the package's public face. The proxy imports only from here, which `make lint` checks.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from engine_adapter.contract import (
+    CallPiece,
+    Constraint,
+    Conversation,
+    End,
+    EngineAdapter,
+    Generation,
+    Headers,
+    Logprob,
+    ModelCard,
+    ReplyInfo,
+    Sampling,
+    Step,
+    Stream,
+    thinking_variables,
+)
+from engine_adapter.detokenizer import MOST_HELD_TOKENS, PARTIAL_CHARACTER, IncrementalDetokenizer, TokenDecoder
+from engine_adapter.errors import (
+    CONTEXT_LENGTH_EXCEEDED,
+    UPSTREAM_ERROR,
+    UPSTREAM_TIMEOUT,
+    UPSTREAM_UNREACHABLE,
+    ApiError,
+    EngineError,
+)
+from engine_adapter.fields import (
+    CONSTRAINTS,
+    HANDOVERS,
+    PREFILL,
+    Fields,
+    for_one_generation,
+    is_handed_over,
+    own_constraint,
+    present,
+    without,
+)
+from engine_adapter.json_text import (
+    Json,
+    NestedTooDeeply,
+    as_utf8,
+    dumps,
+    loads,
+    loads_exactly,
+    loads_utf8,
+    same_json,
+    verbatim,
+)
+from engine_adapter.listener import listen
+from engine_adapter.local.options import EngineOptions
+from engine_adapter.machine import container_memory, physical_memory, resident_memory
+from engine_adapter.model_list import base_models, listed_entry
+from engine_adapter.salt import SALT_HEADER, salted
+from engine_adapter.wire.faults import error_from_json, error_from_response
+from engine_adapter.wire.framing import Framer
+from engine_adapter.wire.limits import MAX_EVENT_BYTES, MAX_HEADER_BYTES
+from engine_adapter.wire.readers import text_of
+
+if TYPE_CHECKING:
+    from engine_adapter.local.server import serve_engine
+    from engine_adapter.local.supervisor import Supervisor
+    from engine_adapter.upstream import ServedModel, Upstream
+    from engine_adapter.wire.fast_path import ChunkFastPath
+    from engine_adapter.wire.timeouts import Timeouts, Watchdog
+else:
+    # These load aiohttp or asyncio, which would double the time of `tokensieve --help`. Each is imported at first use.
+    _LAZY = {
+        "serve_engine": "engine_adapter.local.server",
+        "Supervisor": "engine_adapter.local.supervisor",
+        "ServedModel": "engine_adapter.upstream",
+        "Upstream": "engine_adapter.upstream",
+        "ChunkFastPath": "engine_adapter.wire.fast_path",
+        "Timeouts": "engine_adapter.wire.timeouts",
+        "Watchdog": "engine_adapter.wire.timeouts",
+    }
+
+    def __getattr__(name: str) -> object:
+        if name not in _LAZY:
+            raise AttributeError(name)
+        return getattr(import_module(_LAZY[name]), name)
+
+
+__all__ = [
+    "CONSTRAINTS",
+    "CONTEXT_LENGTH_EXCEEDED",
+    "HANDOVERS",
+    "MAX_EVENT_BYTES",
+    "MAX_HEADER_BYTES",
+    "MOST_HELD_TOKENS",
+    "PARTIAL_CHARACTER",
+    "PREFILL",
+    "SALT_HEADER",
+    "UPSTREAM_ERROR",
+    "UPSTREAM_TIMEOUT",
+    "UPSTREAM_UNREACHABLE",
+    "ApiError",
+    "CallPiece",
+    "ChunkFastPath",
+    "Constraint",
+    "Conversation",
+    "End",
+    "EngineAdapter",
+    "EngineError",
+    "EngineOptions",
+    "Fields",
+    "Framer",
+    "Generation",
+    "Headers",
+    "IncrementalDetokenizer",
+    "Json",
+    "Logprob",
+    "ModelCard",
+    "NestedTooDeeply",
+    "ReplyInfo",
+    "Sampling",
+    "ServedModel",
+    "Step",
+    "Stream",
+    "Supervisor",
+    "Timeouts",
+    "TokenDecoder",
+    "Upstream",
+    "Watchdog",
+    "as_utf8",
+    "base_models",
+    "container_memory",
+    "dumps",
+    "error_from_json",
+    "error_from_response",
+    "for_one_generation",
+    "is_handed_over",
+    "listed_entry",
+    "listen",
+    "loads",
+    "loads_exactly",
+    "loads_utf8",
+    "own_constraint",
+    "physical_memory",
+    "present",
+    "resident_memory",
+    "salted",
+    "same_json",
+    "serve_engine",
+    "text_of",
+    "thinking_variables",
+    "verbatim",
+    "without",
+]

@@ -2,7 +2,9 @@
 
 import re
 
-from engine_adapter.contract import CONTEXT_LENGTH_EXCEEDED, EngineError, Headers, Json
+from engine_adapter.contract import Headers
+from engine_adapter.errors import CONTEXT_LENGTH_EXCEEDED, EngineError
+from engine_adapter.json_text import Json
 from engine_adapter.servers.generic import Generic
 
 UNLISTED: Json = {"id": "any unlisted model"}
@@ -81,24 +83,6 @@ def _base(entries: list[Json]) -> Json | None:
     """The first name of the model that is not an adapter, if there is only one such model."""
     bases = [entry for entry in entries if not entry.get("parent")]
     return bases[0] if len({str(entry.get("root") or entry["id"]) for entry in bases}) == 1 else None
-
-
-def parent_of(entry: Json, entries: list[Json]) -> Json:
-    """The entry itself, unless it is an adapter."""
-    return next((each for each in entries if each["id"] == entry.get("parent")), entry)
-
-
-def base_models(entries: list[Json]) -> dict[str, str]:
-    """For each name, the model beneath it. A model's further names and its adapters share one."""
-    parents = {entry["id"]: parent_of(entry, entries) if entry.get("parent") else entry for entry in entries}
-    return {name: str(parent.get("root") or parent["id"]) for name, parent in parents.items()}
-
-
-def listed_entry(name: str, entries: list[Json]) -> Json | None:
-    for entry in entries:
-        if entry["id"] in (name, f"{name}:latest") or name in (entry.get("aliases") or ()):
-            return entry
-    return None
 
 
 def denies_model(error: EngineError, entries: list[Json]) -> bool:

@@ -9,36 +9,9 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from engine_adapter.fields import for_the_chat_route, own_constraint
+from engine_adapter.json_text import Json
 
-Json = dict[str, Any]
 Headers = Mapping[str, str]
-
-CONTEXT_LENGTH_EXCEEDED = "context_length_exceeded"
-
-
-class ApiError(Exception):
-    """A failure that reaches the client, with this status and these words."""
-
-    def __init__(
-        self,
-        status: int,
-        message: str,
-        *,
-        code: str | None = None,
-        param: str | None = None,
-        retry_after: str | None = None,
-    ) -> None:
-        super().__init__(message)
-        self.status, self.message, self.code, self.param, self.retry_after = status, message, code, param, retry_after
-
-
-class EngineError(ApiError):
-    """The engine refused, failed or could not be reached."""
-
-    @property
-    def is_outage(self) -> bool:
-        """It says nothing about the request, which may work later. A refusal comes as a 400, or even a 500."""
-        return self.status in (401, 403, 408, 429, 502, 503, 504)
 
 
 @dataclass(frozen=True, slots=True)

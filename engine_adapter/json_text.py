@@ -1,35 +1,97 @@
-"""JSON to and from a server. orjson does the work; what it refuses, such as a lone surrogate, must not fail a turn."""
+"""Reading and writing JSON, for the proxy and the adapters alike.
+
+orjson does the work. It cannot handle an integer past 64 bits or a lone surrogate, and clients and models write both.
+Neither may fail a request, so the standard library takes over for them.
+"""
 
 import json
-from typing import Any
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, NoReturn
 
 import orjson
 
+Json = dict[str, Any]
 
-def dumps_for_server(value: Any) -> bytes:
-    try:
-        return orjson.dumps(value, default=_plain)
-    except orjson.JSONEncodeError:
-        # Servers reject a lone surrogate even when it is escaped, so it goes as U+FFFD.
-        text = json.dumps(value, ensure_ascii=False, separators=(",", ":"), default=_plain)
-        return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace").encode()
+
+def dumps(value: object) -> bytes:
+    """Takes any mapping or collection. A lone surrogate is written as an escape."""
+    return _dumps(value, json.dumps)
+
+
+def dumps_for_server(value: object) -> bytes:
+    """As `dumps`, but a lone surrogate becomes U+FFFD, because servers reject even an escaped one."""
+    return _dumps(value, _without_lone_surrogates)
+
+
+def verbatim(json_text: str) -> orjson.Fragment:
+    """JSON text for `dumps` to embed as it is."""
+    return orjson.Fragment(json_text.encode(errors="backslashreplace"))
 
 
 def loads(data: bytes) -> Any:
-    """Raises `ValueError`. An integer past 64 bits comes back as a float; `loads_exactly` keeps it."""
+    """For what a server sends. An integer past 64 bits becomes a float. Raises only `ValueError`."""
     try:
         return orjson.loads(data)
     except orjson.JSONDecodeError:
-        return loads_exactly(data)
+        return loads_exactly(data.decode(errors="replace"))
 
 
-def loads_exactly(data: bytes) -> Any:
+class NestedTooDeeply(ValueError):
+    """The JSON has more levels than Python's parser can follow."""
+
+
+def loads_exactly(data: bytes | str, object_hook: Callable[[Json], Json] | None = None) -> Any:
+    """Slower than `loads`, but keeps every integer exact, and takes a byte-order mark. Raises only `ValueError`."""
     try:
-        return json.loads(data.decode(errors="replace"))
+        return json.loads(data, object_hook=object_hook)
     except RecursionError as error:
-        raise ValueError("JSON is nested too deeply") from error
+        raise NestedTooDeeply("JSON is nested too deeply") from error
 
 
-def _plain(collection: Any) -> Any:
-    """The contract takes any mapping or collection."""
-    return dict(collection) if hasattr(collection, "keys") else list(collection)
+def loads_utf8(text: str) -> Any:
+    """For a library that takes only UTF-8 and standard JSON. Applies `as_utf8`, and refuses NaN and the infinities."""
+    value = json.loads(text, parse_constant=_refuse)
+    if "\\ud" in text or "\\uD" in text or not text.isascii():
+        return json.loads(as_utf8(json.dumps(value, ensure_ascii=False)))
+    return value
+
+
+def as_utf8(text: str) -> str:
+    """Replace each lone surrogate, which UTF-8 cannot hold, with a question mark."""
+    return text.encode(errors="replace").decode()
+
+
+def same_json(one: str, other: str) -> bool:
+    """Whether two texts hold the same value. Integers are compared as text, since Python refuses very long ones."""
+    return bool(json.loads(one, parse_int=str.encode) == json.loads(other, parse_int=str.encode))
+
+
+def _dumps(value: object, write_scalar: Callable[[str | int], str]) -> bytes:
+    try:
+        return orjson.dumps(value, default=_as_builtin)
+    except orjson.JSONEncodeError:
+        return _write_piecewise(value, write_scalar)
+
+
+def _as_builtin(collection: Any) -> Any:
+    return dict(collection) if isinstance(collection, Mapping) else list(collection)
+
+
+def _write_piecewise(value: object, write_scalar: Callable[[str | int], str]) -> bytes:
+    """Strings and integers go through `write_scalar`. The standard encoder alone could not embed `verbatim` text."""
+    if isinstance(value, str | int):
+        return write_scalar(value).encode()
+    if isinstance(value, Mapping):
+        pairs = [(write_scalar(str(key)).encode(), _write_piecewise(item, write_scalar)) for key, item in value.items()]
+        return b"{%b}" % b",".join(map(b":".join, pairs))
+    if isinstance(value, Collection):
+        return b"[%b]" % b",".join([_write_piecewise(item, write_scalar) for item in value])
+    return orjson.dumps(value)
+
+
+def _without_lone_surrogates(value: str | int) -> str:
+    return json.dumps(value, ensure_ascii=False).encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def _refuse(constant: str) -> NoReturn:
+    raise ValueError(f"{constant} is not JSON")

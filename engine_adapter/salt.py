@@ -2,8 +2,8 @@
 
 from hashlib import sha256
 
-from engine_adapter.contract import Headers, Json
-from engine_adapter.json_text import dumps_for_server
+from engine_adapter.contract import Headers
+from engine_adapter.json_text import Json, dumps_for_server
 
 SALT_HEADER = "x-cache-salt"
 """Requests share cached prompts only if they agree on this header, and on `cache_salt`."""

@@ -7,7 +7,8 @@ import re
 from collections.abc import Awaitable, Callable
 from contextlib import aclosing
 
-from engine_adapter.contract import CallPiece, End, EngineError, Step, Stream
+from engine_adapter.contract import CallPiece, End, Step, Stream
+from engine_adapter.errors import EngineError
 
 _QUOTED_OUTPUT = re.compile(r"Failed to parse input at pos \d+: (.+)", re.DOTALL)
 _QUOTED_ARGUMENTS = re.compile(r"error parsing tool call: raw='(.*)', err=", re.DOTALL)

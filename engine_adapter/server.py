@@ -7,11 +7,13 @@ from dataclasses import dataclass, field, replace
 from hashlib import sha256
 from time import monotonic
 
-from engine_adapter.catalog import denies_model, listed_entry
-from engine_adapter.contract import EngineError, Headers, Json, ModelCard
+from engine_adapter.catalog import denies_model
+from engine_adapter.contract import Headers, ModelCard
+from engine_adapter.errors import UPSTREAM_ERROR, EngineError
+from engine_adapter.json_text import Json
+from engine_adapter.model_list import listed_entry
 from engine_adapter.servers.generic import Generic
 from engine_adapter.servers.kinds import Kind
-from engine_adapter.wire import faults
 
 _MOST_UNLISTED = 32
 _MOST_DENIALS = 1024
@@ -72,7 +74,7 @@ class Server:
         if entry:
             return entry, entry["id"]
         if not entries and catalog.is_complete:
-            raise EngineError(503, "The upstream serves no model.", code=faults.BROKEN)
+            raise EngineError(503, "The upstream serves no model.", code=UPSTREAM_ERROR)
         if not name:
             raise EngineError(400, "The upstream serves several models, so `model` must name one.", param="model")
         message = f"The model {name!r} does not exist. /v1/models lists those that do."

@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from engine_adapter.contract import CONTEXT_LENGTH_EXCEEDED, EngineError, Json
+from engine_adapter.errors import CONTEXT_LENGTH_EXCEEDED, EngineError
+from engine_adapter.json_text import Json
 
 _GUESSED_ROOM = 32768
 """For when neither the client nor the server names a limit."""

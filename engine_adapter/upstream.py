@@ -10,17 +10,18 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from time import monotonic
 
-from engine_adapter.catalog import parent_of
-from engine_adapter.contract import EngineAdapter, EngineError, Headers, Json, ModelCard
+from engine_adapter.contract import EngineAdapter, Headers, ModelCard
+from engine_adapter.errors import UPSTREAM_TIMEOUT, EngineError
+from engine_adapter.json_text import Json
+from engine_adapter.model_list import parent_of
 from engine_adapter.server import Server
 from engine_adapter.servers.generic import Generic, list_models
 from engine_adapter.servers.kinds import KINDS, UNKNOWN, identify
 from engine_adapter.wire import faults
+from engine_adapter.wire.limits import MAX_EVENT_BYTES
 from engine_adapter.wire.scrape import scrape
 from engine_adapter.wire.timeouts import Timeouts
-from engine_adapter.wire.transport import MAX_EVENT_BYTES, Reserve, Transport
-
-__all__ = ["MAX_EVENT_BYTES", "Timeouts", "Upstream"]
+from engine_adapter.wire.transport import Reserve, Transport
 
 _TRUSTED_FOR = 1.0
 """Seconds for which a list of models is believed. No server loads another model faster."""
@@ -159,7 +160,7 @@ class Upstream:
             return await self._list(headers)
         except EngineError as error:
             self._failures += 1
-            if error.code == faults.TIMED_OUT and (server := self._listed_within(math.inf)):
+            if error.code == UPSTREAM_TIMEOUT and (server := self._listed_within(math.inf)):
                 return server  # A server too busy to list its models may still generate.
             raise
 

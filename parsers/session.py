@@ -21,7 +21,7 @@ from parsers.tool_names import ChatTools, ToolNames
 class Vocabulary:
     """The tokens that are more than their text."""
 
-    marker_set: Mapping[int, str] = field(default_factory=dict)
+    markers: Mapping[int, str] = field(default_factory=dict)
     """Those that a marker of the format is, or is partly, made of."""
     stop_ids: Collection[int] = frozenset()
     control_ids: Collection[int] = frozenset()

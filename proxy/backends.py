@@ -4,8 +4,7 @@ import asyncio
 import logging
 from collections.abc import Callable, Iterator, Mapping
 
-from engine_adapter.contract import Headers, Json
-from engine_adapter.upstream import Timeouts, Upstream
+from engine_adapter import Headers, Json, Timeouts, Upstream
 from proxy.budget import reserve
 from proxy.dialects.wire import quoted
 from proxy.errors import ApiError

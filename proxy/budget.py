@@ -10,7 +10,7 @@ import threading
 from collections.abc import Sequence
 from contextvars import ContextVar
 
-from engine_adapter.machine import container_memory, physical_memory, resident_memory
+from engine_adapter import container_memory, physical_memory, resident_memory
 from proxy.errors import OverBudget
 from proxy.settings import MIB, Settings
 

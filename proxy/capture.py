@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 from pydantic import BaseModel
 
 import parsers
-from parsers.writing.layout import reasoning_span
+from parsers import reasoning_span
 from proxy.errors import ApiError
 from proxy.reply import CallEnded, Content, Reasoning, Report
 

@@ -13,7 +13,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from engine_adapter.local.options import EngineOptions
+from engine_adapter import EngineOptions
 from proxy.settings import ExistingServer, Parsing, Settings
 
 _OF_A_MODEL = {*ExistingServer.model_fields, *Parsing.model_fields, *EngineOptions.model_fields, "aliases"}

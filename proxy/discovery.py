@@ -5,13 +5,23 @@ import re
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from engine_adapter.contract import EngineAdapter, EngineError, Headers, ModelCard
-from parsers import FORMATS, Format
-from parsers.detection.detect import detect_from_probes, fit_to_template
-from parsers.detection.probes import ANSWER, QUESTION, THINK_TAGS, THOUGHT, RenderedProbes
-from parsers.detection.traits import TOOLLESS, TemplateTraits, traits_of
-from parsers.format_markers import markers_of
-from parsers.writing.layout import reasoning_span
+from engine_adapter import EngineAdapter, EngineError, Headers, ModelCard
+from parsers import (
+    FORMATS,
+    PROBE_ANSWER,
+    PROBE_QUESTION,
+    PROBE_THOUGHT,
+    THINK_TAGS,
+    TOOLLESS,
+    Format,
+    RenderedProbes,
+    TemplateTraits,
+    detect_from_probes,
+    fit_to_template,
+    markers_of,
+    reasoning_span,
+    traits_of,
+)
 from proxy.errors import ApiError
 from proxy.model import Model
 from proxy.prompting.codec import Codec, unlike_prose
@@ -138,7 +148,7 @@ class Discovery:
             codec = ServerCodec(self.engine, self.card)
             await codec.learn(texts, ends, self.headers)
             if self.engine.abilities.returns_ids:
-                await codec.learn_table(probes.get("answer", "").partition(QUESTION)[2], self.headers)
+                await codec.learn_table(probes.get("answer", "").partition(PROBE_QUESTION)[2], self.headers)
             return codec
         from proxy.prompting.local_codec import LocalCodec  # Importing `tokenizers` is wasted on the other codecs.
 
@@ -150,7 +160,7 @@ def _foreign_tokens(format: Format, codec: Codec, files: ModelFiles | None, prob
     own = markers_of(format).markup
     if not own:
         return frozenset()  # The operator has asked for the output as it is.
-    turns = [prompt.partition(QUESTION)[2] for prompt in probes.values()]
+    turns = [prompt.partition(PROBE_QUESTION)[2] for prompt in probes.values()]
     shapes = unlike_prose(token_shapes(" ".join([*turns, *(files.added_tokens if files else ())])))
     tokens = {*shapes, *codec.control_texts, *THINK_TAGS}
     return frozenset(token for token in tokens if not any(token in marker for marker in own))
@@ -164,12 +174,12 @@ def _reasons(format: Format, template: str, probes: RenderedProbes) -> bool:
     # A template that knows nothing of reasoning prints these probes' tags as it would any text.
     echo = probes.get("inline thought")
     evidence = "".join([template, *(prompt for name, prompt in probes.items() if "inline thought" not in name)])
-    hides_thought = echo is not None and ANSWER in echo and THOUGHT not in echo
+    hides_thought = echo is not None and PROBE_ANSWER in echo and PROBE_THOUGHT not in echo
     # The time may move on between two prompts.
     on, off = (re.sub(r"\d", "", probes.get(f"thinking {state}", "")) for state in ("on", "off"))
     has_a_switch = bool(on and off) and on != off
     return (
         hides_thought
         or has_a_switch
-        or any(clue in evidence for clue in (span.opener.strip(), span.closer.strip(), THOUGHT))
+        or any(clue in evidence for clue in (span.opener.strip(), span.closer.strip(), PROBE_THOUGHT))
     )

@@ -1,6 +1,6 @@
 """The errors that the proxy itself raises. Each dialect gives them its own shape."""
 
-from engine_adapter.contract import CONTEXT_LENGTH_EXCEEDED, ApiError
+from engine_adapter import CONTEXT_LENGTH_EXCEEDED, ApiError
 
 __all__ = ["CONTEXT_LENGTH_EXCEEDED", "ApiError"]
 

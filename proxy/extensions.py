@@ -4,8 +4,7 @@ from typing import Annotated, Any
 
 from pydantic import ConfigDict, Field
 
-from engine_adapter.contract import Json
-from engine_adapter.fields import Fields, without
+from engine_adapter import Fields, Json, without
 from proxy.dialects.wire import Integer, Wire
 
 _INLINING = ("separate_reasoning", "reasoning_format")

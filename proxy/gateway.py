@@ -8,10 +8,20 @@ from contextvars import Context
 from dataclasses import replace
 from typing import TypeVar
 
-from engine_adapter.catalog import base_models, listed_entry
-from engine_adapter.contract import EngineError, Headers, Json, ModelCard
-from engine_adapter.fields import PREFILL, is_handed_over, own_constraint, without
-from engine_adapter.upstream import ServedModel, Upstream
+from engine_adapter import (
+    PREFILL,
+    EngineError,
+    Headers,
+    Json,
+    ModelCard,
+    ServedModel,
+    Upstream,
+    base_models,
+    is_handed_over,
+    listed_entry,
+    own_constraint,
+    without,
+)
 from proxy.discovery import Discovery
 from proxy.errors import ApiError
 from proxy.extensions import Extensions

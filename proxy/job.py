@@ -2,7 +2,7 @@
 
 import asyncio
 
-from engine_adapter.contract import ReplyInfo
+from engine_adapter import ReplyInfo
 from proxy.reply import Emit, ReplyEvent, Report
 from proxy.turns.source import Source
 from proxy.turns.turn import Turn

@@ -4,10 +4,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from engine_adapter.contract import EngineAdapter, ModelCard
-from parsers import Format, Position, position_after
-from parsers.detection.traits import TemplateTraits
-from parsers.format_markers import markers_of
+from engine_adapter import EngineAdapter, ModelCard
+from parsers import Format, Position, TemplateTraits, markers_of, position_after
 from proxy.prompting.codec import Codec
 from proxy.prompting.efforts import Effort
 from proxy.prompting.mirror import Mirror

@@ -1,7 +1,7 @@
 """Work that grows with a request runs in a thread once it is large, so that other streams keep moving.
 
-A thread cannot be stopped from outside, so long work calls `cancellation_point`, which ends it once its client has left.
-It also makes the thread wait for a busy event loop, which must win the interpreter back after each system call.
+A thread cannot be stopped from outside, so long work calls `cancellation_point`, which ends it if its client has left.
+That also makes the thread wait for a busy event loop, which needs the GIL back after each of its system calls.
 """
 
 import asyncio
@@ -11,8 +11,9 @@ from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import suppress
 from contextvars import ContextVar, copy_context
 from time import monotonic
-from typing import TypeVar
+from typing import Any, TypeVar
 
+from engine_adapter import Json, loads_exactly
 from proxy.budget import CURRENT_LEASE
 
 T = TypeVar("T")
@@ -87,3 +88,13 @@ def cancellation_point() -> None:
             raise asyncio.CancelledError
         if monotonic() > work.runs_until:
             work.wait_for_the_loop()
+
+
+def loads_cancellably(data: bytes) -> Any:
+    """Parse JSON of any size. After each object, the thread may stop or let the event loop run."""
+    return loads_exactly(data, _after_an_object)
+
+
+def _after_an_object(fields: Json) -> Json:
+    cancellation_point()
+    return fields

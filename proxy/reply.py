@@ -9,8 +9,8 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from engine_adapter.contract import Logprob, ReplyInfo
-from parsers.events import Arguments, Content, Reasoning
+from engine_adapter import Logprob, ReplyInfo
+from parsers import Arguments, Content, Reasoning
 from proxy.request import ToolCall
 
 __all__ = ["Arguments", "Content", "Reasoning"]

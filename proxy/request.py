@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from engine_adapter.contract import Json, Sampling
+from engine_adapter import Json, Sampling
 
 
 @dataclass(frozen=True, slots=True)

@@ -19,7 +19,7 @@ from pydantic import (
     model_validator,
 )
 
-from engine_adapter.local.options import EngineOptions
+from engine_adapter import EngineOptions
 
 
 def _json_text(value: object) -> object:
@@ -86,7 +86,7 @@ class FormatName(str):
     """A format's name or path. A file is read once, here, so that a later edit cannot fail a running server."""
 
     def __init__(self, name_or_path: str) -> None:
-        from parsers.loading.toml_file import named_format  # not at the top, to keep --help quick
+        from parsers import named_format  # not at the top, to keep --help quick
 
         self.declaration = named_format(name_or_path)
 

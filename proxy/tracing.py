@@ -13,8 +13,7 @@ from contextvars import ContextVar
 from importlib.metadata import entry_points
 from typing import TYPE_CHECKING, Any
 
-from engine_adapter.contract import Headers
-from engine_adapter.fields import present
+from engine_adapter import Headers, present
 from proxy.errors import ApiError
 
 if TYPE_CHECKING:

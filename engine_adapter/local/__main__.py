@@ -12,7 +12,7 @@ import threading
 from contextlib import suppress
 from pathlib import Path
 
-from engine_adapter.contract import EngineError
+from engine_adapter.errors import EngineError
 from engine_adapter.local.options import EngineOptions
 from engine_adapter.local.server import run
 

@@ -10,7 +10,7 @@ from huggingface_hub import snapshot_download
 from huggingface_hub.errors import GatedRepoError, LocalEntryNotFoundError, RepositoryNotFoundError
 from huggingface_hub.utils.tqdm import tqdm
 
-from engine_adapter.contract import EngineError
+from engine_adapter.errors import EngineError
 
 FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.py", "*.safetensors"]
 # Repositories often hold the same weights again for other programs.

@@ -5,7 +5,8 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, ValidationError
 
-from engine_adapter.contract import Constraint, EngineError
+from engine_adapter.contract import Constraint
+from engine_adapter.errors import EngineError
 from engine_adapter.local.card import Card
 from engine_adapter.local.outline import Outline
 from engine_adapter.local.sequence import Settings

@@ -10,7 +10,8 @@ import orjson
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
-from engine_adapter.contract import EngineError, Json
+from engine_adapter.errors import EngineError
+from engine_adapter.json_text import Json
 from engine_adapter.local import protocol
 from engine_adapter.local.card import Card
 from engine_adapter.local.choice_writer import ChoiceWriter

@@ -20,7 +20,7 @@ from typing import TYPE_CHECKING
 import uvloop
 from aiohttp import web
 
-from engine_adapter.contract import EngineError
+from engine_adapter.errors import EngineError
 from engine_adapter.listener import BACKLOG, listen
 from engine_adapter.local.card import Card
 from engine_adapter.local.checkpoint import locate

@@ -7,7 +7,7 @@ from typing import Any
 import transformers
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
-from engine_adapter.contract import EngineError
+from engine_adapter.errors import EngineError
 from engine_adapter.local.card import Card
 from engine_adapter.local.checkpoint import first_line, locate
 from engine_adapter.local.drafters.drafter import Drafter

@@ -4,7 +4,7 @@ Each row is sampled from the model as if there were no draft, and counts only if
 own tokens. So a draft changes how many tokens a step gives, and never which. Nothing after the end is kept.
 """
 
-from engine_adapter.contract import EngineError
+from engine_adapter.errors import EngineError
 from engine_adapter.local.guide import GrammarError
 from engine_adapter.local.pages import Ids
 from engine_adapter.local.sampler import BROKEN, Pick, Row

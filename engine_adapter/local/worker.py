@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from engine_adapter.contract import EngineError
+from engine_adapter.errors import EngineError
 from engine_adapter.local.sequence import Sequence, Update
 
 if TYPE_CHECKING:

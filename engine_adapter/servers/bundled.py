@@ -5,9 +5,11 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any, ClassVar
 
-from engine_adapter.contract import Abilities, Conversation, EngineError, Generation, Headers, Json, ModelCard, Stream
+from engine_adapter.contract import Abilities, Conversation, Generation, Headers, ModelCard, Stream
+from engine_adapter.errors import EngineError
 from engine_adapter.fields import for_a_raw_route, present
 from engine_adapter.folders import readable_folder
+from engine_adapter.json_text import Json
 from engine_adapter.servers.generic import Generic
 from engine_adapter.wire import faults
 

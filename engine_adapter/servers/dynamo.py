@@ -3,8 +3,9 @@
 from dataclasses import replace
 from typing import ClassVar
 
-from engine_adapter.contract import Abilities, Generation, Headers, Json, ModelCard
+from engine_adapter.contract import Abilities, Generation, Headers, ModelCard
 from engine_adapter.fields import present
+from engine_adapter.json_text import Json
 from engine_adapter.servers.generic import Generic
 
 

@@ -10,21 +10,19 @@ from contextlib import aclosing
 from typing import Any, ClassVar
 
 from engine_adapter.contract import (
-    CONTEXT_LENGTH_EXCEEDED,
     Abilities,
     Conversation,
     EngineAdapter,
-    EngineError,
     Generation,
     Headers,
-    Json,
     ModelCard,
     Sampling,
     Stream,
 )
+from engine_adapter.errors import CONTEXT_LENGTH_EXCEEDED, UPSTREAM_ERROR, EngineError
 from engine_adapter.fields import HANDOVERS, HINTS, for_a_raw_route, present, without
 from engine_adapter.folders import readable_folder
-from engine_adapter.json_text import dumps_for_server
+from engine_adapter.json_text import Json, dumps_for_server
 from engine_adapter.salt import salted
 from engine_adapter.salvage import salvaging
 from engine_adapter.token_limit import TokenLimit
@@ -247,7 +245,7 @@ class Generic(EngineAdapter):
         try:
             return await self.transport.ask(path, headers)
         except EngineError as error:
-            if error.status in (400, 403, 404, 405, 501) or error.code == faults.BROKEN:
+            if error.status in (400, 403, 404, 405, 501) or error.code == UPSTREAM_ERROR:
                 return {}
             raise
 

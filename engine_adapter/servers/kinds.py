@@ -6,7 +6,9 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from engine_adapter.catalog import Catalog, OpenCatalog, SglangCatalog, VllmCatalog
-from engine_adapter.contract import EngineError, Headers, Json
+from engine_adapter.contract import Headers
+from engine_adapter.errors import UPSTREAM_TIMEOUT, UPSTREAM_UNREACHABLE, EngineError
+from engine_adapter.json_text import Json
 from engine_adapter.servers.bundled import Bundled
 from engine_adapter.servers.dynamo import Dynamo
 from engine_adapter.servers.generic import Generic
@@ -19,7 +21,6 @@ from engine_adapter.servers.ovms import Ovms
 from engine_adapter.servers.sglang import Sglang
 from engine_adapter.servers.tensorrt import TensorRt
 from engine_adapter.servers.vllm import Vllm
-from engine_adapter.wire import faults
 from engine_adapter.wire.transport import Transport
 
 
@@ -72,7 +73,7 @@ async def identify(transport: Transport, entries: list[Json], headers: Headers) 
         try:
             return await transport.fetch(path, headers, body, seconds=transport.timeouts.connect)
         except EngineError as error:
-            if error.code in (faults.TIMED_OUT, faults.UNREACHABLE):
+            if error.code in (UPSTREAM_TIMEOUT, UPSTREAM_UNREACHABLE):
                 raise  # Silence must not be remembered as a no.
             return b"" if error.status == 500 else None
 

@@ -3,7 +3,8 @@
 from dataclasses import replace
 
 from engine_adapter.catalog import Catalog
-from engine_adapter.contract import Headers, Json, ModelCard
+from engine_adapter.contract import Headers, ModelCard
+from engine_adapter.json_text import Json
 from engine_adapter.servers.generic import Generic
 
 

@@ -10,8 +10,10 @@ from dataclasses import replace
 from urllib.parse import quote
 
 from engine_adapter.catalog import UNLISTED, Catalog
-from engine_adapter.contract import Conversation, EngineError, Generation, Headers, Json, ModelCard
+from engine_adapter.contract import Conversation, Generation, Headers, ModelCard
+from engine_adapter.errors import EngineError
 from engine_adapter.folders import readable_folder
+from engine_adapter.json_text import Json
 from engine_adapter.servers.generic import Generic
 from engine_adapter.wire.transport import Transport, parse_object
 

@@ -5,9 +5,9 @@ from dataclasses import replace
 from typing import ClassVar
 from urllib.parse import quote
 
-from engine_adapter.contract import Abilities, Conversation, Generation, Headers, Json, ModelCard, Step, Stream
+from engine_adapter.contract import Abilities, Conversation, Generation, Headers, ModelCard, Step, Stream
 from engine_adapter.fields import for_a_raw_route, present
-from engine_adapter.json_text import loads
+from engine_adapter.json_text import Json, loads
 from engine_adapter.salvage import salvaging
 from engine_adapter.servers.generic import Generic, after
 from engine_adapter.wire import faults
@@ -116,7 +116,7 @@ class _CompletionReader(Reader):
     def read(self, payload: bytes) -> Step | None:
         event = loads(payload)
         if "error" in event:
-            raise faults.from_json(event)
+            raise faults.error_from_json(event)
         step = Step(text_of(event.get("content")))
         if probabilities := event.get("completion_probabilities"):
             step.logprobs = self.logprobs(probabilities)

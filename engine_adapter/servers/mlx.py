@@ -6,8 +6,9 @@ import re
 from dataclasses import replace
 
 from engine_adapter.catalog import Catalog
-from engine_adapter.contract import Abilities, Headers, Json, ModelCard
+from engine_adapter.contract import Abilities, Headers, ModelCard
 from engine_adapter.folders import readable_folder
+from engine_adapter.json_text import Json
 from engine_adapter.servers.generic import Generic
 
 _DEFAULT: Json = {"id": "default_model"}

@@ -5,19 +5,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
-from engine_adapter.catalog import Catalog, listed_entry
-from engine_adapter.contract import (
-    Abilities,
-    Conversation,
-    EngineError,
-    Generation,
-    Headers,
-    Json,
-    ModelCard,
-    Stream,
-    thinking_variables,
-)
+from engine_adapter.catalog import Catalog
+from engine_adapter.contract import Abilities, Conversation, Generation, Headers, ModelCard, Stream, thinking_variables
+from engine_adapter.errors import EngineError
 from engine_adapter.fields import present
+from engine_adapter.json_text import Json
+from engine_adapter.model_list import listed_entry
 from engine_adapter.salvage import salvaging
 from engine_adapter.servers.generic import Generic, after
 from engine_adapter.servers.ollama_wire import OllamaReader, native_messages, think_field

@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 
-from engine_adapter.contract import CallPiece, Conversation, End, EngineError, Json, ReplyInfo, Step, thinking_variables
+from engine_adapter.contract import CallPiece, Conversation, End, ReplyInfo, Step, thinking_variables
+from engine_adapter.errors import EngineError
 from engine_adapter.fields import present
-from engine_adapter.json_text import loads, loads_exactly
+from engine_adapter.json_text import Json, as_utf8, loads, loads_exactly
 from engine_adapter.wire import faults
 from engine_adapter.wire.readers import Reader, call_pieces, text_of
 
@@ -50,7 +51,7 @@ def _call(call: Json) -> Json:
     arguments = written = call["function"].get("arguments") or {}
     if isinstance(written, str):
         try:
-            arguments = loads_exactly(written.encode(errors="replace"))
+            arguments = loads_exactly(as_utf8(written))
         except ValueError:
             arguments = None
     arguments = arguments if isinstance(arguments, dict) else {"arguments": written}
@@ -79,13 +80,18 @@ class OllamaReader(Reader):
     def read(self, payload: bytes) -> Step | None:
         event = loads(payload)
         if "error" in event:
-            raise faults.from_json(event)
+            raise faults.error_from_json(event)
         message = event.get("message") or event
         step = Step(text_of(message.get("content") or event.get("response")))
         step.reasoning = text_of(message.get("thinking"))
         step.parsed = "message" in event or bool(step.reasoning)
         if message.get("tool_calls"):
-            step.calls = [*map(self._numbered, call_pieces(loads_exactly(payload)["message"]["tool_calls"]))]
+            step.calls = [
+                *map(
+                    self._numbered,
+                    call_pieces(loads_exactly(payload.decode(errors="replace"))["message"]["tool_calls"]),
+                )
+            ]
         if logprobs := event.get("logprobs"):
             step.logprobs = self.logprobs(logprobs)
         if event.get("done"):

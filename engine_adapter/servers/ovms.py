@@ -4,7 +4,8 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
-from engine_adapter.contract import Abilities, Generation, Headers, Json, ModelCard, Stream
+from engine_adapter.contract import Abilities, Generation, Headers, ModelCard, Stream
+from engine_adapter.json_text import Json
 from engine_adapter.servers.generic import Generic, after
 from engine_adapter.wire import faults
 from engine_adapter.wire.readers import CompletionReader

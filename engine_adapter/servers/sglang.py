@@ -12,20 +12,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
-from engine_adapter.contract import (
-    Abilities,
-    Conversation,
-    EngineError,
-    Generation,
-    Headers,
-    Json,
-    ModelCard,
-    Stream,
-    thinking_variables,
-)
+from engine_adapter.contract import Abilities, Conversation, Generation, Headers, ModelCard, Stream, thinking_variables
+from engine_adapter.errors import EngineError
 from engine_adapter.fields import PREFILL, own_constraint, present, without
 from engine_adapter.folders import readable_folder
-from engine_adapter.json_text import loads
+from engine_adapter.json_text import Json, loads
 from engine_adapter.servers.generic import Generic, after, stop_ids_of, unstreamed, writes_its_own_syntax
 from engine_adapter.servers.sglang_generate import GenerateReader, GenerateRoute
 from engine_adapter.token_limit import TokenLimit

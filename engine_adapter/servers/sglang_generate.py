@@ -5,9 +5,9 @@ It stands in for a completions request only when every field of that request has
 
 from dataclasses import dataclass
 
-from engine_adapter.contract import Headers, Json, ReplyInfo, Step
+from engine_adapter.contract import Headers, ReplyInfo, Step
 from engine_adapter.fields import without
-from engine_adapter.json_text import loads
+from engine_adapter.json_text import Json, loads
 from engine_adapter.wire import faults
 from engine_adapter.wire.readers import Reader, ids_of, text_of
 
@@ -77,7 +77,7 @@ class GenerateReader(Reader):
             return None
         event = loads(payload)
         if event.get("error"):
-            raise faults.from_json(event)
+            raise faults.error_from_json(event)
         text, ids = text_of(event["text"]), event["output_ids"]
         step = Step(text[self._characters :], ids_of(ids[self._tokens :]))
         if not self._route.is_incremental:
@@ -89,7 +89,7 @@ class GenerateReader(Reader):
     def _end(self, meta: Json) -> None:
         reason, reply_info = meta["finish_reason"], self.reply_info
         if reason["type"] == "abort" and reason.get("status_code"):
-            raise faults.from_json({"error": {"message": reason.get("message"), "code": reason["status_code"]}})
+            raise faults.error_from_json({"error": {"message": reason.get("message"), "code": reason["status_code"]}})
         self.finish(reason["type"])
         cached = meta.get("cached_tokens") if self._route.reports_cache else None
         self.usage = meta["prompt_tokens"], meta["completion_tokens"], cached

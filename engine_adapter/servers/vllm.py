@@ -4,9 +4,11 @@ import asyncio
 from dataclasses import replace
 from typing import ClassVar
 
-from engine_adapter.contract import Abilities, Conversation, EngineError, Generation, Headers, Json, ModelCard, Stream
+from engine_adapter.contract import Abilities, Conversation, Generation, Headers, ModelCard, Stream
+from engine_adapter.errors import EngineError
 from engine_adapter.fields import present
 from engine_adapter.folders import readable_folder
+from engine_adapter.json_text import Json
 from engine_adapter.servers.generic import Generic, writes_its_own_syntax
 from engine_adapter.token_limit import stating_context
 from engine_adapter.wire.transport import Amend

@@ -4,12 +4,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from engine_adapter.contract import CONTEXT_LENGTH_EXCEEDED, EngineError
+from engine_adapter.errors import CONTEXT_LENGTH_EXCEEDED, UPSTREAM_ERROR, EngineError
 from engine_adapter.json_text import dumps_for_server, loads
-
-BROKEN = "upstream_error"
-TIMED_OUT = "upstream_timeout"
-UNREACHABLE = "upstream_unreachable"
 
 _OVERFLOW_WORDS = re.compile(
     r"maximum (?:context|model) length|context length of|(?:(?:longer|greater) than|exceeds?) [^.]{0,40}context"
@@ -23,19 +19,19 @@ _LONGEST_PAGE = 200
 
 
 def broken(message: str) -> EngineError:
-    return EngineError(502, message, code=BROKEN)
+    return EngineError(502, message, code=UPSTREAM_ERROR)
 
 
 def unsupported(field: str, server: str) -> EngineError:
     return EngineError(400, f"`{field}` is not supported by {server}.", code="unsupported_parameter", param=field)
 
 
-def from_response(status: int, headers: Mapping[str, str], body: bytes) -> EngineError:
+def error_from_response(status: int, headers: Mapping[str, str], body: bytes) -> EngineError:
     """For any answer that is not the success we asked for."""
     if 300 <= status < 400:
         return broken(f"The upstream answered with a redirect ({status}). Give --upstream the final address.")
     try:
-        error = from_json(loads(body), status)
+        error = error_from_json(loads(body), status)
     except ValueError:
         page = body.decode(errors="replace").strip()
         if page.startswith("<"):
@@ -47,7 +43,7 @@ def from_response(status: int, headers: Mapping[str, str], body: bytes) -> Engin
     return error
 
 
-def from_json(value: Any, status: int = 200) -> EngineError:
+def error_from_json(value: Any, status: int = 200) -> EngineError:
     """Inside a stream the status line has gone, and the error's own code stands for it."""
     fields = _innermost(value)
     message = fields.get("message") or fields.get("detail") or value

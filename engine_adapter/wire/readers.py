@@ -10,8 +10,8 @@ from typing import Any, Literal
 
 import orjson
 
-from engine_adapter.contract import CallPiece, End, Json, Logprob, ReplyInfo, Step
-from engine_adapter.json_text import dumps_for_server, loads, loads_exactly
+from engine_adapter.contract import CallPiece, End, Logprob, ReplyInfo, Step
+from engine_adapter.json_text import Json, dumps_for_server, loads, loads_exactly
 from engine_adapter.wire import faults
 
 Reason = Literal["stop", "length"]
@@ -31,7 +31,7 @@ _OF_A_MESSAGE = frozenset({"role", "content", "tool_calls", "function_call", *_R
 
 
 class Reader(ABC):
-    __slots__ = ("cut_off_by", "done", "reason", "receipt", "stopped_at", "top", "usage")
+    __slots__ = ("cut_off_by", "done", "reason", "reply_info", "stopped_at", "top", "usage")
 
     def __init__(self, top: int | None = 0, reply_info: ReplyInfo | None = None) -> None:
         self.top = top
@@ -77,7 +77,7 @@ class _ChoiceReader(Reader):
             return None
         event = loads(payload)
         if event.get("error") or event.get("object") == "error":
-            raise faults.from_json(event)
+            raise faults.error_from_json(event)
         if usage := event.get("usage"):
             cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
             self.usage = (usage.get("prompt_tokens"), usage.get("completion_tokens"), cached)
@@ -172,7 +172,7 @@ class ChatReader(_ChoiceReader):
         if self.stopped_at in self._trimmed and choice.get("finish_reason"):
             step.text += str(self.stopped_at)
         if delta.get("tool_calls"):
-            step.calls = call_pieces(loads_exactly(payload)["choices"][0][key]["tool_calls"])
+            step.calls = call_pieces(loads_exactly(payload.decode(errors="replace"))["choices"][0][key]["tool_calls"])
         if logprobs := choice.get("logprobs"):
             step.logprobs = self.logprobs(logprobs.get("content"))
         # A few of SGLang's parsers cannot be switched off.

@@ -16,8 +16,9 @@ import aiohttp
 from multidict import CIMultiDict
 from yarl import URL
 
-from engine_adapter.contract import End, EngineError, Headers, Json, ReplyInfo, Step, Stream
-from engine_adapter.json_text import dumps_for_server, loads
+from engine_adapter.contract import End, Headers, ReplyInfo, Step, Stream
+from engine_adapter.errors import UPSTREAM_TIMEOUT, UPSTREAM_UNREACHABLE, EngineError
+from engine_adapter.json_text import Json, dumps_for_server, loads
 from engine_adapter.wire import faults
 from engine_adapter.wire.connections import pool
 from engine_adapter.wire.fast_path import ChunkFastPath
@@ -26,7 +27,6 @@ from engine_adapter.wire.limits import MAX_HEADER_BYTES
 from engine_adapter.wire.readers import Reader
 from engine_adapter.wire.timeouts import Timeouts, Watchdog
 
-MAX_EVENT_BYTES = 16 * 2**20
 """vLLM's first event repeats the prompt's ids: 7 MB for a million tokens."""
 
 _MAX_ERROR_BYTES = 2**20
@@ -189,7 +189,7 @@ class Transport:
             reply_info.headers = list(response.headers.items())
         if response.status >= 300 or response.content_type == "text/html":
             async with response:
-                raise faults.from_response(
+                raise faults.error_from_response(
                     response.status, response.headers, await _head(response.content, _MAX_ERROR_BYTES)
                 )
         return response
@@ -199,7 +199,7 @@ class Transport:
             self.outages += 1
             return self._unreachable(error)
         if isinstance(error, TimeoutError):
-            return EngineError(504, str(error) or _NO_ANSWER + self._scheme_advice, code=faults.TIMED_OUT)
+            return EngineError(504, str(error) or _NO_ANSWER + self._scheme_advice, code=UPSTREAM_TIMEOUT)
         return faults.broken("The connection to the upstream broke before its reply was complete.")
 
     def _unreachable(self, error: OSError) -> EngineError:
@@ -212,7 +212,7 @@ class Transport:
                 f"Cannot reach the upstream at {self.url} ({cause}). "
                 "Check that the server is running, and that --upstream has its address and port." + self._scheme_advice
             )
-        return EngineError(502, message, code=faults.UNREACHABLE)
+        return EngineError(502, message, code=UPSTREAM_UNREACHABLE)
 
 
 def parse_object(path: str, data: bytes) -> Json:

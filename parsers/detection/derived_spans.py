@@ -4,7 +4,17 @@ import re
 
 from parsers.declaration import Between
 from parsers.detection.excerpts import after_question, begun_opener, common_prefix, role_header, turn, without_spans
-from parsers.detection.probes import ANSWER, FOLLOW_UP, NAMES, NUMBER, RESULT, SWITCHED, TEXT, THOUGHT, RenderedProbes
+from parsers.detection.probes import (
+    FOLLOW_UP,
+    NAMES,
+    NUMBER,
+    PROBE_ANSWER,
+    PROBE_THOUGHT,
+    PROBE_VARIABLES,
+    RESULT,
+    TEXT,
+    RenderedProbes,
+)
 from parsers.markers import TAG
 
 _SHOUTED = re.compile(r"\s*\[[A-Z_ ]+\]\s*")
@@ -15,7 +25,7 @@ _LABEL = re.compile(r"\w[\w ]*[:：]")
 def derive_reasoning(rendered: RenderedProbes) -> tuple[Between, ...]:
     """The usual span, and then any other that a switch or an effort opens."""
     spans, usual = list(_usual_reasoning(rendered)), after_question(rendered, "question")
-    for ending in (after_question(rendered, probe) for probe in SWITCHED):
+    for ending in (after_question(rendered, probe) for probe in PROBE_VARIABLES):
         opened = _LEFT_OPEN.fullmatch(ending.removeprefix(common_prefix(ending, usual)))
         if opened and all(span.opener.strip() != f"<{opened[1]}>" for span in spans):
             spans.append(Between(f"<{opened[1]}>", f"</{opened[1]}>"))
@@ -23,13 +33,13 @@ def derive_reasoning(rendered: RenderedProbes) -> tuple[Between, ...]:
 
 
 def derive_label(rendered: RenderedProbes, reasoning: tuple[Between, ...]) -> str:
-    opener, found, _ = turn(rendered, "answer", FOLLOW_UP).partition(ANSWER)
+    opener, found, _ = turn(rendered, "answer", FOLLOW_UP).partition(PROBE_ANSWER)
     label = without_spans(opener, reasoning).strip()
     return label if found and _LABEL.fullmatch(label) else ""
 
 
 def derive_answer(rendered: RenderedProbes, reasoning: tuple[Between, ...]) -> Between | None:
-    opener, found, rest = turn(rendered, "answer", FOLLOW_UP).partition(ANSWER)
+    opener, found, rest = turn(rendered, "answer", FOLLOW_UP).partition(PROBE_ANSWER)
     opener, closer = without_spans(opener, reasoning).lstrip(), TAG.search(rest)
     if not (found and opener):
         return None
@@ -45,7 +55,7 @@ def derive_answer(rendered: RenderedProbes, reasoning: tuple[Between, ...]) -> B
 
 
 def end_of_turn(rendered: RenderedProbes, answer: Between | None) -> str | None:
-    rest = after_question(rendered, "answer").partition(ANSWER)[2].partition(FOLLOW_UP)[0]
+    rest = after_question(rendered, "answer").partition(PROBE_ANSWER)[2].partition(FOLLOW_UP)[0]
     rest = rest.removeprefix(answer.closer if answer else "").strip()
     if not (match := TAG.match(rest)):
         return rest.partition("\n")[0] or None
@@ -56,7 +66,7 @@ def end_of_turn(rendered: RenderedProbes, answer: Between | None) -> str | None:
 
 
 def _usual_reasoning(rendered: RenderedProbes) -> tuple[Between, ...]:
-    for probe, sequel in (("last thought", ANSWER), ("thought and answer", ANSWER), ("thought", RESULT)):
+    for probe, sequel in (("last thought", PROBE_ANSWER), ("thought and answer", PROBE_ANSWER), ("thought", RESULT)):
         if spans := _around_thought(rendered, probe, sequel):
             return spans
     opened = _LEFT_OPEN.fullmatch(turn(rendered, "question", RESULT))
@@ -64,7 +74,7 @@ def _usual_reasoning(rendered: RenderedProbes) -> tuple[Between, ...]:
 
 
 def _around_thought(rendered: RenderedProbes, probe: str, sequel: str) -> tuple[Between, ...]:
-    opener, found, rest = turn(rendered, probe, sequel).partition(THOUGHT)
+    opener, found, rest = turn(rendered, probe, sequel).partition(PROBE_THOUGHT)
     if not found:
         return ()
     header, is_stated = role_header(rendered), bool(opener.strip())
@@ -74,7 +84,7 @@ def _around_thought(rendered: RenderedProbes, probe: str, sequel: str) -> tuple[
     # Where every turn opens reasoning, the opener looks like part of the role's header.
     opener = opener.lstrip() or "".join(TAG.findall(header)[-1:])
     closer = rest[: match.end()] if (match := TAG.search(rest)) else rest
-    is_paired = _alike(opener, closer) or (is_stated and sequel == ANSWER and ANSWER in rendered[probe])
+    is_paired = _alike(opener, closer) or (is_stated and sequel == PROBE_ANSWER and PROBE_ANSWER in rendered[probe])
     if not (opener and closer.strip() and is_paired) or NAMES[0] in closer:
         return ()
     # Where reasoning is a message of its own, the next message's header is part of what closes it.

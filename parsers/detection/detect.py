@@ -39,7 +39,7 @@ def detect_from_probes(
         format = format and _with_borrowed_spellings(format)
     elif model_type in _BY_MODEL_TYPE:
         format = FORMATS[_BY_MODEL_TYPE[model_type]]
-    elif probes.DESCRIPTION in (asked := rendered.get("question", "") + rendered.get("system", "")):
+    elif probes.PROBE_DESCRIPTION in (asked := rendered.get("question", "") + rendered.get("system", "")):
         tokens = [token for each in supplements for token in each.tokens]
         format = _from_clues("\n".join([asked, *clues, *tokens]))
         format = format and _with_spans(format, rendered)

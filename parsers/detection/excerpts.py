@@ -3,7 +3,7 @@
 import re
 
 from parsers.declaration import Between
-from parsers.detection.probes import ANSWER, NAMES, QUESTION, RenderedProbes
+from parsers.detection.probes import NAMES, PROBE_ANSWER, PROBE_QUESTION, RenderedProbes
 from parsers.markers import TAG
 
 _UNIT = re.compile(rf"{TAG.pattern}|\{{[a-z]+\}}|\w+|.", re.DOTALL)
@@ -19,7 +19,7 @@ def common_suffix(one: str, other: str) -> str:
 
 
 def after_question(rendered: RenderedProbes, probe: str) -> str:
-    return rendered.get(probe, "").partition(QUESTION)[2]
+    return rendered.get(probe, "").partition(PROBE_QUESTION)[2]
 
 
 def role_header(rendered: RenderedProbes) -> str:
@@ -35,7 +35,7 @@ def begun_opener(rendered: RenderedProbes) -> str:
         return ""
     shared = common_suffix(lead, calls.partition(NAMES[1])[0]).lstrip()
     # What ends every message stands before each recipient too.
-    end = TAG.match(after_question(rendered, "answer").partition(ANSWER)[2])
+    end = TAG.match(after_question(rendered, "answer").partition(PROBE_ANSWER)[2])
     return shared.removeprefix(end[0] if end else "").lstrip()
 
 

@@ -13,7 +13,7 @@ Json = dict[str, Any]
 RenderedProbes = Mapping[str, str]
 """Each probe's prompt. A probe that the template refuses is absent."""
 
-QUESTION, ANSWER, FOLLOW_UP, THOUGHT, RESULT, RULE, DESCRIPTION = (
+PROBE_QUESTION, PROBE_ANSWER, FOLLOW_UP, PROBE_THOUGHT, RESULT, RULE, PROBE_DESCRIPTION = (
     f"Probe{word}" for word in ("Question", "Answer", "FollowUp", "Thought", "Result", "Rule", "Description")
 )
 SECOND_RULE, FIRST_PART, SECOND_PART = "ProbeOtherRule", "ProbeFirstPart", "ProbeSecondPart"
@@ -35,8 +35,8 @@ PARAMETERS: Json = {
     },
     "required": [TEXT_KEY],
 }
-TOOLS = [
-    {"type": "function", "function": {"name": name, "description": DESCRIPTION, "parameters": PARAMETERS}}
+PROBE_TOOLS = [
+    {"type": "function", "function": {"name": name, "description": PROBE_DESCRIPTION, "parameters": PARAMETERS}}
     for name in NAMES
 ]
 KEYWORD_PARAMETERS = {
@@ -49,18 +49,18 @@ _OWN_TOOLS: dict[str, Json] = {
     "bare tool": {"name": NAMES[0]},
     "keyword parameters": {
         "name": NAMES[0],
-        "description": DESCRIPTION,
+        "description": PROBE_DESCRIPTION,
         "parameters": PARAMETERS | {"properties": PARAMETERS["properties"] | _KEYWORD_PROPERTIES},
     },
 }
 
 
-def tools_of(probe: str) -> Sequence[Json]:
-    return [{"type": "function", "function": _OWN_TOOLS[probe]}] if probe in _OWN_TOOLS else TOOLS
+def tools_of_probe(probe: str) -> Sequence[Json]:
+    return [{"type": "function", "function": _OWN_TOOLS[probe]}] if probe in _OWN_TOOLS else PROBE_TOOLS
 
 
 _ON, _OFF = (dict.fromkeys(("enable_thinking", "thinking"), is_on) for is_on in (True, False))
-SWITCHED: dict[str, Json] = {
+PROBE_VARIABLES: dict[str, Json] = {
     "thinking on": _ON,
     "thinking off": _OFF,
     "low effort": {"reasoning_effort": "low"},
@@ -80,11 +80,11 @@ def _tool_turn(count: int = 1, arguments: Json = ARGUMENTS, **fields: str) -> li
         for id, name in pairs
     ]
     results = [{**_say("tool", RESULT), "tool_call_id": id, "name": name} for id, name in pairs]
-    return [_say("user", QUESTION), {**_say("assistant", ""), "tool_calls": calls, **fields}, *results]
+    return [_say("user", PROBE_QUESTION), {**_say("assistant", ""), "tool_calls": calls, **fields}, *results]
 
 
-_CHAT = [_say("user", QUESTION), _say("assistant", ANSWER), _say("user", FOLLOW_UP)]
-_INLINE_THOUGHT = _say("assistant", THOUGHT.join(THINK_TAGS) + ANSWER)
+_CHAT = [_say("user", PROBE_QUESTION), _say("assistant", PROBE_ANSWER), _say("user", FOLLOW_UP)]
+_INLINE_THOUGHT = _say("assistant", PROBE_THOUGHT.join(THINK_TAGS) + PROBE_ANSWER)
 _PARTS = [{"type": "text", "text": word} for word in (FIRST_PART, SECOND_PART)]
 _STRAY_RESULT = {**_say("tool", RESULT), "tool_call_id": "stray"}
 
@@ -96,15 +96,15 @@ PROBES: dict[str, list[Json]] = {
     "markup": _tool_turn(arguments=MARKUP_ARGUMENTS),
     "null": _tool_turn(arguments={**ARGUMENTS, TEXT_KEY: None}),
     "nested": _tool_turn(arguments=NESTED_ARGUMENTS),
-    "last thought": [_CHAT[0], {**_CHAT[1], "reasoning_content": THOUGHT}],
+    "last thought": [_CHAT[0], {**_CHAT[1], "reasoning_content": PROBE_THOUGHT}],
     "inline thought": [_CHAT[0], _INLINE_THOUGHT],
     "past inline thought": [_CHAT[0], _INLINE_THOUGHT, _CHAT[2]],
-    "thought": _tool_turn(reasoning_content=THOUGHT),
-    "thought and answer": _tool_turn(reasoning_content=THOUGHT, content=ANSWER),
+    "thought": _tool_turn(reasoning_content=PROBE_THOUGHT),
+    "thought and answer": _tool_turn(reasoning_content=PROBE_THOUGHT, content=PROBE_ANSWER),
     "system": [_say("system", RULE), *_CHAT[:1]],
     "no question": [_say("system", RULE)],
     "system and result": [_say("system", RULE), *_tool_turn()],
-    "call and answer": _tool_turn(content=ANSWER),
+    "call and answer": _tool_turn(content=PROBE_ANSWER),
     "two systems": [_say("system", RULE), _say("system", SECOND_RULE), _CHAT[0]],
     "system after question": [*_CHAT, _say("system", RULE)],
     "system after answer": [*_CHAT[:2], _say("system", RULE), _CHAT[2]],
@@ -116,7 +116,7 @@ PROBES: dict[str, list[Json]] = {
     "stray results": [_STRAY_RESULT, _CHAT[0], _STRAY_RESULT, _CHAT[1], _STRAY_RESULT],
     "parts": [_say("user", _PARTS)],
     "result in parts": [*_tool_turn()[:-1], _tool_turn()[-1] | {"content": _PARTS}],
-    **dict.fromkeys([*_OWN_TOOLS, *SWITCHED], _CHAT[:1]),
+    **dict.fromkeys([*_OWN_TOOLS, *PROBE_VARIABLES], _CHAT[:1]),
 }
 
 
@@ -179,7 +179,7 @@ def probe_template(source: str, variables: Mapping[str, Any]) -> tuple[MessageSt
     def render(probe: str, style: MessageStyle, **more: str) -> str:
         with suppress(TemplateRefusal):
             return style.render(
-                source, PROBES[probe], tools_of(probe), {**variables, **SWITCHED.get(probe, {}), **more}
+                source, PROBES[probe], tools_of_probe(probe), {**variables, **PROBE_VARIABLES.get(probe, {}), **more}
             )
         return ""
 
@@ -190,16 +190,16 @@ def probe_template(source: str, variables: Mapping[str, Any]) -> tuple[MessageSt
 
     listings = [MessageStyle(), MessageStyle(tools="flat")]
     # To a template that reads `tools` as well, `functions` may mean anything.
-    if DESCRIPTION not in render("question", MessageStyle(tools="functions"), functions=""):
+    if PROBE_DESCRIPTION not in render("question", MessageStyle(tools="functions"), functions=""):
         listings.append(MessageStyle(tools="functions"))
-    style = next((each for each in listings if DESCRIPTION in render("question", each)), MessageStyle())
+    style = next((each for each in listings if PROBE_DESCRIPTION in render("question", each)), MessageStyle())
     if not render("answer", style) and render("answer", replace(style, needs_reasoning=True)):
         style = replace(style, needs_reasoning=True)
     choices = [(as_text, null) for null in (False, True) for as_text in (False, True)]
     style = max((replace(style, arguments_as_text=text, null_content=null) for text, null in choices), key=shows_a_call)
     with_part = replace(style, thinking_part=True)
-    if THOUGHT not in render("thought", style):
+    if PROBE_THOUGHT not in render("thought", style):
         text = render("thought", with_part)
-        if THOUGHT in text and not any(f"{quote}thinking{quote}" in text for quote in "'\""):
+        if PROBE_THOUGHT in text and not any(f"{quote}thinking{quote}" in text for quote in "'\""):
             style = with_part
     return style, {name: text for name in PROBES if (text := render(name, style))}

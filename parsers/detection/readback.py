@@ -55,7 +55,9 @@ def reads_any_value(format: Format, rendered: RenderedProbes) -> bool:
 def reads_an_answer(format: Format, rendered: RenderedProbes) -> bool:
     """Whether the template's own plain answer is read as anything but a call, whole or damaged."""
     session = open_session(format, _NESTED_TOOLS)
-    events = session.feed(turn(rendered, "answer", probes.ANSWER) + probes.ANSWER) + session.finalize("stop")
+    events = session.feed(turn(rendered, "answer", probes.PROBE_ANSWER) + probes.PROBE_ANSWER) + session.finalize(
+        "stop"
+    )
     text = "".join(event.text for event in events if isinstance(event, Content))
     has_opener = any(opener in text for opener in markers_of(format).call_openers)
     return not (has_opener or any(isinstance(event, Call | Damaged) for event in events))

@@ -4,7 +4,7 @@ import re
 
 from parsers.declaration import PythonBody
 from parsers.detection.excerpts import after_question
-from parsers.detection.probes import ANSWER, ARGUMENTS, NUMBER, NUMBER_KEY, TEXT, TEXT_KEY, RenderedProbes
+from parsers.detection.probes import ARGUMENTS, NUMBER, NUMBER_KEY, PROBE_ANSWER, TEXT, TEXT_KEY, RenderedProbes
 from parsers.writing.layout import write_arguments
 
 _LOOSE_KEYWORDS = re.compile(rf"""(?<=\(){TEXT_KEY}=["']?{TEXT}["']?,? ?{NUMBER_KEY}=["']?{NUMBER}["']?(?=\))""")
@@ -22,7 +22,7 @@ def with_tidy_values(rendered: RenderedProbes) -> RenderedProbes:
 
 def without_empty_messages(rendered: RenderedProbes) -> RenderedProbes:
     """Where an answer is a message of its own, some templates put an empty one before the calls."""
-    header, answer = after_question(rendered, "question"), after_question(rendered, "answer").partition(ANSWER)[0]
+    header, answer = after_question(rendered, "question"), after_question(rendered, "answer").partition(PROBE_ANSWER)[0]
     if not (
         header.strip() and answer.startswith(header) and after_question(rendered, "call").startswith(answer + header)
     ):

@@ -72,32 +72,34 @@ def traits_of(rendered: RenderedProbes, span: Between | None) -> TemplateTraits:
         gap = between(probe, probes.FIRST_PART, probes.SECOND_PART)
         return gap if shows(probe, probes.FIRST_PART, probes.SECOND_PART) and not gap.strip() else "\n"
 
-    shows_calls = shows("call", probes.QUESTION, probes.TEXT)
-    user_after_user = shows("two questions", probes.QUESTION, probes.FOLLOW_UP)
-    shows_thought = shows("thought", probes.THOUGHT) or shows("thought and answer", probes.THOUGHT)
-    has_a_field = shows_thought or shows("last thought", probes.THOUGHT)
+    shows_calls = shows("call", probes.PROBE_QUESTION, probes.TEXT)
+    user_after_user = shows("two questions", probes.PROBE_QUESTION, probes.FOLLOW_UP)
+    shows_thought = shows("thought", probes.PROBE_THOUGHT) or shows("thought and answer", probes.PROBE_THOUGHT)
+    has_a_field = shows_thought or shows("last thought", probes.PROBE_THOUGHT)
     # A template that labels a past turn, or marks it as having no reasoning, would contradict what we put in it.
-    marks_past_turns = span is None or span.closer.strip() in between("answer", probes.QUESTION, probes.ANSWER)
+    marks_past_turns = span is None or span.closer.strip() in between(
+        "answer", probes.PROBE_QUESTION, probes.PROBE_ANSWER
+    )
     marks_past_turns |= bool(derive_label(rendered, ()))
-    shows_tools = shows("question", probes.DESCRIPTION) or shows("system", probes.DESCRIPTION)
+    shows_tools = shows("question", probes.PROBE_DESCRIPTION) or shows("system", probes.PROBE_DESCRIPTION)
     late_systems = {
         "user": shows("system after question", probes.FOLLOW_UP, probes.RULE),
-        "assistant": shows("system after answer", probes.ANSWER, probes.RULE),
+        "assistant": shows("system after answer", probes.PROBE_ANSWER, probes.RULE),
         "tool": shows("system after result", probes.RESULT, probes.RULE),
     }
     keywords = probes.KEYWORD_PARAMETERS if shows("keyword parameters", probes.TEXT_DESCRIPTION) else {}
     return TemplateTraits(
         shows_tools=shows_tools,
-        tools_need_a_system=shows_tools and not shows("question", probes.DESCRIPTION),
+        tools_need_a_system=shows_tools and not shows("question", probes.PROBE_DESCRIPTION),
         shows_calls=shows_calls,
         shows_results=shows("call", probes.RESULT) and (shows_calls or shows_tools),
         shows_parallel_calls=not shows_calls or shows("two calls", probes.TEXT, probes.TEXT),
         shows_text_beside_thought="thought and answer" in rendered or "thought" not in rendered,
         shows_thought=shows_thought,
-        shows_last_thought=shows("last thought", probes.THOUGHT),
-        keeps_inline_thought=shows("inline thought", probes.THOUGHT),
+        shows_last_thought=shows("last thought", probes.PROBE_THOUGHT),
+        keeps_inline_thought=shows("inline thought", probes.PROBE_THOUGHT),
         thinks_in_tags=span is not None and (span.opener.strip(), span.closer.strip()) == probes.THINK_TAGS,
-        thought_in_content=shows("past inline thought", probes.THOUGHT) and not (has_a_field or marks_past_turns),
+        thought_in_content=shows("past inline thought", probes.PROBE_THOUGHT) and not (has_a_field or marks_past_turns),
         system=shows("system", probes.RULE),
         two_systems=shows("two systems", probes.RULE, probes.SECOND_RULE),
         system_before_a_result=shows("system and result", probes.RULE) or not shows_calls,

@@ -32,7 +32,7 @@ def position_after(format: Format, prompt: str) -> Position:
         return Position.REASONING
     if prompt.rstrip().endswith(tuple(words.reasoning_closers)):
         return Position.AFTER_REASONING
-    if begun_call(prompt, words):
+    if begun_call(format, prompt):
         return Position.CALL
     if answer and answer.opener and prompt.endswith(answer.opener):
         return Position.ANSWER
@@ -45,9 +45,9 @@ def rests_of_reasoning_openers(prompt: str, words: FormatMarkers) -> list[str]:
     return [opener[len(written) :] for opener in words.reasoning_openers if written and opener.startswith(written)]
 
 
-def begun_call(prompt: str, words: FormatMarkers) -> str:
+def begun_call(format: Format, prompt: str) -> str:
     """The marker that starts a call, with its framing, if the prompt ends in one."""
-    ending = prompt[-_LONGEST_ENDING:]
+    words, ending = markers_of(format), prompt[-_LONGEST_ENDING:]
     written = ending.rstrip()
     starts = [start for start in words.call_starts.texts - words.bare_starts if written.endswith(start)]
     return ending[len(written) - max(map(len, starts)) :] if starts else ""

@@ -45,7 +45,7 @@ class TurnReader(TextReader):
         elif position is Position.AFTER_REASONING:
             self.enter(self.content)
         elif position is Position.CALL:
-            yield from self._go_on_from(prompt_end.begun_call(prompt, self.words))
+            yield from self._go_on_from(prompt_end.begun_call(self.context.format, prompt))
         elif position is Position.START and (yield from self.tape.accept(self.words.untagged_openers)):
             self.enter(self.reasoning)
 

@@ -74,7 +74,8 @@ def _build(
     options = []
     if demand.answer_schema is not None:
         options.append(
-            f"{opener} {lark.json(without_grammars(expressible_schema(demand.answer_schema)))} {lark.markup(answer.closer)}"
+            f"{opener} {lark.json(without_grammars(expressible_schema(demand.answer_schema)))} "
+            f"{lark.markup(answer.closer)}"
         )
     if demand.tools:
         empty_answer = f"{opener} {lark.markup(answer.closer)}" if format.always_answers else ""

@@ -4,15 +4,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal, Self, get_args
 
-from engine_adapter.contract import Headers
-from parsers import open_session
-from parsers.events import Call, Content, Damaged, Event, Note
-from parsers.leaks import LeakWatch
-from parsers.writing.layout import prompt_in_answer, prompt_in_reasoning
+from engine_adapter import Headers, loads_utf8
+from parsers import Call, Content, Damaged, Event, LeakWatch, Note, open_session, prompt_in_answer, prompt_in_reasoning
 from proxy.audit.reply import Choice, Reply
 from proxy.backends import Backend
 from proxy.extensions import Extensions
-from proxy.json_text import loads_utf8
 from proxy.model import Model
 from proxy.offload import offloaded
 from proxy.request import Request

@@ -2,15 +2,10 @@
 
 from collections.abc import Callable
 
-from engine_adapter.contract import EngineError, Json
-from engine_adapter.json_text import loads
-from engine_adapter.wire import faults
-from engine_adapter.wire.framing import Framer
-from engine_adapter.wire.readers import text_of
+from engine_adapter import EngineError, Framer, Json, dumps, error_from_json, loads, text_of
 from proxy.audit.reply import Call, Choice, Reply
 from proxy.audit.routes import CHAT, MESSAGES, RESPONSES
 from proxy.dialects.flat_tools import Origin, custom_arguments
-from proxy.json_text import dumps
 
 _STOP_REASONS = {
     "tool_use": "tool_calls",
@@ -52,7 +47,7 @@ class ReplyReader:
                     continue
                 event = loads(payload)
                 if event.get("error") or event.get("type") == "error":
-                    reply.error = reply.error or faults.from_json(event)
+                    reply.error = reply.error or error_from_json(event)
                 else:
                     read(reply, event)
         except (ValueError, TypeError, LookupError, AttributeError, OverflowError, EngineError) as error:
@@ -122,7 +117,7 @@ def _end_response(reply: Reply, response: Json) -> None:
     choice.calls = choice.calls or whole.calls
     choice.has_other_output |= whole.has_other_output
     if status == "failed":
-        reply.error = reply.error or faults.from_json(response.get("error") or "The response failed.")
+        reply.error = reply.error or error_from_json(response.get("error") or "The response failed.")
     elif status in ("completed", "incomplete"):
         choice.finish = "length" if status == "incomplete" else "tool_calls" if choice.calls else "stop"
 

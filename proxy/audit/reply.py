@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from engine_adapter.contract import EngineError
+from engine_adapter import EngineError
 
 _CUT_OFF = ("length", "content_filter", "abort", "repetition")
 

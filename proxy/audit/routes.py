@@ -1,7 +1,6 @@
 """The routes that generate a reply, and what a request to each asks for."""
 
-from engine_adapter.contract import Json
-from engine_adapter.fields import without
+from engine_adapter import Json, without
 from proxy.dialects import chat, messages, responses
 from proxy.offload import offloaded
 from proxy.request import Request

@@ -7,7 +7,7 @@ from typing import IO, Any, Literal
 import click
 from pydantic import Field
 
-from engine_adapter.local.options import EngineOptions
+from engine_adapter import EngineOptions
 from proxy.cli.doctor import doctor
 from proxy.cli.flags import Flag, flags_of, refuse_misspelt_variables
 from proxy.cli.install import require_engine_extra
@@ -69,11 +69,11 @@ class EngineSettings(EngineOptions, Listening):
 def engine(settings: EngineSettings) -> None:
     """Run the bundled engine alone, as a server of raw completions."""
     _check_bundled_engine(settings)
-    from engine_adapter.local import server
+    from engine_adapter import serve_engine
     from proxy.server import logs
 
     logs.configure("info")
-    server.serve_engine(settings, settings.host, settings.port)
+    serve_engine(settings, settings.host, settings.port)
 
 
 main.add_command(doctor)

@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 import parsers
-from parsers.loading.toml_file import named_format, to_toml
+from parsers import named_format, to_toml
 from proxy.settings import template_file
 from proxy.terminal import visible
 

@@ -6,8 +6,7 @@ from typing import IO, Literal
 import click
 
 import parsers
-from engine_adapter.contract import Json
-from parsers.loading import toml_file
+from engine_adapter import Json
 from proxy.cli.tools import chat_tools
 from proxy.terminal import visible, visible_json
 
@@ -21,7 +20,7 @@ def parse_file(
 
 def named_format(name_or_path: str) -> parsers.Format:
     try:
-        return toml_file.named_format(name_or_path)
+        return parsers.named_format(name_or_path)
     except ValueError as error:
         raise click.UsageError(f"--format: {visible(str(error))}") from None
 

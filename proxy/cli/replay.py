@@ -13,7 +13,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 import parsers
-from parsers.events import Call, Content, Damaged, Event, Note, Reasoning
+from parsers import Call, Content, Damaged, Event, Note, Reasoning
 from proxy.capture import Attempt, Capture
 from proxy.cli.parse import named_format
 from proxy.cli.tools import chat_tools

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from engine_adapter.contract import Json
+from engine_adapter import Json
 from proxy.dialects.flat_tools import FlatTools, FunctionTool
 
 _SCHEMA_KEYS = ("parameters", "input_schema", "inputSchema")

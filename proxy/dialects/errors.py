@@ -1,6 +1,6 @@
 """An `ApiError` in OpenAI's shape and in Anthropic's. Clients decide what to do next from these exact words."""
 
-from engine_adapter.contract import Json
+from engine_adapter import Json
 from proxy.errors import CONTEXT_LENGTH_EXCEEDED, ApiError
 
 THREAD_UNSUPPORTED = "thread_unsupported_request"

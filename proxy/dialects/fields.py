@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field
 
-from engine_adapter.contract import Json, Sampling
+from engine_adapter import Json, Sampling
 from proxy.dialects.wire import Integer, Name, Wire, missing, unsupported
 
 TokenCount = Annotated[Integer, Field(ge=1)]

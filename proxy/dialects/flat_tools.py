@@ -10,8 +10,8 @@ from typing import Annotated, Literal
 from pydantic import PlainValidator
 from pydantic_core import PydanticCustomError
 
-from engine_adapter.contract import Json
-from parsers.writing.schemas import LARK_KEYWORD, RUST_PATTERNS_KEYWORD
+from engine_adapter import Json
+from parsers import LARK_KEYWORD, RUST_PATTERNS_KEYWORD
 from proxy.dialects.wire import Name, Wire, invalid
 from proxy.request import Tool
 

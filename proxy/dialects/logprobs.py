@@ -2,7 +2,7 @@
 
 from itertools import chain, repeat
 
-from engine_adapter.contract import Json, Logprob
+from engine_adapter import Json, Logprob
 
 _LEAST = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 

@@ -7,8 +7,7 @@ from typing import Annotated
 
 from pydantic import BeforeValidator
 
-from engine_adapter.contract import Json
-from engine_adapter.fields import present
+from engine_adapter import Json, present
 from proxy.dialects.wire import Wire
 from proxy.request import Message, Tool, ToolCall
 

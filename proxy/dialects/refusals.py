@@ -2,7 +2,7 @@
 
 import re
 
-from engine_adapter.contract import Json
+from engine_adapter import Json
 from proxy.dialects.fields import Refusal, refuse
 from proxy.dialects.wire import unsupported
 

@@ -6,8 +6,7 @@ ignore on a route is ignored there by us too.
 
 from collections.abc import Set
 
-from engine_adapter.contract import Json
-from engine_adapter.fields import HANDOVERS
+from engine_adapter import HANDOVERS, Json
 from proxy.reply import Finished
 
 ON_MESSAGES = frozenset(

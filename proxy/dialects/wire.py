@@ -5,7 +5,7 @@ from typing import Annotated, Any, Self, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
-from engine_adapter.contract import Json
+from engine_adapter import Json
 from proxy.errors import ApiError
 from proxy.offload import cancellation_point
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from itertools import groupby
 from typing import Any, NamedTuple, Protocol
 
-from engine_adapter.contract import Json, ReplyInfo
+from engine_adapter import Json, ReplyInfo
 from proxy.errors import ApiError, TurnFailure
 from proxy.reply import Arguments, Content, Reasoning, ReplyEvent
 from proxy.request import Request

@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass
 
-from engine_adapter.contract import EngineError
-from engine_adapter.wire.faults import TIMED_OUT
+from engine_adapter import UPSTREAM_TIMEOUT, EngineError
 from proxy.doctor.answer import Answer
 from proxy.doctor.checks import Probe
 from proxy.doctor.trial import MALFORMED, NO_REPLY, Trial
@@ -34,7 +33,7 @@ def outcome_of(probe: Probe, trial: Trial) -> Answer | Fault:
 
 
 def _failure(probe: Probe, error: EngineError) -> Fault:
-    if error.code == TIMED_OUT:
+    if error.code == UPSTREAM_TIMEOUT:
         raise EngineError(error.status, f"{error.message} If the server is only slow, raise that flag.")
     if error.code in _MODEL_FAULTS:
         return Fault(f"{_MODEL_FAULTS[error.code]}: {error.message}", probe.remedy)

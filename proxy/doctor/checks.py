@@ -4,8 +4,7 @@ from dataclasses import dataclass, field
 
 import jsonschema_rs
 
-from engine_adapter.contract import Json
-from engine_adapter.json_text import loads
+from engine_adapter import Json, loads
 from proxy.doctor.answer import MOST_CHARACTERS, Answer
 
 _STRING, _INTEGER = {"type": "string"}, {"type": "integer"}

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 import click
 
-from engine_adapter.contract import Json
+from engine_adapter import Json
 from proxy.audit.routes import CHAT, MESSAGES, RESPONSES, ROUTES, refers_to_stored
 from proxy.terminal import visible
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-from engine_adapter.contract import Json
+from engine_adapter import Json
 from proxy.audit.routes import CHAT
 from proxy.doctor.comparison import Change, Comparison, headline
 from proxy.doctor.request_file import Case

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 
 import httpx
 
-from engine_adapter.catalog import listed_entry
-from engine_adapter.contract import Json
+from engine_adapter import Json, listed_entry
 from proxy.audit.checker import Checker, model_for
 from proxy.audit.routes import read_request
 from proxy.backends import Backend

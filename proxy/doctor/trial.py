@@ -6,13 +6,10 @@ from time import monotonic
 
 import httpx
 
-from engine_adapter.contract import EngineError, Json
-from engine_adapter.wire import faults
-from engine_adapter.wire.transport import MAX_EVENT_BYTES
+from engine_adapter import MAX_EVENT_BYTES, UPSTREAM_TIMEOUT, EngineError, Json, dumps, error_from_response
 from proxy.audit.checker import Checker, TooCostly
 from proxy.audit.reading import ReplyReader, UnreadableReply
 from proxy.audit.reply import Reply
-from proxy.json_text import dumps
 
 NO_REPLY, MALFORMED, CUT_OFF = "no_reply", "malformed_reply", "cut_off"
 _MEANING_OF_CUT_OFF = "the token limit came before the call or the answer"
@@ -29,7 +26,7 @@ class Trial:
 
     @property
     def is_unanswered(self) -> bool:
-        return self.reply.error is not None and self.reply.error.code in (NO_REPLY, faults.TIMED_OUT)
+        return self.reply.error is not None and self.reply.error.code in (NO_REPLY, UPSTREAM_TIMEOUT)
 
     def add_error(self, error: EngineError) -> None:
         self.reply.error = error
@@ -54,7 +51,7 @@ async def send(
         trial.add_error(error)
     except httpx.ReadTimeout:
         silence = f"The upstream sent nothing for {client.timeout.read:g} s (--first-token-timeout)."
-        trial.add_error(EngineError(504, silence, code=faults.TIMED_OUT))
+        trial.add_error(EngineError(504, silence, code=UPSTREAM_TIMEOUT))
     except httpx.HTTPError as error:
         trial.add_error(EngineError(502, str(error) or type(error).__name__, code=NO_REPLY))
     except UnreadableReply:
@@ -67,7 +64,7 @@ async def send(
 
 async def _read(response: httpx.Response, route: str, trial: Trial, is_enough: Callable[[Reply], bool]) -> None:
     if not response.is_success:
-        raise faults.from_response(response.status_code, response.headers, await response.aread())
+        raise error_from_response(response.status_code, response.headers, await response.aread())
     reader = ReplyReader(route, response.headers.get("Content-Type", ""), MAX_EVENT_BYTES)
     reply = trial.reply = reader.reply
     async for chunk in response.aiter_bytes():

@@ -5,7 +5,7 @@ from array import array
 from collections.abc import Awaitable, Callable, Iterable
 from typing import TypeAlias, TypeVar
 
-from engine_adapter.contract import Headers, Stream
+from engine_adapter import Headers, Stream
 from parsers import Vocabulary
 from proxy.prompting.detokenizers import Detokenizer, ServerDetokenizer
 from proxy.prompting.shield import Shield, unshielded

@@ -1,16 +1,11 @@
 """Giving each id of a step the text that it adds, in whole characters."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from itertools import pairwise
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
-from engine_adapter.contract import Step
-from parsers import Vocabulary
-from proxy.json_text import as_utf8
-from proxy.prompting.token_table import LONGEST_TOKEN, MOST_HELD, UNFINISHED, TokenTable
-
-if TYPE_CHECKING:
-    from tokenizers import Tokenizer
+from engine_adapter import PARTIAL_CHARACTER, IncrementalDetokenizer, Step, TokenDecoder, as_utf8
+from proxy.prompting.token_table import LONGEST_TOKEN, TokenTable
 
 _USUAL_TOKEN = 4
 
@@ -60,55 +55,29 @@ class ServerDetokenizer:
         return ""
 
 
-class Spellings:
-    """A model's tokens as text. One that holds only whole characters is decoded once, and then looked up."""
-
-    def __init__(self, tokenizer: "Tokenizer", vocabulary: Vocabulary) -> None:
-        self.tokenizer, self.stop_ids = tokenizer, vocabulary.stop_ids
-        self.whole: dict[int, str] = {}
-        self.singles: set[str] = set()
-        # A decoder may drop the space at the start of a text, so nothing that we decode starts one.
-        self._anchor = tokenizer.encode("a", add_special_tokens=False).ids
-        self._skipped = len(tokenizer.decode(self._anchor))
-
-    def decode(self, ids: Sequence[int]) -> str:
-        return str(self.tokenizer.decode([*self._anchor, *ids], skip_special_tokens=False)[self._skipped :])
-
-
 class LocalDetokenizer:
-    def __init__(self, spellings: Spellings) -> None:
-        self._spellings, self._whole = spellings, spellings.whole
-        self._held: list[int] = []
+    """Decodes ids with the model's own tokenizer, and so does not depend on the server's text."""
+
+    def __init__(self, decoder: TokenDecoder, stop_ids: Collection[int], single_tokens: set[str]) -> None:
+        """`single_tokens` caches the texts that are known to be one token. A model's streams share it."""
+        self._tokenizer, self._stop_ids, self._single_tokens = decoder.tokenizer, stop_ids, single_tokens
+        self._stream = IncrementalDetokenizer(decoder)
 
     def texts(self, step: Step) -> list[str]:
         texts = []
         for id in step.ids:
-            text = None if self._held else self._whole.get(id)
-            texts.append(self._decode(id) if text is None else text)
+            texts.append("" if id in self._stop_ids else self._stream.add(id))
         return texts
 
     def split(self, text: str) -> Sequence[str]:
-        spellings = self._spellings
-        if text in spellings.singles:
+        if text in self._single_tokens:
             return (text,)
-        ends = [end for _, end in spellings.tokenizer.encode(as_utf8(text), add_special_tokens=False).offsets]
+        ends = [end for _, end in self._tokenizer.encode(as_utf8(text), add_special_tokens=False).offsets]
         if len(ends) == 1:
-            spellings.singles.add(text)
+            self._single_tokens.add(text)
         return [text[start:end] for start, end in pairwise([0, *ends[:-1], len(text)])]
 
     def flush(self) -> str:
-        text = self._spellings.decode(self._held)
-        really_written = self._spellings.tokenizer.encode(text, add_special_tokens=False).ids == self._held
-        return text if really_written else text.rstrip(UNFINISHED)
-
-    def _decode(self, id: int) -> str:
-        if id in self._spellings.stop_ids:
-            return ""
-        self._held.append(id)
-        text = self._spellings.decode(self._held)
-        if text.endswith(UNFINISHED) and len(self._held) < MOST_HELD:
-            return ""
-        if len(self._held) == 1 and UNFINISHED not in text:
-            self._whole[id] = text
-        self._held = []
-        return text
+        text = self._stream.held_text()
+        really_written = self._tokenizer.encode(text, add_special_tokens=False).ids == self._stream.held
+        return text if really_written else text.rstrip(PARTIAL_CHARACTER)

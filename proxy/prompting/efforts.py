@@ -8,8 +8,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from engine_adapter.contract import Conversation, Headers, Json, thinking_variables
-from parsers.detection.probes import PROBES
+from engine_adapter import Conversation, Headers, Json, thinking_variables
+from parsers import PROBES
 from proxy.prompting.codec import EncodedPrompt
 from proxy.prompting.renderers import Renderer, unless_refused
 

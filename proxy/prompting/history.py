@@ -10,11 +10,8 @@ from dataclasses import replace
 from itertools import groupby
 from string import digits
 
-from engine_adapter.contract import Json
-from parsers import Format
-from parsers.detection.traits import TemplateTraits
-from parsers.writing.layout import fill_holes, write_calls
-from proxy.json_text import loads_utf8
+from engine_adapter import Json, loads_utf8
+from parsers import Format, TemplateTraits, fill_holes, write_calls
 from proxy.prompting.pairing import paired
 from proxy.prompting.shield import Shield, shield_json
 from proxy.prompting.thoughts import content_and_reasoning, thought_into_content

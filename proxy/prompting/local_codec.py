@@ -11,13 +11,12 @@ from itertools import islice
 
 from tokenizers import Tokenizer
 
-from engine_adapter.contract import Headers
-from parsers import Vocabulary
-from parsers.markers import MarkerSet
+from engine_adapter import Headers, TokenDecoder
+from parsers import MarkerSet, Vocabulary
 from proxy.errors import too_long
 from proxy.offload import cancellation_point, offloaded
 from proxy.prompting.codec import Codec, EncodedPrompt, PackedPrompt, unlike_prose
-from proxy.prompting.detokenizers import Detokenizer, LocalDetokenizer, Spellings
+from proxy.prompting.detokenizers import Detokenizer, LocalDetokenizer
 from proxy.prompting.id_cache import IdCache
 from proxy.prompting.shield import SEAL, shield_against
 
@@ -51,7 +50,7 @@ class LocalCodec(Codec):
         self._control_ids = frozenset(control)
         self._borders = MarkerSet(self._control)
         self._lead_ids = tokenizer.encode(_LEAD, add_special_tokens=False).ids
-        self._spellings = Spellings(tokenizer, self.vocabulary)
+        self._decoder, self._single_tokens = TokenDecoder(tokenizer), set[str]()
         self._cache = IdCache()
         super().__init__(shield_against(self._control))
 
@@ -73,7 +72,7 @@ class LocalCodec(Codec):
         return str((await offloaded(lambda: self._tokenizer.decode_batch([tokens], False), tokenised=len(tokens)))[0])
 
     def detokenizer(self) -> Detokenizer:
-        return LocalDetokenizer(self._spellings)
+        return LocalDetokenizer(self._decoder, self.vocabulary.stop_ids, self._single_tokens)
 
     async def _encode(self, text: str, continues: bool, most: int | None) -> "array[int]":
         """Most of an agent's prompt is known, so only the rest decides whether a thread is needed."""

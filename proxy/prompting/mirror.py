@@ -17,9 +17,8 @@ from typing import Any
 
 from cachetools import LRUCache
 
-from engine_adapter.contract import Conversation, Headers, Json
-from parsers.detection.probes import PROBES, TOOLS
-from proxy.json_text import dumps
+from engine_adapter import Conversation, Headers, Json, dumps
+from parsers import PROBE_TOOLS, PROBES
 from proxy.offload import offloaded
 from proxy.prompting.codec import Codec, EncodedPrompt
 from proxy.prompting.renderers import LocalRenderer, ServerRenderer, unless_refused
@@ -85,7 +84,7 @@ class Mirror:
         shape = has_system, has_tools = _shape(conversation)
         if monotonic() - self._checked_at.get(shape, 0) > CANARY_SECONDS:
             messages = [*PROBES["system"][:has_system], *PROBES["thought and answer" if has_tools else "answer"]]
-            canary = replace(conversation, messages=messages, tools=TOOLS if has_tools else ())
+            canary = replace(conversation, messages=messages, tools=PROBE_TOOLS if has_tools else ())
             if await unless_refused(self._check(canary, await self._render_here(canary), headers)) is None:
                 return False
         return self.is_trusted

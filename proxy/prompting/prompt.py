@@ -4,14 +4,9 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from engine_adapter.contract import Conversation, Headers, Json, thinking_variables
-from parsers import Format, Position, position_after
-from parsers.detection.probes import THINK_TAGS
-from parsers.format_markers import markers_of
-from parsers.reading.prompt_end import begun_call
-from parsers.writing.layout import answer_span, reasoning_span
+from engine_adapter import Conversation, Headers, Json, dumps, thinking_variables
+from parsers import THINK_TAGS, Position, answer_opener, closed_reasoning, position_after, still_to_write
 from proxy.errors import CONTEXT_LENGTH_EXCEEDED, ApiError, too_long
-from proxy.json_text import dumps
 from proxy.model import Model
 from proxy.offload import offloaded
 from proxy.prompting.codec import Codec, EncodedPrompt, PackedPrompt, packed
@@ -163,8 +158,8 @@ async def _prefilled(model: Model, conversation: Conversation, headers: Headers)
     if model.traits.thinks_in_tags and content.lstrip().startswith(THINK_TAGS[0]):
         is_open = position_after(format, text) is Position.REASONING
         return text + (content.partition(THINK_TAGS[0])[2].lstrip("\n") if is_open else content)
-    text += unwritten(format, text, closed_reasoning(format, text, reasoning))
-    return text + unwritten(format, text, answer_opener(format, text)) + content
+    text += still_to_write(format, text, closed_reasoning(format, text, reasoning))
+    return text + still_to_write(format, text, answer_opener(format, text)) + content
 
 
 def _before_prefill(conversation: Conversation) -> Conversation:
@@ -176,28 +171,6 @@ def _before_prefill(conversation: Conversation) -> Conversation:
 
 def _is_sealed(conversation: Conversation) -> bool:
     return SEAL in json.dumps([conversation.messages, conversation.tools, conversation.variables])
-
-
-def unwritten(format: Format, prompt: str, text: str) -> str:
-    """What is left to put after a prompt that ends in the sign with which every message begins."""
-    return text.removeprefix(begun_call(prompt, markers_of(format)))
-
-
-def closed_reasoning(format: Format, prompt: str, reasoning: str) -> str:
-    """What to put after a prompt so that the model has reasoned this, and reasons no more."""
-    span, is_open = reasoning_span(format), position_after(format, prompt) is Position.REASONING
-    return f"{'' if is_open else span.opener}{reasoning}{span.closer}" if span and (reasoning or is_open) else ""
-
-
-def answer_opener(format: Format, prompt: str) -> str:
-    """What to put after a prompt so that the model's next token is the answer's."""
-    return "" if position_after(format, prompt) is Position.ANSWER else answer_span(format).opener
-
-
-def empty_answer(format: Format, prompt: str) -> str:
-    """What to put after a prompt so that a call can follow, in a format whose calls come only after an answer."""
-    is_due = format.always_answers and position_after(format, prompt) is not Position.AFTER_ANSWER
-    return answer_opener(format, prompt) + answer_span(format).closer if is_due else ""
 
 
 async def prompt_ending(model: Model, conversation: Conversation, headers: Headers) -> str:

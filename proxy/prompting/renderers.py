@@ -6,18 +6,18 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-from engine_adapter.contract import Conversation, EngineAdapter, EngineError, Headers, Json, ModelCard
-from parsers.detection.probes import (
+from engine_adapter import Conversation, EngineAdapter, EngineError, Headers, Json, ModelCard
+from parsers import (
+    PROBE_TOOLS,
+    PROBE_VARIABLES,
     PROBES,
-    SWITCHED,
-    TOOLS,
     MessageStyle,
     RenderedProbes,
+    TemplateRefusal,
     probe_template,
-    tools_of,
+    tools_of_probe,
     with_reasoning,
 )
-from parsers.detection.template import TemplateRefusal
 from proxy.errors import ApiError, OverBudget
 from proxy.offload import cancellation_point, offloaded
 from proxy.prompting.codec import EncodedPrompt, T
@@ -50,7 +50,7 @@ class LocalRenderer:
     def study(cls, template: str, without_tools: str | None, variables: Mapping[str, Any]) -> "LocalRenderer":
         style, probes = probe_template(template, variables)
         try:
-            style.render(template, PROBES["question"], TOOLS, variables)
+            style.render(template, PROBES["question"], PROBE_TOOLS, variables)
         except TemplateRefusal as refusal:
             raise ApiError(500, f"The chat template cannot render a simple question: {refusal}") from refusal
         return cls(template, without_tools or template, variables, style, probes)
@@ -99,8 +99,10 @@ class ServerRenderer:
         cls, engine: EngineAdapter, card: ModelCard, variables: Mapping[str, Any], headers: Headers
     ) -> "ServerRenderer | None":
         async def probe(name: str, needs_reasoning: bool = False) -> str | None:
-            tools = () if card.renders_tools is False else tools_of(name)
-            conversation = Conversation(PROBES[name], tools, template_kwargs={**variables, **SWITCHED.get(name, {})})
+            tools = () if card.renders_tools is False else tools_of_probe(name)
+            conversation = Conversation(
+                PROBES[name], tools, template_kwargs={**variables, **PROBE_VARIABLES.get(name, {})}
+            )
             return await unless_refused(cls(engine, card, {}, needs_reasoning).render_text(conversation, headers))
 
         if not await probe("question"):

@@ -3,7 +3,7 @@
 import json
 import re
 
-from engine_adapter.contract import Json
+from engine_adapter import Json
 from parsers import Format
 from proxy.request import Request
 

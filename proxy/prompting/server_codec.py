@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable, Collection, Sequence
 from dataclasses import replace
 from itertools import accumulate, groupby, pairwise
 
-from engine_adapter.contract import EngineAdapter, Headers, ModelCard, Stream
+from engine_adapter import EngineAdapter, Headers, ModelCard, Stream
 from parsers import Vocabulary
 from proxy.offload import offloaded
 from proxy.prompting.codec import Codec, EncodedPrompt, T, unlike_prose

@@ -8,7 +8,7 @@ import secrets
 from collections.abc import Callable, Collection
 from typing import Any
 
-from parsers.markers import MarkerSet
+from parsers import MarkerSet
 from proxy.budget import reserve
 from proxy.offload import cancellation_point
 

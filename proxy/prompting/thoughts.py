@@ -6,10 +6,8 @@ and after them is shielded like any text.
 
 import re
 
-from engine_adapter.contract import Json
-from parsers import Format
-from parsers.detection.probes import THINK_TAGS
-from parsers.detection.traits import TemplateTraits
+from engine_adapter import Json
+from parsers import THINK_TAGS, Format, TemplateTraits
 from proxy.prompting.shield import Shield, shield_json
 
 _OPENER, _CLOSER = THINK_TAGS

@@ -9,15 +9,12 @@ from contextlib import aclosing
 
 from cachetools import LRUCache
 
-from engine_adapter.contract import End, EngineError, Step, Stream
-from parsers.markers import MarkerSet
+from engine_adapter import MOST_HELD_TOKENS, PARTIAL_CHARACTER, End, EngineError, Step, Stream
+from parsers import MarkerSet
 
 _IDS_A_REQUEST = 8192
 _MOST_IDS = 2**20
 LONGEST_TOKEN = 32
-UNFINISHED = "\ufffd"
-"""What part of a character decodes to."""
-MOST_HELD = 16
 
 Decode = Callable[[list[int]], Awaitable[str]]
 
@@ -54,7 +51,7 @@ class TokenTable:
         parts.append(id)
         if (text := self._characters.get(key := tuple(parts))) is None:
             text = self._characters[key] = await decode(parts)
-        if text.endswith(UNFINISHED) and len(parts) < MOST_HELD:
+        if text.endswith(PARTIAL_CHARACTER) and len(parts) < MOST_HELD_TOKENS:
             return ""
         parts.clear()
         return text
@@ -94,5 +91,5 @@ async def token_texts(decode: Decode, separator: str, separator_id: int) -> list
             found.insert(separator_id - ids.start, separator)
         if not any(found):
             break
-        texts += ["" if UNFINISHED in text else text for text in found]
+        texts += ["" if PARTIAL_CHARACTER in text else text for text in found]
     return texts

@@ -6,9 +6,8 @@ from collections.abc import Collection, Mapping, Sequence
 from itertools import islice, takewhile
 from typing import Any
 
-from engine_adapter.contract import Conversation, Headers, Json
-from parsers.detection import probes
-from parsers.detection.traits import TemplateTraits
+from engine_adapter import Conversation, Headers, Json
+from parsers import PROBE_DESCRIPTION, PROBE_TOOLS, PROBES, TemplateTraits
 from proxy.prompting.history import SYSTEM_ROLES
 from proxy.prompting.renderers import Renderer, unless_refused
 from proxy.request import Message
@@ -60,11 +59,11 @@ class Switches:
         if not switches:
             return False
         if (hides := self._hides.get(switches)) is None:
-            chat = [{"role": "system", "content": switches}, *probes.PROBES["question"]]
-            asked = Conversation(chat, probes.TOOLS, template_kwargs=self._variables)
+            chat = [{"role": "system", "content": switches}, *PROBES["question"]]
+            asked = Conversation(chat, PROBE_TOOLS, template_kwargs=self._variables)
             prompt = await unless_refused(self._renderer.render_text(asked, headers))
             if len(self._hides) >= _MOST_REMEMBERED:
                 self._hides.clear()
-            hides = self._hides[switches] = prompt is not None and probes.DESCRIPTION not in prompt
+            hides = self._hides[switches] = prompt is not None and PROBE_DESCRIPTION not in prompt
         # Whoever turns the template's list off may have written their own.
         return hides and not all(f'"{tool["function"]["name"]}"' in system for tool in tools)

@@ -3,9 +3,8 @@
 import json
 from collections.abc import Sequence
 
-from engine_adapter.contract import Json
-from parsers import Format
-from parsers.writing.layout import write_calls
+from engine_adapter import Json
+from parsers import Format, write_calls
 
 AFTER_RESULTS = "Tell me the answer if you now have it."
 """Without this, small models take a result in a user's message as a cue to make the same call again."""

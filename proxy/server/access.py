@@ -5,7 +5,7 @@ from hashlib import sha256
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from engine_adapter.salt import SALT_HEADER
+from engine_adapter import SALT_HEADER
 from proxy.errors import ApiError
 from proxy.server import slots
 from proxy.settings import Settings

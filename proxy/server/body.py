@@ -11,11 +11,10 @@ from typing import Any, NamedTuple
 
 from aiohttp import web
 
-from engine_adapter.contract import Json
+from engine_adapter import Json, NestedTooDeeply
 from proxy.budget import reserve
 from proxy.errors import ApiError
-from proxy.json_text import loads
-from proxy.offload import cancellation_point, offloaded
+from proxy.offload import cancellation_point, loads_cancellably, offloaded
 from proxy.request import Request
 from proxy.settings import Limits
 
@@ -108,8 +107,8 @@ def _width(text: bytes) -> int:
 
 def parse(raw: bytes, max_depth: int) -> Json:
     try:
-        data = loads(raw)
-    except RecursionError:
+        data = loads_cancellably(raw)
+    except NestedTooDeeply:
         raise _too_deep(max_depth) from None
     except ValueError as error:
         raise ApiError(400, f"The request body is not valid JSON: {error}.", code="invalid_json") from None

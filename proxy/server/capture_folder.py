@@ -14,12 +14,12 @@ from typing import TYPE_CHECKING
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from engine_adapter.contract import Json
+from engine_adapter import Json
 from proxy.audit.routes import ROUTES
 from proxy.budget import Budget
 from proxy.capture import Capture
 from proxy.errors import ApiError
-from proxy.json_text import loads
+from proxy.offload import loads_cancellably
 from proxy.reply import Report
 from proxy.server import body, slots
 from proxy.server.shadow.verdict import Verdict
@@ -125,7 +125,9 @@ class CaptureFolder:
             body.parse(raw, self._settings.max_depth)
         except ApiError:
             return raw.decode(errors="replace")
-        return dict(loads(raw))  # `parse` mends half of a surrogate pair, which may be what a server fails on.
+        return dict(
+            loads_cancellably(raw)
+        )  # `parse` mends half of a surrogate pair, which may be what a server fails on.
 
     def _write(self, request_id: str, data: bytes) -> None:
         if len(data) > self._max_bytes:

@@ -7,7 +7,7 @@ from typing import Any
 
 from aiohttp import EMPTY_PAYLOAD, StreamReader, web
 
-from engine_adapter.wire.limits import MAX_HEADER_BYTES
+from engine_adapter import MAX_HEADER_BYTES
 from proxy.budget import IDLE_CONNECTION_BYTES
 from proxy.server.health import answer_if_liveness_probe
 

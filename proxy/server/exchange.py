@@ -11,14 +11,13 @@ from dataclasses import replace
 
 from aiohttp import web
 
-from engine_adapter.contract import Headers, Json
+from engine_adapter import Headers, Json, dumps
 from proxy.backends import Backend, Backends
 from proxy.dialects import chat, messages, responses
 from proxy.dialects.errors import anthropic_error, openai_error
 from proxy.dialects.writer import Translation, Writer, joined
 from proxy.errors import CONTEXT_LENGTH_EXCEEDED, ApiError, TurnFailure
 from proxy.job import Job
-from proxy.json_text import dumps
 from proxy.offload import offloaded
 from proxy.reply import ReplyEvent
 from proxy.request import Request

@@ -15,9 +15,7 @@ from ipaddress import ip_address
 from aiohttp import web
 from yarl import URL
 
-from engine_adapter.listener import listen
-from engine_adapter.local.options import EngineOptions
-from engine_adapter.local.supervisor import Supervisor
+from engine_adapter import EngineOptions, Supervisor, listen
 from proxy import tracing
 from proxy.budget import Budget
 from proxy.server.app import Service

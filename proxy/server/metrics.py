@@ -10,7 +10,7 @@ from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.multiprocess import MultiProcessCollector
 from prometheus_client.registry import Collector
 
-from engine_adapter.contract import EngineError
+from engine_adapter import EngineError
 from proxy.audit.checker import KINDS
 from proxy.budget import Budget
 from proxy.errors import TurnFailure

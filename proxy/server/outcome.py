@@ -9,13 +9,12 @@ from typing import Any, Self
 
 from aiohttp import web
 
-from engine_adapter.contract import CONTEXT_LENGTH_EXCEEDED, EngineError
-from engine_adapter.wire.faults import BROKEN, TIMED_OUT, UNREACHABLE
+from engine_adapter import CONTEXT_LENGTH_EXCEEDED, UPSTREAM_ERROR, UPSTREAM_TIMEOUT, UPSTREAM_UNREACHABLE, EngineError
 from proxy.errors import ApiError
 from proxy.server import slots
 from proxy.server.shadow.verdict import Verdict
 
-_ENGINE_CODES = {CONTEXT_LENGTH_EXCEEDED, BROKEN, TIMED_OUT, UNREACHABLE}
+_ENGINE_CODES = {CONTEXT_LENGTH_EXCEEDED, UPSTREAM_ERROR, UPSTREAM_TIMEOUT, UPSTREAM_UNREACHABLE}
 _ENGINE_CODES |= {"model_not_found", "overloaded", "unsupported_parameter"}
 # After a name may come a key that the client chose, as in `metadata`. After an index comes only a field that we read.
 _FIELD = re.compile(r"[a-z_]{1,40}(\[[0-9]{1,9}\](\.[a-z_]{1,40})?){0,8}(?=[.\[]|\Z)")
@@ -110,7 +109,7 @@ class Outcome:
 def _code(error: ApiError) -> str | None:
     """An upstream's own code could be any text."""
     if isinstance(error, EngineError) and error.code not in _ENGINE_CODES:
-        return "upstream_refused" if error.status < 500 else BROKEN
+        return "upstream_refused" if error.status < 500 else UPSTREAM_ERROR
     return error.code
 
 

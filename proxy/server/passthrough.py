@@ -4,13 +4,11 @@ from contextlib import suppress
 
 from aiohttp import web
 
-from engine_adapter.contract import Headers, Json
-from engine_adapter.salt import SALT_HEADER, salted
+from engine_adapter import SALT_HEADER, Headers, Json, dumps, salted
 from proxy.backends import Backend, Backends
 from proxy.dialects.refusals import refuse_paths, refuse_templates
 from proxy.errors import ApiError
-from proxy.json_text import dumps, loads
-from proxy.offload import offloaded
+from proxy.offload import loads_cancellably, offloaded
 from proxy.server import body, slots
 from proxy.server.relay import relay
 from proxy.settings import Limits, Settings
@@ -114,7 +112,7 @@ async def fields_if_json(request: web.Request, limits: Limits) -> Json | None:
             raise
     # Some servers read what we refuse, such as NaN. If this fails too, they cannot read a template in it either.
     with suppress(ValueError, RecursionError):
-        fields = await offloaded(lambda: loads(request[body.BYTES]), size=len(request[body.BYTES]))
+        fields = await offloaded(lambda: loads_cancellably(request[body.BYTES]), size=len(request[body.BYTES]))
         return fields if isinstance(fields, dict) else None
     return None
 

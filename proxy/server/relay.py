@@ -8,10 +8,7 @@ from time import monotonic
 from aiohttp import ClientResponse, HttpVersion11, web
 from multidict import CIMultiDict
 
-from engine_adapter.contract import Headers
-from engine_adapter.salt import SALT_HEADER
-from engine_adapter.wire.fast_path import ChunkFastPath
-from engine_adapter.wire.timeouts import Timeouts, Watchdog
+from engine_adapter import SALT_HEADER, ChunkFastPath, Headers, Timeouts, Watchdog
 from proxy.backends import Backend
 from proxy.server import body, reply_headers, slots
 from proxy.server.traffic import settle

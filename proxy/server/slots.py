@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from aiohttp import web
 from multidict import CIMultiDict
 
-from engine_adapter.contract import Headers
+from engine_adapter import Headers
 from proxy.errors import ApiError
 
 if TYPE_CHECKING:

@@ -2,8 +2,7 @@
 
 from collections.abc import Sequence
 
-from parsers.events import Content
-from parsers.writing.call_prefix import is_whole_json
+from parsers import Content, is_whole_json
 from proxy.turns.stops import Stops
 
 

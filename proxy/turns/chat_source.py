@@ -8,13 +8,22 @@ from collections.abc import Sequence
 from contextlib import aclosing, suppress
 from dataclasses import replace
 
-from engine_adapter.contract import Conversation, End, Generation, Headers, Json, Sampling, Stream, thinking_variables
-from parsers import Position, position_after
-from parsers.writing.layout import prompt_after_reasoning, prompt_in_answer, prompt_in_reasoning, reasoning_span
+from engine_adapter import Conversation, End, Generation, Headers, Json, Sampling, Stream, thinking_variables
+from parsers import (
+    Position,
+    answer_opener,
+    closed_reasoning,
+    empty_answer,
+    position_after,
+    prompt_after_reasoning,
+    prompt_in_answer,
+    prompt_in_reasoning,
+    reasoning_span,
+)
 from proxy.errors import ApiError
 from proxy.extensions import Extensions
 from proxy.model import Model
-from proxy.prompting.prompt import answer_opener, build_conversation, closed_reasoning, empty_answer, prompt_ending
+from proxy.prompting.prompt import build_conversation, prompt_ending
 from proxy.prompting.shield import unshielded
 from proxy.request import Request
 from proxy.settings import Settings

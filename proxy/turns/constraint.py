@@ -7,12 +7,18 @@ from functools import partial
 
 from cachetools import LRUCache
 
-from engine_adapter.contract import Constraint
-from parsers import Format, Position, position_after
-from parsers.format_markers import markers_of
-from parsers.reading.prompt_end import begun_call
-from parsers.writing.grammar import GrammarSpec, announces_calls, build_grammar
-from parsers.writing.layout import answer_span, reasoning_span
+from engine_adapter import Constraint
+from parsers import (
+    Format,
+    GrammarSpec,
+    Position,
+    announces_calls,
+    answer_span,
+    begun_call,
+    build_grammar,
+    position_after,
+    reasoning_span,
+)
 from proxy.model import Model
 from proxy.offload import in_thread
 from proxy.turns.policy import Policy
@@ -43,7 +49,7 @@ async def constraint_for(
     if position is Position.AFTER_ANSWER:
         format = replace(format, always_answers=False)
     starts_json = demand.answer_schema is not None and not (may_reason or answer_span(format).opener)
-    begun = begun_call(prompt, markers_of(format))
+    begun = begun_call(format, prompt)
     grammar = await _grammar(model, format, demand, starts_json or position is Position.ANSWER, begun)
     if span is None or not may_reason:
         return Constraint(grammar)

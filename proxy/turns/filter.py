@@ -5,9 +5,9 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from parsers.events import Arguments, Call, CallOpened, Content, Damaged, Event, Note, Reasoning
+from engine_adapter import same_json
+from parsers import Arguments, Call, CallOpened, Content, Damaged, Event, Note, Reasoning
 from proxy.errors import INVALID_CALL, INVALID_OUTPUT, REQUIRED_CALL_MISSING, TurnFailure
-from proxy.json_text import same_json
 from proxy.reply import CallBegan, CallEnded, ReplyEvent, Report
 from proxy.request import ToolCall
 from proxy.turns.answer import Answer

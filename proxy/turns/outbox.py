@@ -2,10 +2,8 @@
 
 from collections.abc import Iterator
 
-from engine_adapter.contract import Step
-from parsers import Position, position_after
-from parsers.declaration import Between
-from parsers.leaks import LeakWatch
+from engine_adapter import Step
+from parsers import Between, LeakWatch, Position, position_after
 from proxy.reply import Content, Finished, Logprobs, Reasoning, ReplyEvent, TokenReport, Usage
 from proxy.turns.source import Source
 

@@ -5,10 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 
-from engine_adapter.contract import End, Step
-from parsers import Vocabulary, collect, open_session
-from parsers.events import Call, Damaged, Event, IsLive, Note
-from parsers.writing.call_prefix import CallPrefix, is_whole_json
+from engine_adapter import End, Step
+from parsers import Call, CallPrefix, Damaged, Event, IsLive, Note, Vocabulary, collect, is_whole_json, open_session
 from proxy.extensions import Extensions
 from proxy.model import Model
 from proxy.prompting.codec import PackedPrompt

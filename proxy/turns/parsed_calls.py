@@ -3,12 +3,8 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from engine_adapter.contract import CallPiece
-from parsers import Format
-from parsers.events import Event
-from parsers.reading.recheck import recheck_call
-from parsers.tool_names import ChatTools
-from parsers.writing.call_prefix import is_whole_json
+from engine_adapter import CallPiece
+from parsers import ChatTools, Event, Format, is_whole_json, recheck_call
 
 
 @dataclass

@@ -2,12 +2,18 @@
 
 from collections.abc import Callable, Sequence
 
-from engine_adapter.contract import CallPiece
-from parsers import FORMATS, Format, Session
-from parsers.events import Event
-from parsers.format_markers import markers_of
-from parsers.tool_names import ChatTools
-from parsers.writing.layout import prompt_after_reasoning, prompt_in_reasoning, reasoning_span
+from engine_adapter import CallPiece
+from parsers import (
+    FORMATS,
+    ChatTools,
+    Event,
+    Format,
+    Session,
+    markers_of,
+    prompt_after_reasoning,
+    prompt_in_reasoning,
+    reasoning_span,
+)
 from proxy.turns.parsed_calls import ParsedCalls
 
 _RECENT_PIECES = 32
@@ -30,7 +36,7 @@ class ParsedReply:
         """The prompt opens reasoning, so this text is reasoning, unless the server took an empty one off."""
 
     @property
-    def prompt_in_reasoning(self) -> bool:
+    def in_reasoning(self) -> bool:
         return bool(self._thought or self._ended_in_thought or self._content.in_reasoning)
 
     @property

@@ -4,8 +4,7 @@ import sys
 from collections import Counter
 from contextlib import suppress
 
-from engine_adapter.contract import Json
-from engine_adapter.fields import present
+from engine_adapter import Json, present
 from parsers import Format
 from proxy.errors import ApiError
 from proxy.prompting.tool_list import filled

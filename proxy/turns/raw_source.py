@@ -5,15 +5,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import groupby
 
-from engine_adapter.contract import Constraint, Generation, Headers, Json, ReplyInfo, Stream
-from parsers.writing.grammar import GrammarSpec
-from parsers.writing.layout import reasoning_span, write_calls
-from parsers.writing.outline import build_outline
+from engine_adapter import Constraint, Generation, Headers, Json, ReplyInfo, Stream, as_utf8
+from parsers import GrammarSpec, answer_opener, build_outline, empty_answer, reasoning_span, still_to_write, write_calls
 from proxy.extensions import Extensions
-from proxy.json_text import as_utf8
 from proxy.model import Model
 from proxy.prompting.codec import packed
-from proxy.prompting.prompt import Prompt, answer_opener, empty_answer, unwritten
+from proxy.prompting.prompt import Prompt
 from proxy.request import Request
 from proxy.settings import Settings
 from proxy.turns.constraint import constraint_for, first_demand
@@ -162,7 +159,7 @@ class RawSource(Source):
         return Start(text + "".join(output.pieces[:count]), tokens + array("I", output.ids[:count])), length
 
     async def _extended(self, start: Start, text: str) -> Start:
-        if not (text := unwritten(self.model.format, start.text, text)):
+        if not (text := still_to_write(self.model.format, start.text, text)):
             return start
         more = await self.model.codec.encode(as_utf8(text), self.headers, continues=True)
         return Start(start.text + text, start.tokens + packed(more))  # type: ignore[operator]  # Both are text, or ids.

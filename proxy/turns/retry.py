@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from parsers.events import Call
+from parsers import Call
 from proxy.turns.policy import Policy
 
 MOST_FORCED_CALLS = 2

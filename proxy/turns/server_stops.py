@@ -7,11 +7,17 @@ match is in the answer. After one that is not, the generation goes on from the s
 from array import array
 from dataclasses import replace
 
-from engine_adapter.contract import Generation, Headers, Stream
-from engine_adapter.fields import for_one_generation, is_handed_over
+from engine_adapter import (
+    MOST_HELD_TOKENS,
+    PARTIAL_CHARACTER,
+    Generation,
+    Headers,
+    Stream,
+    for_one_generation,
+    is_handed_over,
+)
 from proxy.model import Model
 from proxy.prompting.codec import Codec
-from proxy.prompting.token_table import MOST_HELD, UNFINISHED
 from proxy.turns.output import Output
 
 
@@ -31,9 +37,9 @@ def is_in_the_text(stop: str, output: Output) -> bool:
 async def rest_of_last_token(output: Output, codec: Codec, headers: Headers) -> str:
     """A server's text ends with the match. Without the model's own tokenizer, that is all that we have read."""
     # The token's characters may have begun in earlier ones.
-    for count in range(1, 0 if codec.exact else min(len(output.ids), MOST_HELD) + 1):
+    for count in range(1, 0 if codec.exact else min(len(output.ids), MOST_HELD_TOKENS) + 1):
         read = "".join(output.pieces[-count:])
-        if read and not (written := await codec.decode(output.ids[-count:], headers)).startswith(UNFINISHED):
+        if read and not (written := await codec.decode(output.ids[-count:], headers)).startswith(PARTIAL_CHARACTER):
             return written.partition(read)[2]
     return ""
 

@@ -5,13 +5,20 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 
-from engine_adapter.contract import Generation, Headers, Json, ReplyInfo, Stream
-from engine_adapter.fields import CONSTRAINTS, for_one_generation, own_constraint, without
-from parsers.writing.call_prefix import CallPrefix, force_call
-from parsers.writing.layout import WrittenCall, reasoning_span
-from parsers.writing.schemas import expressible_schema
+from engine_adapter import (
+    CONSTRAINTS,
+    Generation,
+    Headers,
+    Json,
+    ReplyInfo,
+    Stream,
+    for_one_generation,
+    loads_utf8,
+    own_constraint,
+    without,
+)
+from parsers import CallPrefix, WrittenCall, expressible_schema, force_call, reasoning_span
 from proxy.extensions import Extensions
-from proxy.json_text import loads_utf8
 from proxy.model import Model
 from proxy.offload import in_thread
 from proxy.prompting.shield import Shield, shield_json

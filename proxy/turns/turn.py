@@ -5,8 +5,8 @@ from contextlib import aclosing, suppress
 from dataclasses import replace
 from time import monotonic
 
-from engine_adapter.contract import End, EngineError, Step, Stream
-from parsers.events import Event, Reasoning, never_live
+from engine_adapter import End, EngineError, Step, Stream
+from parsers import Event, Reasoning, never_live
 from proxy.budget import reserve
 from proxy.errors import CONTEXT_LENGTH_EXCEEDED, ApiError
 from proxy.reply import Emit, Finished, FinishReason, Report

@@ -8,9 +8,8 @@ import re
 from dataclasses import dataclass, replace
 from typing import Any
 
-from engine_adapter.contract import Json
-from parsers.schema.types import resolve_ref
-from parsers.writing.schemas import LARK_KEYWORD, RUST_PATTERNS_KEYWORD
+from engine_adapter import Json
+from parsers import LARK_KEYWORD, RUST_PATTERNS_KEYWORD, resolve_ref
 
 _SAME_VALUE = {"allOf", "anyOf", "oneOf", "not", "if", "then", "else"}
 _SUBSCHEMAS = {

@@ -6,10 +6,9 @@ take them. Only a schema that is enforced has to be valid in full.
 
 import jsonschema_rs
 
-from engine_adapter.contract import Json
-from parsers.schema.types import JSON_TYPES
+from engine_adapter import Json, dumps
+from parsers import JSON_TYPES
 from proxy.errors import ApiError
-from proxy.json_text import dumps
 
 _SCHEMA, _KIND = {"$ref": "#"}, {"enum": JSON_TYPES}
 _KEYWORDS: dict[tuple[str, ...], Json] = {

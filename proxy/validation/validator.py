@@ -16,10 +16,8 @@ from typing import Any, TypeVar
 
 from cachetools import LRUCache, cached
 
-from engine_adapter.contract import Json
-from parsers.writing.schemas import LARK_KEYWORD, RUST_PATTERNS_KEYWORD, without_rare_formats
-from parsers.writing.spelling import standard_schema
-from proxy.json_text import loads_utf8
+from engine_adapter import Json, loads_utf8
+from parsers import LARK_KEYWORD, RUST_PATTERNS_KEYWORD, standard_schema, without_rare_formats
 from proxy.offload import in_thread
 from proxy.validation import process
 from proxy.validation.cost import compiles_quickly, cost_of, most_checks

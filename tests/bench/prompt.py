@@ -11,7 +11,7 @@ from proxy.request import Message, Request, Tool, ToolChoice
 from tests.bench.table import print_table
 from tests.fakes import FakeBundled
 from tests.outside import SMALL_MODEL
-from tests.proxy.core.support import rig
+from tests.proxy.rig import rig
 
 TEXT = inspect.getsource(argparse)
 

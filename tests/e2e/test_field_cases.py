@@ -9,7 +9,7 @@ from parsers.loading.toml_file import to_toml
 from tests.fakes import ALL, FakeMinimal, Script
 from tests.outside import shared_cases
 from tests.parsers.test_fault_cases import format_of, is_damaged
-from tests.proxy.core.support import tokenizer_for
+from tests.proxy.rig import tokenizer_for
 from tests.serving import in_process
 
 

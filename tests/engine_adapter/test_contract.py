@@ -7,8 +7,9 @@ from functools import partial
 
 import pytest
 
-from engine_adapter.contract import Conversation, EngineError, Logprob
-from engine_adapter.upstream import Timeouts
+from engine_adapter.contract import Conversation, Logprob
+from engine_adapter.errors import EngineError
+from engine_adapter.wire.timeouts import Timeouts
 from tests import fakes
 from tests.engine_adapter.connected import CALL, QUESTION, TOOLS, Reply, connected, read
 from tests.fakes import ALL, Refusal, Script

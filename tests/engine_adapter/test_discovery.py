@@ -8,9 +8,10 @@ from typing import get_args
 import pytest
 from aiohttp import web
 
-from engine_adapter.contract import EngineError
+from engine_adapter.errors import EngineError
 from engine_adapter.servers.kinds import KINDS
-from engine_adapter.upstream import Timeouts, Upstream
+from engine_adapter.upstream import Upstream
+from engine_adapter.wire.timeouts import Timeouts
 from proxy.settings import ServerKind
 from tests import fakes
 from tests.engine_adapter.connected import Connected, connected, opened, read

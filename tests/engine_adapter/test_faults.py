@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from engine_adapter.wire.faults import from_response
+from engine_adapter.wire.faults import error_from_response
 
 
 @pytest.mark.parametrize(
@@ -18,7 +18,7 @@ from engine_adapter.wire.faults import from_response
     ],
 )
 def test_every_shape_gives_the_message(body):
-    error = from_response(503, {}, json.dumps(body).encode())
+    error = error_from_response(503, {}, json.dumps(body).encode())
     assert (error.status, error.message, error.code) == (503, "Busy", None)
 
 
@@ -45,10 +45,10 @@ def test_every_shape_gives_the_message(body):
     ],
 )
 def test_an_overflow_is_known_by_its_words(message, overflow):
-    error = from_response(400, {}, json.dumps({"error": message}).encode())
+    error = error_from_response(400, {}, json.dumps({"error": message}).encode())
     assert (error.message, error.code == "context_length_exceeded") == (message, overflow)
 
 
 def test_text_that_is_not_json_is_quoted_briefly():
-    error = from_response(502, {}, b"upstream connect error " * 1000)
+    error = error_from_response(502, {}, b"upstream connect error " * 1000)
     assert error.message.startswith("The upstream answered 502 with: upstream connect") and len(error.message) < 300

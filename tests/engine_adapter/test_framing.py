@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from engine_adapter.contract import EngineError
+from engine_adapter.errors import EngineError
 from engine_adapter.wire.framing import Framer
 
 LIMIT = 4096

@@ -6,7 +6,7 @@ import logging
 import httpx
 import pytest
 
-from engine_adapter.contract import EngineError
+from engine_adapter.errors import EngineError
 from engine_adapter.upstream import Upstream
 from proxy.gateway import Gateway
 from proxy.settings import Settings

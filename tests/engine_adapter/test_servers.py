@@ -5,7 +5,8 @@ from dataclasses import replace
 import pytest
 from aiohttp import web
 
-from engine_adapter.contract import Constraint, Conversation, EngineError, Generation, Sampling
+from engine_adapter.contract import Constraint, Conversation, Generation, Sampling
+from engine_adapter.errors import EngineError
 from tests import fakes
 from tests.engine_adapter.connected import QUESTION, TOOLS, connected, read
 from tests.fakes import FakeOllama, FakeSglang, FakeVllm

@@ -10,11 +10,12 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import RawTestServer
 
-from engine_adapter.contract import CallPiece, Conversation, End, EngineError, Generation, ModelCard, Sampling
+from engine_adapter.contract import CallPiece, Conversation, End, Generation, ModelCard, Sampling
+from engine_adapter.errors import EngineError
 from engine_adapter.servers.generic import Generic
 from engine_adapter.servers.llamacpp import LlamaCpp
 from engine_adapter.servers.ollama import Ollama
-from engine_adapter.upstream import Timeouts
+from engine_adapter.wire.timeouts import Timeouts
 from tests.engine_adapter.connected import CALL, QUESTION, Reply, connected, opened, read
 from tests.fakes import FakeLlamaCpp, FakeVllm, Refusal, Script
 from tests.outside import shared_text

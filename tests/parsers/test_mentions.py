@@ -74,7 +74,7 @@ def call_in(format):
     return format.messages.start + written if format.messages else written
 
 
-def markers_of(format):
+def marker_texts(format):
     """A stop token ends the turn before any parser sees it."""
     return sorted(markers_of(format).texts - {"", *format.ends})
 
@@ -103,7 +103,7 @@ def assert_only_text(format, text):
 def test_a_marker_that_is_quoted_or_has_text_on_both_sides_is_text(format):
     for context in (*QUOTING, *DOUBTFUL):
         # A marker that frames the answer is real where the turn stops after it.
-        for marker in markers_of(format):
+        for marker in marker_texts(format):
             assert_only_text(format, placed(context, marker) + ("" if context[-1] != "@" else " here"))
 
 

@@ -57,7 +57,7 @@ class Template:
             for id, (name, arguments) in zip(probes.IDS, calls, strict=False)
         ]
         messages = [
-            {"role": "user", "content": probes.QUESTION},
+            {"role": "user", "content": probes.PROBE_QUESTION},
             {"role": "assistant", "content": "", "tool_calls": made, **prose},
             {"role": "tool", "tool_call_id": probes.IDS[0], "name": calls[0][0], "content": probes.RESULT},
         ]

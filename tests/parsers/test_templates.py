@@ -74,7 +74,7 @@ def assistant_turn(source, calls, format):
         for id, call in zip(probes.IDS, calls, strict=False)
     ]
     messages = [
-        {"role": "user", "content": probes.QUESTION},
+        {"role": "user", "content": probes.PROBE_QUESTION},
         {"role": "assistant", "content": "", "tool_calls": made},
         {"role": "tool", "tool_call_id": probes.IDS[0], "name": "write_file", "content": probes.RESULT},
     ]

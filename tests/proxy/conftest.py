@@ -2,6 +2,8 @@ import logging
 
 import pytest
 
+from tests.proxy.rig import rig, tokenizer_for
+
 
 @pytest.fixture(autouse=True)
 def restored_logging():
@@ -12,3 +14,14 @@ def restored_logging():
     logging.root.handlers[:] = handlers
     for logger, level in zip(loggers, levels, strict=True):
         logger.setLevel(level)
+
+
+@pytest.fixture(scope="session")
+def hermes_folder(tmp_path_factory):
+    return tokenizer_for(tmp_path_factory.mktemp("hermes"))
+
+
+@pytest.fixture
+async def raw(hermes_folder):
+    async with rig(hermes_folder) as rigged:
+        yield rigged

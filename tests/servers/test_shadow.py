@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from engine_adapter.wire.transport import MAX_EVENT_BYTES
+from engine_adapter.wire.limits import MAX_EVENT_BYTES
 from proxy.audit.checker import KINDS
 from proxy.audit.reading import ReplyReader
 from tests.bodies import WEATHER, request_body

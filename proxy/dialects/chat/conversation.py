@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from engine_adapter.contract import Json
+from engine_adapter import Json
 from proxy.dialects.flat_tools import custom_arguments
 from proxy.dialects.parts import JsonText, Parts, Piece, RefusalPart, TextPart, content_of, text_parts
 from proxy.dialects.wire import Name, Wire, each, kind_of, missing, read_kind, unsupported

@@ -5,7 +5,7 @@ from typing import Annotated, Literal, TypeVar
 
 from pydantic import AliasChoices, Field
 
-from engine_adapter.contract import Json
+from engine_adapter import Json
 from proxy.dialects.chat.conversation import read_message
 from proxy.dialects.chat.writer import ChatWriter
 from proxy.dialects.fields import (

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from engine_adapter.contract import Json
+from engine_adapter import Json
 from proxy.dialects.logprobs import openai_logprob
 from proxy.reply import Logprobs, ReplyEvent, TokenReport, Usage
 

@@ -7,14 +7,12 @@ left out, never null: clients join whatever a delta holds onto what they have.
 import time
 from functools import cached_property
 
-from engine_adapter.contract import Json, ReplyInfo
-from engine_adapter.fields import present, without
+from engine_adapter import Json, ReplyInfo, dumps, present, without
 from proxy.dialects.chat.tokens import logprobs_in, token_ids_in, usage_of
 from proxy.dialects.errors import openai_error
 from proxy.dialects.flat_tools import FlatTools, custom_input
 from proxy.dialects.writer import Served, Writer, new_id
 from proxy.errors import ApiError
-from proxy.json_text import dumps
 from proxy.reply import Arguments, CallBegan, CallEnded, Content, Finished, Reasoning, ReplyEvent, TokenReport, Usage
 from proxy.request import Request, ToolCall
 

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 from pydantic import Field
 
-from engine_adapter.contract import Json
+from engine_adapter import Json
 from proxy.dialects.fields import ReasoningOptions
 from proxy.dialects.messages.tools import TOOL_CHANGES, Located
 from proxy.dialects.parts import AssistantTurn, JsonText, Parts, Piece, TextPart, content_of, file_part, image_part

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from engine_adapter.contract import Json
+from engine_adapter import Json
 from proxy.dialects.errors import THREAD_UNSUPPORTED
 from proxy.dialects.fields import (
     CHAT_FIELDS,

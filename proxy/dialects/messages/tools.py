@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from engine_adapter.contract import Json
+from engine_adapter import Json
 from proxy.dialects.wire import Name, Wire, each, invalid, kind_of, missing, quoted, read_kind, unsupported
 from proxy.request import Tool, ToolChoice
 

@@ -5,12 +5,11 @@ A `tool_use` block is stopped only when its call is complete: clients run it as 
 
 from dataclasses import replace
 
-from engine_adapter.contract import Json
+from engine_adapter import Json, dumps, verbatim
 from proxy.dialects.errors import anthropic_error
 from proxy.dialects.server_fields import handed_over
 from proxy.dialects.writer import Served, Writer, new_id
 from proxy.errors import ApiError
-from proxy.json_text import dumps, verbatim
 from proxy.reply import Arguments, CallBegan, CallEnded, Content, Finished, Reasoning, ReplyEvent, Usage
 
 # Nothing is signed, but some clients do not send a thinking block back unless it has a signature.

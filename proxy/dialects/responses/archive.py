@@ -16,13 +16,12 @@ import secrets
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from engine_adapter.contract import Json
+from engine_adapter import Json, dumps
 from proxy.budget import reserve
 from proxy.dialects.responses import item_lines
 from proxy.dialects.wire import quoted
 from proxy.errors import ApiError
-from proxy.json_text import dumps, loads
-from proxy.offload import offloaded
+from proxy.offload import loads_cancellably, offloaded
 from proxy.store import Node, Store
 
 log = logging.getLogger(__name__)
@@ -186,7 +185,7 @@ def _record(version: int, data: Json) -> bytes:
 
 
 def _data(record: bytes) -> Any:
-    envelope = loads(record)
+    envelope = loads_cancellably(record)
     if envelope["version"] not in _VERSIONS:
         raise ApiError(409, "That response was stored by a later release of tokensieve than this replica runs.")
     return envelope["data"]

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
 
-from engine_adapter.contract import Json
+from engine_adapter import Json
 from proxy.dialects.fields import (
     Budget,
     CommonFields,

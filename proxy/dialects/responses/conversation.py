@@ -6,7 +6,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from engine_adapter.contract import Json
+from engine_adapter import Json
 from proxy.dialects.flat_tools import FlatTools, custom_arguments
 from proxy.dialects.parts import (
     AssistantTurn,

@@ -7,8 +7,7 @@ from typing import Annotated, Literal
 
 from pydantic import ConfigDict, Field
 
-from engine_adapter.contract import Json
-from engine_adapter.fields import present
+from engine_adapter import Json, present
 from proxy.dialects.parts import as_json_text
 from proxy.dialects.responses.archive import Archive
 from proxy.dialects.wire import Wire, invalid, quoted

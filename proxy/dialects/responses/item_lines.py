@@ -6,8 +6,8 @@ neither a newline nor a tab. Stores keep these lines across releases, so the for
 
 import orjson
 
-from engine_adapter.contract import Json
-from proxy.json_text import dumps, loads
+from engine_adapter import Json, dumps
+from proxy.offload import loads_cancellably
 
 _BATCH_BYTES = 32 * 1024
 _TOO_LONG_FOR_ORJSON = 256 * 1024  # It keeps the interpreter until it is done.
@@ -27,6 +27,8 @@ def decode(lines: bytes) -> list[Json]:
     while start < len(lines):
         end = lines.find(b"\n", start + _BATCH_BYTES) + 1 or len(lines)
         batch = b"[%b]" % lines[start + 1 : end]
-        items += loads(batch) if b"\t" in batch or len(batch) > _TOO_LONG_FOR_ORJSON else orjson.loads(batch)
+        items += (
+            loads_cancellably(batch) if b"\t" in batch or len(batch) > _TOO_LONG_FOR_ORJSON else orjson.loads(batch)
+        )
         start = end
     return items

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 
-from engine_adapter.contract import Json
+from engine_adapter import Json
 from proxy.dialects.flat_tools import Origin, custom_input
 from proxy.dialects.responses import envelope
 from proxy.dialects.writer import new_id

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from functools import partial
 
-from engine_adapter.contract import Json
+from engine_adapter import Json
 from proxy.dialects.fields import CHAT_FIELDS, Refusal, refuse
 from proxy.dialects.responses.archive import Archive, History
 from proxy.dialects.responses.body import Body, echo

@@ -9,7 +9,7 @@ from bisect import bisect_left
 from dataclasses import dataclass
 from itertools import accumulate
 
-from engine_adapter.contract import Json, Logprob
+from engine_adapter import Json, Logprob
 from proxy.dialects.logprobs import bytes_of, openai_logprob
 from proxy.reply import CallEnded, Content, Logprobs, Reasoning, ReplyEvent
 

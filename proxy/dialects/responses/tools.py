@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from pydantic import Field
 
-from engine_adapter.contract import Json
+from engine_adapter import Json
 from proxy.dialects.flat_tools import AllowedTools, FlatTools, FunctionTool, Grammar, OpenAiChoice, check_hosted
 from proxy.dialects.wire import Name, Wire, each, kind_of, quoted, unsupported
 from proxy.request import Tool, ToolChoice

@@ -6,7 +6,7 @@ A call's item is closed only when the call is complete: Codex runs it as soon as
 import time
 from collections.abc import Awaitable, Callable
 
-from engine_adapter.contract import Json
+from engine_adapter import Json, dumps
 from proxy.dialects.errors import openai_error
 from proxy.dialects.flat_tools import FlatTools
 from proxy.dialects.responses.output import (
@@ -22,7 +22,6 @@ from proxy.dialects.responses.scoring import ScoredText, Scorer
 from proxy.dialects.server_fields import handed_over
 from proxy.dialects.writer import Served, Writer, new_id
 from proxy.errors import CONTEXT_LENGTH_EXCEEDED, ApiError, TurnFailure
-from proxy.json_text import dumps
 from proxy.reply import Arguments, CallBegan, CallEnded, Content, Finished, Reasoning, ReplyEvent, Usage
 
 Save = Callable[[Json], Awaitable[bool]]

@@ -4,7 +4,7 @@ import json
 import re
 from contextlib import suppress
 
-from proxy.json_text import dumps
+from engine_adapter import dumps
 from proxy.offload import cancellation_point
 
 _STRING = rb'"(?:[^"\\]++|\\.)*+"'

@@ -6,7 +6,7 @@ from time import monotonic
 
 from aiohttp import web
 
-from engine_adapter.contract import EngineError
+from engine_adapter import EngineError
 from proxy.audit.routes import ROUTES
 from proxy.backends import Backend, Backends
 from proxy.budget import Budget

@@ -1,7 +1,7 @@
 """Reasoning that a client sends back reaches a template that reads only a message's content."""
 
 from tests.fakes import build_tokenizer
-from tests.proxy.core.templates import ONLY_CONTENT
+from tests.proxy.rig import ONLY_CONTENT
 from tests.replies import CHAT, MESSAGES, RESPONSES
 from tests.scripted import MARKERS, scripted, thought
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 from transformers.modeling_layers import MtpModel
 
-from engine_adapter.contract import EngineError
+from engine_adapter.errors import EngineError
 from engine_adapter.local.drafters.drafter import Drafter
 from engine_adapter.local.drafters.lookup import Lookup
 from engine_adapter.local.engine import Engine

@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForImageTextToText
 
-from engine_adapter.contract import EngineError
+from engine_adapter.errors import EngineError
 from engine_adapter.local.device import choose_device
 from tests.engine_adapter.local import tiny
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from engine_adapter.contract import EngineError
+from engine_adapter.errors import EngineError
 from engine_adapter.local.checkpoint import locate
 from engine_adapter.local.cpu.backend import CpuBackend
 from engine_adapter.local.startup import start

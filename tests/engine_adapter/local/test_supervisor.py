@@ -15,7 +15,7 @@ import aiohttp
 import psutil
 import pytest
 
-from engine_adapter.contract import EngineError
+from engine_adapter.errors import EngineError
 from engine_adapter.local import supervisor as supervisor_module
 from engine_adapter.local.options import EngineOptions
 from engine_adapter.local.server import serve_engine

@@ -10,7 +10,7 @@ from proxy.cli import main
 from tests.fakes import CHATML
 from tests.parsers.test_templates import INVENTED
 from tests.proxy.cli.test_replay import CAPTURES, parsed_side, replay
-from tests.proxy.core.support import rig, tokenizer_for
+from tests.proxy.rig import rig, tokenizer_for
 
 CALL = '<act>{"name": "weather", "arguments": {"city": "Oslo"}}</act>'
 

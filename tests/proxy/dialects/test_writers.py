@@ -5,9 +5,9 @@ from types import SimpleNamespace
 import pytest
 
 from engine_adapter.contract import Logprob, ReplyInfo
+from engine_adapter.json_text import dumps
 from proxy.dialects.writer import joined
 from proxy.errors import ApiError
-from proxy.json_text import dumps
 from proxy.reply import Arguments, CallBegan, CallEnded, Content, Finished, Logprobs, Reasoning, Usage
 from proxy.request import ToolCall
 from tests.bodies import WEATHER, request_body

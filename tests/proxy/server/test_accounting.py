@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from engine_adapter.contract import EngineError
+from engine_adapter.errors import EngineError
 from engine_adapter.local.metrics import Metrics as EngineMetrics
 from proxy.budget import Budget
 from proxy.cli.flags import Setting, flag_name

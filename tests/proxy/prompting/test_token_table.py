@@ -4,7 +4,8 @@ import random
 
 import pytest
 
-from engine_adapter.contract import End, EngineError, Step
+from engine_adapter.contract import End, Step
+from engine_adapter.errors import EngineError
 from proxy.prompting.detokenizers import ServerDetokenizer
 from proxy.prompting.token_table import TokenTable, token_texts
 from tests.fakes import Vocabulary

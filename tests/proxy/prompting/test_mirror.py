@@ -8,7 +8,7 @@ import pytest
 from proxy.prompting import mirror
 from proxy.request import Message, ToolCall
 from tests.fakes import FakeVllm
-from tests.proxy.core.support import CLOCK, WEATHER, rig, tokenizer_for
+from tests.proxy.rig import CLOCK, WEATHER, rig, tokenizer_for
 
 ASK = Message("user", "Weather in Oslo?")
 

@@ -6,7 +6,7 @@ from proxy.errors import TurnFailure
 from proxy.reply import Arguments
 from proxy.request import Tool
 from tests.fakes import FakeBundled, FakeLlamaCpp, Refusal
-from tests.proxy.core.support import CLOCK, STRICT_WEATHER, call, rig
+from tests.proxy.rig import CLOCK, STRICT_WEATHER, call, rig
 
 WEEK = {"type": "object", "properties": {"days": {"type": "integer", "maximum": 7}}}
 TOOLS = [Tool("forecast", parameters=WEEK), CLOCK]

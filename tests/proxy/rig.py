@@ -12,7 +12,7 @@ from proxy.prompting.server_codec import token_shapes
 from proxy.reply import CallEnded, Finished, Report
 from proxy.request import Message, Request, Tool, ToolChoice
 from proxy.settings import Settings
-from tests.fakes import HERMES, FakeVllm, build_tokenizer
+from tests.fakes import HERMES, FakeMinimal, FakeVllm, build_tokenizer
 
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 WEATHER, CLOCK = Tool("weather", "The weather.", CITY), Tool("clock", "The time.")
@@ -87,3 +87,16 @@ async def rig(folder, server=FakeVllm, server_options=None, **settings):
             yield Rig(fake, Gateway(upstream, Settings(upstream=fake.url, **settings)))
         finally:
             await upstream.close()
+
+
+ONLY_CONTENT = (
+    "{% set off = enable_thinking is false %}{% for m in messages %}<|im_start|>{{ m.role }}\n"
+    "{{ '<think></think>' if off and m.role == 'assistant' }}{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{{ '<think></think>' if off }}{% endif %}"
+)
+"""For a model that reasons. It has no field for that, and knows nothing of tools."""
+
+
+def rig_for(folder, template, server=FakeMinimal, **settings):
+    folder = tokenizer_for(folder, template=template)
+    return rig(folder, server, {"context_length": 10**5}, tokenizer=str(folder), **settings)

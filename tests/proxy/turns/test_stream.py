@@ -6,7 +6,7 @@ from engine_adapter.contract import Sampling
 from proxy.errors import ApiError, TurnFailure
 from proxy.reply import Arguments, CallBegan, Content, Logprobs
 from tests.fakes import ALL, FakeLlamaCpp, FakeMinimal, FakeSglang, FakeVllm, Script
-from tests.proxy.core.support import STRICT_WEATHER, call, rig
+from tests.proxy.rig import STRICT_WEATHER, call, rig
 
 TURN = f"<think>\nCold 🦩?\n</think>\n\nOne moment.\n{call()}\n{call('clock', '{}')}"
 

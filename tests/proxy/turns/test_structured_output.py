@@ -9,7 +9,7 @@ from proxy.reply import Content
 from proxy.request import Message, ToolCall
 from tests.fakes import ALL, CHATML, FakeBundled, FakeLlamaCpp, FakeMinimal, FakeOpenAi, FakeVllm, Script
 from tests.outside import shared_text
-from tests.proxy.core.support import CITY, STRICT_WEATHER, call, rig, tokenizer_for
+from tests.proxy.rig import CITY, STRICT_WEATHER, call, rig, tokenizer_for
 
 OSLO = '{"city": "Oslo"}'
 THOUGHT = "<think>\nSo\n</think>\n\n"

@@ -9,7 +9,7 @@ from parsers.writing.layout import answer_span, reasoning_span, write_calls
 from proxy.errors import ApiError, TurnFailure
 from proxy.request import Tool, ToolChoice
 from tests.fakes import ALL, CHATML, FakeBundled, FakeLlamaCpp, FakeMinimal, FakeVllm, Refusal, Script
-from tests.proxy.core.support import CLOCK, REQUIRED, STRICT_WEATHER, WEATHER, call, rig, tokenizer_for
+from tests.proxy.rig import CLOCK, REQUIRED, STRICT_WEATHER, WEATHER, call, rig, tokenizer_for
 
 OSLO = ("weather", '{"city": "Oslo"}')
 CLOCK_CALL = ("clock", "{}")

@@ -6,7 +6,7 @@ from proxy.errors import TurnFailure
 from proxy.request import Message, ToolCall
 from tests.fakes import ALL, HERMES, FakeOpenAi, FakeVllm, Script
 from tests.fakes.server import Refused
-from tests.proxy.core.support import REQUIRED, STRICT_WEATHER, call, rig, tokenizer_for
+from tests.proxy.rig import REQUIRED, STRICT_WEATHER, call, rig, tokenizer_for
 
 OSLO, CLOCK = ("weather", '{"city": "Oslo"}'), ("clock", "{}")
 

@@ -12,7 +12,7 @@ from proxy.request import Message, ToolCall
 from tests.fakes import FakeVllm, build_tokenizer
 from tests.fakes.server import Refused
 from tests.outside import SHARED, shared_text
-from tests.proxy.core.support import REQUIRED, WEATHER, rig
+from tests.proxy.rig import REQUIRED, WEATHER, rig
 from tests.scripted import going_on
 
 ARGUMENTS = '{"city": "Oslo"}'

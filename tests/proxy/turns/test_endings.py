@@ -5,7 +5,7 @@ import pytest
 from proxy.errors import ApiError
 from proxy.request import Message, ToolChoice
 from tests.fakes import ALL, CHATML, HERMES, FakeLlamaCpp, FakeMinimal, FakeOpenAi, FakeVllm, Refusal, Script
-from tests.proxy.core.support import REQUIRED, call, rig, tokenizer_for
+from tests.proxy.rig import REQUIRED, call, rig, tokenizer_for
 
 OSLO = ("weather", '{"city": "Oslo"}')
 

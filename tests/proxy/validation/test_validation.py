@@ -20,7 +20,7 @@ from proxy.validation.validator import TOO_COSTLY, compile_schema
 from tests.parsers.forced import EDIT, EDIT_GRAMMAR, SCHEMAS, following, forced, matcher_of, one_of
 from tests.parsers.test_gbnf import ARITHMETIC
 from tests.parsers.test_grammar import speller
-from tests.proxy.core.support import call
+from tests.proxy.rig import call
 
 TERM = {"$ref": "#/$defs/Term"}
 

@@ -6,7 +6,7 @@ from proxy.errors import ApiError
 from proxy.request import Message
 from tests.fakes import HERMES, FakeLlamaCpp, FakeMinimal, FakeSglang, FakeVllm
 from tests.outside import shared_text
-from tests.proxy.core.templates import rig_for
+from tests.proxy.rig import rig_for
 
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 WAYS = pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import pytest
 
 from proxy.turns import pacing
 from proxy.turns.pacing import LONGEST_GAP, UNWATCHED_INTERVAL, Pacer
-from tests.proxy.core.support import CITY, REQUIRED, call, rig, tokenizer_for
+from tests.proxy.rig import CITY, REQUIRED, call, rig, tokenizer_for
 
 
 def interval_under(pacer, load, seconds_a_token=None):

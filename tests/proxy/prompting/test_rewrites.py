@@ -10,8 +10,7 @@ from proxy.request import Message, Tool, ToolCall
 from tests.fakes import CHATML, HERMES, FakeLlamaCpp, FakeMinimal, FakeVllm
 from tests.fakes.vllm import as_vllm_shows
 from tests.outside import shared_text
-from tests.proxy.core.support import WEATHER, rig, tokenizer_for
-from tests.proxy.core.templates import ONLY_CONTENT, rig_for
+from tests.proxy.rig import ONLY_CONTENT, WEATHER, rig, rig_for, tokenizer_for
 
 RENDERERS = pytest.mark.parametrize("server", [FakeMinimal, FakeVllm, FakeLlamaCpp])
 ASK, AGAIN, RULE = Message("user", "Ask."), Message("user", "Again."), Message("system", "Rule.")

@@ -13,7 +13,7 @@ from proxy.prompting.local_codec import LocalCodec
 from proxy.request import Message, Request, Tool, ToolCall, ToolChoice
 from tests.fakes import CHATML, HERMES, FakeLlamaCpp, FakeMinimal, FakeVllm, build_tokenizer
 from tests.outside import SHARED, SMALL_MODEL, shared_text
-from tests.proxy.core.support import CLOCK, WEATHER, rig, tokenizer_for
+from tests.proxy.rig import CLOCK, WEATHER, rig, tokenizer_for
 
 REAL = [path.name for path in sorted(SHARED.glob("templates/*.jinja"))] or ["any.jinja"]
 REAL += [
