@@ -1,1 +1,1 @@
-"""The HTTP front: dialects, prompt building and the tool policy."""
+"""The proxy: the HTTP server, the dialects, prompt building and the tool policy. See docs/architecture.md."""

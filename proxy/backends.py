@@ -38,21 +38,21 @@ class Backend:
         settings: Settings,
         engine_socket: str | None,
         on_discovery: Callable[[], None],
-        twin: "Backend | None" = None,
+        sibling: "Backend | None" = None,
     ) -> None:
         self.settings, self.name = settings, settings.name
-        self.upstream: Upstream = twin.upstream if twin else connect(settings, engine_socket)
-        self.gateway: Gateway = Gateway(self.upstream, settings, on_discovery, twin.gateway if twin else None)
+        self.upstream: Upstream = sibling.upstream if sibling else connect(settings, engine_socket)
+        self.gateway: Gateway = Gateway(self.upstream, settings, on_discovery, sibling.gateway if sibling else None)
         self.opened = asyncio.Event()
         """Requests that arrive while the model loads wait for this."""
         self._is_discovered = False
         self._context_length: int | None = None
 
-    def headers(self, callers: Headers) -> Headers:
-        """Where callers hold our keys, the upstream's own key replaces theirs."""
+    def headers(self, caller_headers: Headers) -> Headers:
+        """The headers for the upstream. If callers authenticate with our keys, the upstream's own key replaces them."""
         if not (self.settings.api_key and self.settings.upstream_key):
-            return callers
-        others = {name: value for name, value in callers.items() if name != "x-api-key"}
+            return caller_headers
+        others = {name: value for name, value in caller_headers.items() if name != "x-api-key"}
         return others | {"authorization": f"Bearer {self.settings.upstream_key}"}
 
     def model_for(self, requested: str | None) -> str | None:
@@ -60,7 +60,7 @@ class Backend:
         return requested if self.name is None else self.settings.upstream_model or self.name
 
     async def open(self) -> None:
-        """Raises for what waiting would not cure: a bad file, or a model that our own engine cannot serve."""
+        """Load local files, and wait for a bundled engine. Raises on a bad file, or a model that it cannot serve."""
         await self.gateway.load_local()
         if not self.settings.upstream:
             while not await self.upstream.ready():  # noqa: ASYNC110 (another process may have started the engine)
@@ -82,7 +82,7 @@ class Backend:
                 if complaint != last_complaint:
                     last_complaint, fields = complaint, {"model": self.name} if self.name else {}
                     log.warning("%s", complaint, exc_info=not isinstance(error, ApiError), extra={"fields": fields})
-                # With no keys of ours in play, the first caller's own key can do the discovery.
+                # If access is refused and we have no keys, stop here: the first caller's key will do the discovery.
                 if not refused or self.settings.api_key or self.settings.upstream_key:
                     await asyncio.sleep(_RETRY_SECONDS)
                     continue
@@ -95,7 +95,7 @@ class Backend:
         return "ok" if await self.upstream.ready() else "the engine is not ready"
 
     def entries(self) -> list[Json]:
-        """For `/v1/models`, under the names of the config file."""
+        """This backend's entries in `/v1/models`, under the names that the config file gives it."""
         entry = {"object": "model", "created": 0, "owned_by": "system", "max_model_len": self._context_length}
         return [{"id": name, **entry} for name in (self.name, *self.settings.aliases)]
 
@@ -109,7 +109,7 @@ class Backend:
 
 
 def _differ_only_in_name(one: Settings, other: Settings) -> bool:
-    """As the tables of a model and of its LoRA adapters do. A tokenizer belongs to one table's model."""
+    """True for the config tables of a model and its LoRA adapter. Not with a tokenizer, which is one table's own."""
     names = {"name": None, "aliases": (), "model": None}
     is_alike = dict(one) | names == dict(other) | names
     return is_alike and bool(one.upstream) and not one.tokenizer
@@ -122,8 +122,8 @@ class Backends:
         """`sockets` are those of the bundled engines, by the model's name."""
         self._all: list[Backend] = []
         for each in settings.backends:
-            twin = next((other for other in self._all if _differ_only_in_name(each, other.settings)), None)
-            self._all.append(Backend(each, sockets.get(each.name), on_discovery, twin))
+            sibling = next((other for other in self._all if _differ_only_in_name(each, other.settings)), None)
+            self._all.append(Backend(each, sockets.get(each.name), on_discovery, sibling))
         self._named = {name: backend for backend in self._all for name in (backend.name, *backend.settings.aliases)}
         self.only = self._all[0] if len(self._all) == 1 else None
 
@@ -139,11 +139,11 @@ class Backends:
         await backend.opened.wait()
         return backend
 
-    async def models(self, callers: Headers) -> list[Json]:
+    async def models(self, caller_headers: Headers) -> list[Json]:
         """A config file's models are listed from the file, so that no caller's key goes to another model's server."""
         if self.only and self.only.name is None:
             backend = await self.find(None)
-            return await backend.upstream.models(backend.headers(callers))
+            return await backend.upstream.models(backend.headers(caller_headers))
         return [entry for backend in self for entry in backend.entries()]
 
     async def close(self) -> None:

@@ -18,7 +18,7 @@ from proxy.reply import CallEnded, Content, Reasoning, Report
 if TYPE_CHECKING:
     from proxy.audit import reply
     from proxy.audit.checker import Checker
-    from proxy.gateway import Job
+    from proxy.job import Job
     from proxy.server.shadow.verdict import Verdict
 
 
@@ -45,7 +45,7 @@ class Choice(BaseModel):
         calls = [event.call for event in report.events if isinstance(event, CallEnded)]
         result = parsers.collect(event for event in report.events if isinstance(event, Content | Reasoning))
         result["tool_calls"] = [{"name": call.name, "arguments": call.arguments} for call in calls]
-        attempts = [Attempt.model_validate(attempt, from_attributes=True) for attempt in report.attempts]
+        attempts = [Attempt.model_validate(attempt, from_attributes=True) for attempt in report.generations]
         return cls(
             attempts=attempts, result=result, finish=report.finish, repairs=report.repairs, dropped=report.dropped
         )

@@ -36,11 +36,13 @@ from proxy.settings import FormatName, Settings
 
 @dataclass(frozen=True)
 class Discovery:
+    """Builds the `Model` for one of an engine's models. It runs once, before that model's first request."""
+
     engine: EngineAdapter
     card: ModelCard
     files: ModelFiles | None
-    own_template: str | None
-    """The operator's, which comes before the server's."""
+    operator_template: str | None
+    """From `--chat-template`. It takes precedence over the server's."""
     settings: Settings
     headers: Headers
 
@@ -53,39 +55,41 @@ class Discovery:
 
         found = await self._format(probes, clues)
         format = found or fit_to_template(FORMATS["hermes"], probes)
-        reasons = _reasons(format, self._template or "", probes)
+        can_reason = _can_reason(format, self._template or "", probes)
         traits = TOOLLESS if self.card.renders_tools is False else TemplateTraits()
         if renderer:
-            traits = traits_of(probes, format.reasoning[0] if reasons and format.reasoning else None)
+            traits = traits_of(probes, format.reasoning[0] if can_reason and format.reasoning else None)
         # Where nobody else would show the model its tools or read its calls, we teach it Hermes' syntax.
         teaches = found is None and not (traits.shows_tools and has_chat_route)
         if teaches:
             traits = replace(traits, shows_tools=False, shows_calls=False)
 
-        chat_cause = self._chat_cause(no_renderer, found)
+        chat_mode_reason = self._chat_mode_reason(no_renderer, found)
         codec = Codec()
         try:
-            if not chat_cause or self.files or isinstance(renderer, ServerRenderer):
+            if not chat_mode_reason or self.files or isinstance(renderer, ServerRenderer):
                 codec = await self._codec(format, "".join(template_texts), probes)
         except EngineError as error:
             # Chat mode needs tokens only to count them.
-            if error.is_outage or not chat_cause:
+            if error.is_outage or not chat_mode_reason:
                 raise
         codec.foreign_tokens = _foreign_tokens(format, codec, self.files, probes)
         format_is_known = found is not None or (teaches and has_chat_route)
-        model = Model(self.engine, self.card, format, format_is_known, traits, renderer, codec, chat_cause, reasons)
+        model = Model(
+            self.engine, self.card, format, format_is_known, traits, renderer, codec, chat_mode_reason, can_reason
+        )
         model = replace(model, base_name=self.card.id)
         if renderer is None:
             return model
         defaults = self.settings.chat_template_kwargs
         efforts = await study_efforts(renderer, format.efforts, defaults, self.headers)
-        mirror = await self._mirror(renderer, codec) if not chat_cause else None
+        mirror = await self._mirror(renderer, codec) if not chat_mode_reason else None
         return replace(model, efforts=efforts, switches=Switches(renderer, defaults), mirror=mirror)
 
     async def _mirror(self, renderer: Renderer, codec: Codec) -> Mirror | None:
         if not (isinstance(renderer, ServerRenderer) and codec.exact and self.settings.render == "auto"):
             return None
-        # A server that shows its template shows the operator's.
+        # A template that the server reports is the one that it runs with, so it is tried first.
         for template in filter(None, dict.fromkeys([self.card.template, self._template])):
             with suppress(ApiError):
                 if Mirror.fits(renderer, local := await self._local_renderer(template)):
@@ -94,12 +98,12 @@ class Discovery:
 
     @property
     def _template(self) -> str | None:
-        return self.own_template or (self.files and self.files.template) or self.card.template
+        return self.operator_template or (self.files and self.files.template) or self.card.template
 
     async def _renderer(self) -> tuple[Renderer | None, str | None]:
         """The renderer, or else why there is none."""
         defaults = self.settings.chat_template_kwargs
-        asks_server = self.engine.abilities.renders and self.own_template is None
+        asks_server = self.engine.abilities.renders and self.operator_template is None
         if asks_server and (renderer := await ServerRenderer.study(self.engine, self.card, defaults, self.headers)):
             return renderer, None
         if not self._template:
@@ -123,7 +127,8 @@ class Discovery:
         model_type = self.card.model_type or (self.files and self.files.model_type) or None
         return await asyncio.to_thread(detect_from_probes, probes, clues, model_type)
 
-    def _chat_cause(self, no_renderer: str | None, format: Format | None) -> str | None:
+    def _chat_mode_reason(self, no_renderer: str | None, format: Format | None) -> str | None:
+        """Why the model must be reached through the chat route. None means raw mode."""
         settings, abilities = self.settings, self.engine.abilities
         if settings.mode == "raw" or not abilities.chat:
             if no_renderer:
@@ -133,7 +138,7 @@ class Discovery:
             return None
         if settings.mode == "chat":
             return "--mode says so"
-        # Naming a tokenizer or a template is the operator's word that the server takes a finished prompt.
+        # An operator who names a tokenizer or a template is telling us that the server takes a rendered prompt.
         vouched = (settings.tokenizer or settings.chat_template) and abilities.takes_ids
         if self.card.raw_obstacle and not vouched:
             return self.card.raw_obstacle.rstrip(".")
@@ -157,6 +162,7 @@ class Discovery:
 
 
 def _foreign_tokens(format: Format, codec: Codec, files: ModelFiles | None, probes: RenderedProbes) -> frozenset[str]:
+    """The model's tokens that mean nothing in its format. One in a reply suggests that the format is wrong."""
     own = markers_of(format).markup
     if not own:
         return frozenset()  # The operator has asked for the output as it is.
@@ -166,8 +172,8 @@ def _foreign_tokens(format: Format, codec: Codec, files: ModelFiles | None, prob
     return frozenset(token for token in tokens if not any(token in marker for marker in own))
 
 
-def _reasons(format: Format, template: str, probes: RenderedProbes) -> bool:
-    """Formats and vocabularies are shared by models that reason and ones that do not. The template tells them apart."""
+def _can_reason(format: Format, template: str, probes: RenderedProbes) -> bool:
+    """Models that reason share formats and vocabularies with ones that do not, so only the template can tell."""
     span = reasoning_span(format)
     if span is None or format.messages:
         return span is not None
@@ -175,7 +181,7 @@ def _reasons(format: Format, template: str, probes: RenderedProbes) -> bool:
     echo = probes.get("inline thought")
     evidence = "".join([template, *(prompt for name, prompt in probes.items() if "inline thought" not in name)])
     hides_thought = echo is not None and PROBE_ANSWER in echo and PROBE_THOUGHT not in echo
-    # The time may move on between two prompts.
+    # Digits are ignored, since a template may print the time.
     on, off = (re.sub(r"\d", "", probes.get(f"thinking {state}", "")) for state in ("on", "off"))
     has_a_switch = bool(on and off) and on != off
     return (

@@ -10,7 +10,7 @@ INVALID_OUTPUT = "invalid_structured_output"
 
 
 class TurnFailure(ApiError):
-    """The model did not do what the request demands. We have tried again already, so the client should not."""
+    """The model did not do what the request requires. We have retried already, so the client should not."""
 
     def __init__(self, code: str, message: str) -> None:
         super().__init__(422, message, code=code)

@@ -1,4 +1,4 @@
-"""The servers' own fields that we must act on too, since we read the tokens and write the reply."""
+"""Servers' extensions to the Chat API that we must act on ourselves, since we read the tokens and write the reply."""
 
 from typing import Annotated, Any
 
@@ -11,7 +11,7 @@ _INLINING = ("separate_reasoning", "reasoning_format")
 
 
 class Extensions(Wire):
-    """They are read from `Request.extra`, and still go to the server. As there, `1` may stand for true."""
+    """The fields of `Request.extra` that we act on. They still go to the server. As on servers, `1` may mean true."""
 
     model_config = ConfigDict(strict=False)
 
@@ -41,5 +41,5 @@ class Extensions(Wire):
         return not self.separate_reasoning or self.reasoning_format in ("none", "raw")
 
     def for_the_server(self, extra: Fields) -> Json:
-        """We must be able to tell the reasoning, whatever the client is to get of it."""
+        """Leave out the fields that would hide or inline reasoning. We need it apart, and apply them ourselves."""
         return without(extra, "include_reasoning", *(_INLINING if self.inlines_reasoning else ()))

@@ -33,37 +33,39 @@ from proxy.prompting.prompt import build_conversation, build_prompt, has_media
 from proxy.prompting.renderers import LocalRenderer
 from proxy.request import Request
 from proxy.settings import Settings
-from proxy.turns.chat_source import ChatSource
+from proxy.turns.chat_mode import ChatMode, count_chat_tokens
+from proxy.turns.mode import Mode, RequestContext
 from proxy.turns.policy import Policy
-from proxy.turns.raw_source import RawSource
-from proxy.turns.source import Source
-
-__all__ = ["Gateway", "Job"]
+from proxy.turns.raw_mode import RawMode
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 _TOO_FEW_TO_REASON = 16
+"""A `max_tokens` this small leaves no room for reasoning and then an answer."""
 
 
 class Gateway:
+    """Prepares the requests for one upstream, and remembers what has been discovered about its models."""
+
     def __init__(
         self,
         upstream: Upstream,
         settings: Settings,
         on_discovery: Callable[[], None] = lambda: None,
-        twin: "Gateway | None" = None,
+        sibling: "Gateway | None" = None,
     ) -> None:
-        """A `twin` has the same upstream and settings under another name, and shares what is discovered."""
+        """A `sibling` has the same upstream and settings under another name. The two share their discoveries."""
         self._upstream, self._settings, self._on_discovery = upstream, settings, on_discovery
         self._files: ModelFiles | None = None
-        self._owner_of_files = settings.upstream_model
+        self._tokenizer_owner = settings.upstream_model
         """The model that `--tokenizer` belongs to: the one that the operator named, or the server's only one."""
-        # A table with a tokenizer and no `model` gets its own name as that, only to say whose the tokenizer is.
+        # A config table with a tokenizer and no `model` gets its own name as `model`, only to mark the tokenizer's owner.
         is_implied = settings.tokenizer and settings.upstream_model == settings.name
         self._has_a_named_model = bool(settings.name and settings.upstream_model and not is_implied)
         self._template: str | None = None
-        self._models: dict[str, tuple[ModelCard, asyncio.Task[Model]]] = twin._models if twin else {}
+        self._models: dict[str, tuple[ModelCard, asyncio.Task[Model]]] = sibling._models if sibling else {}
+        """Each model's discovery, with the card that it began from. A new card means that the model changed."""
 
     async def load_local(self) -> None:
         """Read the tokenizer and the template that the operator named."""
@@ -75,46 +77,47 @@ class Gateway:
             self._files = await asyncio.to_thread(load_files, settings.tokenizer, settings.trust_remote_code)
 
     async def warm_up(self, name: str | None = None) -> ModelCard | None:
-        """Discover the model now, unless that could load one that nobody wants, or one in place of another."""
+        """Discover the model at start-up, unless the server has several: discovery could make it load one."""
         headers = self._upstream.transport.own_headers
         entries = await self._upstream.models(headers)
         is_one_of_many = self._settings.name and len(set(base_models(entries).values())) > 1
         if (name and not is_one_of_many) or len(entries) == 1:
             return (await self.model(name, headers)).card
         if entries and self._settings.tokenizer:
-            self._takes_our_files(entries[0]["id"], entries)
+            self._uses_named_tokenizer(entries[0]["id"], entries)  # It raises now if the owner is ambiguous.
         return None
 
     async def choose(self, name: str | None, headers: Headers) -> ServedModel:
-        """No other model stands in for one that a config file names, since the reply would hide that."""
-        choice = await self._upstream.choose(name, headers)
-        if self._has_a_named_model and name and choice.name != name and not listed_entry(name, choice.entries):
+        """The upstream's model for a name. A config file's model has no stand-in, since the reply would hide it."""
+        served = await self._upstream.choose(name, headers)
+        if self._has_a_named_model and name and served.name != name and not listed_entry(name, served.entries):
             message = f"The upstream of {self._settings.name} does not serve {name}."
             raise ApiError(404, message, code="model_not_found", param="model")
-        return choice
+        return served
 
     async def prepare(self, request: Request, headers: Headers) -> Job:
         policy = await self._policy(request)
         model = await self.model(request.model, headers)
-        policy.check_against(model.format)
+        policy.check_format(model.format)
         extensions = Extensions.read(request.extra)
         chat_only = model.engine.chat_only(without(request.extra, *(PREFILL if request.prefill else ())))
-        verbatim = bool(chat_only) or _leaves_grammar_to_the_server(request, model)
-        source: Source
-        if verbatim or model.chat_cause or has_media(request, model):
-            source = ChatSource(model, request, policy, extensions, self._settings, headers, verbatim)
+        as_sent = bool(chat_only) or _leaves_grammar_to_the_server(request, model)
+        context = RequestContext(model, request, policy, extensions, self._settings, headers)
+        mode: Mode
+        if as_sent or model.chat_mode_reason or has_media(request, model):
+            mode = ChatMode(context, as_sent)
         else:
-            most = model.card.context_length and model.card.context_length - 1
-            prompt = await build_prompt(model, request, policy.shown_tools, self._settings, headers, most)
-            source = RawSource(model, request, policy, extensions, self._settings, headers, prompt)
-        await source.prepare()
-        return Job(source)
+            max_length = model.card.context_length and model.card.context_length - 1
+            prompt = await build_prompt(model, request, policy.shown_tools, self._settings, headers, max_length)
+            mode = RawMode(context, prompt)
+        await mode.prepare()
+        return Job(mode)
 
     async def count_tokens(self, request: Request, headers: Headers) -> int:
-        return await self.or_by_the_only_model(request, headers, lambda: self._count(request, headers))
+        return await self.with_model_fallback(request, headers, lambda: self._count(request, headers))
 
-    async def or_by_the_only_model(self, request: Request, headers: Headers, answer: Callable[[], Awaitable[T]]) -> T:
-        """A name that the server does not list goes to it first. If it has no such model, its only one answers."""
+    async def with_model_fallback(self, request: Request, headers: Headers, answer: Callable[[], Awaitable[T]]) -> T:
+        """Run `answer`. If the server has no model of the request's name, run it again for the server's only model."""
         try:
             return await answer()
         except EngineError as error:
@@ -132,35 +135,36 @@ class Gateway:
     async def _count(self, request: Request, headers: Headers) -> int:
         policy = await self._policy(request)
         model = await self.model(request.model, headers)
-        if not model.chat_cause and not has_media(request, model) and model.engine.abilities.takes_ids:
+        if not model.chat_mode_reason and not has_media(request, model) and model.engine.abilities.takes_ids:
             return len((await build_prompt(model, request, policy.shown_tools, self._settings, headers)).tokens)
         conversation, _ = await build_conversation(model, request, policy.shown_tools, self._settings, headers)
-        return await ChatSource.count(model, conversation, headers)
+        return await count_chat_tokens(model, conversation, headers)
 
     async def _policy(self, request: Request) -> Policy:
         return await offloaded(lambda: Policy(request, self._settings), tools=len(request.tools))
 
     async def model(self, name: str | None, headers: Headers) -> Model:
-        choice = await self.choose(name, headers)
-        card = choice.card
+        served = await self.choose(name, headers)
+        card = served.card
         known, task = self._models.get(card.id, (None, None))
         if task is None or known is not card or (task.done() and (task.cancelled() or task.exception())):
-            task = asyncio.create_task(self._discover(choice, headers), context=Context())
+            # An empty context keeps the discovery out of this request's lease and trace.
+            task = asyncio.create_task(self._discover(served, headers), context=Context())
             for id, (other, discovery) in list(self._models.items()):
                 if discovery.done() and not self._upstream.holds(other):
                     del self._models[id]
             self._models[card.id] = card, task
-        # Shielded, since other requests may wait for this discovery when this one's client leaves.
+        # If this client leaves, the discovery must go on for the other requests that wait for it.
         model = task.result() if task.done() else await asyncio.shield(task)
-        return model if choice.name == card.id else replace(model, card=replace(model.card, id=choice.name))
+        return model if served.name == card.id else replace(model, card=replace(model.card, id=served.name))
 
-    def _takes_our_files(self, name: str, entries: list[Json]) -> bool:
-        """Another model's tokenizer would give the server wrong ids, and no error."""
+    def _uses_named_tokenizer(self, name: str, entries: list[Json]) -> bool:
+        """Whether `--tokenizer` is this model's. Another model's would give the server wrong ids, and no error."""
         bases = base_models(entries)
         if len(set(bases.values())) <= 1:
-            self._owner_of_files = self._settings.upstream_model or name
+            self._tokenizer_owner = self._settings.upstream_model or name
             return True
-        if not (owner := listed_entry(self._owner_of_files or "", entries)):
+        if not (owner := listed_entry(self._tokenizer_owner or "", entries)):
             message = (
                 f"--tokenizer fits one model, and the upstream has several: {', '.join(list(bases)[:8])}. "
                 "Say whose it is with --model NAME, or give each model a table in --config FILE."
@@ -168,10 +172,10 @@ class Gateway:
             raise ApiError(500, message, code="ambiguous_tokenizer")
         return bases.get(name) == bases[owner["id"]]
 
-    async def _discover(self, choice: ServedModel, headers: Headers) -> Model:
+    async def _discover(self, served: ServedModel, headers: Headers) -> Model:
         await self.load_local()
-        engine, card, settings = choice.engine, choice.card, self._settings
-        files = self._files if self._files and self._takes_our_files(card.id, choice.entries) else None
+        engine, card, settings = served.engine, served.card, self._settings
+        files = self._files if self._files and self._uses_named_tokenizer(card.id, served.entries) else None
         if self._files and not files:
             settings = settings.model_copy(update={"tokenizer": None})
         if files:
@@ -190,7 +194,7 @@ class Gateway:
 
 
 def _leaves_grammar_to_the_server(request: Request, model: Model) -> bool:
-    """A client's own grammar binds a second generation, after the reasoning. These requests leave no room for that."""
+    """We apply a client's own grammar in a second generation, after the reasoning. Some requests allow only one."""
     is_short = (request.sampling.max_tokens or math.inf) <= _TOO_FEW_TO_REASON
     has_no_room = is_short or request.prefill or is_handed_over(request.extra)
-    return bool(has_no_room and model.reasons and own_constraint(request.extra))
+    return bool(has_no_room and model.can_reason and own_constraint(request.extra))

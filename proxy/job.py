@@ -4,39 +4,45 @@ import asyncio
 
 from engine_adapter import ReplyInfo
 from proxy.reply import Emit, ReplyEvent, Report
-from proxy.turns.source import Source
+from proxy.turns.mode import Mode
 from proxy.turns.turn import Turn
 
 
 class Job:
-    def __init__(self, source: Source) -> None:
-        self._source = source
-        self.model = source.settings.name or source.model.card.reply_name or source.model.card.id
-        self.base_model = source.settings.name or source.model.base_name
-        self.format, self.tools = source.model.format, source.policy.tools
-        self.prompt_tokens = source.prompt_tokens
-        self.reports = [Report() for _ in range(source.request.n)]
-        source.attach_reply_infos([report.reply_info for report in self.reports])
+    """A request that is ready to generate. The server runs it, and reads its reports for logs and metrics."""
+
+    def __init__(self, mode: Mode) -> None:
+        self._mode = mode
+        self._context = context = mode.context
+        self.model = context.settings.name or context.model.card.reply_name or context.model.card.id
+        """The name for the reply."""
+        self.base_model = context.settings.name or context.model.base_name
+        """The name for metrics, which no client can invent."""
+        self.format, self.tools = context.model.format, context.policy.tools
+        self.prompt_tokens = mode.prompt_tokens
+        self.reports = [Report() for _ in range(context.request.n)]
+        mode.attach_reply_infos([report.reply_info for report in self.reports])
 
     @property
     def reply_info(self) -> ReplyInfo:
-        """What the server has said of the reply as a whole, with the first choice that it has accepted."""
+        """The headers and fields of the reply as a whole, from the first choice that the server has accepted."""
         return next(
             (report.reply_info for report in self.reports if report.reply_info.headers), self.reports[0].reply_info
         )
 
     @property
     def reply_id(self) -> str | None:
-        """The server's, where it makes one from the client's own name for the request."""
-        source = self._source
-        is_named = source.extensions.request_id or source.extensions.rid or "x-request-id" in source.headers
+        """The server's id for the reply, if the client named the request. The server derives one from that name."""
+        context = self._context
+        is_named = context.extensions.request_id or context.extensions.rid or "x-request-id" in context.headers
         return self.reply_info.id if is_named else None
 
     @property
     def reasoning_key(self) -> str:
-        usual = self._source.model.card.reasoning_key
+        """The Chat field for reasoning: the operator's, or else the one that the server used or usually uses."""
+        usual = self._context.model.card.reasoning_key
         used = next(filter(None, (report.reply_info.reasoning_keys for report in self.reports)), [usual])
-        return self._source.settings.reasoning_key or (usual if usual in used else min(used))
+        return self._context.settings.reasoning_key or (usual if usual in used else min(used))
 
     async def run(self, emit: Emit) -> None:
         """`emit` is first called once the engine has accepted the request. Cancelling this cancels the generation."""
@@ -49,7 +55,7 @@ class Job:
         try:
             async with asyncio.TaskGroup() as group:
                 for index, report in enumerate(self.reports):
-                    sink = emit_and_record if self._source.settings.capture else emit
-                    group.create_task(Turn(self._source, index, report, sink).run())
+                    sink = emit_and_record if self._context.settings.capture else emit
+                    group.create_task(Turn(self._mode, index, report, sink).run())
         except ExceptionGroup as failures:
             raise failures.exceptions[0] from None

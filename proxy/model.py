@@ -12,11 +12,13 @@ from proxy.prompting.mirror import Mirror
 from proxy.prompting.renderers import Renderer
 from proxy.prompting.server_codec import token_shapes
 from proxy.prompting.tool_list import Switches
-from proxy.turns.pacing import Pacer
+from proxy.turns.pacing import StreamPacer
 
 
 @dataclass(frozen=True)
 class Model:
+    """A served model as discovery found it: how to prompt it, reach it and read its output."""
+
     engine: EngineAdapter
     card: ModelCard
     format: Format
@@ -25,21 +27,21 @@ class Model:
     traits: TemplateTraits
     renderer: Renderer | None
     codec: Codec
-    chat_cause: str | None
+    chat_mode_reason: str | None
     """Why requests go through the server's chat route, if they do."""
-    reasons: bool
+    can_reason: bool
     """The model may open reasoning of its own accord."""
     efforts: Mapping[str, Effort] = field(default_factory=dict)
     """What to send for each effort that a client may ask for. Any other word is sent as it is."""
     switches: Switches | None = None
     mirror: Mirror | None = None
-    pacer: Pacer = field(default_factory=Pacer)
+    pacer: StreamPacer = field(default_factory=StreamPacer)
     base_name: str = ""
     """The name under which it was discovered. `card.id` is the one that a request asks for, such as an adapter's."""
 
     def may_reason_after(self, prompt: str) -> bool:
         position = position_after(self.format, prompt)
-        return position is Position.REASONING or (position is Position.START and self.reasons)
+        return position is Position.REASONING or (position is Position.START and self.can_reason)
 
     @cached_property
     def kept_markers(self) -> list[str]:
@@ -50,13 +52,14 @@ class Model:
         return sorted((texts | {shape for text in texts for shape in token_shapes(text)}) - {"", *self.format.ends})
 
     def summary(self) -> str:
-        return " ".join([self._route(), *self._traits()])
+        """The start-up line."""
+        return " ".join([self._mode_summary(), *self._template_summary()])
 
-    def _traits(self) -> Iterator[str]:
+    def _template_summary(self) -> Iterator[str]:
         if self.renderer is None:
             return
         traits = self.traits
-        yield f"It is taken for a model that {'reasons' if self.reasons else 'does not reason'}."
+        yield f"It is taken for a model that {'reasons' if self.can_reason else 'does not reason'}."
         if self.mirror:
             yield "The model's own files give the same prompts, so we render those of a kind that has been checked."
         shown = {"tools": traits.shows_tools, "past calls": traits.shows_calls, "results": traits.shows_results}
@@ -64,18 +67,18 @@ class Model:
         if traits.thought_in_content:
             dropped.append("past reasoning")
         if dropped:
-            yield f"Its template drops {_listed(dropped)}, which we write into the messages."
-        if self.reasons and not (traits.shows_thought or traits.shows_last_thought or traits.thought_in_content):
+            yield f"Its template drops {_in_words(dropped)}, which we write into the messages."
+        if self.can_reason and not (traits.shows_thought or traits.shows_last_thought or traits.thought_in_content):
             yield "Its template drops past reasoning."
 
-    def _route(self) -> str:
+    def _mode_summary(self) -> str:
         found = f"{self.card.id} on {self.engine.name}"
         format = f"format {self.format.name}" if self.format_is_known else "no format found (name one with --format)"
         context = f"context {self.card.context_length or 'unknown'}"
-        if self.chat_cause:
+        if self.chat_mode_reason:
             return (
-                f"{found}: chat mode, because {self.chat_cause}; {format}; {context}. The server renders the prompt "
-                "and may parse first, so markers in a request's text are not shielded, "
+                f"{found}: chat mode, because {self.chat_mode_reason}; {format}; {context}. "
+                "The server renders the prompt and may parse first, so markers in a request's text are not shielded, "
                 "and repairs see only what it passes on."
             )
         assert self.renderer
@@ -87,5 +90,5 @@ class Model:
         return summary
 
 
-def _listed(words: list[str]) -> str:
+def _in_words(words: list[str]) -> str:
     return " and ".join(filter(None, [", ".join(words[:-1]), words[-1]]))

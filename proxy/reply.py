@@ -20,27 +20,31 @@ FinishReason = Literal["stop", "length", "tool_calls"]
 
 @dataclass(slots=True)
 class CallBegan:
+    """The start of a call."""
+
     id: str
     name: str
     arguments: str
-    """All of them for a held call. Empty for a live one, whose `Arguments` follow."""
+    """Complete for a call that was held. Empty under `--stream-arguments`, where `Arguments` events follow."""
 
 
 @dataclass(slots=True)
 class CallEnded:
+    """The end of a call, with the whole call."""
+
     call: ToolCall
 
 
 @dataclass(slots=True)
 class Logprobs:
-    """For the tokens generated since the last such event."""
+    """The log-probabilities of the tokens generated since the last such event."""
 
     tokens: Sequence[Logprob]
 
 
 @dataclass(slots=True)
 class Usage:
-    """Of one choice. Every choice reports the same prompt."""
+    """The token counts of one choice. Every choice reports the same prompt."""
 
     prompt_tokens: int = 0
     cached_tokens: int = 0
@@ -50,7 +54,7 @@ class Usage:
 
 @dataclass(slots=True)
 class TokenReport:
-    """For a client that asked for the ids of the tokens since the last such event, or for the usage so far."""
+    """The token ids since the last such event, and the usage so far. Sent only if the client asks for either."""
 
     ids: Sequence[int]
     usage: Usage
@@ -58,6 +62,8 @@ class TokenReport:
 
 @dataclass(slots=True)
 class Finished:
+    """The last event of a choice."""
+
     reason: FinishReason
     usage: Usage
     stop_string: str | None = None
@@ -81,7 +87,7 @@ class RawGeneration:
     """The raw output, token by token where the engine shows tokens. Text that we wrote for the model is included."""
     finish: str | None = None
     markers: list[str] = field(default_factory=list)
-    """Those that are single tokens, and so came as pieces of their own wherever they were structure."""
+    """The markers that are single tokens. Spread over several pieces, such a marker is only text."""
     reads_bare_json: bool = True
 
 
@@ -95,11 +101,13 @@ class Report:
     """On the clock of `time.monotonic`."""
     finish: FinishReason | None = None
     repairs: Counter[str] = field(default_factory=Counter)
+    """Calls that the parser mended, by kind. Each counter's keys become metric labels, so they are a fixed set."""
     dropped: Counter[str] = field(default_factory=Counter)
+    """Output that the client did not get, by kind."""
     recoveries: Counter[str] = field(default_factory=Counter)
-    """Continuations that we started, by cause. Like repairs and drops, the keys are a small fixed set."""
+    """Retries, by cause."""
     leak: str | None = None
     """The kind of markup that reached the content, if any did."""
-    attempts: list[RawGeneration] = field(default_factory=list)
+    generations: list[RawGeneration] = field(default_factory=list)
     events: list[ReplyEvent] = field(default_factory=list)
-    """What the client was sent. Like the attempts, kept only when captures are on."""
+    """What the client was sent. Like `generations`, kept only when captures are on."""

@@ -9,18 +9,22 @@ from engine_adapter import Json, Sampling
 
 @dataclass(frozen=True, slots=True)
 class Tool:
+    """A function that the model may call."""
+
     name: str
     description: str | None = None
     parameters: Json | None = None
     strict: bool = False
     enforced: Json | None = None
-    """A schema that calls are always held to, in place of `parameters`, which stays what the prompt shows."""
+    """A schema that is always enforced in place of `parameters`, which the prompt still shows."""
     written: Json | None = field(default=None, compare=False)
     """A Chat tool as the client wrote it. Templates print its other keys too, and in its order."""
 
 
 @dataclass(frozen=True, slots=True)
 class ToolChoice:
+    """Whether the model may or must call, and which tools."""
+
     mode: Literal["none", "auto", "required"] = "auto"
     names: frozenset[str] | None = None
     """The permitted tools: one for a named choice, several for `allowed_tools`, None for all."""
@@ -29,6 +33,8 @@ class ToolChoice:
 
 @dataclass(frozen=True, slots=True)
 class ToolCall:
+    """One call, in the history or in a reply."""
+
     id: str
     name: str
     arguments: str
@@ -37,6 +43,8 @@ class ToolCall:
 
 @dataclass(frozen=True, slots=True)
 class Message:
+    """One message of the conversation."""
+
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | list[Json] = ""
     """Text, or Chat content parts when one of them is not text."""
@@ -55,6 +63,8 @@ class Message:
 
 @dataclass(frozen=True, slots=True)
 class Request:
+    """What a client asks for, whatever its dialect. Nothing after the dialect sees the wire body."""
+
     model: str | None
     messages: Sequence[Message]
     tools: Sequence[Tool] = ()
@@ -66,7 +76,7 @@ class Request:
     reports_progress: bool = False
     """Every event of the stream is to carry the usage so far."""
     ends_with_whole_reply: bool = False
-    """The stream's last event repeats all of the others, so they are kept until then."""
+    """The stream's last event repeats the whole reply, as in Responses, so the reply stays in memory until then."""
     output_schema: Json | None = None
     """The answer must be JSON that fits this schema."""
     output_label: Mapping[str, str] = field(default_factory=dict)
@@ -82,5 +92,5 @@ class Request:
 
     @property
     def values_in_calls(self) -> int:
-        """At most so many JSON values are in past calls' arguments, which arrive as text and are parsed later."""
+        """An upper bound on the JSON values in past calls' arguments, which arrive as text and are parsed later."""
         return sum(call.arguments.count(sign) for message in self.messages for call in message.calls for sign in ",[{")

@@ -30,7 +30,7 @@ def _json_text(value: object) -> object:
 
 
 def template_file(path: Path) -> Path:
-    """Any text renders as Jinja, so the wrong file would give a wrong prompt and no error."""
+    """Refuse a file that is no chat template. Any text renders as Jinja, so it would give a wrong prompt in silence."""
     if not path.is_file():
         raise ValueError(f"there is no file {path}")
     try:
@@ -91,13 +91,16 @@ class FormatName(str):
         self.declaration = named_format(name_or_path)
 
 
-Key = Annotated[str, AfterValidator(_key)]
+ApiKey = Annotated[str, AfterValidator(_key)]
 Size = Annotated[ByteSize, Field(gt=0)]
 ServerKind = Literal[
     "auto", "vllm", "sglang", "llama.cpp", "llama-swap", "ollama", "ovms", "tensorrt-llm", "dynamo", "mlx-lm",
     "litellm", "tokensieve", "other",
 ]  # fmt: skip
 MIB = 2**20
+
+
+# Each group's docstring is its heading in `--help` and in docs/settings.md.
 
 
 class Listening(BaseModel):
@@ -110,7 +113,7 @@ class Listening(BaseModel):
 class Access(BaseModel):
     """Access"""
 
-    api_key: list[Key] = Field(
+    api_key: list[ApiKey] = Field(
         [], repr=False, description="A key that callers must send, on every route but the probes and metrics."
     )
     allow_origin: list[Annotated[str, AfterValidator(_origin)]] = Field(
@@ -127,7 +130,7 @@ class ExistingServer(BaseModel):
     shadow: bool = Field(
         False, description="Relay every request and the server's own reply untouched, and only count the faults."
     )
-    upstream_key: Key | None = Field(
+    upstream_key: ApiKey | None = Field(
         None,
         repr=False,
         description="The upstream's key, for discovery. With --api-key, it also replaces callers' credentials.",
@@ -241,7 +244,7 @@ class Operating(BaseModel):
 
 
 class Settings(Operating, Limits, Storing, EngineOptions, Parsing, ExistingServer, Access, Listening):
-    """Pydantic lists inherited fields from the last base to the first."""
+    """All of `tokensieve serve`'s settings. Pydantic lists inherited fields from the last base to the first."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, hide_input_in_errors=True)
 

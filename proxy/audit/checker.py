@@ -59,7 +59,7 @@ class Checker:
 
     def __init__(self, request: Request, model: Model, settings: Settings) -> None:
         self.model, self.policy = model, Policy(request, settings)
-        self.policy.check_against(model.format)
+        self.policy.check_format(model.format)
         self._extensions, self._is_prefilled = Extensions.read(request.extra), request.prefill
         begun = request.messages[-1].content if request.prefill else ""
         self.prompt = prompt_in_answer(model.format) + (begun if isinstance(begun, str) else "")
@@ -79,8 +79,8 @@ class Checker:
         return await off_the_loop(lambda: self._findings(reply))
 
     def _is_quick(self, choice: Choice) -> bool:
-        checks = [(self.policy.check_for(call.name), call.arguments) for call in choice.calls.values()]
-        checks.append((self.policy.check_answer, choice.text))
+        checks = [(self.policy.validator_of(call.name), call.arguments) for call in choice.calls.values()]
+        checks.append((self.policy.answer_validator, choice.text))
         return all(check is None or check.is_quick(text) for check, text in checks)
 
     def _findings(self, reply: Reply) -> Findings:
@@ -96,7 +96,7 @@ class Checker:
 
     def _in_text(self, choice: Choice) -> Iterator[tuple[Kind, str]]:
         policy, text = self.policy, choice.text
-        must_fit = None if choice.calls or choice.has_other_output else policy.check_answer
+        must_fit = None if choice.calls or choice.has_other_output else policy.answer_validator
         breach = _breach(must_fit, text)
         if must_fit and not breach:
             return  # Whatever a fitting answer holds is data.
@@ -131,7 +131,7 @@ class Checker:
                     return "call_in_text", "a broken call is in the text"
         # A client may ask for special tokens, or for reasoning in its tags.
         wants_markup = self._extensions.inlines_reasoning or not self._extensions.skip_special_tokens
-        tools = () if self.policy.check_answer else self.policy.tools
+        tools = () if self.policy.answer_validator else self.policy.tools
         watch = LeakWatch(tools, () if wants_markup else self.model.codec.foreign_tokens)
         watch.add(content)
         if (leak := watch.finish()) == "call":
@@ -156,7 +156,7 @@ class Checker:
                 yield "forbidden_call", f"{call.name}: {cause}"
             elif not _is_an_object(call.arguments):
                 yield "invalid_call", f"{call.name}: the arguments are not a JSON object"
-            elif breach := _breach(policy.check_for(call.name), call.arguments):
+            elif breach := _breach(policy.validator_of(call.name), call.arguments):
                 yield "invalid_call", f"{call.name}: {breach}"
 
 

@@ -14,7 +14,7 @@ from urllib.parse import unquote, urlsplit
 
 import click
 
-_ENGINE_MODULES = ("accelerate", "psutil", "torch")
+_ENGINE_MODULES = ("accelerate", "numpy", "psutil", "safetensors", "torch")
 
 
 def require_engine_extra() -> None:

@@ -175,7 +175,7 @@ def _is_sealed(conversation: Conversation) -> bool:
 
 async def prompt_ending(model: Model, conversation: Conversation, headers: Headers) -> str:
     """The end of the prompt that a chat route will render, if we can tell and it can matter."""
-    if not (model.renderer and model.reasons):
+    if not (model.renderer and model.can_reason):
         return ""
     messages = [message | {"content": _text_of(message["content"])} for message in _deciding(conversation.messages)]
     try:

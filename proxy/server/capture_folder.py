@@ -26,7 +26,7 @@ from proxy.server.shadow.verdict import Verdict
 from proxy.settings import Settings
 
 if TYPE_CHECKING:
-    from proxy.gateway import Job
+    from proxy.job import Job
 
 log = logging.getLogger(__name__)
 

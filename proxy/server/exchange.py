@@ -155,7 +155,7 @@ class _Api:
                 return await _stream(http_request, job, translation.make_writer(job), backend.settings.keep_alive)
             return await _collect(http_request, job, translation.make_writer(job), request.n)
 
-        return await backend.gateway.or_by_the_only_model(request, headers, attempt)
+        return await backend.gateway.with_model_fallback(request, headers, attempt)
 
 
 @contextmanager

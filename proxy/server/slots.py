@@ -9,7 +9,7 @@ from engine_adapter import Headers
 from proxy.errors import ApiError
 
 if TYPE_CHECKING:
-    from proxy.gateway import Job
+    from proxy.job import Job
     from proxy.server.shadow.verdict import Verdict
 
 

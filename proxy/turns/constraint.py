@@ -1,4 +1,4 @@
-"""What we ask of an engine that can hold a model to a grammar."""
+"""The constraint for the bundled engine: which grammar the policy needs, and where reasoning ends and it begins."""
 
 import hashlib
 import json
@@ -28,29 +28,32 @@ _CACHED_CHARACTERS = 16_000_000
 _grammars = LRUCache[object, str](_CACHED_CHARACTERS, lambda grammar: min(len(grammar) + 4096, _CACHED_CHARACTERS))
 
 
-def first_demand(policy: Policy, format: Format) -> GrammarSpec | None:
-    """What the model is held to from the start. None if it may say anything."""
+def first_grammar_spec(policy: Policy, format: Format) -> GrammarSpec | None:
+    """The grammar for the first generation. None if the model may write anything."""
     tools = {name: policy.schemas[name] for name in policy.permitted} if format.calls else {}
     if policy.required:
         return GrammarSpec(tools, policy.parallel)
-    # Beside tools it starts free: offered only calls and JSON, a model that wants prose makes up a call.
-    if policy.takes_only_json:
+    # With both tools and an output schema, the model starts free. Otherwise one that wants prose makes up a call.
+    if policy.answers_only_in_json:
         return GrammarSpec(answer_schema=policy.answer_schema)
     if policy.strict.keys() & tools.keys() and announces_calls(format):
-        held = {name: schema if name in policy.strict else _ANY_ARGUMENTS for name, schema in tools.items()}
-        return GrammarSpec(held, policy.parallel, prose=True)
+        # Prose is free, but once the model opens a call to a strict tool, the grammar enforces its schema.
+        schemas = {name: schema if name in policy.strict else _ANY_ARGUMENTS for name, schema in tools.items()}
+        return GrammarSpec(schemas, policy.parallel, prose=True)
     return None
 
 
 async def constraint_for(
-    model: Model, demand: GrammarSpec, prompt: str, may_reason: bool, budget: int | None
+    model: Model, spec: GrammarSpec, prompt: str, may_reason: bool, budget: int | None
 ) -> Constraint:
-    format, span, position = model.format, reasoning_span(model.format), position_after(model.format, prompt)
+    """`budget` is the most tokens of reasoning."""
+    format = model.format
+    span, position = reasoning_span(format), position_after(format, prompt)
     if position is Position.AFTER_ANSWER:
         format = replace(format, always_answers=False)
-    starts_json = demand.answer_schema is not None and not (may_reason or answer_span(format).opener)
+    starts_json = spec.answer_schema is not None and not (may_reason or answer_span(format).opener)
     begun = begun_call(format, prompt)
-    grammar = await _grammar(model, format, demand, starts_json or position is Position.ANSWER, begun)
+    grammar = await _grammar(model, format, spec, starts_json or position is Position.ANSWER, begun)
     if span is None or not may_reason:
         return Constraint(grammar)
 
@@ -60,15 +63,16 @@ async def constraint_for(
     if format.messages:
         openers, closers = await ids(span.opener), await ids(span.closer)
     else:
+        # A model may write a line break before its opener. The first closer is the one that the engine can write.
         openers = await ids(*(lead + each.opener.strip() for each in format.reasoning for lead in ("", "\n")))
         closers = await ids(span.closer.rstrip(), *(each.closer.strip() for each in format.reasoning))
     return Constraint(grammar, "reasoning" if position is Position.REASONING else "undecided", openers, closers, budget)
 
 
-async def _grammar(model: Model, format: Format, demand: GrammarSpec, answer_open: bool, begun: str) -> str:
+async def _grammar(model: Model, format: Format, spec: GrammarSpec, answer_open: bool, begun: str) -> str:
     markers = model.codec.vocabulary.markers
-    key = format, tuple(markers), hashlib.sha256(json.dumps(vars(demand)).encode()).digest(), answer_open, begun
+    key = format, tuple(markers), hashlib.sha256(json.dumps(vars(spec)).encode()).digest(), answer_open, begun
     if (grammar := _grammars.get(key)) is None:
         ids = {text: id for id, text in markers.items()}
-        grammar = _grammars[key] = await in_thread(partial(build_grammar, format, demand, ids, answer_open, begun))
+        grammar = _grammars[key] = await in_thread(partial(build_grammar, format, spec, ids, answer_open, begun))
     return grammar

@@ -1,17 +1,19 @@
-"""What a generation's span says, in the words of OpenTelemetry's GenAI conventions."""
+"""The trace span of one generation, with the attributes of OpenTelemetry's GenAI conventions."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from proxy.tracing import Trace, client_span
-from proxy.turns.output import Output
+from proxy.turns.mode import RequestContext
+from proxy.turns.output import GenerationOutput
 from proxy.turns.retry import Retry
-from proxy.turns.source import Source
 
 
 @contextmanager
-def generation_span(source: Source, choice: int, max_tokens: int | None, retry: Retry | None) -> Iterator[Trace]:
-    model, sampling = source.model, source.request.sampling
+def generation_span(
+    context: RequestContext, choice: int, max_tokens: int | None, retry: Retry | None
+) -> Iterator[Trace]:
+    model, sampling = context.model, context.request.sampling
     with client_span(f"chat {model.base_name}") as trace:
         trace.set(
             {
@@ -30,15 +32,17 @@ def generation_span(source: Source, choice: int, max_tokens: int | None, retry: 
         yield trace
 
 
-def note_the_end(trace: Trace, output: Output) -> None:
-    """A generation with no finish reason was interrupted, by us or by a fault."""
+def record_result(trace: Trace, output: GenerationOutput) -> None:
     end, prompt = output.end, output.start.tokens
-    reason = end.reason if end else "stop" if output.stopped else "interrupted"
+    # With no `End`, either we closed the stream or it failed.
+    reason = "stop" if output.stopped else "interrupted"
+    prompt_tokens = None if isinstance(prompt, str) else len(prompt)
+    if end:
+        reason, prompt_tokens = end.reason, end.prompt_tokens or prompt_tokens
     trace.set(
         {
             "gen_ai.response.finish_reasons": [reason],
-            "gen_ai.usage.input_tokens": (end and end.prompt_tokens)
-            or (None if isinstance(prompt, str) else len(prompt)),
+            "gen_ai.usage.input_tokens": prompt_tokens,
             "gen_ai.usage.cache_read.input_tokens": end and end.cached_tokens,
             "gen_ai.usage.output_tokens": output.tokens,
         }

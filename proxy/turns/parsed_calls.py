@@ -1,4 +1,4 @@
-"""Calls that a server has parsed already. Its indexes and ids are only hints, and its verdict is checked again."""
+"""Calls that a server has parsed already. Its indexes and ids are only hints, and each call is checked again."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -8,7 +8,9 @@ from parsers import ChatTools, Event, Format, is_whole_json, recheck_call
 
 
 @dataclass
-class _Parsed:
+class _PartialCall:
+    """One call, as far as its pieces have arrived."""
+
     id: str | None
     whole: bool
     name: str = ""
@@ -25,13 +27,16 @@ class _Parsed:
 
 
 class ParsedCalls:
+    """Assembles the pieces of a chat route's `tool_calls` deltas into calls."""
+
     def __init__(self, format: Format, tools: ChatTools) -> None:
         self._format, self._tools = format, tools
-        self._calls: list[_Parsed] = []
-        self._latest: dict[int | None, _Parsed] = {}
+        self._calls: list[_PartialCall] = []
+        self._latest: dict[int | None, _PartialCall] = {}
+        """The latest call under each of the server's indexes."""
 
     @property
-    def seem_whole(self) -> bool:
+    def look_complete(self) -> bool:
         return bool(self._calls) and is_whole_json("".join(self._calls[-1].pieces))
 
     def add(self, pieces: Iterable[CallPiece]) -> None:
@@ -40,7 +45,7 @@ class ParsedCalls:
             if call is None and not piece.name and self._calls:
                 call = self._calls[-1]
             if call is None or call.is_followed_by(piece):
-                self._calls.append(call := _Parsed(piece.id, piece.whole))
+                self._calls.append(call := _PartialCall(piece.id, piece.whole))
             self._latest[piece.index] = call
             if piece.name and piece.name != call.name:
                 call.name += piece.name

@@ -13,23 +13,26 @@ from proxy.settings import Settings
 from proxy.validation.request_schemas import check_schema
 from proxy.validation.validator import SchemaValidator, compile_schema
 
-BUDGET_WITHOUT_A_LIMIT = 8192
-LONGEST_PREAMBLE, UNLIKELY_PREAMBLE = 32, 5
+DEFAULT_REASONING_BUDGET = 8192
+MAX_PREAMBLE_TOKENS, SHORT_PREAMBLE_TOKENS = 32, 5
 
 
 class Policy:
     """A request's tools, `tool_choice` and output format, checked and ready to judge what a model writes."""
 
     def __init__(self, request: Request, settings: Settings) -> None:
-        _check_request(request, settings)
+        _check_limits(request, settings)
         choice = request.tool_choice
         self._listed = [tool.written or _as_chat_tool(tool) for tool in request.tools]
+        """The tools as the client wrote them, for the prompt."""
         self.tools = [{"type": "function", "function": filled(tool["function"])} for tool in self._listed]
+        """The same tools for a session, each with a description and parameters."""
         self.schemas: dict[str, Json] = {tool.name: tool.enforced or _parameters(tool) for tool in request.tools}
         if unknown := sorted((choice.names or set()) - self.schemas.keys()):
             raise ApiError(400, f"tool_choice names {unknown[0]!r}, which is not among the tools.", param="tool_choice")
         named = self.schemas.keys() if choice.names is None else choice.names
         self.permitted = [name for name in self.schemas if name in named and choice.mode != "none"]
+        """The names of the tools that `tool_choice` allows."""
         self.required, self.parallel = choice.mode == "required", choice.parallel
         if self.required and not self.permitted:
             raise ApiError(400, "tool_choice requires a call, but the request offers no tool.", param="tool_choice")
@@ -39,62 +42,67 @@ class Policy:
             for tool in request.tools
             if tool.strict or tool.enforced
         }
-        self._checks: dict[str, SchemaValidator | None] = {**self.strict}
+        """The validator of each tool whose calls must fit its schema."""
+        self._validators: dict[str, SchemaValidator | None] = {**self.strict}
         self.strict_tools = settings.strict_tools
         self.answer_schema = None if self.required else request.output_schema
         if self.answer_schema is not None and request.prefill:
             raise ApiError(400, "An output format cannot be combined with a prefilled answer.", param="response_format")
-        self.check_answer: SchemaValidator | None = None
+        self.answer_validator: SchemaValidator | None = None
         if self.answer_schema is not None:
-            self.check_answer = compile_schema(self.answer_schema, "the output format", "response_format")
-        self.preamble_tokens = _preamble_tokens(request) if self.permitted and self.check_answer else 0
-        """Under an output schema, how much prose may yet turn out to lead to a call."""
+            self.answer_validator = compile_schema(self.answer_schema, "the output format", "response_format")
+        self.preamble_tokens = _preamble_tokens(request) if self.permitted and self.answer_validator else 0
+        """With both tools and an output schema: how long prose may go on in the hope that a call follows."""
         self.reads_bare_json = bool(self.permitted) and self.answer_schema is None and not request.prefill
         """An answer that is only a call's JSON is taken for that call."""
         self._asked_budget = request.reasoning_budget
 
     @property
     def shown_tools(self) -> list[Json]:
-        """All of them, so that the prompt stays cached. But a model that may not call is not tempted to."""
+        """The prompt shows every tool, and so stays cached when `tool_choice` changes. Under `none` it shows none."""
         return self._listed if self.permitted else []
 
     @property
-    def takes_only_json(self) -> bool:
+    def answers_only_in_json(self) -> bool:
         """There is an output schema, and no call could stand in for the answer."""
         return self.answer_schema is not None and not self.permitted
 
     @property
-    def takes_any_text(self) -> bool:
+    def accepts_any_text(self) -> bool:
         """No rule depends on what the model says, or on whether it says anything."""
         forbids_calls = self.tools and not self.permitted
-        return not (self.required or self.check_answer or forbids_calls)
+        return not (self.required or self.answer_validator or forbids_calls)
 
-    def check_against(self, format: Format) -> None:
+    def check_format(self, format: Format) -> None:
         if self.required and not format.calls:
             raise ApiError(400, f"The format {format.name} has no calls, so none can be required.", param="tool_choice")
 
     def permits(self, name: str) -> bool:
+        """Plain `auto` permits even an unknown tool, so that the agent can correct the model."""
         return self._any_name or name in self.permitted
 
-    def check_for(self, name: str) -> SchemaValidator | None:
-        """The schema of a tool that is not strict need not be valid. One that is not holds the tool to nothing."""
-        if name in self.schemas and name not in self._checks:
-            self._checks[name] = None
+    def validator_of(self, name: str) -> SchemaValidator | None:
+        """None for an unknown tool, and for a tool that is not strict and whose schema does not compile."""
+        if name in self.schemas and name not in self._validators:
+            self._validators[name] = None
             with suppress(ApiError):
-                self._checks[name] = compile_schema(self.schemas[name], "a tool", "tools")
-        return self._checks.get(name)
+                self._validators[name] = compile_schema(self.schemas[name], "a tool", "tools")
+        return self._validators.get(name)
 
     def reasoning_budget(self, limit: int | None, room: int | None) -> int | None:
-        """`room` is what the context has left. A required call keeps a quarter of the tokens for itself."""
+        """The most tokens of reasoning, given `max_tokens` as `limit` and the `room` that the context has left.
+
+        A required call keeps a quarter of the tokens for itself, unless the client's own budget leaves it any.
+        """
         if not self.required:
             return self._asked_budget
         bounds = [tokens * 3 // 4 for tokens in (limit, room) if tokens is not None]
         if self._asked_budget is not None and all(self._asked_budget * 3 // 4 < bound for bound in bounds):
             return self._asked_budget
-        return min(bounds if limit is not None else [*bounds, BUDGET_WITHOUT_A_LIMIT])
+        return min(bounds if limit is not None else [*bounds, DEFAULT_REASONING_BUDGET])
 
 
-def _check_request(request: Request, settings: Settings) -> None:
+def _check_limits(request: Request, settings: Settings) -> None:
     if request.n > settings.max_choices:
         raise ApiError(400, f"n is above the limit of {settings.max_choices}.", param="n")
     if len(request.tools) > settings.max_tools:
@@ -108,9 +116,9 @@ def _check_request(request: Request, settings: Settings) -> None:
 
 
 def _preamble_tokens(request: Request) -> int:
-    """Some models say a few words before a call. One whose calls so far came with none is unlikely to."""
+    """Some models say a few words before a call. That is unlikely if the earlier calls came without any."""
     callers = [message for message in request.messages if message.calls]
-    most = UNLIKELY_PREAMBLE if callers and not any(message.content for message in callers) else LONGEST_PREAMBLE
+    most = SHORT_PREAMBLE_TOKENS if callers and not any(message.content for message in callers) else MAX_PREAMBLE_TOKENS
     return min(most, (request.sampling.max_tokens or sys.maxsize) // 10)
 
 

@@ -1,4 +1,4 @@
-"""Whether a turn needs a further generation, and what for."""
+"""Whether a turn needs another generation, and what for."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,36 +7,44 @@ from typing import Literal
 from parsers import Call
 from proxy.turns.policy import Policy
 
-MOST_FORCED_CALLS = 2
+MAX_FORCED_CALLS = 2
 
 
 @dataclass(frozen=True)
 class Retry:
-    """A further generation. It goes on from as much of the model's own output as stands, with reasoning closed."""
+    """A generation after the first. It continues from the part of the output that is kept, with reasoning closed."""
 
-    goal: Literal["resume", "json", "grammar", "prose", "call", "repair"]
-    """`resume` leaves the model free, `json` binds the output schema, and `grammar` the client's own. `prose` cannot
-    begin as a call does. `call` forces a first call, and `repair` writes one call again."""
+    goal: Literal["call", "repair", "resume", "json", "grammar", "prose"]
+    """What the generation is to write.
+
+    call: a required call that the model did not make.
+    repair: one bad call, again.
+    resume: whatever the model likes.
+    json: the answer, under the output schema.
+    grammar: the answer, under the client's own grammar.
+    prose: anything that does not begin as a call does.
+    """
     cause: str
-    """For the metrics."""
+    """Its label in `tokensieve_recoveries_total`."""
     tool: str | None = None
-    """The only tool to offer."""
+    """The only tool to offer. None offers all that are permitted."""
     start: int = 0
-    """For a repair: where the call's run began in the output."""
+    """For a repair: the offset in the output at which the bad call's run of calls began."""
     earlier: Sequence[Call] = ()
-    """For a repair: the sound calls before it in that run."""
+    """For a repair: the valid calls before the bad one in that run."""
     fallback: Call | None = None
     """For a repair: the call as first written, if that is better than none."""
-    is_second_try: bool = False
+    follows_a_failed_force: bool = False
     is_constrained: bool = True
+    """False once the server has refused our schema or grammar."""
 
     @property
     def forces_a_call(self) -> bool:
         return self.goal in ("call", "repair")
 
-    def closer(self, text: str) -> str:
-        """A server binds a schema right after the marker that ends reasoning, and we want the answer that it gives."""
-        return text.rstrip() if self.goal in ("json", "grammar") else text
+    def trim_closer(self, closer: str) -> str:
+        """Directly, a server applies a schema right after the marker that ends reasoning. So no whitespace follows."""
+        return closer.rstrip() if self.goal in ("json", "grammar") else closer
 
 
 @dataclass(frozen=True)
@@ -45,18 +53,20 @@ class Progress:
 
     retries: Sequence[Retry]
     repair: Retry | None
-    """For the first bad call that still waits for one."""
+    """The retry for the next bad call, if one is waiting."""
     has_called: bool
-    """A call was delivered, or the model wrote one of its own accord that had to be refused."""
-    last_refused: str | None
-    """The tool of the latest call that was refused."""
-    has_spoken: bool
+    """A call was delivered, or the model wrote one without being forced and we refused it."""
+    last_refused_tool: str | None
+    has_content: bool
     in_reasoning: bool
     over_budget: bool
+    """The model has spent its reasoning budget."""
     lacks_json: bool
+    """The answer does not fit the output schema, and none of it has been sent."""
     lacks_prose: bool
+    """The model wrote only calls, and none is permitted."""
     lacks_grammar: bool = False
-    """The model has reasoned freely, and the client's own grammar is still to bind the rest."""
+    """The model has reasoned freely, and has still to write its answer under the client's own grammar."""
 
 
 def next_retry(policy: Policy, progress: Progress) -> Retry | None:
@@ -66,15 +76,15 @@ def next_retry(policy: Policy, progress: Progress) -> Retry | None:
     if progress.lacks_grammar:
         return Retry("grammar", "structured_output")
     if policy.required:
-        if tried.count("call") >= MOST_FORCED_CALLS:
+        if tried.count("call") >= MAX_FORCED_CALLS:
             return None
         cause = "reasoning_budget" if progress.over_budget else "missing_call"
-        # The first try leaves the choice of tool to the model.
-        return Retry("call", cause, progress.last_refused if tried else None, is_second_try=bool(tried))
-    # After an answer, reasoning that merely trails off leaves nothing to wait for.
-    if progress.in_reasoning and not tried and (progress.over_budget or not progress.has_spoken):
+        # The first time, the model chooses the tool. The second time, it writes the call that we refused again.
+        return Retry("call", cause, progress.last_refused_tool if tried else None, follows_a_failed_force=bool(tried))
+    # If the client has an answer already, reasoning that is left open after it needs no retry.
+    if progress.in_reasoning and not tried and (progress.over_budget or not progress.has_content):
         cause = "reasoning_budget" if progress.over_budget else "unclosed_reasoning"
-        return Retry("json" if policy.takes_only_json else "resume", cause)
+        return Retry("json" if policy.answers_only_in_json else "resume", cause)
     if progress.lacks_json and "json" not in tried:
         return Retry("json", "structured_output")
     if progress.lacks_prose and "prose" not in tried:

@@ -1,4 +1,4 @@
-"""A turn drives one choice: generate, read, filter, emit, and decide whether to go on. All its I/O is here."""
+"""A turn drives one choice: generate, parse, filter, emit, and decide whether to retry. All its I/O is here."""
 
 import asyncio
 from contextlib import aclosing, suppress
@@ -12,90 +12,94 @@ from proxy.errors import CONTEXT_LENGTH_EXCEEDED, ApiError
 from proxy.reply import Emit, Finished, FinishReason, Report
 from proxy.tracing import Trace
 from proxy.turns import server_stops
-from proxy.turns.answer import Answer
-from proxy.turns.filter import Events, Filter
-from proxy.turns.generation_span import generation_span, note_the_end
+from proxy.turns.answer import AnswerBuffer
+from proxy.turns.filter import PolicyFilter, ReplyEvents
+from proxy.turns.generation_span import generation_span, record_result
+from proxy.turns.mode import Mode, RequestContext
 from proxy.turns.outbox import Outbox
-from proxy.turns.output import Output
+from proxy.turns.output import GenerationOutput
 from proxy.turns.retry import Progress, Retry, next_retry
-from proxy.turns.source import Source
 from proxy.validation.validator import off_the_loop
 
-_TOKENS_A_MARK = 32
-_BYTES_A_TOKEN = 64
-"""Its id and its text, from which a retry goes on."""
-_BYTES_A_KEPT_TOKEN, _BYTES_A_KEPT_LOGPROB = 192, 768
-"""What a reply may hold for each, until it has been sent whole."""
-_WAIT_FOR_THE_END = 0.25
-"""Seconds after a stop token. An engine that stops there too sends its counts, and keeps its connection."""
+_TOKENS_PER_SAMPLE = 32
+_BYTES_PER_TOKEN = 64
+"""A turn keeps each token's id and text, for a retry to continue from."""
+_BYTES_PER_BUFFERED_TOKEN, _BYTES_PER_BUFFERED_LOGPROB = 192, 768
+"""The further memory of a reply that is kept until it is complete."""
+_END_WAIT_SECONDS = 0.25
+"""How long to wait for the stream's end after a stop token. It brings the usage, and keeps the connection reusable."""
 
 
 class Turn:
     """One choice of a reply. It takes one generation, or more where the first leaves the policy unmet."""
 
-    def __init__(self, source: Source, index: int, report: Report, emit: Emit) -> None:
-        self._source, self._index, self._report, self._emit = source, index, report, emit
-        self._extensions = source.extensions
-        answer = Answer(source.request.stop, source.extensions.keeps_stop)
-        self._filter = Filter(source.policy, source.leeway, answer, report)
+    def __init__(self, mode: Mode, index: int, report: Report, emit: Emit) -> None:
+        self._mode, self._index, self._report, self._emit = mode, index, report, emit
+        self._context = context = mode.context
+        answer = AnswerBuffer(context.request.stop, context.extensions.keeps_stop)
+        self._filter = PolicyFilter(context.policy, mode.filter_rules, answer, report)
+        self._outbox = Outbox(context, mode.prompt_ending)
         self._retries: list[Retry] = []
-        self._own: Output
-        """The latest output that is not a forced call. Retries go on from it."""
-        self._outbox = Outbox(source)
-        self._min_tokens = source.extensions.min_tokens if source.model.engine.abilities.min_tokens_delays_stop else 0
+        self._unforced_output: GenerationOutput
+        """The latest output that is not a forced call. Retries continue from it."""
+        delays_stop = context.model.engine.abilities.min_tokens_delays_stop
+        self._min_tokens = context.extensions.min_tokens if delays_stop else 0
         self._held_characters = 0
-        self._last_mark = (0.0, 0)
-        scores = 0 if source.request.sampling.logprobs is None else 1 + source.request.sampling.logprobs
-        is_kept = not source.request.stream or source.request.ends_with_whole_reply or bool(source.settings.capture)
-        self._bytes_a_token = _BYTES_A_TOKEN + is_kept * (_BYTES_A_KEPT_TOKEN + scores * _BYTES_A_KEPT_LOGPROB)
-        self._answer_fault: str | None = None
+        self._last_sample = (0.0, 0)
+        """The time and the count of tokens at the last call of `_sample`."""
+        self._bytes_per_token = _bytes_per_token(context)
+        self._answer_error: str | None = None
         self._out_of_tokens = False
         self._cut_off_by: str | None = None
-        report.usage.prompt_tokens = source.prompt_tokens
+        report.usage.prompt_tokens = mode.prompt_tokens
 
     async def run(self) -> None:
         await self._generate(None)
-        while retry := await self._decide():
+        while retry := await self._choose_retry():
             self._retries.append(retry)
             self._report.recoveries[retry.cause] += 1
-            await self._go_on(retry)
+            await self._retry(retry)
         await self._finish()
 
     async def _generate(self, retry: Retry | None) -> None:
-        with generation_span(self._source, self._index, self._tokens_left(), retry) as trace:
+        with generation_span(self._context, self._index, self._tokens_left(), retry) as trace:
             await self._run_generation(retry, trace)
 
     async def _run_generation(self, retry: Retry | None, trace: Trace) -> None:
-        source, filter, reply_info = self._source, self._filter, self._report.reply_info
-        generation = source.generation(self._index, self._tokens_left(), self._retries)
-        stream, start = await (source.again(self._own, retry, generation) if retry else source.first(generation))
-        budget = None if retry or source.enforces_budget else source.budget
-        streams_calls = (source.request.stream and source.settings.stream_arguments) or self._only_reasons
+        mode, context, filter = self._mode, self._context, self._filter
+        generation = mode.generation(self._index, self._tokens_left(), self._retries)
+        if retry:
+            stream, start = await mode.start_retry(self._unforced_output, retry, generation)
+        else:
+            stream, start = await mode.start_first(generation)
+        budget = None if retry or mode.engine_enforces_budget else mode.reasoning_budget
+        streams_calls = (context.request.stream and context.settings.stream_arguments) or self._only_reasons
         is_live = filter.may_stream if streams_calls else never_live
-        output = Output(source.model, source.extensions, source.policy, start, budget, is_live)
-        output.only_reasons = self._only_reasons
+        output = GenerationOutput(context.model, context.extensions, context.policy, start, budget, is_live)
+        output.ends_with_reasoning = self._only_reasons
         filter.begin(retry, start.is_constrained)
-        reply_info.choice = dict.fromkeys(reply_info.choice)  # They told how the last generation ended.
+        self._forget_stop_reason()
         if not (retry and retry.forces_a_call):
-            self._own = output
+            self._unforced_output = output
         try:
-            with source.model.pacer.running():
-                await self._pump(stream, output, bool(generation.stop))
+            with context.model.pacer.running():
+                await self._read_stream(stream, output, server_has_stops=bool(generation.stop))
             if output.end and output.end.stopped_at in generation.stop and not (filter.halted or output.is_over):
-                await self._pass_stop(output, output.end)
-            await self._close(output, retry)
+                await self._continue_past_stop(output, output.end)
+            await self._finalize(output, retry)
         finally:
-            self._account(output)
-            note_the_end(trace, output)
+            self._add_usage(output)
+            record_result(trace, output)
 
-    async def _pump(self, stream: Stream, output: Output, server_has_stops: bool) -> None:
-        filter, next_mark = self._filter, 0
+    async def _read_stream(self, stream: Stream, output: GenerationOutput, server_has_stops: bool) -> None:
+        """Leaving this early closes the stream, which cancels the generation."""
+        filter, next_sample = self._filter, 0
         async with aclosing(stream):
             async for steps in stream:
-                await self._read(output, steps)
-                if output.tokens >= next_mark:
-                    self._mark(output, is_first=not next_mark)
-                    next_mark = output.tokens + _TOKENS_A_MARK
+                await self._read_steps(output, steps)
+                if output.tokens >= next_sample:
+                    self._sample(output, is_first=not next_sample)
+                    next_sample = output.tokens + _TOKENS_PER_SAMPLE
                 if self._outbox.events or self._report.first_token_at is None:
                     self._report.first_token_at = self._report.first_token_at or monotonic()
                     await self._emit(self._index, self._outbox.take())
@@ -103,39 +107,10 @@ class Turn:
                     break
             server_stops_too = output.stopped or (server_has_stops and filter.answer.stop_string is not None)
             if server_stops_too and output.end is None:
-                output.end = await _end_after_stop(stream)
+                output.end = await _wait_for_end(stream)
 
-    def _mark(self, output: Output, is_first: bool) -> None:
-        """Tell the pacer how fast the latest tokens came, and the budget what they hold."""
-        (then, tokens_then), self._last_mark = self._last_mark, (monotonic(), output.tokens)
-        if not is_first:
-            tokens = output.tokens - tokens_then
-            self._source.model.pacer.observe((monotonic() - then) / tokens)
-            reserve(tokens * self._bytes_a_token, is_running=True)
-
-    async def _pass_stop(self, output: Output, end: End) -> None:
-        """The server has ended on a stop string that we have not met in the answer."""
-        source, reply_info = self._source, self._report.reply_info
-        is_answering = self._filter.answer.has_begun and not (output.in_reasoning or source.policy.tools)
-        if is_answering and server_stops.is_in_the_text(str(end.stopped_at), output):
-            return  # It is among whitespace that the session still holds.
-        rest = await server_stops.rest_of_last_token(output, source.model.codec, source.headers)
-        await self._read(output, [Step(rest)])
-        left = self._tokens_left(output.tokens)
-        if left == 0:
-            reply_info.choice, output.end = (
-                dict.fromkeys(reply_info.choice),
-                replace(end, reason="length", stopped_at=None),
-            )
-        elif stream := server_stops.going_on(output, source.generation(self._index, left, self._retries), source.model):
-            self._report.recoveries["early_stop_string"] += 1
-            reply_info.choice, output.end = dict.fromkeys(reply_info.choice), None
-            await self._pump(stream, output, server_has_stops=False)
-            last = output.end or End("stop")
-            output.end = replace(last, prompt_tokens=end.prompt_tokens, cached_tokens=end.cached_tokens)
-
-    async def _read(self, output: Output, steps: list[Step | End]) -> None:
-        """Whatever one read brought leaves in one write."""
+    async def _read_steps(self, output: GenerationOutput, steps: list[Step | End]) -> None:
+        """Parse and filter the steps of one network read. Their events then leave in one write."""
         filter, unsent = self._filter, self._outbox.events
         for step in steps:
             if isinstance(step, End):
@@ -146,35 +121,74 @@ class Turn:
                     if filter.passes(events):
                         unsent += events  # type: ignore[arg-type]
                     else:
-                        filter.answer.is_too_short = self._spent + output.tokens <= self._min_tokens
-                        unsent += await self._filtered(events)
+                        filter.answer.is_below_min_tokens = self._tokens_spent + output.tokens <= self._min_tokens
+                        unsent += await self._apply_filter(events)
                         if filter.halted:
                             break
                 self._held_characters = 0 if len(unsent) > events_before else self._held_characters + _size(step)
                 if step.logprobs or self._outbox.reports_tokens:
                     self._report_tokens(output, step, output.tokens - tokens_before)
-        if self._held_characters > (most := self._source.settings.max_held_chars):
-            message = f"The model wrote more than {most} characters that we could not pass on yet."
+        if self._held_characters > (limit := self._context.settings.max_held_chars):
+            message = f"The model wrote more than {limit} characters that we could not pass on yet."
             raise ApiError(502, message, code="output_too_large")
 
-    def _report_tokens(self, output: Output, step: Step, count: int) -> None:
-        """`count` of the step's tokens were read. The one at which we halted was not passed on."""
-        usage, halted = self._report.usage, self._filter.halted
+    async def _apply_filter(self, events: list[Event]) -> ReplyEvents:
+        filter = self._filter
+        return filter.apply(events) if filter.is_quick(events) else await off_the_loop(lambda: filter.apply(events))
+
+    def _sample(self, output: GenerationOutput, is_first: bool) -> None:
+        """Every few tokens, tell the pacer how fast they came, and reserve the memory that they take."""
+        then, tokens_then = self._last_sample
+        self._last_sample = monotonic(), output.tokens
+        if not is_first:
+            tokens = output.tokens - tokens_then
+            self._context.model.pacer.observe((monotonic() - then) / tokens)
+            reserve(tokens * self._bytes_per_token, is_running=True)
+
+    def _report_tokens(self, output: GenerationOutput, step: Step, count: int) -> None:
+        """Queue the logprobs and ids of the step's first `count` tokens, and the usage so far."""
+        usage, filter = self._report.usage, self._filter
         so_far = replace(
             usage,
-            completion_tokens=self._spent + output.tokens - self._discarded,
+            completion_tokens=self._tokens_spent + output.tokens - self._uncounted_tokens,
             reasoning_tokens=usage.reasoning_tokens + output.reasoning_tokens,
         )
-        scored = (count if step.ids else len(step.logprobs)) - halted
-        is_written_again = halted and not self._filter.calls and self._filter.answer.stop_string is None
-        self._outbox.add_tokens(step, scored, count - is_written_again, so_far)
+        scored = count if step.ids else len(step.logprobs)
+        if filter.halted:
+            scored -= 1  # The client does not get the text of the token at which we halted.
+            if not filter.sent_calls and filter.answer.stop_string is None:
+                count -= 1  # A retry writes another token in its place.
+        self._outbox.add_tokens(step, scored, count, so_far)
 
-    async def _filtered(self, events: list[Event]) -> Events:
-        filter = self._filter
-        return filter.take(events) if filter.is_quick(events) else await off_the_loop(lambda: filter.take(events))
+    async def _continue_past_stop(self, output: GenerationOutput, end: End) -> None:
+        """The server stopped at a stop string that is not in the answer: in reasoning, a call or a special token."""
+        context = self._context
+        is_answering = self._filter.answer.has_begun and not (output.in_reasoning or context.policy.tools)
+        if is_answering and server_stops.is_in_the_text(str(end.stopped_at), output):
+            return  # The match is in the answer after all, among whitespace that the session still holds.
+        rest = await server_stops.rest_of_last_token(output, context.model.codec, context.headers)
+        await self._read_steps(output, [Step(rest)])
+        left = self._tokens_left(output.tokens)
+        if left == 0:
+            self._forget_stop_reason()
+            output.end = replace(end, reason="length", stopped_at=None)
+            return
+        generation = self._mode.generation(self._index, left, self._retries)
+        if stream := server_stops.continue_without_stops(output, generation, context.model):
+            self._report.recoveries["early_stop_string"] += 1
+            self._forget_stop_reason()
+            output.end = None
+            await self._read_stream(stream, output, server_has_stops=False)
+            last = output.end or End("stop")
+            output.end = replace(last, prompt_tokens=end.prompt_tokens, cached_tokens=end.cached_tokens)
 
-    async def _close(self, output: Output, retry: Retry | None) -> None:
-        """Pass on what the session still holds. Of a generation that we cut short, only reasoning is owed."""
+    def _forget_stop_reason(self) -> None:
+        """The server's own fields on a choice, such as `stop_reason`, must not describe an earlier generation."""
+        reply_info = self._report.reply_info
+        reply_info.choice = dict.fromkeys(reply_info.choice)
+
+    async def _finalize(self, output: GenerationOutput, retry: Retry | None) -> None:
+        """Pass on what the session still holds. If we ended the generation early, pass on at most its reasoning."""
         if self._filter.halted:
             output.finalize("length")
         elif output.over_budget:
@@ -182,73 +196,77 @@ class Turn:
         else:
             finish = "stop" if output.is_over or output.end is None else output.end.reason
             self._filter.stop_interrupting()
-            self._outbox.events += await self._filtered(output.finalize(finish))
-            # Going on under a schema costs a token, which may have been the one for the end of the turn.
-            is_whole = retry is not None and retry.goal == "json" and self._filter.answer.is_whole_container
-            if finish == "length" and not is_whole:
+            self._outbox.events += await self._apply_filter(output.finalize(finish))
+            # Restarting under a schema costs a token, so a complete answer may lack only its end-of-turn token.
+            is_complete = retry is not None and retry.goal == "json" and self._filter.answer.is_closed_json
+            if finish == "length" and not is_complete:
                 self._cut_off_by = output.end.cut_off_by if output.end else None
-                self._run_out(retry)
+                self._run_out_of_tokens(retry)
 
-    async def _decide(self) -> Retry | None:
+    async def _choose_retry(self) -> Retry | None:
         filter = self._filter
         is_over = self._out_of_tokens or filter.answer.stop_string is not None
-        self._outbox.events += filter.settle(may_repair=not is_over)
-        self._answer_fault = await self._check_answer()
+        self._outbox.events += filter.drain_queue(may_repair=not is_over)
+        self._answer_error = await self._validate_answer()
+        # The content that waited in the queue may have held a stop string.
         if is_over or filter.answer.stop_string is not None:
             return None
         progress = Progress(
             self._retries,
             repair=filter.repair,
-            has_called=bool(filter.calls or filter.first_refusal),
-            last_refused=filter.last_refused,
-            has_spoken=filter.answer.has_begun,
-            in_reasoning=self._own.in_reasoning and not self._was_stopped_by_the_client,
-            over_budget=self._own.over_budget,
-            lacks_json=filter.answer_is_unsent and self._answer_fault is not None,
-            lacks_prose=filter.lacks_prose and self._source.model.engine.abilities.constraint,
-            lacks_grammar=self._only_reasons and not self._was_stopped_by_the_client,
+            has_called=bool(filter.sent_calls or filter.first_refusal),
+            last_refused_tool=filter.last_refused_tool,
+            has_content=filter.answer.has_begun,
+            in_reasoning=self._unforced_output.in_reasoning and not self._met_a_client_stop,
+            over_budget=self._unforced_output.over_budget,
+            lacks_json=filter.answer_is_unsent and self._answer_error is not None,
+            lacks_prose=filter.lacks_prose and self._context.model.engine.abilities.constraint,
+            lacks_grammar=self._only_reasons and not self._met_a_client_stop,
         )
-        return next_retry(self._source.policy, progress)
+        return next_retry(self._context.policy, progress)
 
-    async def _check_answer(self) -> str | None:
-        check, filter = self._source.policy.check_answer, self._filter
-        if check is None or filter.calls:
+    async def _validate_answer(self) -> str | None:
+        """Why the answer does not fit the output schema, if there is one and it does not."""
+        validator, filter = self._context.policy.answer_validator, self._filter
+        if validator is None or filter.sent_calls:
             return None
         if filter.halted and filter.answer.is_held:
             return "it was interrupted"
-        answer = filter.answer.whole
-        return check(answer) if check.is_quick(answer) else await off_the_loop(lambda: check(answer))
+        answer = filter.answer.recorded_text
+        return validator(answer) if validator.is_quick(answer) else await off_the_loop(lambda: validator(answer))
 
-    async def _go_on(self, retry: Retry) -> None:
-        if 0 in (self._tokens_left(), self._source.request.extra.get("max_tokens")):
-            self._run_out(retry)
+    async def _retry(self, retry: Retry) -> None:
+        if 0 in (self._tokens_left(), self._context.request.extra.get("max_tokens")):
+            self._run_out_of_tokens(retry)
             return
-        spent = self._spent
+        spent = self._tokens_spent
         try:
             await self._generate(retry)
         except EngineError as error:
-            was_refused = not error.is_outage and self._spent == spent
+            was_refused = not error.is_outage and self._tokens_spent == spent
             if error.code == CONTEXT_LENGTH_EXCEEDED:
-                self._run_out(retry)
+                self._run_out_of_tokens(retry)
             elif was_refused and retry.forces_a_call and retry.is_constrained:
-                # The server may not take this grammar. The call is checked either way.
-                await self._go_on(replace(retry, is_constrained=False))
+                # The server may not take this grammar. The call is validated either way.
+                await self._retry(replace(retry, is_constrained=False))
             elif retry.goal == "repair" and self._filter.has_a_call_to_deliver:
-                return  # A repair that cannot be had must not cost the turn its other calls.
+                return  # A failed repair must not cost the turn its other calls.
             elif not (was_refused and retry.cause == "unclosed_reasoning"):
                 raise
 
     async def _finish(self) -> None:
-        filter, usage = self._filter, self._report.usage
+        filter, usage, reply_info = self._filter, self._report.usage, self._report.reply_info
         is_cut_off = self._out_of_tokens and filter.answer.stop_string is None
-        if not is_cut_off and (failure := filter.failure(self._answer_fault)):
+        if not is_cut_off and (failure := filter.failure(self._answer_error)):
             raise failure
         self._outbox.events += filter.answer.release()
-        usage.prompt_tokens = usage.prompt_tokens or await self._source.late_count()
-        reason: FinishReason = "length" if is_cut_off else "tool_calls" if filter.calls else "stop"
+        usage.prompt_tokens = usage.prompt_tokens or await self._mode.count_prompt_tokens()
+        reason: FinishReason = "tool_calls" if filter.sent_calls else "stop"
+        if is_cut_off:
+            reason = "length"
         self._report.finish = reason
-        reply_info, stop_string = self._report.reply_info, filter.answer.stop_string
-        if stop_string is not None and (key := self._source.model.engine.abilities.stop_key):
+        stop_string = filter.answer.stop_string
+        if stop_string is not None and (key := self._context.model.engine.abilities.stop_key):
             reply_info.choice[key] = stop_string
         self._outbox.events.append(
             Finished(reason, usage, stop_string, self._cut_off_by if is_cut_off else None, reply_info)
@@ -258,34 +276,36 @@ class Turn:
         await self._emit(self._index, events)
 
     @property
-    def _spent(self) -> int:
-        """The tokens of the generations that are over."""
+    def _tokens_spent(self) -> int:
+        """The tokens of the generations that have ended."""
         return self._report.usage.completion_tokens
 
     @property
     def _only_reasons(self) -> bool:
-        return self._source.leeway.only_reasons and not self._retries
+        return self._mode.filter_rules.reasons_first and not self._retries
 
     @property
-    def _discarded(self) -> int:
-        """A token that showed only that the model will not reason must not cost the client its limit."""
-        return int(self._filter.halted and self._only_reasons)
+    def _uncounted_tokens(self) -> int:
+        """A token that showed only that the model will not reason does not count toward the client's limit."""
+        return 1 if self._filter.halted and self._only_reasons else 0
 
     @property
-    def _was_stopped_by_the_client(self) -> bool:
-        """By a token or a pattern of its own, which end even reasoning."""
-        at = self._own.end and self._own.end.stopped_at
-        return isinstance(at, str) or not {at, self._own.stop_id}.isdisjoint(self._extensions.stop_token_ids)
+    def _met_a_client_stop(self) -> bool:
+        """Whether the client's own stop token or pattern ended the generation. Those end even reasoning."""
+        output = self._unforced_output
+        at = output.end and output.end.stopped_at
+        return isinstance(at, str) or not {at, output.stop_id}.isdisjoint(self._context.extensions.stop_token_ids)
 
     def _tokens_left(self, running: int = 0) -> int | None:
-        limit = self._source.request.sampling.max_tokens
-        return limit and max(limit - self._spent - running, 0)
+        """Of the client's `max_tokens`, once the `running` generation's tokens are counted too."""
+        limit = self._context.request.sampling.max_tokens
+        return limit and max(limit - self._tokens_spent - running, 0)
 
-    def _run_out(self, retry: Retry | None) -> None:
-        """A repair that we can do without must not make a whole turn look cut off."""
+    def _run_out_of_tokens(self, retry: Retry | None) -> None:
+        """The turn ends in `length`, unless only an optional repair was cut off."""
         self._out_of_tokens |= not (retry and retry.fallback)
 
-    def _account(self, output: Output) -> None:
+    def _add_usage(self, output: GenerationOutput) -> None:
         usage, end = self._report.usage, output.end
         if end and not usage.completion_tokens:
             usage.prompt_tokens = usage.prompt_tokens or end.prompt_tokens or 0
@@ -296,18 +316,26 @@ class Turn:
         if end and end.completion_tokens and not (output.ids or has_dropped):
             usage.completion_tokens += end.completion_tokens
         else:
-            usage.completion_tokens += output.tokens - self._discarded
+            usage.completion_tokens += output.tokens - self._uncounted_tokens
         usage.reasoning_tokens = min(usage.reasoning_tokens + output.reasoning_tokens, usage.completion_tokens)
-        if self._source.settings.capture:
-            self._report.attempts.append(output.attempt())
+        if self._context.settings.capture:
+            self._report.generations.append(output.for_capture())
+
+
+def _bytes_per_token(context: RequestContext) -> int:
+    request = context.request
+    if request.stream and not (request.ends_with_whole_reply or context.settings.capture):
+        return _BYTES_PER_TOKEN
+    logprobs = 0 if request.sampling.logprobs is None else 1 + request.sampling.logprobs
+    return _BYTES_PER_TOKEN + _BYTES_PER_BUFFERED_TOKEN + logprobs * _BYTES_PER_BUFFERED_LOGPROB
 
 
 def _size(step: Step) -> int:
     return len(step.text) or len(step.reasoning) + sum(len(piece.arguments) for piece in step.calls) or len(step.ids)
 
 
-async def _end_after_stop(stream: Stream) -> End | None:
+async def _wait_for_end(stream: Stream) -> End | None:
     with suppress(TimeoutError, EngineError, StopAsyncIteration):
-        last = (await asyncio.wait_for(anext(stream), _WAIT_FOR_THE_END))[-1]
+        last = (await asyncio.wait_for(anext(stream), _END_WAIT_SECONDS))[-1]
         return last if isinstance(last, End) else None
     return None

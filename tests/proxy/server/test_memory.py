@@ -162,7 +162,7 @@ async def test_a_body_that_is_only_promised_takes_no_room(proxy):
 
 
 async def test_a_reply_that_outgrows_the_budget_ends_in_an_error(proxy, fake, monkeypatch):
-    monkeypatch.setattr("proxy.turns.turn._BYTES_A_TOKEN", MIB)
+    monkeypatch.setattr("proxy.turns.turn._BYTES_PER_TOKEN", MIB)
     client = await proxy(max_memory=MIB)
     fake.script(Script(fake.vocabulary.spell("a" * 300), pause=0.001))
     assert events((await client.post(CHAT, json=body(stream=True))).text)[-1]["error"]["code"] == "overloaded"
@@ -171,7 +171,7 @@ async def test_a_reply_that_outgrows_the_budget_ends_in_an_error(proxy, fake, mo
 
 @pytest.mark.parametrize("stream", [True, False])
 async def test_logprobs_are_charged_only_where_they_are_kept(proxy, fake, monkeypatch, stream):
-    monkeypatch.setattr("proxy.turns.turn._BYTES_A_KEPT_LOGPROB", MIB)
+    monkeypatch.setattr("proxy.turns.turn._BYTES_PER_BUFFERED_LOGPROB", MIB)
     client = await proxy(max_memory=MIB, pacing="off")
     fake.script(Script(fake.vocabulary.spell("a" * 300), pause=0.001))
     reply = await client.post(CHAT, json=body(stream=stream, logprobs=True, stop="never"))

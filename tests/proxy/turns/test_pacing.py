@@ -3,7 +3,7 @@ from contextlib import ExitStack
 import pytest
 
 from proxy.turns import pacing
-from proxy.turns.pacing import LONGEST_GAP, UNWATCHED_INTERVAL, Pacer
+from proxy.turns.pacing import MAX_GAP_SECONDS, UNSTREAMED_INTERVAL, StreamPacer
 from tests.proxy.rig import CITY, REQUIRED, call, rig, tokenizer_for
 
 
@@ -18,12 +18,12 @@ def interval_under(pacer, load, seconds_a_token=None):
 
 @pytest.mark.parametrize(("seconds", "interval"), [(0.001, 4), (0.012, 3), (0.02, 2), (0.025, 1), (0.2, 1)])
 def test_events_of_a_stream_stay_close_together(seconds, interval):
-    assert interval_under(Pacer(), 32, seconds) == interval
-    assert interval == 1 or interval * seconds < LONGEST_GAP
+    assert interval_under(StreamPacer(), 32, seconds) == interval
+    assert interval == 1 or interval * seconds < MAX_GAP_SECONDS
 
 
 def test_a_stream_is_paced_only_under_a_load_whose_pace_is_known(monkeypatch):
-    pacer = Pacer()
+    pacer = StreamPacer()
     assert interval_under(pacer, 32) == 1
     assert interval_under(pacer, 4, 0.005) == 4
     assert [interval_under(pacer, load) for load in (0, 1, 4, 40)] == [1, 4, 4, 1]
@@ -35,7 +35,7 @@ def test_a_stream_is_paced_only_under_a_load_whose_pace_is_known(monkeypatch):
 @pytest.mark.parametrize(
     ("settings", "fields", "interval"),
     [
-        ({}, {}, UNWATCHED_INTERVAL),
+        ({}, {}, UNSTREAMED_INTERVAL),
         ({}, {"stream": True}, None),
         ({"pacing": "off"}, {}, None),
         ({"mode": "chat"}, {}, None),
