@@ -1,5 +1,6 @@
 """What the README, the manual and the comments in deploy/ tell a reader to type or open must exist."""
 
+import ast
 import json
 import re
 import shlex
@@ -16,6 +17,7 @@ from tests.serving import TOKENSIEVE, environment
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 DEPLOYED = sorted(file for file in ROOT.glob("deploy/**/*") if file.is_file())
 FOLDERS = ("proxy", "parsers", "engine_adapter", "tests", "deploy", "docs", ".ci")
+SOURCES = [path for package in FOLDERS[:3] for path in (ROOT / package).glob("**/*.py")]
 PARAMETERS = [param for command in main.commands.values() for param in command.params]
 
 OTHER_PROGRAMS_FLAGS = {
@@ -62,6 +64,21 @@ def test_files_exist(page):
     named |= set(re.findall(rf"(?<![\w./-])(?:{'|'.join(map(re.escape, FOLDERS))})/[\w./-]*\w", page.read_text()))
     absent = [name for name in named if not (ROOT / name).exists() and not any(path.match(name) for path in paths)]
     assert sorted(set(absent) - OTHER_PROJECTS_FILES) == []
+
+
+def test_the_architecture_names_only_what_the_source_defines():
+    source = "".join(path.read_text() for path in SOURCES)
+    classes = {
+        node.name: ast.unparse(node)
+        for path in SOURCES
+        for node in ast.parse(path.read_text()).body
+        if isinstance(node, ast.ClassDef)
+    }
+    for span in spans(ROOT / "docs/architecture.md"):
+        if found := re.fullmatch(r"([A-Z][a-z]\w+)(?:\.(\w+))?", span):
+            assert re.search(rf"\b{found[2] or found[1]}\b", classes[found[1]]), span
+        elif re.fullmatch(r"[a-z]+(_[a-z]+)+", span):
+            assert re.search(rf"\b{span}\b", source) or any(path.stem == span for path in SOURCES), span
 
 
 @each_file

@@ -1,3 +1,5 @@
+"""Pacing asks for several tokens in an event only where the client would not notice."""
+
 from contextlib import ExitStack
 
 import pytest

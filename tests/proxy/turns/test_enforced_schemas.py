@@ -1,4 +1,4 @@
-"""A tool that is not strict is held to its schema only where that is asked for, and never loses its call for it."""
+"""A tool that is not strict has its schema enforced only where that is asked for, and never loses its call for it."""
 
 import pytest
 
