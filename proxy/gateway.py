@@ -60,7 +60,7 @@ class Gateway:
         self._files: ModelFiles | None = None
         self._tokenizer_owner = settings.upstream_model
         """The model that `--tokenizer` belongs to: the one that the operator named, or the server's only one."""
-        # A config table with a tokenizer and no `model` gets its own name as `model`, only to mark the tokenizer's owner.
+        # A config table with a tokenizer and no `model` gets its own name as `model`, only to own the tokenizer.
         is_implied = settings.tokenizer and settings.upstream_model == settings.name
         self._has_a_named_model = bool(settings.name and settings.upstream_model and not is_implied)
         self._template: str | None = None
