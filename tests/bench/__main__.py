@@ -13,6 +13,7 @@ ALL = [
     "load",
     "memory",
     "scale",
+    "features",
     "engine",
     "hybrids",
     "enforcement",
