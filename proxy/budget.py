@@ -1,6 +1,6 @@
 """One budget bounds the requests in progress, in number and in bytes, across all workers.
 
-Each request holds a lease, and says how many bytes it needs before it takes them. Past the budget it is refused.
+Each request holds a lease, and adds bytes to it before it allocates them. A request that does not fit is refused.
 """
 
 import ctypes
@@ -17,45 +17,53 @@ from proxy.settings import MIB, Settings
 log = logging.getLogger(__name__)
 
 IDLE_CONNECTION_BYTES = 32 * MIB
-"""What connections with no request in progress may hold in each worker."""
+"""The most that a worker's connections may hold while they have no request in progress."""
 _CACHE_BYTES = 72 * MIB
-"""Of token ids, schemas and grammars, in each worker."""
-_LEAST_CAPACITY = 64 * MIB
+"""The most that a worker's caches of token ids, schemas and grammars hold."""
+_MIN_CAPACITY_BYTES = 64 * MIB
 _SHARE_FOR_ADMISSION = 0.9
-"""The rest is kept for replies that are under way to grow into."""
-_SHARE_FOR_LARGE_REQUESTS, _LARGE = 0.75, 8 * MIB
-"""A few large requests must leave room for many ordinary ones."""
+"""New requests may fill this share of the budget. The rest is kept so that running replies can grow."""
+_SHARE_FOR_LARGE_REQUESTS = 0.75
+"""Large requests get a smaller share, so that a few of them cannot shut out many ordinary ones."""
+_LARGE_REQUEST_BYTES = 8 * MIB
 
 CURRENT_LEASE: ContextVar["Lease | None"] = ContextVar("lease", default=None)
 
 
 class WorkerUsage(ctypes.Structure):
-    """One process's part. Only that process writes it, so workers can share an array of these with no lock."""
+    """One process's part of the budget. Only that process writes it, so workers can share these with no lock."""
 
     pid: int
     requests: int
     leased: int
-    resting: int
-    _fields_ = [(name, ctypes.c_int64) for name in ("pid", "requests", "leased", "resting")]
+    baseline: int
+    """The bytes that the process holds for no request: its libraries and tokenizers."""
+    _fields_ = [(name, ctypes.c_int64) for name in ("pid", "requests", "leased", "baseline")]
 
 
 class Budget:
+    """The requests and bytes that all workers hold, and the limits on them. This process writes `usages[own]`."""
+
     def __init__(self, settings: Settings, usages: Sequence[WorkerUsage] = (), own: int = 0) -> None:
         self.usages = usages or [WorkerUsage()]
         self.own = self.usages[own]
-        self._max_requests, self._max_memory = settings.max_requests, settings.max_memory or _default(settings)
+        self._max_requests = settings.max_requests
+        self._max_memory = settings.max_memory or _default_max_memory(settings)
         store = settings.store_max_bytes if settings.store == "memory" else 0
-        self._own_set_aside = store + IDLE_CONNECTION_BYTES + _CACHE_BYTES
-        self._set_aside = settings.workers * self._own_set_aside
-        self._lock, self._ever_leased = threading.Lock(), 0
-        self.measure()
+        self._set_aside_per_worker = store + IDLE_CONNECTION_BYTES + _CACHE_BYTES
+        self._set_aside = settings.workers * self._set_aside_per_worker
+        self._lock = threading.Lock()
+        self._ever_leased = 0
+        self.measure_baseline()
 
-    def measure(self) -> None:
-        """Note what the process holds for no request: its libraries and tokenizers."""
-        # Past requests may have filled the caches and the store, which are set aside already.
-        others = self.own.leased + min(self._ever_leased, self._own_set_aside)
-        self.own.pid, self.own.resting = os.getpid(), max(self.own.resting, resident_memory() - others)
-        if self.capacity == _LEAST_CAPACITY:
+    def measure_baseline(self) -> None:
+        """Measure this process's baseline. Call it again after each discovery, which may load a tokenizer."""
+        # The caches and the store are set aside already, so must not count twice. Only past requests can have filled
+        # them, so they hold no more than was ever leased.
+        counted = self.own.leased + min(self._ever_leased, self._set_aside_per_worker)
+        self.own.pid = os.getpid()
+        self.own.baseline = max(self.own.baseline, resident_memory() - counted)
+        if self.capacity == _MIN_CAPACITY_BYTES:
             log.warning(
                 "--max-memory leaves requests only %d MiB. Raise it, or use fewer workers.", self.capacity // MIB
             )
@@ -70,10 +78,12 @@ class Budget:
 
     @property
     def capacity(self) -> int:
-        resting = sum(usage.resting for usage in self.usages)
-        return max(self._max_memory - resting - self._set_aside, _LEAST_CAPACITY)
+        """The bytes that all leases together may hold."""
+        baseline = sum(usage.baseline for usage in self.usages)
+        return max(self._max_memory - baseline - self._set_aside, _MIN_CAPACITY_BYTES)
 
     def open(self) -> "Lease":
+        """Admit a request, or raise `OverBudget` if --max-requests are in progress."""
         # Counting first and checking after keeps two workers from both taking the last place.
         self.change(requests=1)
         if self.requests > self._max_requests:
@@ -82,31 +92,39 @@ class Budget:
         return Lease(self)
 
     def change(self, requests: int = 0, size: int = 0) -> None:
+        """Adjust this process's counts, without checking any limit."""
         with self._lock:
             self.own.requests += requests
             self.own.leased += size
             self._ever_leased += max(size, 0)
 
     def take(self, more: int, total: int, is_running: bool) -> None:
-        """`more` bytes, for a request that then holds `total`."""
-        share = 1 if is_running else _SHARE_FOR_LARGE_REQUESTS if total > _LARGE else _SHARE_FOR_ADMISSION
+        """Take `more` bytes for a request that will then hold `total`, or raise `OverBudget`."""
+        if is_running:
+            share = 1.0
+        elif total > _LARGE_REQUEST_BYTES:
+            share = _SHARE_FOR_LARGE_REQUESTS
+        else:
+            share = _SHARE_FOR_ADMISSION
         # Bytes that will be refused must not be counted even briefly: another worker could end a reply over them.
-        if self.leased + more <= (most := self.capacity * share):
+        if self.leased + more <= (room := self.capacity * share):
             self.change(size=more)
-            if self.leased <= most or is_running:
+            # Check again, in case another worker took the same room at the same moment.
+            if self.leased <= room or is_running:
                 return
             self.change(size=-more)
-        if total <= most or is_running:
+        if total <= room or is_running:
             raise out_of_memory()
-        message = f"This request needs {total // MIB} MiB of memory, and one may have {most // MIB:.0f} (--max-memory)."
+        message = f"This request needs {total // MIB} MiB of memory, and one may have {room // MIB:.0f} (--max-memory)."
         raise OverBudget(413, message, code="request_too_large")
 
 
 class Lease:
-    """One request's place and bytes. They return to the budget when the last task or thread that uses them ends."""
+    """One request's share of the budget. It is returned when the last task or thread that uses it ends."""
 
     def __init__(self, budget: Budget) -> None:
-        self._budget, self._users = budget, 1
+        self._budget = budget
+        self._users = 1
         self.size = 0
 
     def resize(self, size: int, is_running: bool = False) -> None:
@@ -126,13 +144,16 @@ class Lease:
 
 
 def reserve(size: int, is_running: bool = False) -> None:
-    """Add to the current request's lease, if this is a request's work. Raises `OverBudget` past the budget."""
+    """Add bytes to the current request's lease, if there is one. Raises `OverBudget` if they do not fit.
+
+    `is_running` is for a reply that is already being generated, which may use the whole budget.
+    """
     if lease := CURRENT_LEASE.get():
         lease.resize(lease.size + size, is_running)
 
 
-def _default(settings: Settings) -> int:
-    """All of a container that we have to ourselves, and otherwise a quarter of what there is."""
+def _default_max_memory(settings: Settings) -> int:
+    """The container's whole limit. With a bundled engine beside us, or with no limit, a quarter of the memory."""
     limit = container_memory()
     has_an_engine = any(model.upstream is None for model in settings.backends)
     return limit if limit and not has_an_engine else (limit or physical_memory()) // 4

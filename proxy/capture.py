@@ -1,7 +1,7 @@
 """A capture is one JSON file that holds all it takes to send a request again, and to parse its output again.
 
-People attach these to bug reports and keep them, so every version stays readable: add optional fields, and change
-no others.
+People attach captures to bug reports and keep them, so every version must stay readable. The fields of these classes
+are the file's keys: add optional ones, and never rename or change the others.
 """
 
 import json
@@ -13,27 +13,42 @@ from pydantic import BaseModel
 import parsers
 from parsers import reasoning_span
 from proxy.errors import ApiError
-from proxy.reply import CallEnded, Content, Reasoning, Report
+from proxy.reply import CallEnded, Content, RawGeneration, Reasoning, Report
 
 if TYPE_CHECKING:
-    from proxy.audit import reply
     from proxy.audit.checker import Checker
-    from proxy.gateway import Job
-    from proxy.server.shadow.verdict import Verdict
+    from proxy.audit.received import ReceivedChoice
+    from proxy.job import Job
+    from proxy.server.shadow.check import ShadowCheck
 
 
-class Attempt(BaseModel):
+class CapturedGeneration(BaseModel):
+    """The prompt and the raw output of one generation."""
+
     prompt: str
     pieces: list[str]
     finish: str | None
     markers: list[str] = []
-    """Those that are one token each, if the engine sent ids. Spread over several pieces, they are only text."""
+    """The markers that are one token each, if the engine sent ids. One that spans several pieces is only text."""
     reads_bare_json: bool = False
-    """As in `parsers.open_session`."""
+    """The argument of `parsers.open_session`."""
+
+    @classmethod
+    def of(cls, generation: RawGeneration) -> Self:
+        return cls(
+            prompt=generation.prompt,
+            pieces=generation.pieces,
+            finish=generation.finish,
+            markers=generation.markers,
+            reads_bare_json=generation.reads_bare_json,
+        )
 
 
-class Choice(BaseModel):
-    attempts: list[Attempt]
+class CapturedChoice(BaseModel):
+    """One choice: its generations, and what the client got from them."""
+
+    attempts: list[CapturedGeneration]
+    """The generations, in order."""
     result: dict[str, Any]
     """What the client was given, in the shape of `parsers.collect`."""
     finish: str | None
@@ -45,38 +60,48 @@ class Choice(BaseModel):
         calls = [event.call for event in report.events if isinstance(event, CallEnded)]
         result = parsers.collect(event for event in report.events if isinstance(event, Content | Reasoning))
         result["tool_calls"] = [{"name": call.name, "arguments": call.arguments} for call in calls]
-        attempts = [Attempt.model_validate(attempt, from_attributes=True) for attempt in report.attempts]
+        attempts = [CapturedGeneration.of(generation) for generation in report.attempts]
         return cls(
             attempts=attempts, result=result, finish=report.finish, repairs=report.repairs, dropped=report.dropped
         )
 
     @classmethod
-    def relayed(cls, choice: "reply.Choice", checker: "Checker | None") -> Self:
-        """In shadow mode, all that we have of the output is what the server's own parser left in the text."""
+    def relayed(cls, choice: "ReceivedChoice", checker: "Checker | None") -> Self:
+        """For shadow mode, which sees no raw output. The text that the server's own parser left stands in for it."""
         attempts = []
         if checker:
             prompt, pieces = checker.prompt, choice.text_pieces
             span = reasoning_span(checker.model.format)
             if span and choice.reasoning and not (choice.text.strip() or choice.calls):
+                # With no answer, a call may be hidden in the reasoning, so that is what `replay` should parse.
                 prompt, pieces = "", [span.opener, *choice.reasoning_pieces]
-            finish, reads_bare_json = "length" if choice.is_cut_off else "stop", checker.policy.reads_bare_json
-            attempts.append(Attempt(prompt=prompt, pieces=pieces, finish=finish, reads_bare_json=reads_bare_json))
+            finish = "length" if choice.is_cut_off else "stop"
+            reads_bare_json = checker.policy.reads_bare_json
+            attempts.append(
+                CapturedGeneration(prompt=prompt, pieces=pieces, finish=finish, reads_bare_json=reads_bare_json)
+            )
         return cls(attempts=attempts, result=choice.message(), finish=choice.finish, repairs={}, dropped={})
 
 
-class Failure(BaseModel):
+class CapturedError(BaseModel):
+    """The error with which a request failed."""
+
     status: int
     code: str | None
     message: str
 
 
-class Fault(BaseModel):
+class CapturedFault(BaseModel):
+    """A fault that shadow mode found in a reply."""
+
     kind: str
     detail: str
     choice: int
 
 
 class Capture(BaseModel):
+    """One request and what came of it: the whole of a capture file."""
+
     version: Literal[1]
     id: str
     time: str
@@ -85,18 +110,18 @@ class Capture(BaseModel):
     format: Any
     """From `parsers.dump_format`."""
     tools: list[dict[str, Any]]
-    choices: list[Choice]
-    error: Failure | None
-    """In shadow mode, it may be the one that we would have given."""
+    choices: list[CapturedChoice]
+    error: CapturedError | None
+    """In shadow mode, this may be the error that we would have answered with."""
     request: dict[str, Any] | str | None = None
     """The body as the client sent it, or its text if it is not a JSON object within the limits."""
     shadow: str | None = None
-    """In shadow mode, what came of the check."""
-    faults: list[Fault] = []
+    """In shadow mode, the check's `ShadowResult`."""
+    faults: list[CapturedFault] = []
 
     @classmethod
     def of(cls, request_id: str, route: str, request: dict[str, Any] | str | None, error: ApiError | None) -> Self:
-        """With no output yet, as for a request that was refused."""
+        """A capture with no output yet. That is all there is for a request that was refused."""
         return cls(
             version=1,
             id=request_id,
@@ -106,22 +131,26 @@ class Capture(BaseModel):
             format="none",
             tools=[],
             choices=[],
-            error=Failure.model_validate(error, from_attributes=True) if error else None,
+            error=CapturedError.model_validate(error, from_attributes=True) if error else None,
             request=request,
         )
 
     def add_job(self, job: "Job") -> None:
-        self.model, self.format, self.tools = job.model, parsers.dump_format(job.format), list(job.tools)
-        self.choices = [Choice.of(report) for report in job.reports]
+        self.model = job.model
+        self.format = parsers.dump_format(job.format)
+        self.tools = list(job.tools)
+        self.choices = [CapturedChoice.of(report) for report in job.reports]
 
-    def add_verdict(self, verdict: "Verdict") -> None:
-        self.model, self.shadow, checker = verdict.model or "", verdict.result, verdict.checker
-        if checker:
-            self.format, self.tools = parsers.dump_format(checker.model.format), list(checker.policy.tools)
-        self.choices = [Choice.relayed(choice, checker) for choice in verdict.reply.choices.values()]
-        self.faults = [Fault.model_validate(fault, from_attributes=True) for fault in verdict.findings.faults]
+    def add_shadow_check(self, check: "ShadowCheck") -> None:
+        self.model = check.model or ""
+        self.shadow = check.result
+        if checker := check.checker:
+            self.format = parsers.dump_format(checker.model.format)
+            self.tools = list(checker.policy.tools)
+        self.choices = [CapturedChoice.relayed(choice, checker) for choice in check.reply.choices.values()]
+        self.faults = [CapturedFault.model_validate(fault, from_attributes=True) for fault in check.findings.faults]
 
-    # The standard library's JSON, because a model's text may hold half of a surrogate pair.
+    # These use the standard library's JSON, because a model's text may hold half of a surrogate pair.
 
     def dump(self) -> bytes:
         return json.dumps(self.model_dump(), ensure_ascii=False).encode(errors="backslashreplace") + b"\n"

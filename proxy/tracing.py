@@ -31,7 +31,7 @@ _tracer: "Tracer | None" = None
 
 @contextmanager
 def exporting() -> Iterator[None]:
-    """Trace for as long as this lasts, if the environment asks for it."""
+    """Export spans while this context is open, if the environment asks for that."""
     global _tracer
     if not (exporters := _exporters()):
         yield
@@ -58,7 +58,7 @@ def exporting() -> Iterator[None]:
 
 def _exporters() -> list[Any]:
     def variable(name: str) -> str:
-        """The one for traces comes before the one for every signal."""
+        """The variable for traces wins over the general one."""
         return os.environ.get(f"OTEL_EXPORTER_OTLP_TRACES_{name}") or os.environ.get(f"OTEL_EXPORTER_OTLP_{name}", "")
 
     names = os.environ.get("OTEL_TRACES_EXPORTER") or ("otlp" if variable("ENDPOINT") else "none")
@@ -77,7 +77,7 @@ def _exporters() -> list[Any]:
 
 
 class Trace:
-    """One span. With tracing off, its methods do nothing."""
+    """A handle on one span. With tracing off, its methods do nothing."""
 
     def __init__(self, span: "Span | None" = None) -> None:
         self._span = span
@@ -98,7 +98,7 @@ class Trace:
 
 @contextmanager
 def request_span(name: str, headers: Headers) -> Iterator[Trace]:
-    """It continues the caller's trace."""
+    """The span of a request that we serve. It continues the caller's trace."""
     if _tracer is None:
         found = _TRACEPARENT.match(headers.get("traceparent", ""))
         TRACE_ID.set(found[1] if found else None)
@@ -116,6 +116,7 @@ def request_span(name: str, headers: Headers) -> Iterator[Trace]:
 
 @contextmanager
 def client_span(name: str) -> Iterator[Trace]:
+    """The span of a request that we send to the engine."""
     if _tracer is None:
         yield Trace()
         return
@@ -132,7 +133,7 @@ def client_span(name: str) -> Iterator[Trace]:
 
 
 def propagated(headers: Headers) -> Headers:
-    """With the current span as the parent of whatever the upstream traces."""
+    """The headers with our current span added, so that it becomes the parent of the upstream's spans."""
     if _tracer is None:
         return headers
     from opentelemetry.propagate import inject

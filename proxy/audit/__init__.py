@@ -1,1 +1,1 @@
-"""Checking a reply that a client has received, whoever wrote it. Shadow mode and `doctor` both judge by this."""
+"""Finds the faults in a reply that a client has received, whoever wrote it. Shadow mode and `doctor` both use it."""

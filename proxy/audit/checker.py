@@ -1,4 +1,4 @@
-"""What is wrong with a whole reply. Its text goes through a parser session, and its calls through the policy."""
+"""Finds what is wrong with a whole reply. Its text goes through a parser session, and its calls through the policy."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from typing import Literal, Self, get_args
 
 from engine_adapter import Headers, loads_utf8
 from parsers import Call, Content, Damaged, Event, LeakWatch, Note, open_session, prompt_in_answer, prompt_in_reasoning
-from proxy.audit.reply import Choice, Reply
+from proxy.audit.received import ReceivedChoice, Reply
 from proxy.backends import Backend
 from proxy.extensions import Extensions
 from proxy.model import Model
@@ -16,19 +16,22 @@ from proxy.settings import Settings
 from proxy.turns.policy import Policy
 from proxy.validation.validator import TOO_COSTLY, SchemaValidator, off_the_loop
 
-Kind = Literal[
+FaultKind = Literal[
     "leaked_markup", "call_in_text", "missing_call", "forbidden_call", "invalid_call", "invalid_output", "empty_turn"
 ]
-KINDS: tuple[Kind, ...] = get_args(Kind)
+FAULT_KINDS: tuple[FaultKind, ...] = get_args(FaultKind)
 
-_SIZE_OF_A_CHARACTER = 8
-"""Reading one can cost as much as parsing so many bytes of JSON."""
-_LEFT_TO_THE_LIMIT = ("missing_call", "invalid_output", "empty_turn")
+_COST_PER_CHAR = 8
+"""Parsing one character of a reply can take as long as parsing this many bytes of JSON."""
+_EXCUSED_BY_THE_LIMIT = ("missing_call", "invalid_output", "empty_turn")
+"""These are not faults in a reply that the token limit cut off."""
 
 
 @dataclass(frozen=True, slots=True)
 class Fault:
-    kind: Kind
+    """One thing that is wrong with one choice of a reply."""
+
+    kind: FaultKind
     detail: str
     """It may quote the reply, so it is never logged."""
     choice: int = 0
@@ -36,21 +39,23 @@ class Fault:
 
 @dataclass(frozen=True, slots=True)
 class Findings:
+    """All that a check found in one reply."""
+
     faults: list[Fault]
     is_cut_off: bool = False
-    """The limit came before what the request demands. That is reported to the client, and so is no fault."""
+    """The token limit came before the call or answer that was required. The client was told, so this is no fault."""
 
     @property
-    def kinds(self) -> list[Kind]:
-        return [kind for kind in KINDS if any(fault.kind == kind for fault in self.faults)]
+    def kinds(self) -> list[FaultKind]:
+        return [kind for kind in FAULT_KINDS if any(fault.kind == kind for fault in self.faults)]
 
 
 class TooCostly(Exception):
-    """A schema could not be applied within the limits on time and memory, so there is no verdict."""
+    """A schema could not be applied within the limits on time and memory, so the reply cannot be judged."""
 
 
 async def model_for(backend: Backend, name: str | None, headers: Headers) -> Model:
-    """Discovery renders and tokenises, and generates nothing."""
+    """The model of that name, discovered if need be. Discovery generates nothing, so shadow mode may run it."""
     return await backend.gateway.model(backend.model_for(name), headers)
 
 
@@ -58,12 +63,14 @@ class Checker:
     """Judges replies to one request."""
 
     def __init__(self, request: Request, model: Model, settings: Settings) -> None:
-        self.model, self.policy = model, Policy(request, settings)
+        self.model = model
+        self.policy = Policy(request, settings)
         self.policy.check_against(model.format)
-        self._extensions, self._is_prefilled = Extensions.read(request.extra), request.prefill
-        begun = request.messages[-1].content if request.prefill else ""
-        self.prompt = prompt_in_answer(model.format) + (begun if isinstance(begun, str) else "")
-        """Stands for the real prompt, which only the server has seen."""
+        self._extensions = Extensions.read(request.extra)
+        self._is_prefilled = request.prefill
+        prefill = request.messages[-1].content if request.prefill else ""
+        self.prompt = prompt_in_answer(model.format) + (prefill if isinstance(prefill, str) else "")
+        """This stands in for the real prompt, which only the server has seen."""
 
     @classmethod
     async def of(cls, request: Request, model: Model, settings: Settings) -> Self:
@@ -72,57 +79,58 @@ class Checker:
 
     async def check(self, reply: Reply) -> Findings:
         choices = reply.choices.values()
-        size = sum(len(choice.text) + len(choice.reasoning) for choice in choices) * _SIZE_OF_A_CHARACTER
+        size = sum(len(choice.text) + len(choice.reasoning) for choice in choices) * _COST_PER_CHAR
         size += sum(len(call.arguments) for choice in choices for call in choice.calls.values())
         if await offloaded(lambda: all(map(self._is_quick, choices)), size=size):
             return await offloaded(lambda: self._findings(reply), size=size)
         return await off_the_loop(lambda: self._findings(reply))
 
-    def _is_quick(self, choice: Choice) -> bool:
-        checks = [(self.policy.check_for(call.name), call.arguments) for call in choice.calls.values()]
-        checks.append((self.policy.check_answer, choice.text))
-        return all(check is None or check.is_quick(text) for check, text in checks)
+    def _is_quick(self, choice: ReceivedChoice) -> bool:
+        """Whether every schema that applies to the choice can be checked in this process, in bounded time."""
+        validations = [(self.policy.check_for(call.name), call.arguments) for call in choice.calls.values()]
+        validations.append((self.policy.check_answer, choice.text))
+        return all(validator is None or validator.is_quick(text) for validator, text in validations)
 
     def _findings(self, reply: Reply) -> Findings:
         faults, is_cut_off = [], False
         for index, choice in reply.choices.items():
-            for kind, detail in (*self._in_text(choice), *self._in_calls(choice)):
-                if choice.is_cut_off and kind in _LEFT_TO_THE_LIMIT:
+            for kind, detail in (*self._faults_in_text(choice), *self._faults_in_calls(choice)):
+                if choice.is_cut_off and kind in _EXCUSED_BY_THE_LIMIT:
                     is_cut_off = True
                 else:
                     faults.append(Fault(kind, detail, index))
             is_cut_off |= _ends_in_half_a_call(choice)
         return Findings(faults, is_cut_off)
 
-    def _in_text(self, choice: Choice) -> Iterator[tuple[Kind, str]]:
+    def _faults_in_text(self, choice: ReceivedChoice) -> Iterator[tuple[FaultKind, str]]:
         policy, text = self.policy, choice.text
-        must_fit = None if choice.calls or choice.has_other_output else policy.check_answer
-        breach = _breach(must_fit, text)
-        if must_fit and not breach:
-            return  # Whatever a fitting answer holds is data.
-        events = self._read(self.prompt, text, choice)
+        answer_validator = None if choice.calls or choice.has_other_output else policy.check_answer
+        violation = _schema_violation(answer_validator, text)
+        if answer_validator and not violation:
+            return  # Markup inside an answer that fits its schema is only data.
+        events = self._parse(self.prompt, text, choice)
         content = "".join(event.text for event in events if isinstance(event, Content))
         is_silent = not (text.strip() or choice.calls or choice.has_other_output)
         if is_silent and choice.reasoning and self.model.format.calls:
-            # Before an answer, a call in reasoning is only a draft.
-            thought = self._read(prompt_in_reasoning(self.model.format), choice.reasoning, choice)
+            # A call in reasoning counts only if no answer follows it. Otherwise it is a draft call.
+            thought = self._parse(prompt_in_reasoning(self.model.format), choice.reasoning, choice)
             events += (event for event in thought if isinstance(event, Call))
-        if fault := self._markup(text, content, events):
+        if fault := self._markup_fault(text, content, events):
             yield fault
         elif is_silent and not (self._is_prefilled or choice.met_stop_string):
             yield "empty_turn", "there is neither text nor a call"
-        if must_fit and self._extensions.inlines_reasoning:
-            breach = _breach(must_fit, content)
-        if breach:
-            yield "invalid_output", breach
+        if answer_validator and self._extensions.inlines_reasoning:
+            violation = _schema_violation(answer_validator, content)
+        if violation:
+            yield "invalid_output", violation
 
-    def _read(self, prompt: str, text: str, choice: Choice) -> list[Event]:
+    def _parse(self, prompt: str, text: str, choice: ReceivedChoice) -> list[Event]:
         policy = self.policy
         session = open_session(self.model.format, policy.tools, prompt, reads_bare_json=policy.reads_bare_json)
         return session.feed(text) + session.finalize("length" if choice.is_cut_off else "stop")
 
-    def _markup(self, text: str, content: str, events: list[Event]) -> tuple[Kind, str] | None:
-        """`content` is what a session leaves of the text."""
+    def _markup_fault(self, text: str, content: str, events: list[Event]) -> tuple[FaultKind, str] | None:
+        """The call or markup that the server left in `text`, if any. `content` is what our own parser leaves of it."""
         for event in events:
             match event:
                 case Call(name):
@@ -142,7 +150,7 @@ class Checker:
             return "leaked_markup", "the text holds the format's markers"
         return None
 
-    def _in_calls(self, choice: Choice) -> Iterator[tuple[Kind, str]]:
+    def _faults_in_calls(self, choice: ReceivedChoice) -> Iterator[tuple[FaultKind, str]]:
         policy, calls = self.policy, list(choice.calls.values())
         if _ends_in_half_a_call(choice):
             calls.pop()
@@ -156,17 +164,17 @@ class Checker:
                 yield "forbidden_call", f"{call.name}: {cause}"
             elif not _is_an_object(call.arguments):
                 yield "invalid_call", f"{call.name}: the arguments are not a JSON object"
-            elif breach := _breach(policy.check_for(call.name), call.arguments):
-                yield "invalid_call", f"{call.name}: {breach}"
+            elif violation := _schema_violation(policy.check_for(call.name), call.arguments):
+                yield "invalid_call", f"{call.name}: {violation}"
 
 
-def _breach(check: SchemaValidator | None, text: str) -> str | None:
-    if (breach := check(text) if check else None) == TOO_COSTLY:
+def _schema_violation(validator: SchemaValidator | None, text: str) -> str | None:
+    if (violation := validator(text) if validator else None) == TOO_COSTLY:
         raise TooCostly
-    return breach
+    return violation
 
 
-def _ends_in_half_a_call(choice: Choice) -> bool:
+def _ends_in_half_a_call(choice: ReceivedChoice) -> bool:
     last = next(reversed(choice.calls.values()), None)
     return choice.is_cut_off and last is not None and not _is_an_object(last.arguments)
 

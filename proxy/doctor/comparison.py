@@ -1,4 +1,4 @@
-"""What the trials of a request mean together, and the totals over all requests."""
+"""Compares a request's results directly and through the proxy, and adds up the comparisons of all requests."""
 
 import json
 from collections import Counter
@@ -7,107 +7,117 @@ from dataclasses import dataclass, field
 from statistics import median
 from typing import Literal, get_args
 
-from proxy.doctor.request_file import Case
-from proxy.doctor.trial import Trial
+from proxy.doctor.request_file import SavedRequest
+from proxy.doctor.sending import SendResult
 
-Change = Literal["worse", "fixed", "better", "still faulty", "same"]
-CHANGES: tuple[Change, ...] = get_args(Change)
-"""In the order in which an operator needs to see them."""
+ProxyEffect = Literal["worse", "fixed", "better", "still faulty", "same"]
+EFFECTS: tuple[ProxyEffect, ...] = get_args(ProxyEffect)
+"""What the proxy can do to a request's replies, with what an operator most needs to see first."""
 SIDES = ("Directly", "Through tokensieve")
 
 
 @dataclass
 class Comparison:
-    case: Case
-    direct: list[Trial] = field(default_factory=list)
-    proxied: list[Trial] = field(default_factory=list)
+    """One request, and the result of each repeat on each side."""
+
+    request: SavedRequest
+    direct: list[SendResult] = field(default_factory=list)
+    proxied: list[SendResult] = field(default_factory=list)
 
     @property
-    def change(self) -> Change:
-        before, after = sound(self.direct), sound(self.proxied)
-        is_sound_now = after == len(self.proxied)
+    def effect(self) -> ProxyEffect:
+        before, after = count_valid(self.direct), count_valid(self.proxied)
+        is_valid_now = after == len(self.proxied)
         if after == before:
-            return "same" if is_sound_now else "still faulty"
-        return "worse" if after < before else "fixed" if is_sound_now else "better"
+            return "same" if is_valid_now else "still faulty"
+        if after < before:
+            return "worse"
+        return "fixed" if is_valid_now else "better"
 
     @property
-    def telling_pair(self) -> tuple[Trial, Trial]:
-        """The two replies that show the change best."""
-        change = self.change
-        is_direct_sound, is_proxied_sound = change in ("worse", "same"), change in ("fixed", "better", "same")
-        return _one_of(self.direct, is_direct_sound), _one_of(self.proxied, is_proxied_sound)
+    def example_pair(self) -> tuple[SendResult, SendResult]:
+        """The two replies that show the effect best."""
+        direct = _example(self.direct, is_valid=self.effect in ("worse", "same"))
+        proxied = _example(self.proxied, is_valid=self.effect in ("fixed", "better", "same"))
+        return direct, proxied
 
     @property
     def is_alike(self) -> bool:
-        """Some reply through the proxy says what some direct one says."""
-        return not set(map(_gist, self.direct)).isdisjoint(map(_gist, self.proxied))
+        """Whether some reply through the proxy has the same words and calls as some direct one."""
+        return not set(map(_normalized, self.direct)).isdisjoint(map(_normalized, self.proxied))
 
     @property
     def varies(self) -> bool:
-        return any(0 < sound(side) < len(side) for side in (self.direct, self.proxied))
+        """Whether the repeats on one side were partly valid and partly faulty."""
+        return any(0 < count_valid(side) < len(side) for side in (self.direct, self.proxied))
 
     @property
     def is_unanswered(self) -> bool:
-        return all(trial.is_unanswered for trial in self.direct)
+        return all(result.is_unanswered for result in self.direct)
 
 
-def sound(trials: Sequence[Trial]) -> int:
-    return sum(not trial.problems for trial in trials)
+def count_valid(results: Sequence[SendResult]) -> int:
+    """How many results have no problem. The output calls these "sound", as shadow mode's metric does."""
+    return sum(not result.problems for result in results)
 
 
-def _one_of(trials: list[Trial], is_sound: bool) -> Trial:
-    return next((trial for trial in trials if is_sound != bool(trial.problems)), trials[0])
+def _example(results: list[SendResult], is_valid: bool) -> SendResult:
+    return next((result for result in results if is_valid != bool(result.problems)), results[0])
 
 
-def _gist(trial: Trial) -> str:
-    """Servers space their text and arguments in their own ways."""
-    messages = [choice.message() for _, choice in sorted(trial.reply.choices.items())]
+def _normalized(result: SendResult) -> str:
+    """The reply without white space, since servers space their text and arguments in their own ways."""
+    messages = [choice.message() for _, choice in sorted(result.reply.choices.items())]
     return "".join(json.dumps(messages).replace("\\n", "").split())
 
 
 def caveats(comparisons: Sequence[Comparison]) -> list[str]:
-    """What the totals alone would hide."""
-    said = []
+    """Notes on what the totals alone would hide."""
+    notes = []
     if count := sum(each.is_unanswered for each in comparisons):
-        said.append(f"Not answered by the server: {count}. These prove nothing.")
-    if count := sum(each.change == "same" and not each.is_alike for each in comparisons):
-        said.append(f"Sound both ways, but with other words or calls: {count}. --report shows them.")
-    if count := sum(each.change == "worse" and each.varies for each in comparisons):
-        said.append(f"Worse, but varying between repeats: {count}. To rule out chance, raise --repeats.")
-    return said
+        notes.append(f"Not answered by the server: {count}. These prove nothing.")
+    if count := sum(each.effect == "same" and not each.is_alike for each in comparisons):
+        notes.append(f"Sound both ways, but with other words or calls: {count}. --report shows them.")
+    if count := sum(each.effect == "worse" and each.varies for each in comparisons):
+        notes.append(f"Worse, but varying between repeats: {count}. To rule out chance, raise --repeats.")
+    return notes
 
 
 class Totals:
-    """Each row has a label, the figure for the server alone, and the figure through the proxy."""
+    """The figures over all requests. A row of `problems` or `costs` has a label, then a figure for each side."""
 
     def __init__(self, comparisons: Sequence[Comparison]) -> None:
-        self.changes = Counter(comparison.change for comparison in comparisons)
+        self.effects = Counter(comparison.effect for comparison in comparisons)
         pairs = [pair for each in comparisons for pair in zip(each.direct, each.proxied, strict=True)]
         direct, proxied = ([pair[side] for pair in pairs] for side in (0, 1))
-        self.replies, self.sound = len(pairs), (sound(direct), sound(proxied))
-        before, after = (Counter(kind for trial in side for kind in trial.problems) for side in (direct, proxied))
+        self.replies = len(pairs)
+        self.valid = (count_valid(direct), count_valid(proxied))
+        before, after = (Counter(kind for result in side for kind in result.problems) for side in (direct, proxied))
         self.problems = [(kind, before[kind], after[kind]) for kind, _ in (before + after).most_common()]
         self.costs = [
-            *_costs("", [pair for pair in pairs if not any(trial.reply.error for trial in pair)]),
-            *_costs(", if both are sound", [pair for pair in pairs if sound(pair) == 2]),
+            *_cost_rows("", [pair for pair in pairs if not any(result.reply.error for result in pair)]),
+            *_cost_rows(", if both are sound", [pair for pair in pairs if count_valid(pair) == 2]),
         ]
 
 
-def headline(count: Counter[Change]) -> str:
-    parts = [f"{count['fixed']} fixed", *[f"{count['better']} better"] * bool(count["better"])]
+def headline(count: Counter[ProxyEffect]) -> str:
+    parts = [f"{count['fixed']} fixed"]
+    if count["better"]:
+        parts.append(f"{count['better']} better")
     same = f"{count['same'] + count['still faulty']} the same"
-    parts.append(same + f" ({count['still faulty']} still faulty)" * bool(count["still faulty"]))
-    return ", ".join([*parts, f"{count['worse']} worse"])
+    if count["still faulty"]:
+        same += f" ({count['still faulty']} still faulty)"
+    return ", ".join([*parts, same, f"{count['worse']} worse"])
 
 
-def _costs(which: str, pairs: list[tuple[Trial, Trial]]) -> list[tuple[str, str, str]]:
-    """Only like is compared with like: an error is quick and costs no tokens."""
-    tokens = [[trial.reply.completion_tokens or 0 for trial in pair] for pair in pairs]
+def _cost_rows(which: str, pairs: list[tuple[SendResult, SendResult]]) -> list[tuple[str, str, str]]:
+    """The rows for tokens and time. The caller leaves out pairs with an error, which is quick and costs no tokens."""
+    tokens = [[result.reply.completion_tokens or 0 for result in pair] for pair in pairs]
     rows = []
     if counted := [pair for pair in tokens if all(pair)]:
         direct, proxied = (f"{sum(side) / len(side):,.1f}" for side in zip(*counted, strict=True))
         rows.append((f"Mean output tokens{which}", direct, proxied))
     if pairs:
-        direct, proxied = (f"{median(trial.seconds for trial in side):,.2f}" for side in zip(*pairs, strict=True))
+        direct, proxied = (f"{median(result.seconds for result in side):,.2f}" for side in zip(*pairs, strict=True))
         rows.append((f"Median seconds{which}", direct, proxied))
     return rows

@@ -1,4 +1,4 @@
-"""The operator's own requests, however they were saved. A file with a fault is refused whole, before any is sent."""
+"""Reads the operator's own requests, however they were saved. One mistake refuses the file, before any is sent."""
 
 import json
 import re
@@ -11,39 +11,43 @@ from typing import Any, NoReturn
 import click
 
 from engine_adapter import Json
-from proxy.audit.routes import CHAT, MESSAGES, RESPONSES, ROUTES, refers_to_stored
+from proxy.audit.request_reader import CHAT, MESSAGES, RESPONSES, ROUTES, refers_to_stored
 from proxy.terminal import visible
 
 _BETWEEN_VALUES = re.compile(r"[\s,\[\]\ufeff]*")
-"""So an array reads as its items do, and files may be joined with their byte-order marks."""
+"""Skipping these reads an array as its items, and accepts files that were joined with their byte-order marks."""
 _SPREAD_OVER_LINES = re.compile(r"\{[ \t]*\n")
-_QUOTED = 12
+_QUOTED_CHARS = 12
 _SUFFIXES = (".json", ".jsonl", ".ndjson")
-_ROUTE_KEYS, _BODY_KEYS = ("route", "url", "path"), ("request", "body", "params")
-"""Of captures, OpenAI's batch lines, logs, and Anthropic's batch lines."""
-_OF_MESSAGES = {"system", "stop_sequences", "output_config", "output_format"}
-_BLOCKS_OF_MESSAGES = ("tool_use", "tool_result", "redacted_thinking", "image", "document")
+# Where the route and the body are in a capture, a log line, and a line of OpenAI's or Anthropic's batch files.
+_ROUTE_KEYS = ("route", "url", "path")
+_BODY_KEYS = ("request", "body", "params")
+# These occur in a Messages request and never in a Chat one.
+_MESSAGES_FIELDS = {"system", "stop_sequences", "output_config", "output_format"}
+_MESSAGES_BLOCK_TYPES = ("tool_use", "tool_result", "redacted_thinking", "image", "document")
 
 
 @dataclass(frozen=True)
-class Case:
-    """One request."""
+class SavedRequest:
+    """One request for `doctor` to send."""
 
     place: str
-    """Where the operator finds it."""
+    """How the output names the request: by its file and line, or by the name of a built-in check."""
     route: str
     body: Json
 
 
 @dataclass
-class Cases:
-    found: list[Case] = field(default_factory=list)
+class SavedRequests:
+    """All that a file or a folder held."""
+
+    found: list[SavedRequest] = field(default_factory=list)
     skipped: Counter[str] = field(default_factory=Counter)
-    """By their cause."""
+    """How many records were skipped, for each cause."""
 
 
-def read_cases(path: Path) -> Cases:
-    cases = Cases()
+def read_saved_requests(path: Path) -> SavedRequests:
+    requests = SavedRequests()
     for file in _files_in(path) if path.is_dir() else [path]:
         try:
             records = list(_records(file))
@@ -52,25 +56,28 @@ def read_cases(path: Path) -> Cases:
                 raise
             continue  # A running proxy deletes its oldest captures.
         for line, record in records:
-            place = f"line {line}"
-            if file != path:
-                place = str(file.relative_to(path)) + f", {place}" * (len(records) > 1)
+            if file == path:
+                place = f"line {line}"
+            elif len(records) == 1:
+                place = str(file.relative_to(path))
+            else:
+                place = f"{file.relative_to(path)}, line {line}"
             try:
-                case = _case(place, record)
+                request = _request_from(place, record)
             except ValueError as error:
                 _refuse(file, line, str(error))
-            if isinstance(case, Case):
-                cases.found.append(case)
+            if isinstance(request, SavedRequest):
+                requests.found.append(request)
             else:
-                cases.skipped[case] += 1
-    if not cases.found:
-        causes = "".join(f" Skipped {count}: {cause}." for cause, count in cases.skipped.items())
+                requests.skipped[request] += 1
+    if not requests.found:
+        causes = "".join(f" Skipped {count}: {cause}." for cause, count in requests.skipped.items())
         raise click.ClickException(visible(f"{path} holds no request to send.{causes}"))
-    return cases
+    return requests
 
 
 def _files_in(folder: Path) -> list[Path]:
-    """Not those that are hidden: a mounted ConfigMap has each file again in a folder whose name starts with a dot."""
+    """Hidden files are skipped: a mounted ConfigMap has each file again in a folder whose name starts with a dot."""
     shown = (file for file in folder.rglob("*") if "/." not in f"/{file.relative_to(folder).as_posix()}")
     files = (file for file in shown if file.suffix.lower() in _SUFFIXES and file.is_file())
     return sorted(files, key=lambda file: (file.name, file))  # A capture's name starts with its time.
@@ -83,14 +90,18 @@ def _records(file: Path) -> Iterator[tuple[int, Any]]:
         text = data.decode(json.detect_encoding(data))  # UTF-8, or what its byte-order mark says
     except UnicodeDecodeError as error:
         _refuse(file, data.count(b"\n", 0, error.start) + 1, "this is not UTF-8. Save the file as UTF-8")
-    text, decoder = re.sub(r"\r\n?", "\n", text), json.JSONDecoder()
-    line, counted, end = 1, 0, 0
+    text = re.sub(r"\r\n?", "\n", text)
+    decoder = json.JSONDecoder()
+    line = 1
+    last_start = end = 0
     while (gap := _BETWEEN_VALUES.match(text, end)) and (start := gap.end()) < len(text):
-        line, counted = line + text.count("\n", counted, start), start
+        line += text.count("\n", last_start, start)
+        last_start = start
         try:
             record, end = decoder.raw_decode(text, start)
         except json.JSONDecodeError as error:
-            # A line that is cut short shows only on the next.
+            # The decoder notices that a line is cut short only on the next line. So its position is shown only if it
+            # is on the value's own line, or if the value is meant to span several.
             if error.lineno == line or _SPREAD_OVER_LINES.match(text, start):
                 _refuse(file, error.lineno, _not_json(error))
             _refuse(file, line, "the JSON that starts here is cut short or broken")
@@ -100,13 +111,13 @@ def _records(file: Path) -> Iterator[tuple[int, Any]]:
 
 
 def _not_json(error: json.JSONDecodeError) -> str:
-    found = error.doc[error.pos : error.pos + _QUOTED].partition("\n")[0]
+    found = error.doc[error.pos : error.pos + _QUOTED_CHARS].partition("\n")[0]
     where = f"column {error.colno}, which reads {found!r}" if found else "the end of the line"
     return f"this is not JSON ({error.msg.removesuffix(' at')}, at {where})"
 
 
-def _case(place: str, record: Any) -> Case | str:
-    """Or why it is skipped. Raises `ValueError`."""
+def _request_from(place: str, record: Any) -> SavedRequest | str:
+    """The request in one record, or the reason to skip it. Raises `ValueError` if the record is not a request."""
     route, body = None, record
     if isinstance(record, dict) and not _is_a_body(record):
         if {"version", "choices", "route"} <= record.keys() and not isinstance(record.get("request"), dict):
@@ -120,10 +131,10 @@ def _case(place: str, record: Any) -> Case | str:
             body = json.loads(body)
     if not isinstance(body, dict) or not (route or _is_a_body(body)):
         raise ValueError("expected a request's body, which has `messages` or `input`, or a batch line or a capture")
-    route = route or _dialect_of(body)
+    route = route or _guess_route(body)
     if route == RESPONSES and refers_to_stored(body):
         return "the request goes on from a stored response"
-    return Case(place, route, body)
+    return SavedRequest(place, route, body)
 
 
 def _is_a_body(record: Json) -> bool:
@@ -135,15 +146,15 @@ def _route_in(url: str) -> str | None:
     return next((route for route in ROUTES if path.endswith(route.removeprefix("/v1"))), None)
 
 
-def _dialect_of(body: Json) -> str:
-    """A body that is valid in both Chat and Messages means the same in both."""
+def _guess_route(body: Json) -> str:
+    """Chat is the default: a body that is valid in both Chat and Messages means the same in both."""
     if "messages" not in body:
         return RESPONSES
     blocks = [block for message in _objects(body["messages"]) for block in _objects(message.get("content"))]
     is_anthropics = (
-        body.keys() & _OF_MESSAGES
+        body.keys() & _MESSAGES_FIELDS
         or any("input_schema" in tool for tool in _objects(body.get("tools")))
-        or any(block.get("type") in _BLOCKS_OF_MESSAGES or "signature" in block for block in blocks)
+        or any(block.get("type") in _MESSAGES_BLOCK_TYPES or "signature" in block for block in blocks)
     )
     return MESSAGES if is_anthropics else CHAT
 

@@ -1,1 +1,4 @@
-"""The process around the handlers: start-up and shutdown, guards, probes, logs, metrics and captures."""
+"""The HTTP server: start-up and shutdown, the middleware and routes, logs, metrics and captures.
+
+`app.py` puts the parts together, and shows the order in which a request passes through them.
+"""

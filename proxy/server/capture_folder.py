@@ -9,35 +9,34 @@ from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from engine_adapter import Json
-from proxy.audit.routes import ROUTES
+from proxy.audit.request_reader import ROUTES
 from proxy.budget import Budget
 from proxy.capture import Capture
 from proxy.errors import ApiError
+from proxy.job import Job
 from proxy.offload import loads_cancellably
 from proxy.reply import Report
-from proxy.server import body, slots
-from proxy.server.shadow.verdict import Verdict
+from proxy.server import body, request_keys
+from proxy.server.shadow.check import ShadowCheck
 from proxy.settings import Settings
-
-if TYPE_CHECKING:
-    from proxy.gateway import Job
 
 log = logging.getLogger(__name__)
 
 _OUR_FILES = re.compile(r"\d{19}-[\w.-]+\.capture\.json")
-_DENIED = (401, 403)
-_SHADOW_FAULTS = ("faulty", "server_error", "refused_request", "unreadable_reply", "check_failed")
-_ROUTINE = {"structured_output", "prose", "reasoning_budget", "early_stop_string"}
-"""A sound model brings these about too."""
+_DENIED_STATUSES = (401, 403)
+_SHADOW_RESULTS_TO_KEEP = ("faulty", "server_error", "refused_request", "unreadable_reply", "check_failed")
+_ROUTINE_KINDS = {"structured_output", "prose", "reasoning_budget", "early_stop_string"}
+"""These drops and recoveries happen with a well-behaved model too, so --capture-only-faults ignores them."""
 
 
 class CaptureFolder:
+    """The middleware for --capture. It writes each capture, and deletes the oldest ones to make room."""
+
     def __init__(self, settings: Settings, budget: Budget) -> None:
         folder, max_bytes = settings.capture, settings.capture_max_bytes
         assert folder is not None
@@ -47,7 +46,8 @@ class CaptureFolder:
             raise OSError(f"--capture: cannot make the folder {folder}: {error.strerror}") from error
         if not os.access(folder, os.W_OK | os.X_OK):
             raise OSError(f"--capture: cannot write in {folder}")
-        self._folder, self._max_bytes, self._settings, self._budget = folder, max_bytes, settings, budget
+        self._folder, self._max_bytes = folder, max_bytes
+        self._settings, self._budget = settings, budget
         ours = sorted(path for path in folder.iterdir() if _OUR_FILES.fullmatch(path.name))
         self._files = deque((path, path.stat().st_size) for path in ours)
         self._bytes = sum(size for _, size in self._files)
@@ -58,25 +58,35 @@ class CaptureFolder:
         if request.path not in ROUTES or request.method != "POST":
             return await handler(request)
         has_crashed = False
-        with self._holding(request[body.BYTES]) as raw:
+        with self._reserve_body(request[body.BYTES]) as raw:
             try:
                 return await handler(request)
             except ApiError as error:
-                request[slots.ERROR] = error
+                request[request_keys.ERROR] = error
                 raise
             except Exception as error:
                 has_crashed = not isinstance(error, ConnectionError)
                 raise
             finally:
                 if has_crashed or self._is_wanted(request):
-                    # The request keeps its place until this is done, which is what bounds the backlog.
-                    details = request.get(slots.JOB), request.get(slots.SHADOW), request.get(slots.ERROR)
-                    saving = self._writer.submit(self._save, request[slots.REQUEST_ID], request.path, raw, *details)
+                    # The request counts under --max-requests until its capture is written. That bounds the backlog.
+                    saving = self._writer.submit(
+                        self._save,
+                        request[request_keys.REQUEST_ID],
+                        request.path,
+                        raw,
+                        request.get(request_keys.JOB),
+                        request.get(request_keys.SHADOW),
+                        request.get(request_keys.ERROR),
+                    )
                     await asyncio.shield(asyncio.wrap_future(saving))
 
     @contextmanager
-    def _holding(self, raw: bytes) -> Iterator[bytes | None]:
-        """A lease stops counting the body once the prompt is built. If there is no room, the capture goes without."""
+    def _reserve_body(self, raw: bytes) -> Iterator[bytes | None]:
+        """Count the body in the budget, since the request's lease drops it once the prompt is built.
+
+        Gives None if there is no room. The capture is then written without the request.
+        """
         try:
             self._budget.take(len(raw), len(raw), is_running=False)
         except ApiError:
@@ -88,14 +98,16 @@ class CaptureFolder:
             self._budget.change(size=-len(raw))
 
     def _is_wanted(self, request: web.Request) -> bool:
-        job, verdict, error = request.get(slots.JOB), request.get(slots.SHADOW), request.get(slots.ERROR)
-        head = request.get(slots.RELAYED_HEAD)
-        if (error and error.status in _DENIED) or (head and head.status in _DENIED):
-            return False  # A stranger must not push others' captures out of the folder.
+        job = request.get(request_keys.JOB)
+        check = request.get(request_keys.SHADOW)
+        error = request.get(request_keys.ERROR)
+        head = request.get(request_keys.RELAYED_HEAD)
+        if (error and error.status in _DENIED_STATUSES) or (head and head.status in _DENIED_STATUSES):
+            return False  # A caller with no valid key must not push others' captures out of the folder.
         if error or not self._settings.capture_only_faults:
-            return bool(job or verdict or error)
-        if verdict:
-            return verdict.result in _SHADOW_FAULTS
+            return bool(job or check or error)
+        if check:
+            return check.result in _SHADOW_RESULTS_TO_KEEP
         return job is not None and any(map(_went_wrong, job.reports))
 
     def _save(
@@ -103,31 +115,30 @@ class CaptureFolder:
         request_id: str,
         route: str,
         raw: bytes | None,
-        job: "Job | None",
-        verdict: Verdict | None,
+        job: Job | None,
+        check: ShadowCheck | None,
         error: ApiError | None,
     ) -> None:
         try:
-            if verdict:
-                error = error or verdict.refusal or verdict.reply.error
+            if check:
+                error = error or check.refusal or check.reply.error
             capture = Capture.of(request_id, route, None if raw is None else self._as_sent(raw), error)
             if job:
                 capture.add_job(job)
-            if verdict:
-                capture.add_verdict(verdict)
+            if check:
+                capture.add_shadow_check(check)
             self._write(request_id, capture.dump())
-        except Exception as fault:
-            log.warning("A capture was not saved", exc_info=fault, extra={"fields": {"id": request_id}})
+        except Exception as failure:
+            log.warning("A capture was not saved", exc_info=failure, extra={"fields": {"id": request_id}})
 
     def _as_sent(self, raw: bytes) -> Json | str:
         try:
-            body.weigh(raw, self._settings.max_values)
+            body.estimate_cost(raw, self._settings.max_values)
             body.parse(raw, self._settings.max_depth)
         except ApiError:
             return raw.decode(errors="replace")
-        return dict(
-            loads_cancellably(raw)
-        )  # `parse` mends half of a surrogate pair, which may be what a server fails on.
+        # Not the result of `parse`: that replaces lone surrogates, which may be the very thing that a server fails on.
+        return dict(loads_cancellably(raw))
 
     def _write(self, request_id: str, data: bytes) -> None:
         if len(data) > self._max_bytes:
@@ -150,4 +161,4 @@ class CaptureFolder:
 
 
 def _went_wrong(report: Report) -> bool:
-    return bool(report.leak or {*report.repairs, *report.dropped, *report.recoveries} - _ROUTINE)
+    return bool(report.leak or {*report.repairs, *report.dropped, *report.recoveries} - _ROUTINE_KINDS)

@@ -21,13 +21,14 @@ if sys.version_info >= (3, 14):
 else:
     from backports import zstd
 
-_NONE = {"", "identity", "utf-8", "utf8"}  # Hand-written clients put the charset here, and servers let them.
-_MOST_FRAMES = 64
-_LEAST_GUESS = 8192
+_NO_ENCODING = {"", "identity", "utf-8", "utf8"}
+"""Some hand-written clients put the charset in this header, and other servers let them."""
+_MAX_FRAMES = 64
+_MIN_GUESS_BYTES = 8192
 
 
 def _inflater(data: bytes) -> Any:
-    """Some clients leave out zlib's header, whose first byte names method 8."""
+    """Some clients leave out zlib's header. It is there if the first byte names method 8, which is deflate."""
     return zlib.decompressobj(zlib.MAX_WBITS if data[0] & 0xF == 8 else -zlib.MAX_WBITS)
 
 
@@ -38,18 +39,18 @@ _DECOMPRESSORS: dict[str, Callable[[bytes], Any]] = {
 }
 
 
-async def decoded(data: bytes, header: str, limit: int) -> bytes:
+async def decode_content(data: bytes, header: str, limit: int) -> bytes:
     encoding = header.lower()
-    if encoding in _NONE or not data:
+    if encoding in _NO_ENCODING or not data:
         return data
     if encoding not in _DECOMPRESSORS:
         message = f"Content-Encoding {quoted(header)} is not supported. Use {', '.join(_DECOMPRESSORS)} or none."
         raise ApiError(415, message, code="unsupported_content_encoding")
     try:
-        # Nothing says how large it will be, so we ask the budget for a guess, and for more if that proves too small.
+        # The decompressed size is unknown, so reserve a guess, and try again with 8 times more if that is too small.
         room = 0
         while room < limit:
-            room = min(8 * max(room, len(data), _LEAST_GUESS), limit)
+            room = min(8 * max(room, len(data), _MIN_GUESS_BYTES), limit)
             reserve(2 * room)
             if (body := await in_thread(partial(_decompress, data, encoding, room))) is not None:
                 return body
@@ -60,11 +61,11 @@ async def decoded(data: bytes, header: str, limit: int) -> bytes:
 
 
 def _decompress(data: bytes, encoding: str, room: int) -> bytes | None:
-    """None if it takes more room. A body may be several frames, one after another."""
+    """Gives None if the result is over `room` bytes. A body may be several frames, one after another."""
     frames: list[bytes] = []
     while data:
-        if len(frames) == _MOST_FRAMES:
-            raise ValueError(f"it has more than {_MOST_FRAMES} frames")
+        if len(frames) == _MAX_FRAMES:
+            raise ValueError(f"it has more than {_MAX_FRAMES} frames")
         decompressor = _DECOMPRESSORS[encoding](data)
         frames.append(decompressor.decompress(data, room + 1))
         room -= len(frames[-1])

@@ -12,11 +12,14 @@ from aiohttp import web
 
 from proxy.dialects.writer import Writer, joined
 from proxy.reply import ReplyEvent
+from proxy.server.chunked import CHUNK, start_response
 
 _HEADERS = {"Content-Type": "text/event-stream; charset=utf-8", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
 
 class EventStream:
+    """Writes one reply's events to the client as server-sent events."""
+
     def __init__(self, http_request: web.Request, writer: Writer) -> None:
         self.response = web.StreamResponse(headers=_HEADERS)
         self.is_open = False
@@ -26,7 +29,7 @@ class EventStream:
         self._last_write = monotonic()
 
     async def emit(self, choice: int, events: list[ReplyEvent]) -> None:
-        """One write at most. It waits while the client's socket is full, and raises once the client has left."""
+        """Send the events in one write. Waits while the client's socket is full, and raises if the client has left."""
         opening = b"" if self.is_open else await self._open()
         data = opening + self._writer.write(choice, joined(events) if len(events) > 1 else events)
         if not data:
@@ -37,10 +40,10 @@ class EventStream:
             await self.response.write(data)
         else:
             # With nothing queued there is nothing to wait for, and aiohttp's layers cost more than the writer does.
-            socket.write(b"%x\r\n%b\r\n" % (len(data), data))
+            socket.write(CHUNK % (len(data), data))
 
     async def keep_alive(self, period: float) -> None:
-        """Fill each silence with a real event, until cancelled: some clients time events, not bytes."""
+        """Send an event after each `period` of silence, until cancelled. Some clients time events, and not bytes."""
         with suppress(ConnectionError):
             while True:
                 await asyncio.sleep(self._last_write + period - monotonic())
@@ -57,10 +60,6 @@ class EventStream:
         async with self._opening:
             if self.is_open:
                 return b""
-            await self.response.prepare(self._http_request)
+            self._chunked_socket = await start_response(self._http_request, self.response)
             self.is_open = True
-            if self.response.headers.get("Transfer-Encoding") == "chunked":
-                self._chunked_socket = self._http_request.transport
-            else:
-                self.response.force_close()  # In HTTP/1.0 only that ends the body, and aiohttp may keep it open.
             return self._writer.start()

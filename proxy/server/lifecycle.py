@@ -18,7 +18,7 @@ from yarl import URL
 from engine_adapter import EngineOptions, Supervisor, listen
 from proxy import tracing
 from proxy.budget import Budget
-from proxy.server.app import Service
+from proxy.server.app import ProxyApp
 from proxy.server.connections import Connections
 from proxy.settings import Settings
 
@@ -26,8 +26,8 @@ log = logging.getLogger(__name__)
 
 _ONLY_FOR_THE_BUNDLED_ENGINE = EngineOptions.model_fields.keys() - {"model", "context_length", "trust_remote_code"}
 _LAST_WRITE_SECONDS = 1.0
-"""For a stream that was cut off to send its error event."""
-_M_MMAP_THRESHOLD, _M_ARENA_MAX = -3, -8
+"""How long a stream that was cut off has to send its error event."""
+_M_MMAP_THRESHOLD, _M_ARENA_MAX = -3, -8  # from glibc's malloc.h
 
 
 @asynccontextmanager
@@ -36,26 +36,26 @@ async def serving(settings: Settings, on_discovery: Callable[[], None] = lambda:
     budget = Budget(settings)
     with listening(settings) as listener:
         async with (
-            Engines(settings) as engines,
-            answering(settings, listener, engines.sockets, budget, on_discovery) as (service, opened),
+            BundledEngines(settings) as engines,
+            running_app(settings, listener, engines.sockets, budget, on_discovery) as (app, backends_open),
         ):
-            await all_of(engines.start(), opened)
+            await all_of(engines.start(), backends_open)
             yield announce(settings, listener)
             announce_shutdown(budget.requests)
-            await service.drain()
+            await app.drain()
 
 
 @contextmanager
 def listening(settings: Settings) -> Iterator[socket.socket]:
     with listen(settings.host, settings.port) as listener:
         if sys.platform == "linux":
-            # Connections inherit this. The kernel then resets one whose client takes nothing, on any route.
+            # Connections inherit this option. The kernel then resets any whose client reads nothing for that long.
             milliseconds = min(int(settings.client_timeout * 1000), 2**31 - 1)
             listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
         yield listener
 
 
-class Engines:
+class BundledEngines:
     """The bundled engines, one for each model that has no upstream."""
 
     def __init__(self, settings: Settings) -> None:
@@ -63,11 +63,11 @@ class Engines:
         self.sockets = {name: supervisor.socket for name, supervisor in self._supervisors.items()}
 
     async def start(self) -> None:
-        """One after another, since each sizes its cache from the memory that is left."""
+        """They start one after another, since each sizes its cache from the memory that is left."""
         for supervisor in self._supervisors.values():
             await supervisor.start()
 
-    async def __aenter__(self) -> "Engines":
+    async def __aenter__(self) -> "BundledEngines":
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -76,36 +76,41 @@ class Engines:
 
 
 @asynccontextmanager
-async def answering(
+async def running_app(
     settings: Settings,
     listener: socket.socket,
     engine_sockets: Mapping[str | None, str],
     budget: Budget,
     on_discovery: Callable[[], None],
-) -> AsyncIterator[tuple[Service, Awaitable[None]]]:
-    """Answer on the listener. Gives the service, and what to await for its models' files and bundled engines."""
+) -> AsyncIterator[tuple[ProxyApp, Awaitable[None]]]:
+    """Answer requests on the listener.
+
+    Gives the app, and an awaitable that ends once its backends have loaded their files and reached their engines.
+    """
     async with AsyncExitStack() as stack:
         stack.enter_context(tracing.exporting())
-        service = Service(settings, engine_sockets, budget)
-        stack.push_async_callback(service.close)
+        app = ProxyApp(settings, engine_sockets, budget)
+        stack.push_async_callback(app.close)
         # Cancelling the handler of a client that has left is what cancels its generation.
-        runner = web.AppRunner(service.application(), handler_cancellation=True, shutdown_timeout=_LAST_WRITE_SECONDS)
+        runner = web.AppRunner(
+            app.aiohttp_application(), handler_cancellation=True, shutdown_timeout=_LAST_WRITE_SECONDS
+        )
         await runner.setup()
         stack.push_async_callback(runner.cleanup)
-        stack.callback(service.traffic.cut_off)
+        stack.callback(app.admission.cut_off)
         assert runner.server
         connections = Connections(listener, runner.server, settings.idle_timeout)
         connections.start()
         stack.callback(connections.stop)
-        for backend in service.backends:
+        for backend in app.backends:
             discovery = asyncio.create_task(backend.discover())
             discovery.add_done_callback(lambda _: on_discovery())
             stack.callback(discovery.cancel)
-        yield service, all_of(*(backend.open() for backend in service.backends))
+        yield app, all_of(*(backend.open() for backend in app.backends))
 
 
 async def all_of(*steps: Awaitable[None]) -> None:
-    """Run them together. The first to fail stops the rest."""
+    """Run the steps concurrently. The first to fail cancels the rest."""
     tasks = [asyncio.ensure_future(step) for step in steps]
     try:
         await asyncio.gather(*tasks)
@@ -116,6 +121,7 @@ async def all_of(*steps: Awaitable[None]) -> None:
 
 
 def announce(settings: Settings, listener: socket.socket) -> str:
+    """Log the start-up lines and warnings, and give the URL."""
     host, port = listener.getsockname()[:2]
     url = str(URL.build(scheme="http", host=host, port=port))
     log.info("Serving on %s", url)
@@ -136,9 +142,11 @@ def announce_shutdown(requests: int) -> None:
 
 
 async def until_signalled(server: AbstractAsyncContextManager[object]) -> None:
-    """The first signal drains; another, or one during start-up, stops at once."""
-    main, stop, started = asyncio.current_task(), asyncio.Event(), False
+    """Run the server until a signal drains it. A second signal, or one during start-up, stops it at once."""
+    main = asyncio.current_task()
     assert main is not None
+    stop = asyncio.Event()
+    started = False
 
     def on_signal() -> None:
         if stop.is_set() or not started:
@@ -155,7 +163,7 @@ async def until_signalled(server: AbstractAsyncContextManager[object]) -> None:
 
 async def serve(settings: Settings) -> None:
     tune_process()
-    # Unless they are frozen, each full collection stalls every stream to walk the libraries' objects.
+    # Freezing hides the libraries' objects from the garbage collector. Walking them would stall every stream.
     await until_signalled(serving(settings, on_discovery=gc.freeze))
 
 
@@ -164,7 +172,7 @@ def tune_process() -> None:
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     with suppress(ValueError):  # macOS refuses its own unlimited hard limit
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
-    # While a thread works on a large prompt, the event loop waits this long after each of its system calls.
+    # While a thread works on a large prompt, the event loop waits this long for the GIL after each system call.
     sys.setswitchinterval(0.0005)
     # A full collection stalls every stream. At the default threshold, parsing one large body sets off several.
     gc.set_threshold(700, 10, 100)

@@ -1,4 +1,18 @@
-"""Our Prometheus metrics. Every name starts with `tokensieve_`, and no label value is chosen by a client."""
+"""Our Prometheus metrics. Every name starts with `tokensieve_`, and no label value is chosen by a client.
+
+To add a counter or a histogram:
+
+1. Declare it in `Metrics.__init__`, with `counter` or `seconds`. Those add the prefix and the label `model`, and make
+   it add up over several workers.
+2. Count it in `Metrics.record`, which runs once as each request ends and sees only a `RequestSummary`.
+3. If the summary lacks the fact, give it a field in `request_summary.py`. A fact about one choice is set by the turn
+   on `proxy.reply.Report`, and added up in `_add_report`. A fact about the HTTP request is read in `of`.
+4. Add a row to the table under "Metrics" in docs/operations.md. tests/proxy/server/test_metrics.py fails until it is
+   there, and is also where the new count is tested.
+
+A gauge is a row in `_Gauges.collect` in place of steps 1 to 3. It describes only the worker that answers the scrape,
+unless its value comes from memory that the workers share, as the budget's do.
+"""
 
 import asyncio
 import os
@@ -11,29 +25,36 @@ from prometheus_client.multiprocess import MultiProcessCollector
 from prometheus_client.registry import Collector
 
 from engine_adapter import EngineError
-from proxy.audit.checker import KINDS
+from proxy.audit.checker import FAULT_KINDS
 from proxy.budget import Budget
 from proxy.errors import TurnFailure
-from proxy.server.outcome import Outcome
+from proxy.server.request_summary import RequestSummary
 
 _PREFIX = "tokensieve"
-_SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 300, 900)
-_MOST_MODELS = 64
+_BUCKET_SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 300, 900)
+_MAX_MODEL_LABELS = 64
 
 
-def share_through(folder: str, worker: int) -> None:
-    """Keep this process's counts in files that any worker can add up. A worker that is restarted goes on from them."""
+def share_between_workers(folder: str, worker: int) -> None:
+    """Keep this worker's counts in files, which any worker can add up. A restarted worker goes on from them."""
     os.environ["PROMETHEUS_MULTIPROC_DIR"] = folder
+    # prometheus_client picks its undocumented `ValueClass` on import, before the folder exists, so we pick again. Its
+    # files are then named by the worker's index and not by its pid. Setting a name that is gone would fail in silence.
+    if not hasattr(values, "ValueClass"):
+        raise RuntimeError("This version of prometheus-client is not supported: it has no values.ValueClass.")
     values.ValueClass = values.MultiProcessValue(lambda: worker)  # type: ignore[no-untyped-call]
 
 
 class Metrics:
+    """The proxy's metrics: each is declared in `__init__` and counted in `record`."""
+
     def __init__(self, budget: Budget) -> None:
         self.registry = CollectorRegistry()
         self.registry.register(_Gauges(budget))
         has_workers = len(budget.usages) > 1
         if has_workers:
             MultiProcessCollector(self.registry)  # type: ignore[no-untyped-call]
+        # With workers, the collector above reads every count from the files, so a metric must not be registered too.
         registry = None if has_workers else self.registry
         self._models: set[str] = set()
 
@@ -42,9 +63,9 @@ class Metrics:
 
         def seconds(name: str, meaning: str, *labels: str) -> Histogram:
             labels = ("model", *labels)
-            return Histogram(name, meaning, labels, _PREFIX, unit="seconds", registry=registry, buckets=_SECONDS)
+            return Histogram(name, meaning, labels, _PREFIX, unit="seconds", registry=registry, buckets=_BUCKET_SECONDS)
 
-        self._requests = counter("requests", "Requests that have ended, by outcome.", "route", "status")
+        self._requests = counter("requests", "Requests that have ended, by summary.", "route", "status")
         self._duration = seconds("request_duration", "From a request's arrival to its end.", "route")
         self._first_token = seconds("time_to_first_token", "From a request's arrival to the engine's first token.")
         self._tokens = counter("tokens", "Tokens, as reported in usage.", "kind")
@@ -58,43 +79,46 @@ class Metrics:
         self._shadow_replies = counter("shadow_replies", "Relayed replies, by what came of the check.", "result")
         self._shadow_faults = counter("shadow_faults", "Relayed replies that had a fault of this kind.", "kind")
 
-    def record(self, outcome: Outcome) -> None:
-        model = self.model_label(outcome.base_model)
-        self._requests.labels(model, outcome.route, outcome.status).inc()
-        self._duration.labels(model, outcome.route).observe(outcome.seconds)
-        if outcome.first_token_seconds is not None:
-            self._first_token.labels(model).observe(outcome.first_token_seconds)
+    def record(self, summary: RequestSummary) -> None:
+        model = self._model_label(summary.base_model)
+        self._requests.labels(model, summary.route, summary.status).inc()
+        self._duration.labels(model, summary.route).observe(summary.seconds)
+        if summary.first_token_seconds is not None:
+            self._first_token.labels(model).observe(summary.first_token_seconds)
         for counter, counts in (
-            (self._tokens, outcome.tokens),
-            (self._finishes, outcome.finishes),
-            (self._repairs, outcome.repairs),
-            (self._dropped, outcome.dropped),
-            (self._recoveries, outcome.recoveries),
-            (self._leaks, outcome.leaks),
+            (self._tokens, summary.tokens),
+            (self._finishes, summary.finishes),
+            (self._repairs, summary.repairs),
+            (self._dropped, summary.dropped),
+            (self._recoveries, summary.recoveries),
+            (self._leaks, summary.leaks),
         ):
             for label, count in counts.items():
                 counter.labels(model, label).inc(count)
-        if outcome.shadow:
-            self._shadow_replies.labels(model, outcome.shadow).inc()
-            for kind in KINDS:  # A series that starts at 1 would hide its first fault from `rate`.
-                self._shadow_faults.labels(model, kind).inc(kind in outcome.faults)
-        if isinstance(outcome.error, TurnFailure):
-            self._failures.labels(model, outcome.error.code).inc()
-        elif isinstance(outcome.error, EngineError):
-            self._upstream_errors.labels(model, outcome.error.status).inc()
+        if summary.shadow:
+            self._shadow_replies.labels(model, summary.shadow).inc()
+            # Every kind is touched, because a series that starts at 1 hides its first fault from `rate`.
+            for kind in FAULT_KINDS:
+                self._shadow_faults.labels(model, kind).inc(1 if kind in summary.faults else 0)
+        if isinstance(summary.error, TurnFailure):
+            self._failures.labels(model, summary.error.code).inc()
+        elif isinstance(summary.error, EngineError):
+            self._upstream_errors.labels(model, summary.error.status).inc()
 
-    def model_label(self, model: str | None) -> str:
-        """A server can gain models without end, so those past the first few share one label."""
-        if model and len(self._models) < _MOST_MODELS:
+    def _model_label(self, model: str | None) -> str:
+        """A server can gain models without end, so those past the limit share one label."""
+        if not model:
+            return ""
+        if len(self._models) < _MAX_MODEL_LABELS:
             self._models.add(model)
-        return model if model in self._models else "other" if model else ""
+        return model if model in self._models else "other"
 
     def render(self) -> bytes:
         return generate_latest(self.registry)
 
 
 class _Gauges(Collector):
-    """What is read at the moment of a scrape."""
+    """The metrics that are read at the moment of a scrape."""
 
     def __init__(self, budget: Budget) -> None:
         self._budget = budget
@@ -111,8 +135,9 @@ class _Gauges(Collector):
         yield from self._processes()
 
     def _processes(self) -> list[Metric]:
-        """With workers, the last usage is that of their parent, which serves no request."""
-        workers, families = self._budget.usages[:-1], dict[str, Metric]()
+        """The CPU, memory and open files of this process, or of each worker under the label `worker`."""
+        workers = self._budget.usages[:-1]  # The last usage is their parent's, or that of the only process.
+        families: dict[str, Metric] = {}
         if not workers:
             return list(ProcessCollector(_PREFIX, registry=None).collect())
         for index, usage in enumerate(workers):

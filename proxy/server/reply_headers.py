@@ -1,22 +1,32 @@
-"""The upstream's headers on our replies. Routers read its load from them, and clients their rate limits."""
+"""Copies the upstream's headers to our replies. Routers read its load from them, and clients their rate limits."""
 
 from collections.abc import Iterable
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from proxy.server import slots
+from proxy.server import request_keys
 
-_NEVER = ("connection", "keep-alive", "proxy-", "te", "trailer", "transfer-encoding", "upgrade", "access-control-")
-"""Hop-by-hop headers, and the upstream's word on origins, which are ours to allow. A final hyphen marks a prefix."""
-_ABOUT_THE_BODY = (
+_NEVER_RELAYED = (
+    "connection",
+    "keep-alive",
+    "proxy-",
+    "te",
+    "trailer",
+    "transfer-encoding",
+    "upgrade",
+    "access-control-",
+)
+"""Hop-by-hop headers, and CORS headers, since we decide which origins are allowed. A final hyphen marks a prefix."""
+_BODY_HEADERS = (
     *("content-type", "content-length", "content-encoding", "content-language", "content-location", "content-range"),
     *("content-md5", "content-digest", "repr-digest", "digest", "etag", "last-modified", "location", "date"),
 )
-_OF_THE_GENERATION = web.RequestKey("generation_headers", list)
+_UPSTREAM_HEADERS = web.RequestKey("generation_headers", list)
 
 
 def end_to_end(headers: Iterable[tuple[str, str]]) -> list[tuple[str, str]]:
+    """The headers that a proxy may pass on."""
     pairs = list(headers)
     named = {part.strip().lower() for name, value in pairs if name.lower() == "connection" for part in value.split(",")}
     return [(name, value) for name, value in pairs if not (name.lower() in named or _is_never_relayed(name.lower()))]
@@ -24,25 +34,25 @@ def end_to_end(headers: Iterable[tuple[str, str]]) -> list[tuple[str, str]]:
 
 @web.middleware
 async def remember(request: web.Request, handler: Handler) -> web.StreamResponse:
-    """An unstreamed reply, or an error, is sent after the job has been let go."""
+    """Save the upstream's headers, because an unstreamed reply or an error is sent after the job has been dropped."""
     try:
         return await handler(request)
     finally:
-        request[_OF_THE_GENERATION] = _of_the_generation(request)
+        request[_UPSTREAM_HEADERS] = _upstream_headers(request)
 
 
-async def label(request: web.Request, response: web.StreamResponse) -> None:
-    """We write the body, so what describes it is ours, and so is any header that we have set."""
-    ours = {*map(str.lower, response.headers), *_ABOUT_THE_BODY}
-    for name, value in end_to_end(request.get(_OF_THE_GENERATION) or _of_the_generation(request)):
+async def add_upstream_headers(request: web.Request, response: web.StreamResponse) -> None:
+    """Skips any header that we have set, and those that describe the body, since we wrote the body."""
+    ours = {*map(str.lower, response.headers), *_BODY_HEADERS}
+    for name, value in end_to_end(request.get(_UPSTREAM_HEADERS) or _upstream_headers(request)):
         if name.lower() not in ours and value.isascii() and value.isprintable():
             response.headers.add(name, value)
 
 
-def _of_the_generation(request: web.Request) -> list[tuple[str, str]]:
-    job = request.get(slots.JOB)
+def _upstream_headers(request: web.Request) -> list[tuple[str, str]]:
+    job = request.get(request_keys.JOB)
     return list(job.reply_info.headers) if job else []
 
 
 def _is_never_relayed(name: str) -> bool:
-    return any(name.startswith(each) if each.endswith("-") else name == each for each in _NEVER)
+    return any(name.startswith(each) if each.endswith("-") else name == each for each in _NEVER_RELAYED)

@@ -1,4 +1,4 @@
-"""Several processes behind one port. The first owns the port and the bundled engines, and keeps the workers running.
+"""Several processes behind one port. A parent owns the port and the bundled engines, and keeps the workers running.
 
 A worker drains on SIGTERM, and stops at once when its pipe closes, so even a killed parent leaves nothing behind.
 """
@@ -21,17 +21,26 @@ import uvloop
 from proxy.budget import Budget, WorkerUsage
 from proxy.errors import ApiError
 from proxy.server import logs, metrics
-from proxy.server.lifecycle import Engines, all_of, announce, announce_shutdown, answering, listening, tune_process
+from proxy.server.lifecycle import (
+    BundledEngines,
+    all_of,
+    announce,
+    announce_shutdown,
+    listening,
+    running_app,
+    tune_process,
+)
 from proxy.settings import Settings
 
 log = logging.getLogger(__name__)
 
-_RESTART_SECONDS, _LAST_SECONDS = 1.0, 5.0
+_RESTART_DELAY_SECONDS = 1.0
+_KILL_AFTER_SECONDS = 5.0
 _processes = multiprocessing.get_context("spawn")
 
 
 @dataclass(frozen=True)
-class _Shared:
+class _SharedState:
     """What the workers have in common."""
 
     settings: Settings
@@ -42,16 +51,16 @@ class _Shared:
 
 
 @asynccontextmanager
-async def supervising(settings: Settings) -> AsyncIterator[str]:
-    """As `lifecycle.serving`, with `settings.workers` processes."""
-    usages: Any = _processes.RawArray(WorkerUsage, settings.workers + 1)
+async def serving_with_workers(settings: Settings) -> AsyncIterator[str]:
+    """The same as `lifecycle.serving`, but with `settings.workers` processes that answer."""
+    usages: Any = _processes.RawArray(WorkerUsage, settings.workers + 1)  # The last is the parent's.
     budget = Budget(settings, usages, own=settings.workers)
     async with AsyncExitStack() as stack:
         listener = stack.enter_context(listening(settings))
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="tokensieve-"))
-        engines = await stack.enter_async_context(Engines(settings))
-        shared = _Shared(settings, listener, engines.sockets, usages, folder)
-        workers = [_Worker(shared, index) for index in range(settings.workers)]
+        engines = await stack.enter_async_context(BundledEngines(settings))
+        shared = _SharedState(settings, listener, engines.sockets, usages, folder)
+        workers = [_WorkerProcess(shared, index) for index in range(settings.workers)]
         stack.push_async_callback(lambda: all_of(*(worker.stop() for worker in workers)))
         await all_of(engines.start(), *(worker.start() for worker in workers))
         yield announce(settings, listener)
@@ -59,19 +68,19 @@ async def supervising(settings: Settings) -> AsyncIterator[str]:
         await all_of(*(worker.drain() for worker in workers))
 
 
-class _Worker:
+class _WorkerProcess:
     """The parent's handle on one worker."""
 
-    def __init__(self, shared: _Shared, index: int) -> None:
+    def __init__(self, shared: _SharedState, index: int) -> None:
         self._shared, self._index = shared, index
         self._watch: asyncio.Task[None] | None = None
         self._spawn()
 
     async def start(self) -> None:
-        """Returns when the worker serves. From then on, it is started again whenever it exits."""
+        """Wait until the worker serves. From then on, restart it whenever it exits."""
         await _readable(self._pipe.fileno())
         try:
-            problem = self._pipe.recv()
+            problem = self._pipe.recv()  # A worker sends None once it serves, or else its error's message.
         except (EOFError, ConnectionError):
             problem = "A worker ended while it started."
         if problem:
@@ -88,7 +97,7 @@ class _Worker:
         self._pipe.close()
         try:
             with suppress(TimeoutError):
-                await asyncio.wait_for(_readable(self._process.sentinel), _LAST_SECONDS)
+                await asyncio.wait_for(_readable(self._process.sentinel), _KILL_AFTER_SECONDS)
         finally:
             self._process.kill()
             self._process.join()
@@ -107,7 +116,7 @@ class _Worker:
             usage = self._shared.usages[self._index]
             usage.requests = usage.leased = 0
             log.error("Worker %d exited with status %s. Starting it again.", self._index, self._process.exitcode)
-            await asyncio.sleep(_RESTART_SECONDS)
+            await asyncio.sleep(_RESTART_DELAY_SECONDS)
             self._spawn()
 
     async def _stop_watching(self) -> None:
@@ -116,10 +125,10 @@ class _Worker:
             await asyncio.wait([self._watch])
 
 
-def _run_worker(shared: _Shared, index: int, parent: Connection) -> None:
+def _run_worker(shared: _SharedState, index: int, parent: Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches every process, and the parent counts the signals.
     logs.configure(shared.settings.log_level)
-    metrics.share_through(shared.metrics_folder, index)
+    metrics.share_between_workers(shared.metrics_folder, index)
     tune_process()
     try:
         uvloop.run(_work(shared, index, parent))
@@ -129,9 +138,11 @@ def _run_worker(shared: _Shared, index: int, parent: Connection) -> None:
         raise SystemExit(1) from None
 
 
-async def _work(shared: _Shared, index: int, parent: Connection) -> None:
-    settings, main, terminated = shared.settings, asyncio.current_task(), asyncio.Event()
+async def _work(shared: _SharedState, index: int, parent: Connection) -> None:
+    settings = shared.settings
+    main = asyncio.current_task()
     assert main is not None
+    terminated = asyncio.Event()
     if settings.capture:
         share = settings.capture_max_bytes // settings.workers
         settings = settings.model_copy(update={"capture": settings.capture / str(index), "capture_max_bytes": share})
@@ -140,14 +151,18 @@ async def _work(shared: _Shared, index: int, parent: Connection) -> None:
     orphaned.add_done_callback(lambda _: main.cancel())
     budget = Budget(settings, shared.usages, index)
     with suppress(asyncio.CancelledError):
-        async with answering(settings, shared.listener, shared.engine_sockets, budget, gc.freeze) as (service, opened):
-            await opened
+        async with running_app(settings, shared.listener, shared.engine_sockets, budget, gc.freeze) as (
+            app,
+            backends_open,
+        ):
+            await backends_open
             parent.send(None)
             await terminated.wait()
-            await service.drain()
+            await app.drain()
 
 
 async def _readable(descriptor: int) -> None:
+    """Wait for a pipe to have data or close, or for a process's sentinel to show that it has exited."""
     loop, event = asyncio.get_running_loop(), asyncio.Event()
     loop.add_reader(descriptor, event.set)
     try:

@@ -6,19 +6,20 @@ from collections.abc import Iterator
 from proxy.budget import CURRENT_LEASE, Budget, out_of_memory, reserve
 from proxy.errors import OverBudget
 
-_BLOCK = 32 * 1024
+_BLOCK_BYTES = 32 * 1024
 _SHARE_FOR_CHECKS = 0.5
-"""Checks stop well before requests are refused, so that none is refused for their sake."""
+"""Checks may use the budget only while it is under this full, so that no request is refused because of them."""
 
 
 def reserve_spare(budget: Budget, size: int) -> None:
+    """Reserve memory for a check, or raise `OverBudget` if there is none to spare."""
     if budget.leased + size > budget.capacity * _SHARE_FOR_CHECKS:
         raise out_of_memory()
     reserve(size)
 
 
 class Recording:
-    """Events repeat nearly all of their bytes, so a long stream is held compressed, in blocks."""
+    """A copy of a reply's body. Events repeat nearly all of their bytes, so it is kept in compressed blocks."""
 
     def __init__(self, budget: Budget) -> None:
         self._budget = budget
@@ -26,7 +27,7 @@ class Recording:
         self._latest = bytearray()
         self._reserved = self._size = 0
         self.is_lost = False
-        self._reserve(_BLOCK)
+        self._reserve(_BLOCK_BYTES)
 
     def __len__(self) -> int:
         return self._size + len(self._latest)
@@ -39,7 +40,7 @@ class Recording:
         if self.is_lost:
             return
         self._latest += chunk
-        if len(self._latest) >= _BLOCK:
+        if len(self._latest) >= _BLOCK_BYTES:
             self._size += len(self._latest)
             self._blocks.append(zlib.compress(self._latest, 1))
             self._latest.clear()
@@ -50,6 +51,7 @@ class Recording:
             reserve_spare(self._budget, size)
             self._reserved += size
         except OverBudget:
-            self._blocks, self.is_lost = [], True
+            self._blocks = []
+            self.is_lost = True
             if lease := CURRENT_LEASE.get():
                 lease.resize(lease.size - self._reserved)

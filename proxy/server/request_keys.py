@@ -1,4 +1,4 @@
-"""What the middleware and the handlers leave on an HTTP request for each other."""
+"""The keys under which the middleware and the handlers leave values on an HTTP request for each other."""
 
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -9,11 +9,13 @@ from engine_adapter import Headers
 from proxy.errors import ApiError
 
 if TYPE_CHECKING:
-    from proxy.gateway import Job
-    from proxy.server.shadow.verdict import Verdict
+    from proxy.job import Job
+    from proxy.server.shadow.check import ShadowCheck
 
 
-class Head(NamedTuple):
+class ResponseHead(NamedTuple):
+    """The status and the end-to-end headers of an upstream's reply."""
+
     status: int
     headers: CIMultiDict[str]
 
@@ -21,7 +23,7 @@ class Head(NamedTuple):
 REQUEST_ID = web.RequestKey("request_id", str)
 
 CALLER_HEADERS: web.RequestKey[Headers] = web.RequestKey("caller_headers")
-"""The end-to-end headers, for `Backend.headers`. They hold no key of ours, and no `Content-*` or `Accept*`."""
+"""The caller's end-to-end headers, for `Backend.headers`. They hold no key of ours, and no `Content-*` or `Accept*`."""
 
 MODEL = web.RequestKey("model", str)
 """The config file's name for the model, once the request has been routed."""
@@ -29,10 +31,10 @@ MODEL = web.RequestKey("model", str)
 JOB: "web.RequestKey[Job]" = web.RequestKey("job")
 """Set once the request is prepared."""
 
-RELAYED_HEAD = web.RequestKey("relayed_head", Head)
-"""Of the upstream's reply, once it is being relayed. It has only the end-to-end headers."""
+RELAYED_HEAD = web.RequestKey("relayed_head", ResponseHead)
+"""Set once an upstream's reply is being relayed."""
 
-SHADOW: "web.RequestKey[Verdict]" = web.RequestKey("shadow")
+SHADOW: "web.RequestKey[ShadowCheck]" = web.RequestKey("shadow")
 """Set in shadow mode, on the routes whose replies are checked."""
 
 ERROR = web.RequestKey("error", ApiError)

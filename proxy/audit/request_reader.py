@@ -1,4 +1,4 @@
-"""The routes that generate a reply, and what a request to each asks for."""
+"""Reads a request only to learn what its reply must satisfy. Nothing is generated, and no store is read."""
 
 from engine_adapter import Json, without
 from proxy.dialects import chat, messages, responses
@@ -8,8 +8,9 @@ from proxy.settings import Settings
 from proxy.store import open_store
 
 CHAT, RESPONSES, MESSAGES = ROUTES = ("/v1/chat/completions", "/v1/responses", "/v1/messages")
+"""The routes that generate a reply."""
 
-_REFERENCES = ("item_reference", None)
+_REFERENCE_TYPES = ("item_reference", None)
 _STAND_IN = {"role": "user", "content": "(stored)"}
 
 
@@ -19,7 +20,7 @@ async def read_request(route: str, body: Json, size: int, settings: Settings) ->
         read = chat.read if route == CHAT else messages.read
         return (await offloaded(lambda: read(body), size=size)).request
     if refers_to_stored(body):
-        # The history is in the server's store. No rule for the reply depends on it.
+        # The history is in the server's store, out of our reach. No check depends on it, so a stand-in will do.
         given = body.get("input") or [_STAND_IN]
         items = [_STAND_IN if _is_reference(item) else item for item in given] if isinstance(given, list) else given
         body = without(body, "previous_response_id") | {"input": items}
@@ -33,4 +34,4 @@ def refers_to_stored(body: Json) -> bool:
 
 
 def _is_reference(item: object) -> bool:
-    return isinstance(item, dict) and "id" in item and "role" not in item and item.get("type") in _REFERENCES
+    return isinstance(item, dict) and "id" in item and "role" not in item and item.get("type") in _REFERENCE_TYPES

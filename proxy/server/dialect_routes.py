@@ -1,6 +1,7 @@
-"""One HTTP exchange, in any dialect: read the body, prepare the job, then stream its events or collect them.
+"""The routes of the three dialects. Each reads the body, prepares a job, then streams its events or collects them.
 
-An `ApiError` that leaves a handler is turned into a reply by `error_response`. One in a stream is told in the stream.
+An `ApiError` that leaves a handler becomes a reply in `error_replies.py`. Once a stream is open, an error is sent as
+the stream's last event instead.
 """
 
 import asyncio
@@ -11,19 +12,19 @@ from dataclasses import replace
 
 from aiohttp import web
 
-from engine_adapter import Headers, Json, dumps
+from engine_adapter import Headers, Json
 from proxy.backends import Backend, Backends
 from proxy.dialects import chat, messages, responses
-from proxy.dialects.errors import anthropic_error, openai_error
 from proxy.dialects.writer import Translation, Writer, joined
 from proxy.errors import CONTEXT_LENGTH_EXCEEDED, ApiError, TurnFailure
 from proxy.job import Job
 from proxy.offload import offloaded
 from proxy.reply import ReplyEvent
 from proxy.request import Request
-from proxy.server import body, slots
+from proxy.server import body, request_keys
+from proxy.server.admission import shrink_lease, shutdown_cutoff
+from proxy.server.error_replies import json_response
 from proxy.server.event_stream import EventStream
-from proxy.server.traffic import cutoff, settle
 from proxy.settings import Settings
 from proxy.store import Store
 
@@ -31,7 +32,7 @@ log = logging.getLogger(__name__)
 
 
 def routes(backends: Backends, store: Store, settings: Settings) -> list[web.RouteDef]:
-    api = _Api(backends, store, settings)
+    api = _DialectRoutes(backends, store, settings)
     return [
         web.post("/v1/chat/completions", api.chat),
         web.post("/v1/responses", api.create_response),
@@ -44,18 +45,9 @@ def routes(backends: Backends, store: Store, settings: Settings) -> list[web.Rou
     ]
 
 
-def error_response(http_request: web.Request, error: ApiError) -> web.Response:
-    """The error in the dialect of the request's path."""
-    shape = anthropic_error if http_request.path.startswith("/v1/messages") else openai_error
-    response = _json_response(shape(error), error.status)
-    if isinstance(error, TurnFailure):
-        response.headers["x-should-retry"] = "false"
-    if error.retry_after:
-        response.headers["Retry-After"] = error.retry_after
-    return response
+class _DialectRoutes:
+    """The handlers of the Chat, Responses and Messages routes."""
 
-
-class _Api:
     def __init__(self, backends: Backends, store: Store, settings: Settings) -> None:
         self._backends, self._store, self._settings = backends, store, settings
 
@@ -68,7 +60,7 @@ class _Api:
     async def count_tokens(self, http_request: web.Request) -> web.Response:
         await self._authorize(http_request)
         request, _ = await self._translate(http_request, messages.read_for_counting)
-        return _json_response({"input_tokens": await self._count(http_request, request)})
+        return json_response({"input_tokens": await self._count(http_request, request)})
 
     async def create_response(self, http_request: web.Request) -> web.StreamResponse:
         translation, truncating = await self._translate_response(http_request)
@@ -81,7 +73,7 @@ class _Api:
                 try:
                     return await self._answer(http_request, truncating)
                 except ApiError as error:
-                    # From an engine that cannot cut a prompt, the client needs to hear that it is too long.
+                    # An engine that cannot truncate refuses with 400. The client should hear the first error.
                     raise (overflow if error.status == 400 else error) from None
 
     async def count_input_tokens(self, http_request: web.Request) -> web.Response:
@@ -89,77 +81,83 @@ class _Api:
         translation, _ = await self._translate_response(http_request)
         with _responses_field_names():
             count = await self._count(http_request, translation.request)
-        return _json_response({"object": "response.input_tokens", "input_tokens": count})
+        return json_response({"object": "response.input_tokens", "input_tokens": count})
 
     async def list_input_items(self, http_request: web.Request) -> web.Response:
         await self._authorize(http_request)
         response_id, archive = http_request.match_info["id"], self._archive(http_request)
-        return _json_response(await responses.list_input_items(response_id, http_request.query, archive))
+        return json_response(await responses.list_input_items(response_id, http_request.query, archive))
 
     async def get_response(self, http_request: web.Request) -> web.Response:
         await self._authorize(http_request)
         if http_request.query.get("stream") == "true":
             raise ApiError(400, "A stored response cannot be streamed again.", param="stream")
-        return _json_response(await self._archive(http_request).response(http_request.match_info["id"]))
+        return json_response(await self._archive(http_request).response(http_request.match_info["id"]))
 
     async def delete_response(self, http_request: web.Request) -> web.Response:
         await self._authorize(http_request)
         response_id = http_request.match_info["id"]
         await self._archive(http_request).delete(response_id)
-        return _json_response({"id": response_id, "object": "response.deleted", "deleted": True})
+        return json_response({"id": response_id, "object": "response.deleted", "deleted": True})
 
     def _archive(self, http_request: web.Request) -> responses.Archive:
         return responses.Archive(self._store, http_request.headers, self._settings.max_body_bytes)
 
     async def _authorize(self, http_request: web.Request) -> None:
-        """A protected server stays protected on a route that we answer without it.
+        """Ask the upstream whether it accepts the caller, since the route will not call the upstream otherwise.
 
-        With several, a stored response needs no check: a caller finds only those of a key that one of them accepted.
+        With several backends there is no one upstream to ask. Stored responses are safe even so: a caller finds only
+        those made with the same key, which some backend accepted.
         """
         if self._backends.only:
             backend = await self._backends.find(None)
-            await backend.upstream.authorize(backend.headers(http_request[slots.CALLER_HEADERS]))
+            await backend.upstream.authorize(backend.headers(http_request[request_keys.CALLER_HEADERS]))
 
     async def _translate(self, http_request: web.Request, read: Callable[[Json], Translation]) -> Translation:
-        data = await body.parsed(http_request, self._settings)
-        weight = http_request[body.WEIGHT]
-        return await offloaded(lambda: read(data), size=weight.size, values=weight.values)
+        data = await body.read_json(http_request, self._settings)
+        cost = http_request[body.COST]
+        return await offloaded(lambda: read(data), size=cost.size, values=cost.values)
 
     async def _translate_response(self, http_request: web.Request) -> tuple[Translation, Translation | None]:
-        data, archive = await body.parsed(http_request, self._settings), self._archive(http_request)
-        weight = http_request[body.WEIGHT]
-        translation = await responses.read(data, weight.parsed, archive)
-        http_request[body.WEIGHT] = weight.with_stored(archive.bytes_read)
+        """The second translation is for a retry with the prompt truncated, if the request allows that."""
+        data = await body.read_json(http_request, self._settings)
+        archive = self._archive(http_request)
+        cost = http_request[body.COST]
+        translation = await responses.read(data, cost.once_parsed, archive)
+        http_request[body.COST] = cost.with_stored(archive.bytes_read)
         return translation, responses.truncating(data, translation)
 
-    async def _route(self, http_request: web.Request, request: Request) -> tuple[Backend, Request, Headers]:
+    async def _resolve_backend(self, http_request: web.Request, request: Request) -> tuple[Backend, Request, Headers]:
+        """The backend for the request's model, and the request and headers as that backend needs them."""
         body.reserve_for_calls(request, self._settings)
         backend = await self._backends.find(request.model)
         if backend.name:
-            http_request[slots.MODEL], request = backend.name, replace(request, model=backend.model_for(request.model))
-        return backend, request, backend.headers(http_request[slots.CALLER_HEADERS])
+            http_request[request_keys.MODEL] = backend.name
+            request = replace(request, model=backend.model_for(request.model))
+        return backend, request, backend.headers(http_request[request_keys.CALLER_HEADERS])
 
     async def _count(self, http_request: web.Request, request: Request) -> int:
-        backend, request, headers = await self._route(http_request, request)
+        backend, request, headers = await self._resolve_backend(http_request, request)
         if not self._backends.only:
             await backend.upstream.authorize(headers)
         return await backend.gateway.count_tokens(request, headers)
 
     async def _answer(self, http_request: web.Request, translation: Translation) -> web.StreamResponse:
-        backend, request, headers = await self._route(http_request, translation.request)
+        backend, request, headers = await self._resolve_backend(http_request, translation.request)
 
-        async def attempt() -> web.StreamResponse:
-            job = http_request[slots.JOB] = await backend.gateway.prepare(request, headers)
-            settle(http_request, request.n)
+        async def prepare_and_run() -> web.StreamResponse:
+            job = http_request[request_keys.JOB] = await backend.gateway.prepare(request, headers)
+            shrink_lease(http_request, request.n)
             if request.stream:
                 return await _stream(http_request, job, translation.make_writer(job), backend.settings.keep_alive)
             return await _collect(http_request, job, translation.make_writer(job), request.n)
 
-        return await backend.gateway.or_by_the_only_model(request, headers, attempt)
+        return await backend.gateway.or_by_the_only_model(request, headers, prepare_and_run)
 
 
 @contextmanager
 def _responses_field_names() -> Iterator[None]:
+    """Errors name a request's fields as Chat does. This gives them the Responses API's names."""
     try:
         yield
     except ApiError as error:
@@ -176,9 +174,9 @@ async def _collect(http_request: web.Request, job: Job, writer: Writer, n: int) 
     try:
         await job.run(emit)
     except TurnFailure as failure:
-        http_request[slots.ERROR] = failure
-        return _json_response(await writer.failed([joined(events) for events in choices], failure))
-    return _json_response(await writer.whole([joined(events) for events in choices]))
+        http_request[request_keys.ERROR] = failure
+        return json_response(await writer.failed([joined(events) for events in choices], failure))
+    return json_response(await writer.whole([joined(events) for events in choices]))
 
 
 async def _stream(http_request: web.Request, job: Job, writer: Writer, keep_alive: float) -> web.StreamResponse:
@@ -186,23 +184,20 @@ async def _stream(http_request: web.Request, job: Job, writer: Writer, keep_aliv
     timer = asyncio.create_task(stream.keep_alive(keep_alive))
     error: ApiError | None = None
     try:
-        async with cutoff(http_request):
+        async with shutdown_cutoff(http_request):
             await job.run(stream.emit)
     except Exception as raised:
         if not stream.is_open or isinstance(raised, ConnectionError):
             raise
-        error = http_request[slots.ERROR] = raised if isinstance(raised, ApiError) else _internal(raised)
+        error = raised if isinstance(raised, ApiError) else _internal_error(raised)
+        http_request[request_keys.ERROR] = error
     finally:
         timer.cancel()
     await stream.close(await writer.end(error))
     return stream.response
 
 
-def _internal(fault: Exception) -> ApiError:
-    """With the headers gone, even a fault of ours has to be told in the stream."""
-    log.error("A stream failed", exc_info=fault)
+def _internal_error(error: Exception) -> ApiError:
+    """The headers have been sent, so even a bug of ours has to be reported as an event."""
+    log.error("A stream failed", exc_info=error)
     return ApiError(500, "The proxy failed while it streamed this reply. Its log has the cause.", code="internal_error")
-
-
-def _json_response(data: Json, status: int = 200) -> web.Response:
-    return web.Response(body=dumps(data), status=status, content_type="application/json")

@@ -9,24 +9,26 @@ from aiohttp.typedefs import Handler
 
 from proxy.budget import CURRENT_LEASE, Budget, Lease
 from proxy.errors import ApiError
-from proxy.server import body, slots
+from proxy.server import body, request_keys
 from proxy.server.connections import head_bytes
-from proxy.server.content_encoding import decoded
+from proxy.server.content_encoding import decode_content
 from proxy.settings import Limits
 
 REQUEST_BYTES = 96 * 1024
 """What a stream holds besides its text: two sockets' buffers, tasks and a parser session."""
-_CUTOFFS: web.RequestKey[list[asyncio.Timeout]] = web.RequestKey("cutoffs")
+_SHUTDOWN_TIMERS: web.RequestKey[list[asyncio.Timeout]] = web.RequestKey("shutdown_timers")
 
 
 @asynccontextmanager
-async def cutoff(request: web.Request) -> AsyncIterator[None]:
-    """Raises `ApiError` from the enclosed work if the grace period ends first.
+async def shutdown_cutoff(request: web.Request) -> AsyncIterator[None]:
+    """Raises `ApiError` from the enclosed work if the grace period ends before the work does.
 
-    Every request is inside one. Only the innermost fires, so a stream that adds its own can report the error itself.
+    Every request runs inside one of these. Only the innermost fires, so a stream adds its own, to catch the error and
+    send it as an event.
     """
-    outer, timer = request.get(_CUTOFFS, []), asyncio.timeout(None)
-    request[_CUTOFFS] = [*outer, timer]
+    outer = request.get(_SHUTDOWN_TIMERS, [])
+    timer = asyncio.timeout(None)
+    request[_SHUTDOWN_TIMERS] = [*outer, timer]
     try:
         async with timer:
             yield
@@ -35,15 +37,15 @@ async def cutoff(request: web.Request) -> AsyncIterator[None]:
             raise
         raise _shutting_down() from None
     finally:
-        request[_CUTOFFS] = outer
+        request[_SHUTDOWN_TIMERS] = outer
 
 
-def settle(request: web.Request, choices: int) -> None:
-    """Once its prompt is built, a request needs only its messages, and for each choice what goes to the engine."""
+def shrink_lease(request: web.Request, choices: int) -> None:
+    """Call this once the prompt is built. The request then holds only its messages, and a prompt for each choice."""
     request.pop(body.BYTES, None)
     if lease := CURRENT_LEASE.get():
-        weight = request[body.WEIGHT]
-        lease.resize(2 * head_bytes(request) + weight.parsed + choices * (REQUEST_BYTES + 2 * weight.size))
+        cost = request[body.COST]
+        lease.resize(2 * head_bytes(request) + cost.once_parsed + choices * (REQUEST_BYTES + 2 * cost.size))
 
 
 def _drop_tracebacks(error: BaseException | None) -> None:
@@ -60,7 +62,9 @@ def _shutting_down() -> ApiError:
     return ApiError(503, "The server is shutting down. Send the request again.", code="shutting_down", retry_after="1")
 
 
-class Traffic:
+class Admission:
+    """The middleware that gives each request a lease and reads its body. It knows the requests that shutdown awaits."""
+
     def __init__(self, limits: Limits, budget: Budget) -> None:
         self._limits, self._budget = limits, budget
         self._requests: dict[int, web.Request] = {}
@@ -72,32 +76,35 @@ class Traffic:
     async def admit(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         if self._closed:
             raise _shutting_down()
-        lease, task = self._budget.open(), asyncio.current_task()
+        lease = self._budget.open()
+        task = asyncio.current_task()
         assert task is not None
-        # The task goes on until the reply is written, which a slow client can put off.
+        # The lease ends with the task and not with this call: the reply may still be on its way to a slow client.
         task.add_done_callback(lambda _: lease.release())
         CURRENT_LEASE.set(lease)
         self._requests[id(request)] = request
         self._idle.clear()
         try:
-            async with cutoff(request):
-                await self._receive(request, lease)
+            async with shutdown_cutoff(request):
+                await self._receive_body(request, lease)
                 return await handler(request)
         except (ApiError, asyncio.CancelledError) as error:
             _drop_tracebacks(error)
             raise
         finally:
-            _drop_tracebacks(request.get(slots.ERROR))
+            _drop_tracebacks(request.get(request_keys.ERROR))
             del self._requests[id(request)]
-            request.pop(body.BYTES, None)  # The request may live on, on an idle connection.
+            request.pop(body.BYTES, None)  # An idle connection keeps its last request alive.
             if not self._requests:
                 self._idle.set()
 
-    async def _receive(self, request: web.Request, lease: Lease) -> None:
-        limit, base = self._limits.max_body_bytes, REQUEST_BYTES + 2 * head_bytes(request)
+    async def _receive_body(self, request: web.Request, lease: Lease) -> None:
+        limit = self._limits.max_body_bytes
+        base = REQUEST_BYTES + 2 * head_bytes(request)
         if (length := request.content_length or 0) > limit:
             raise web.HTTPRequestEntityTooLarge(limit)
-        # A body that cannot fit is refused unread. But bytes that a client has only promised must not shut others out.
+        # Try the declared length, to refuse a body that cannot fit before reading it. Then give the bytes back, so that
+        # a client cannot shut others out by declaring bodies that it never sends.
         lease.resize(base + 2 * length)
         lease.resize(base)
         chunks, size = [], 0
@@ -112,16 +119,17 @@ class Traffic:
             message = f"The request body did not arrive within {seconds:g} seconds (--client-timeout)."
             raise ApiError(408, message, code="request_timeout") from None
         encoding = request.headers.get("Content-Encoding", "")
-        request[body.BYTES] = await decoded(b"".join(chunks), encoding, limit)
+        request[body.BYTES] = await decode_content(b"".join(chunks), encoding, limit)
         lease.resize(base + len(request[body.BYTES]))
 
     async def drain(self, seconds: float) -> None:
-        """Refuse new requests, and wait that long at most for the others."""
+        """Refuse new requests, and wait up to `seconds` for those in progress."""
         self._closed = True
         with suppress(TimeoutError):
             await asyncio.wait_for(self._idle.wait(), seconds)
 
     def cut_off(self) -> None:
+        """End every request in progress with the error `shutting_down`."""
         self._closed = True
         for request in self._requests.values():
-            request[_CUTOFFS][-1].reschedule(0)
+            request[_SHUTDOWN_TIMERS][-1].reschedule(0)

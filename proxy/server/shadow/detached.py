@@ -1,7 +1,7 @@
-"""Work that goes on after a request's reply, without holding up the next request on its connection.
+"""Lets a check go on after its reply has been sent, without holding up the next request on that connection.
 
-The guards and the handler run in a task of their own. So the check still has the request's lease, and the log line,
-the capture and shutdown all wait for it.
+The other middleware and the handler run in a task of their own. So the check still has the request's lease, and the
+log line, the capture and shutdown all wait for it.
 """
 
 import asyncio
@@ -20,7 +20,7 @@ async def detach(request: web.Request, handler: Handler) -> web.StreamResponse:
 
     async def handle() -> None:
         try:
-            release(request, await handler(request))
+            release_connection(request, await handler(request))
         finally:
             replied.cancel()
 
@@ -30,13 +30,13 @@ async def detach(request: web.Request, handler: Handler) -> web.StreamResponse:
     try:
         return await replied
     except asyncio.CancelledError:
-        # The client has left. Before the reply's end, that must cancel the generation.
+        # The client has left. If the reply has not ended, cancel the generation. Otherwise let the check finish.
         if replied.cancelled():
             task.cancel()
         raise
 
 
-def release(request: web.Request, response: web.StreamResponse) -> None:
-    """Hand the connection back to aiohttp."""
+def release_connection(request: web.Request, response: web.StreamResponse) -> None:
+    """Hand the connection back to aiohttp, while the request's task goes on."""
     if not request[_REPLIED].done():
         request[_REPLIED].set_result(response)

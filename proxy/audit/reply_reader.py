@@ -1,10 +1,10 @@
-"""Reading a reply's bytes in any dialect, streamed or not. Nothing is repaired: a client would not repair it either."""
+"""Reads a reply's bytes in any dialect, streamed or not. Nothing is repaired: a client would not repair it either."""
 
 from collections.abc import Callable
 
 from engine_adapter import EngineError, Framer, Json, dumps, error_from_json, loads, text_of
-from proxy.audit.reply import Call, Choice, Reply
-from proxy.audit.routes import CHAT, MESSAGES, RESPONSES
+from proxy.audit.received import ReceivedCall, ReceivedChoice, Reply
+from proxy.audit.request_reader import CHAT, MESSAGES, RESPONSES
 from proxy.dialects.flat_tools import Origin, custom_arguments
 
 _STOP_REASONS = {
@@ -13,7 +13,8 @@ _STOP_REASONS = {
     "model_context_window_exceeded": "length",
     "refusal": "content_filter",
 }
-_INPUT_TOKENS = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
+"""The Messages API's stop reasons, in Chat's words. Any other means `stop`."""
+_INPUT_TOKEN_FIELDS = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
 
 
 class UnreadableReply(ValueError):
@@ -21,7 +22,7 @@ class UnreadableReply(ValueError):
 
 
 class ReplyReader:
-    """Takes the body in pieces, cut anywhere. `reply` grows with each event of a stream."""
+    """Builds a `Reply` from a body that comes in pieces, cut anywhere. `reply` grows with each event of a stream."""
 
     def __init__(self, route: str, content_type: str, max_event_bytes: int) -> None:
         self.reply = Reply()
@@ -31,15 +32,16 @@ class ReplyReader:
 
     def feed(self, chunk: bytes) -> None:
         if framer := self._framer:
-            self._take(lambda: framer.feed(chunk))
+            self._read_payloads(lambda: framer.feed(chunk))
         else:
             self._unstreamed += chunk
 
     def close(self) -> Reply:
-        self._take(self._framer.close if self._framer else lambda: [bytes(self._unstreamed)])
+        self._read_payloads(self._framer.close if self._framer else lambda: [bytes(self._unstreamed)])
         return self.reply
 
-    def _take(self, payloads: Callable[[], list[bytes]]) -> None:
+    def _read_payloads(self, payloads: Callable[[], list[bytes]]) -> None:
+        """`payloads` is a function so that an error in the framing is caught here too."""
         reply, read = self.reply, self._read
         try:
             for payload in payloads():
@@ -56,9 +58,10 @@ class ReplyReader:
 
 def _read_chat(reply: Reply, event: Json) -> None:
     if usage := event.get("usage"):
-        _count(reply, usage.get("prompt_tokens"), usage.get("completion_tokens"))
+        _set_usage(reply, usage.get("prompt_tokens"), usage.get("completion_tokens"))
     for wire in event.get("choices") or ():
-        choice, delta = reply.choice(wire.get("index") or 0), wire.get("delta") or wire.get("message") or {}
+        choice = reply.choice(wire.get("index") or 0)
+        delta = wire.get("delta") or wire.get("message") or {}
         if text := delta.get("content"):
             choice.text_pieces.append(text_of(text))
         if text := delta.get("reasoning") or delta.get("reasoning_content"):
@@ -72,15 +75,16 @@ def _read_chat(reply: Reply, event: Json) -> None:
             choice.met_stop_string = isinstance(wire.get("stop_reason") or wire.get("matched_stop"), str)
 
 
-def _add_chat_call(choice: Choice, piece: Json, is_streamed: bool) -> None:
+def _add_chat_call(choice: ReceivedChoice, piece: Json, is_streamed: bool) -> None:
     function = piece.get("function") or {}
     if custom := piece.get("custom"):
         function = {"name": custom["name"], "arguments": custom_arguments(custom["input"])}
-    name, index = text_of(function.get("name")), piece.get("index") if is_streamed else len(choice.calls)
-    if index is None:
+    name = text_of(function.get("name"))
+    index = piece.get("index") if is_streamed else len(choice.calls)
+    if index is None:  # Some servers send no index. A name then starts a new call.
         index = len(choice.calls) if name else len(choice.calls) - 1
-    call = choice.calls.setdefault(index, Call())
-    if name != call.name:  # Some servers repeat it in each piece.
+    call = choice.calls.setdefault(index, ReceivedCall())
+    if name != call.name:  # Some servers repeat the name in each piece.
         call.name += name
     call.pieces.append(_json_text(function.get("arguments")))
 
@@ -102,9 +106,12 @@ def _read_responses(reply: Reply, event: Json) -> None:
 
 
 def _end_response(reply: Reply, response: Json) -> None:
-    choice, status, usage = reply.choice(), response.get("status"), response.get("usage") or {}
-    _count(reply, usage.get("input_tokens"), usage.get("output_tokens"))
-    whole = Choice()
+    """Read the whole response. Its text and calls are used only where none were streamed."""
+    choice = reply.choice()
+    status = response.get("status")
+    usage = response.get("usage") or {}
+    _set_usage(reply, usage.get("input_tokens"), usage.get("output_tokens"))
+    whole = ReceivedChoice()
     for item in response.get("output") or ():
         parts = [*(item.get("content") or item.get("summary") or ())]
         pieces = whole.reasoning_pieces if item.get("type") == "reasoning" else whole.text_pieces
@@ -118,16 +125,18 @@ def _end_response(reply: Reply, response: Json) -> None:
     choice.has_other_output |= whole.has_other_output
     if status == "failed":
         reply.error = reply.error or error_from_json(response.get("error") or "The response failed.")
-    elif status in ("completed", "incomplete"):
-        choice.finish = "length" if status == "incomplete" else "tool_calls" if choice.calls else "stop"
+    elif status == "incomplete":
+        choice.finish = "length"
+    elif status == "completed":
+        choice.finish = "tool_calls" if choice.calls else "stop"
 
 
-def _add_call_item(choice: Choice, item: Json) -> None:
+def _add_call_item(choice: ReceivedChoice, item: Json) -> None:
     kind = item.get("type")
     if kind in ("function_call", "custom_tool_call"):
         arguments = _json_text(item.get("arguments")) if kind == "function_call" else custom_arguments(item["input"])
         name = Origin(text_of(item.get("name")), item.get("namespace")).flat_name
-        choice.calls[len(choice.calls)] = Call(name, [arguments])
+        choice.calls[len(choice.calls)] = ReceivedCall(name, [arguments])
     elif kind not in ("message", "reasoning"):
         choice.has_other_output = True
 
@@ -154,26 +163,27 @@ def _read_messages(reply: Reply, event: Json) -> None:
             _end_message(reply, event, event.get("usage") or {})
 
 
-def _add_block(choice: Choice, index: int, block: Json) -> None:
+def _add_block(choice: ReceivedChoice, index: int, block: Json) -> None:
     match block.get("type"):
         case "text" | "text_delta":
             choice.text_pieces += filter(None, [text_of(block.get("text"))])
         case "thinking" | "thinking_delta":
             choice.reasoning_pieces.append(text_of(block.get("thinking")))
         case "tool_use":
-            choice.calls[index] = Call(text_of(block.get("name")), [_json_text(block.get("input") or {})])
+            choice.calls[index] = ReceivedCall(text_of(block.get("name")), [_json_text(block.get("input") or {})])
         case "server_tool_use" | "mcp_tool_use":
             choice.has_other_output = True
 
 
 def _end_message(reply: Reply, ending: Json, usage: Json) -> None:
-    _count(reply, sum(usage.get(name) or 0 for name in _INPUT_TOKENS) or None, usage.get("output_tokens"))
+    _set_usage(reply, sum(usage.get(name) or 0 for name in _INPUT_TOKEN_FIELDS) or None, usage.get("output_tokens"))
     if reason := ending.get("stop_reason"):
         choice = reply.choice()
-        choice.finish, choice.met_stop_string = _STOP_REASONS.get(reason, "stop"), reason == "stop_sequence"
+        choice.finish = _STOP_REASONS.get(reason, "stop")
+        choice.met_stop_string = reason == "stop_sequence"
 
 
-def _count(reply: Reply, prompt: object, completion: object) -> None:
+def _set_usage(reply: Reply, prompt: object, completion: object) -> None:
     if isinstance(prompt, int) and prompt >= 0:
         reply.prompt_tokens = prompt
     if isinstance(completion, int) and completion >= 0:
