@@ -13,6 +13,8 @@ NAMESPACES = (f"test-{number}" for number in count())
 
 
 class Cluster(ExitStack):
+    """etcd and a kube-apiserver, and on request the controllers and the scheduler."""
+
     def __init__(self, folder):
         super().__init__()
         self.folder, self.config = folder, folder / "kubeconfig"
@@ -69,7 +71,7 @@ class Cluster(ExitStack):
 
 
 class Namespace:
-    """It enforces the restricted pod security level."""
+    """A namespace that enforces the restricted pod security level."""
 
     def __init__(self, cluster):
         self.name = next(NAMESPACES)
@@ -82,7 +84,7 @@ class Namespace:
         return output("kubectl", *self.flags, "--cache-dir=", "--warnings-as-errors", *arguments, input=input)
 
     def helm(self, verb, values, *flags, chart=CHART):
-        """The release is called llm."""
+        """Run a Helm command on the release called llm."""
         output("helm", verb, "llm", chart, *self.flags, *flags, "--values", "-", input=json.dumps(values))
 
     def get(self, *arguments):

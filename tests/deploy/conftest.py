@@ -1,3 +1,5 @@
+"""The built image, a control plane for each module, and a namespace for each test."""
+
 import pytest
 
 from tests.deploy.cluster import Cluster, Namespace

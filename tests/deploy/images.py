@@ -21,7 +21,7 @@ CERTIFICATES = "/etc/ssl/certs"
 
 
 class Container(Child):
-    """The command is process 1 of its own namespace, and signals go to it."""
+    """A running container. Its command is process 1 of its own namespace, and gets the signals."""
 
     def send_signal(self, number):
         if self.poll() is None:
@@ -30,13 +30,15 @@ class Container(Child):
 
 
 class Image:
+    """An image that buildah has built."""
+
     def __init__(self, root, config):
         self.root, self.config = root, config
         self.command = config["Entrypoint"] + config["Cmd"]
         self.variables = dict(pair.split("=", 1) for pair in config["Env"])
 
     def start(self, command, port=0, variables=(), read_only=(), scratch=(), user=None):
-        """With a read-only root, no capabilities, and our network.
+        """Run the image with a read-only root, no capabilities, and our network.
 
         `read_only` maps paths inside to folders outside. `scratch` lists the paths that get an empty, writable folder.
         """

@@ -56,7 +56,7 @@ def plain_manifest():
 
 
 def objects(manifest):
-    """By kind. The patch names none."""
+    """The objects in a YAML text, by kind. The patch has no kind."""
     return {item.get("kind", "Deployment"): item for item in yaml.safe_load_all(manifest) if item}
 
 

@@ -1,3 +1,5 @@
+"""What the chart renders and refuses, and that the plain manifest and the other files agree with it."""
+
 from base64 import b64decode
 
 import pytest

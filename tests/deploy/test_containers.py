@@ -26,6 +26,8 @@ ACME = to_toml(FORMATS["hermes"]).replace('name = "hermes"', 'name = "acme"')
 
 
 class Pod:
+    """A manifest's pod, with a scripted vLLM as its engine."""
+
     def __init__(self, folder):
         self.folder, self.port = folder, free_port()
         repository = folder / "models/hub" / f"models--{MODEL.replace('/', '--')}"
@@ -66,7 +68,7 @@ class Pod:
         return self.start(image, spec["command"], variables(spec), read_only=read_only, scratch=scratch)
 
     def _unpacked(self, secret):
-        """As the kubelet lays it out, with each file behind a link."""
+        """A folder with the Secret's files as the kubelet lays them out, each behind a link."""
         data = self.folder / "secret/..data"
         data.mkdir(parents=True)
         for name, text in secret["data"].items():
@@ -75,7 +77,7 @@ class Pod:
         return data.parent
 
     def in_the_engines_container(self, action):
-        """Its image is not ours, so our own Python stands in."""
+        """Run a command of the engine's container. That image is not ours, so our own Python stands in."""
         python, *arguments = action["exec"]["command"]
         assert python == "python3"
         return Child([sys.executable, *map(self.local, arguments)], 0)
@@ -172,6 +174,8 @@ def test_variables_turn_tracing_on(pod, image):
     received = []
 
     class Collector(BaseHTTPRequestHandler):
+        """An OTLP receiver, for the proxy's traces."""
+
         def do_POST(self):
             received.append((self.path, self.rfile.read(int(self.headers["Content-Length"]))))
             self.send_response(200)

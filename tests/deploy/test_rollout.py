@@ -12,7 +12,7 @@ READY = json.dumps({"status": {"phase": "Running", "conditions": [{"type": "Read
 
 
 class Node:
-    """Pods placed on it are ready at once, and gone as soon as they are deleted."""
+    """A node whose pods are ready at once, and gone as soon as they are deleted."""
 
     def __init__(self, namespace, gpus):
         self.namespace, self.selector, self.fewest_ready = namespace, {"nodeSelector": {"for": namespace.name}}, None

@@ -1,3 +1,5 @@
+"""Large work goes to a thread, and stops when its client leaves."""
+
 import asyncio
 import threading
 
@@ -8,7 +10,7 @@ from proxy.budget import CURRENT_LEASE, Budget
 from proxy.dialects import chat
 from proxy.offload import cancellation_point, in_thread, offloaded
 from proxy.prompting.renderers import LocalRenderer
-from proxy.server.body import parse, weigh
+from proxy.server.body import estimate_cost, parse
 from proxy.settings import Settings
 from tests.serving import until
 
@@ -31,7 +33,7 @@ async def test_short_work_does_not_wait_for_long_work():
     "work",
     [
         cancellation_point,
-        lambda: weigh(b"{}", 10),
+        lambda: estimate_cost(b"{}", 10),
         lambda: parse(b"{}", 10),
         lambda: chat.read({"messages": [{"role": "user", "content": "Hi"}]}),
     ],

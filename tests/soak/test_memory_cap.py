@@ -29,7 +29,7 @@ ROUTES = {
 
 
 async def send(client, url, path, data, patience=None):
-    """`whole`, `left`, or the status or code of an explicit error."""
+    """Send one request, and say how it ended: `whole`, `left`, or the status or code of an explicit error."""
     try:
         async with asyncio.timeout(patience or 300), client.post(url + path, data=io.BytesIO(data)) as response:
             reply = await response.read()
@@ -69,7 +69,7 @@ def connect(url):
 
 
 def watch(url, pid):
-    """The slowest /healthz on a new connection, and the most bytes held. It runs apart from the crowd's process."""
+    """Find the slowest /healthz on a new connection, and the peak memory. It runs apart from the load's process."""
     slowest, peak, deadline = 0, 0, time.monotonic() + SECONDS
     while (start := time.monotonic()) < deadline:
         with connect(url) as probe:

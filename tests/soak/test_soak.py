@@ -30,7 +30,7 @@ ENDS = ("response.completed", "response.incomplete", "message_stop")
 
 
 def ending(path, stream, status, text):
-    """`whole` or `error`. Anything else is a fault."""
+    """How a reply ended: `whole` or `error`. Any other ending fails the test."""
     if status != 200:
         assert status != 500 or "engine" in text.lower(), text
         assert json.loads(text)["error"]["message"]

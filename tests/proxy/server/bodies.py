@@ -19,7 +19,13 @@ def events(text):
 
 
 def content(text):
-    """Of a Chat stream."""
+    """The text of a Chat stream."""
     return "".join(
         choice["delta"].get("content") or "" for event in events(text) for choice in event.get("choices", ())
     )
+
+
+def after_a_call(arguments):
+    """A history in which the model has made one call with these arguments."""
+    call = {"id": "a", "type": "function", "function": {"name": "save", "arguments": arguments}}
+    return [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "tool_call_id": "a", "content": "Saved."}]

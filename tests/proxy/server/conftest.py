@@ -1,3 +1,5 @@
+"""A scripted vLLM, and a proxy in front of it."""
+
 from contextlib import AsyncExitStack
 
 import httpx

@@ -1,3 +1,5 @@
+"""API keys, origins, and which of a caller's headers reach the upstream."""
+
 import pytest
 
 from tests.proxy.server.bodies import CHAT, COUNT, MESSAGES, RESPONSES, body
@@ -22,7 +24,7 @@ async def statuses(client, headers):
     }
 
 
-async def test_our_key_guards_every_route_but_the_probes_and_metrics(proxy, fake):
+async def test_our_key_guards_every_route_but_the_health_checks_and_metrics(proxy, fake):
     client = await proxy(api_key=["ours"], pass_route=["/tokenize"])
     for headers in ({}, bearer("our"), bearer("ours2"), {"x-api-key": ""}, {"X-Other": "ours"}):
         assert await statuses(client, headers) == {401}

@@ -1,3 +1,5 @@
+"""Each request gets an id and one log line, and no line holds what a client or a model wrote."""
+
 import asyncio
 import json
 import logging
@@ -6,19 +8,13 @@ import re
 import pytest
 
 from engine_adapter.errors import EngineError
-from engine_adapter.local.metrics import Metrics as EngineMetrics
-from proxy.budget import Budget
-from proxy.cli.flags import Setting, flag_name
 from proxy.gateway import Gateway
 from proxy.server.event_stream import EventStream
 from proxy.server.logs import JsonFormatter, PlainFormatter
-from proxy.server.metrics import Metrics
-from proxy.server.outcome import Outcome
-from proxy.settings import Limits, Settings
+from proxy.server.request_summary import RequestSummary
 from tests.fakes import Refusal, Script
-from tests.outside import ROOT
 from tests.proxy.server.bodies import CALL, CHAT, RESPONSES, TOOLS, body
-from tests.serving import samples, until
+from tests.serving import until
 
 
 @pytest.fixture
@@ -28,28 +24,18 @@ def lines(caplog):
     return lambda: [json.loads(JsonFormatter().format(line)) for line in caplog.records if line.msg == "request"]
 
 
-async def scrape(client):
-    return samples((await client.get("/metrics")).text)
-
-
-def total(metrics, name):
-    return sum(value for key, value in metrics.items() if key.startswith(f"tokensieve_{name}_total"))
-
-
 async def test_a_request_is_one_line_with_its_id_and_its_usage(proxy, fake, lines):
     client = await proxy()
     fake.script(f"<think>\nHm.\n</think>\n{CALL}")
     reply = await client.post(CHAT, json=body(tools=TOOLS, n=2))
-    usage, metrics, (line,) = reply.json()["usage"], await scrape(client), lines()
+    usage = reply.json()["usage"]
+    (line,) = lines()
     assert line["id"] == reply.headers["X-Request-Id"]
     assert (line["route"], line["status"], line["model"], line["format"]) == (CHAT, 200, "fake-model", "hermes")
     assert line["finishes"] == {"tool_calls": 2}
     assert 0 < line["first_token_ms"] <= line["ms"]
     for kind in ("prompt", "completion"):
-        assert line["tokens"][kind] == metrics[f"tokensieve_tokens_total{{kind={kind}}}"] == usage[f"{kind}_tokens"]
-    assert metrics[f"tokensieve_requests_total{{route={CHAT}}}{{status=200}}"] == total(metrics, "requests") == 1
-    assert metrics["tokensieve_time_to_first_token_seconds_count"] == 1
-    assert metrics["tokensieve_requests_in_progress"] == 0
+        assert line["tokens"][kind] == usage[f"{kind}_tokens"]
 
 
 async def test_a_callers_id_is_kept_only_if_it_is_plain(proxy):
@@ -57,25 +43,6 @@ async def test_a_callers_id_is_kept_only_if_it_is_plain(proxy):
     plain, odd = [await client.get("/v1/models", headers={"X-Request-Id": id}) for id in ("trace-7", "../a b")]
     assert plain.headers["X-Request-Id"] == "trace-7"
     assert re.fullmatch("req_[0-9a-f]{32}", odd.headers["X-Request-Id"])
-
-
-@pytest.mark.parametrize(
-    ("script", "fields", "counted"),
-    [
-        (CALL.removesuffix("\n</tool_call>"), {}, {"repairs"}),
-        (Script(CALL[:50], finish="length"), {}, {"dropped"}),
-        ("No.", {"tool_choice": "required"}, {"recoveries", "turn_failures"}),
-        (Refusal(429), {}, {"upstream_errors"}),
-        (Script("Hello", fault="error"), {"stream": True}, {"upstream_errors"}),
-    ],
-)
-async def test_what_went_wrong_is_counted(proxy, fake, script, fields, counted):
-    client = await proxy()
-    fake.script(script)
-    await client.post(CHAT, json=body(tools=TOOLS, **fields))
-    metrics = await scrape(client)
-    assert all(total(metrics, name) for name in counted)
-    assert not any(total(metrics, name) for name in {"turn_failures", "upstream_errors"} - counted)
 
 
 async def test_a_stream_is_logged_by_how_it_ended(proxy, fake, lines):
@@ -137,11 +104,11 @@ async def test_a_refusal_is_logged_with_its_field(proxy, lines, fields, param):
     [(400, "hush", "upstream_refused"), (500, "hush", "upstream_error"), (504, "upstream_timeout", "upstream_timeout")],
 )
 def test_an_upstreams_own_words_are_not_logged(status, code, logged):
-    fields = Outcome(CHAT, status, 0, EngineError(status, "hush", code=code, param="say hush")).log_fields()
+    fields = RequestSummary(CHAT, status, 0, EngineError(status, "hush", code=code, param="say hush")).log_fields()
     assert fields["error"] == logged and "hush" not in str(fields)
 
 
-async def test_a_fault_of_ours_is_a_500_whose_log_line_quotes_nothing(proxy, monkeypatch, caplog):
+async def test_a_bug_of_ours_is_a_500_whose_log_line_quotes_nothing(proxy, monkeypatch, caplog):
     async def prepare(self, request, headers):
         raise KeyError(request.messages[0].content)
 
@@ -158,17 +125,3 @@ async def test_a_fault_of_ours_is_a_500_whose_log_line_quotes_nothing(proxy, mon
 def test_a_log_line_cannot_be_broken_or_drive_a_terminal(formatter):
     record = logging.makeLogRecord({"msg": "a\nb\x1b[2J\x9b\ud83d", "levelname": "INFO", "fields": {"model": "\r"}})
     assert formatter.format(record).isprintable()
-
-
-async def test_the_manual_lists_every_metric():
-    manual = (ROOT / "docs/operations.md").read_text()
-    families = [*Metrics(Budget(Settings())).registry.collect(), *EngineMetrics().registry.collect()]
-    assert len(families) > 20
-    assert [each.name for each in families if f"`{each.name}" not in manual and "_process_" not in each.name] == []
-
-
-def test_the_manual_lists_every_limit_with_its_default():
-    manual = (ROOT / "docs/operations.md").read_text()
-    for name, field in Settings.model_fields.items():
-        if name in Limits.model_fields or name.endswith(("_timeout", "_max_bytes")):
-            assert f"| `{flag_name(name)}` | {Setting(name, field).default} |" in manual

@@ -1,3 +1,5 @@
+"""`--capture` writes a private file for each request, in a folder of bounded size."""
+
 import json
 import shutil
 import stat

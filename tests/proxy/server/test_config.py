@@ -90,7 +90,7 @@ def test_a_path_starts_at_the_files_folder(read, tmp_path):
         (TWO, "[model.a]\nformat = 'glm'", "line 1: write each model as a table"),
     ],
 )
-def test_a_fault_is_named_with_its_line(read, old, new, message):
+def test_a_mistake_is_named_with_its_line(read, old, new, message):
     with pytest.raises(ConfigError, match=re.escape(message)) as raised:
         read(TWO.replace(old, new, 1))
     assert "cret" not in str(raised.value)

@@ -1,3 +1,5 @@
+"""A compressed request body is decompressed, with no more work than the limit on its size allows."""
+
 import gzip
 import json
 import time

@@ -1,3 +1,5 @@
+"""A streamed reply's framing, and what happens when its client is slow or has left."""
+
 import asyncio
 from types import SimpleNamespace
 
@@ -27,7 +29,7 @@ async def test_a_client_that_does_not_read_holds_the_sender_back():
     async def flood(request):
         nonlocal megabytes
         stream = EventStream(request, MessagesWriter(SERVED))
-        while megabytes < 100:
+        while megabytes < 50:
             await stream.emit(0, [Content("x" * 2**20)])
             megabytes += 1
         return stream.response
@@ -36,7 +38,7 @@ async def test_a_client_that_does_not_read_holds_the_sender_back():
         response = await client.get("/")
         await asyncio.sleep(0.3)
         assert megabytes < 30
-        assert len(await response.read()) > 100 * 2**20
+        assert len(await response.read()) > 50 * 2**20
 
 
 async def test_tokens_that_wait_together_leave_as_one_event():
@@ -63,6 +65,23 @@ async def test_every_event_is_framed_for_the_clients_version(version):
     async with client_of(count, version=version) as client:
         reply = read_stream(MESSAGES, await (await client.get("/")).read())
     assert reply.text == "".join(f"{number}å" for number in range(50))
+
+
+async def test_an_aiohttp_that_holds_back_the_headers_is_noticed(monkeypatch):
+    """Our own chunks would otherwise reach the socket before the headers."""
+
+    async def handler(request):
+        stream = EventStream(request, MessagesWriter(SERVED))
+        with pytest.raises(RuntimeError, match="aiohttp"):
+            await stream.emit(0, [Content("a")])
+        noticed.set()
+        return stream.response
+
+    monkeypatch.setattr(web.StreamResponse, "_send_headers_immediately", False)
+    noticed = asyncio.Event()
+    async with client_of(handler) as client:
+        await client.get("/")
+    assert noticed.is_set()
 
 
 async def test_emit_raises_once_the_client_has_left():

@@ -1,9 +1,11 @@
+"""Whatever the upstream's page of metrics holds, ours stays valid."""
+
 import time
 from random import Random
 
 import pytest
 
-from proxy.server.exposition import joined
+from proxy.server.exposition import join_pages
 from tests.serving import samples
 
 OURS = b"# HELP tokensieve_requests_total Requests.\n# TYPE tokensieve_requests_total counter\n"
@@ -19,7 +21,7 @@ tokensieve_engine_steps_total -Inf
 
 
 def test_a_valid_page_is_unchanged():
-    assert joined(VALID, OURS) == VALID + OURS
+    assert join_pages(VALID, OURS) == VALID + OURS
 
 
 @pytest.mark.parametrize(
@@ -38,7 +40,7 @@ def test_a_valid_page_is_unchanged():
     ],
 )
 def test_only_valid_lines_are_kept(theirs, kept):
-    assert joined(theirs, OURS) == kept + OURS
+    assert join_pages(theirs, OURS) == kept + OURS
 
 
 def test_a_damaged_page_is_readable():
@@ -49,11 +51,11 @@ def test_a_damaged_page_is_readable():
             random.choices(b' \t\r\n\x00\xff\\"{},=#.e1', k=random.randrange(4)),
         )
         page = VALID[:start] + bytes(damage) + VALID[start + random.randrange(9) :] + b"\nlast 1"
-        assert samples(joined(page, OURS).decode())["last"] == 1
+        assert samples(join_pages(page, OURS).decode())["last"] == 1
 
 
 @pytest.mark.parametrize("line", [b"a" + b" " * 60_000, b"a{" + b'b="c",' * 10_000, b"a " + b"1" * 60_000 + b"x"])
 def test_no_line_takes_long(line):
     start = time.process_time()
-    assert joined(line, OURS) == OURS
+    assert join_pages(line, OURS) == OURS
     assert time.process_time() - start < 0.5

@@ -1,3 +1,5 @@
+"""The health checks, /metrics and the model list follow the upstream's state."""
+
 import itertools
 import re
 from unittest.mock import AsyncMock
@@ -111,7 +113,7 @@ async def test_a_long_header_passes_in_both_directions(proxy, folder):
         assert (await client.post(CHAT, json=body())).status_code == 200
 
 
-async def test_a_fault_of_ours_at_discovery_is_logged_and_tried_again(proxy, monkeypatch, caplog):
+async def test_a_bug_of_ours_at_discovery_is_logged_and_tried_again(proxy, monkeypatch, caplog):
     monkeypatch.setattr(Gateway, "warm_up", AsyncMock(side_effect=[KeyError, None]))
     await becomes(await proxy(), 200)
     assert "discovery failed (KeyError)" in caplog.text

@@ -1,4 +1,4 @@
-"""The real command, as a process."""
+"""Start-up errors and shutdown, with the real command in a process of its own."""
 
 import signal
 import socket

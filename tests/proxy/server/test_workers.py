@@ -12,17 +12,20 @@ import pytest
 from tests.fakes import FakeVllm, Script
 from tests.outside import SMALL_MODEL
 from tests.proxy.server.bodies import CHAT, RESPONSES, body, content, events
-from tests.serving import CLIENT, TOKENSIEVE, child, environment
+from tests.serving import CLIENT, TOKENSIEVE, child, environment, samples
 from tests.valkey import valkey
 
 WORDS = "Hello! How can I help you today? " * 4
 FRESH = {"Connection": "close"}
 ANSWERED = f"tokensieve_requests_total{{route={CHAT}}}{{status=200}}"
 
+IN_PROGRESS = "tokensieve_requests_in_progress"
+
 
 @pytest.fixture
 def upstream(folder):
-    with FakeVllm(folder).in_thread() as fake:
+    """It names a folder that does not exist, so that no worker spends its start-up on loading a tokenizer."""
+    with FakeVllm(folder, root=str(folder / "absent")).in_thread() as fake:
         yield fake
 
 
@@ -50,9 +53,20 @@ def by_each(process):
                 os.kill(other, signal.SIGCONT)
 
 
+def new_client():
+    """A new connection goes to whichever worker is running. Without `verify`, no time goes on loading certificates."""
+    return httpx.Client(trust_env=False, verify=False)
+
+
 def post(process, path=CHAT, **fields):
-    with httpx.Client(trust_env=False) as client:
+    with new_client() as client:
         return client.post(process.url + path, json=body(path, **fields), timeout=60)
+
+
+def until_in_progress(process, count):
+    """A worker releases a request just after its reply is sent, so it must not be stopped too soon."""
+    with new_client() as client:
+        process.wait_until(lambda: samples(client.get(f"{process.url}/metrics").text)[IN_PROGRESS] == count)
 
 
 def test_the_memory_store_is_refused_with_the_remedy():
@@ -64,18 +78,7 @@ def test_the_memory_store_is_refused_with_the_remedy():
 
 
 def test_a_failure_at_start_up_is_told_once(upstream, tmp_path):
-    flags = [
-        "--upstream",
-        upstream.url,
-        "--workers",
-        "2",
-        "--store",
-        "off",
-        "--port",
-        "0",
-        "--tokenizer",
-        str(tmp_path),
-    ]
+    flags = ["--upstream", upstream.url, "--workers", "2", "--store", "off", "--port", "0", "--tokenizer", tmp_path]
     result = subprocess.run(
         [TOKENSIEVE, "serve", *flags], env=environment(), capture_output=True, text=True, timeout=120
     )
@@ -87,23 +90,25 @@ def test_limits_and_metrics_are_for_all_workers_and_outlive_one(upstream):
     with two_workers(upstream, "--store", "off", "--max-requests", 2) as process, ExitStack() as streams:
         for _ in by_each(process):
             assert post(process).is_success
+            until_in_progress(process, 0)
         upstream.script(Script("Hello", fault="stall"))
         for _ in by_each(process):
-            client = streams.enter_context(httpx.Client(trust_env=False))
+            client = streams.enter_context(new_client())
             assert streams.enter_context(client.stream("POST", process.url + CHAT, json=body(stream=True))).is_success
         for _ in by_each(process):
             assert post(process).json()["error"]["code"] == "overloaded"
         metrics = process.metrics()
-        assert (metrics[ANSWERED], metrics["tokensieve_requests_in_progress"]) == (2, 2)
+        assert (metrics[ANSWERED], metrics[IN_PROGRESS]) == (2, 2)
         assert all(metrics[f"tokensieve_process_cpu_seconds_total{{worker={index}}}"] for index in (0, 1))
 
         killed = workers_of(process)[0]
         os.kill(killed, signal.SIGKILL)
         process.wait_until(lambda: killed not in (workers := workers_of(process)) and len(workers) == 2)
-        assert process.metrics()["tokensieve_requests_in_progress"] == 1
+        assert process.metrics()[IN_PROGRESS] == 1
         upstream.script("Hello")
         for _ in by_each(process):
             assert post(process).is_success
+            until_in_progress(process, 1)
         assert process.metrics()[ANSWERED] == 4
 
 
@@ -117,9 +122,9 @@ def test_a_stored_response_continues_on_another_worker(upstream):
 
 @pytest.mark.parametrize("to_every_process", [False, True])
 def test_sigterm_lets_every_stream_finish(upstream, to_every_process):
-    upstream.script(Script(WORDS, pause=0.03))
+    upstream.script(Script(WORDS, pause=0.015))
     with two_workers(upstream) as process, ExitStack() as stack:
-        clients = (stack.enter_context(httpx.Client(trust_env=False)) for _ in by_each(process))
+        clients = (stack.enter_context(new_client()) for _ in by_each(process))
         streams = [
             stack.enter_context(each.stream("POST", process.url + CHAT, json=body(stream=True))) for each in clients
         ]

@@ -1,4 +1,4 @@
-"""`doctor` against servers whose faults are known."""
+"""`doctor`'s built-in checks, against servers whose faults are known."""
 
 import re
 from dataclasses import replace
@@ -6,13 +6,11 @@ from dataclasses import replace
 import pytest
 from click.testing import CliRunner
 
-from proxy import doctor
 from proxy.cli import main
 from proxy.cli.doctor import DoctorSettings
-from proxy.doctor.answer import Answer
-from proxy.doctor.attempt import Fault
-from proxy.doctor.checks import PROBES
-from proxy.doctor.verdict import with_losses
+from proxy.doctor.checks import CHECKS, CheckReply
+from proxy.doctor.main import run as run_doctor
+from proxy.doctor.run_checks import CheckFailure, fail_if_degraded
 from tests.engine_adapter.connected import CALL, MARKERS
 from tests.fakes import HERMES, FakeLlamaCpp, FakeVllm, Refusal, Script, build_tokenizer
 from tests.fakes.script import ALL
@@ -51,19 +49,19 @@ def examine(tmp_path, capsys):
         async with server(build_tokenizer(tmp_path, MARKERS, template=HERMES), **server_options or {}) as fake:
             fake.script(script)
             given = DoctorSettings(upstream=fake.url, **settings)
-            status = await doctor.run(given, [given])
+            status = await run_doctor(given, [given])
         output = capsys.readouterr().out
         rows = [re.split(r"\s{2,}", line) for line in output.splitlines()]
-        return status, output, {row[0]: row[1:] for row in rows if len(row) == 3 and row[0] != "Probe"}
+        return status, output, {row[0]: row[1:] for row in rows if len(row) == 3 and row[0] != "Check"}
 
     return run
 
 
-async def test_a_sound_server_passes_in_both_columns(examine):
+async def test_a_good_server_passes_in_both_columns(examine):
     status, output, rows = await examine(
         FakeVllm, able_model, {"parser": True, "key": "k"}, upstream_key="k", api_key=["a"]
     )
-    assert (status, list(rows)) == (0, [probe.name for probe in PROBES])
+    assert (status, list(rows)) == (0, [check.name for check in CHECKS])
     assert all(cell.startswith("ok") for row in rows.values() for cell in row)
     assert "on vLLM: raw mode" in output and "format hermes" in output
 
@@ -83,7 +81,7 @@ async def test_a_failure_through_the_proxy_fails_the_command_and_is_shown_as_tex
 
 
 @pytest.mark.parametrize(
-    ("probe", "words", "proxied", "cell"),
+    ("check", "words", "proxied", "cell"),
     [
         ("JSON output", "capital", CITY.replace(" ", " " * 9), "FAIL costs"),
         ("JSON in 40 tokens", "capital", CITY.replace(" ", " " * 40), "FAIL cut off"),
@@ -93,9 +91,9 @@ async def test_a_failure_through_the_proxy_fails_the_command_and_is_shown_as_tex
         ("a strict tool", "30 days", BOUNDED.replace("7", "30"), "FAIL an invalid call"),
     ],
 )
-async def test_doing_worse_than_the_server_alone_fails_the_command(examine, probe, words, proxied, cell):
+async def test_doing_worse_than_the_server_alone_fails_the_command(examine, check, words, proxied, cell):
     status, output, rows = await examine(FakeVllm, able_except(words, proxied=proxied), {"parser": True})
-    assert status == 1 and rows[probe][0].startswith("ok") and rows[probe][1].startswith(cell)
+    assert status == 1 and rows[check][0].startswith("ok") and rows[check][1].startswith(cell)
     assert "\n    This is worse than the server alone. " in output
 
 
@@ -114,10 +112,10 @@ async def test_a_limit_that_is_too_tight_for_the_server_too_is_no_failure(examin
 
 
 def test_reasoning_that_the_client_receives_is_not_counted_as_waste():
-    probe = next(probe for probe in PROBES if probe.output)
-    direct, costly = Answer(tokens=20), Answer(tokens=200)
-    assert isinstance(with_losses(probe, direct, costly), Fault)
-    assert isinstance(with_losses(probe, direct, replace(costly, reasoned=True)), Answer)
+    check = next(check for check in CHECKS if check.output)
+    direct, costly = CheckReply(tokens=20), CheckReply(tokens=200)
+    assert isinstance(fail_if_degraded(check, direct, costly), CheckFailure)
+    assert isinstance(fail_if_degraded(check, direct, replace(costly, has_reasoning=True)), CheckReply)
 
 
 async def test_one_of_several_models_is_chosen_by_the_flag(examine):
@@ -153,8 +151,7 @@ async def test_a_call_that_the_proxy_refuses_is_not_blamed_on_the_server(examine
 
 async def test_a_slow_server_is_waited_for(examine):
     def slow(seen):
-        output = able_model(seen)
-        return output if isinstance(output, Script) else Script(output, delay=0.3)
+        return Script(FORECAST, delay=0.3) if "for 3 days" in seen.prompt else able_model(seen)
 
     status, _, _ = await examine(FakeVllm, slow, {"parser": True})
     assert status == 0

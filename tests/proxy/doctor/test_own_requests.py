@@ -13,7 +13,7 @@ from click.testing import CliRunner
 from proxy.cli import main
 from tests.bodies import WEATHER, request_body
 from tests.fakes import FakeVllm, Refusal, Script
-from tests.proxy.test_doctor import able_model
+from tests.proxy.doctor.test_checks import able_model
 from tests.replies import CHAT, MESSAGES
 from tests.scripted import call, going_on, hermes_tokenizer
 from tests.serving import CLIENT, TOKENSIEVE, Child, child, environment
@@ -27,7 +27,7 @@ def ask(text, path=CHAT, **fields):
 
 
 def chatty(seen):
-    """It calls only once the call is begun for it, and only the proxy can do that."""
+    """A model that calls only once the call has been begun for it, which only the proxy can do."""
     return going_on(CALL)(seen) if re.search(r"<tool_call>[^>]*\Z", seen.prompt) else "Hello."
 
 
@@ -124,7 +124,7 @@ def test_it_says_when_worse_may_be_chance(doctor, fake):
     assert "Worse, but varying between repeats: 1." in result.stdout and result.exit_code == 1
 
 
-def test_sound_replies_that_differ_are_counted_and_shown(doctor, fake, tmp_path):
+def test_valid_replies_that_differ_are_counted_and_shown(doctor, fake, tmp_path):
     fake.script(lambda seen: CALL if seen.path == CHAT and "Paris" in seen.prompt else "Hello.")
     result = doctor([ask("Hi"), ask("Paris?")], "--upstream", fake.url, "--report", tmp_path / "report.html")
     assert "Sound both ways, but with other words or calls: 1." in result.stdout and result.exit_code == 0
@@ -143,7 +143,7 @@ def test_the_report_needs_nothing_else_and_keeps_text_as_text(doctor, fake, tmp_
     assert (page.text + result.stdout).replace("\n", "").replace("\u2003", "").isprintable()
 
 
-def test_the_probes_can_be_reported_too(doctor, fake, tmp_path):
+def test_the_built_in_checks_can_be_reported_too(doctor, fake, tmp_path):
     fake.script(lambda seen: "No." if seen.path == CHAT and "Say hello" in seen.prompt else able_model(seen))
     assert doctor(None, "--upstream", fake.url, "--report", tmp_path / "report.html").exit_code == 0
     assert re.search(r"1 fixed, 10 the same, 0 worse.*a required call.*No\.", Page(tmp_path / "report.html").text, re.S)
@@ -172,7 +172,7 @@ def test_a_config_file_routes_each_request_unless_a_model_is_picked(doctor, fake
     assert ("Skipped 1: the model is not" in result.stdout, result.exit_code) == (not flags, 0)
 
 
-def test_every_model_of_a_config_file_is_probed(doctor, fake, tmp_path):
+def test_every_model_of_a_config_file_is_checked(doctor, fake, tmp_path):
     fake.script(able_model)
     (tmp_path / "models.toml").write_text(f'upstream = "{fake.url}"\n[models.a]\n[models.b]\nmode = "chat"')
     output = doctor(None, "--config", tmp_path / "models.toml").stdout

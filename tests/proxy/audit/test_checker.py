@@ -9,13 +9,13 @@ import pytest
 from parsers import FORMATS
 from parsers.writing.layout import write_calls
 from proxy.audit.checker import Checker, model_for
-from proxy.audit.reading import ReplyReader
-from proxy.audit.routes import read_request
+from proxy.audit.reply_reader import ReplyReader
+from proxy.audit.request_reader import read_request
 from proxy.backends import Backend
 from proxy.settings import Settings
 from tests.bodies import CLOCK, WEATHER, request_body
 from tests.fakes import FakeVllm
-from tests.proxy.wire_replies import wire_reply
+from tests.proxy.audit.wire_replies import wire_reply
 from tests.replies import CHAT, MESSAGES, PATHS, RESPONSES
 from tests.scripted import call, hermes_tokenizer
 

@@ -1,4 +1,4 @@
-"""A server's reply in each dialect, with whatever text and calls a test gives it, sound or not."""
+"""A server's reply in each dialect, with whatever text and calls a test gives it, valid or not."""
 
 import json
 
@@ -6,7 +6,7 @@ from tests.replies import CHAT, MESSAGES, RESPONSES
 
 
 def wire_reply(path, stream, text="", reasoning="", calls=(), cut_off=False):
-    """Its content type, and its body in chunks. `calls` are pairs of a name and the arguments' text."""
+    """The reply's content type, and its body in chunks. `calls` are pairs of a name and the arguments' text."""
     write = {CHAT: _chat, RESPONSES: _responses, MESSAGES: _messages}[path]
     written = write(stream, text, reasoning, calls, cut_off)
     if not stream:

@@ -1,3 +1,5 @@
+"""Requests in progress are bounded in number, size and time, and at shutdown each ends whole or in an error."""
+
 import asyncio
 import gzip
 import json
@@ -7,7 +9,10 @@ import sys
 import httpx
 import pytest
 
+from proxy.cli.flags import Setting, flag_name
+from proxy.settings import Limits, Settings
 from tests.fakes import Script
+from tests.outside import ROOT
 from tests.proxy.server.bodies import CHAT, MESSAGES, RESPONSES, body, content, events
 from tests.serving import in_process, until
 
@@ -114,3 +119,10 @@ async def test_a_client_that_stops_reading_gives_up_its_generation(proxy, fake):
     writer.write(data)
     await until(lambda: fake.generations and fake.generations[0].disconnected)
     writer.close()
+
+
+def test_the_manual_lists_every_limit_with_its_default():
+    manual = (ROOT / "docs/operations.md").read_text()
+    for name, field in Settings.model_fields.items():
+        if name in Limits.model_fields or name.endswith(("_timeout", "_max_bytes")):
+            assert f"| `{flag_name(name)}` | {Setting(name, field).default} |" in manual

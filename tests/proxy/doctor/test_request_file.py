@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 import pytest
 
-from proxy.doctor.request_file import read_cases
+from proxy.doctor.request_file import read_saved_requests
 from tests.bodies import WEATHER, request_body
 from tests.outside import ROOT
 from tests.replies import CHAT, MESSAGES, PATHS, RESPONSES
@@ -45,7 +45,7 @@ WAYS = {
 def read(tmp_path):
     def read(data):
         (tmp_path / "requests").write_bytes(data)
-        return read_cases(tmp_path / "requests")
+        return read_saved_requests(tmp_path / "requests")
 
     return read
 
@@ -111,7 +111,7 @@ def test_a_folder_gives_its_captures_in_order_and_says_what_it_skips(tmp_path):
     for name, record in records.items():
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(json.dumps(record))
-    cases = read_cases(tmp_path)
+    cases = read_saved_requests(tmp_path)
     assert [(case.place, case.route) for case in cases.found] == list(zip(records, [CHAT, MESSAGES], strict=False))
     assert list(cases.skipped.values()) == [1, 1, 1]
 
@@ -126,4 +126,4 @@ def test_a_capture_that_is_deleted_meanwhile_is_passed_over(tmp_path, monkeypatc
         return read_bytes(file)
 
     monkeypatch.setattr(Path, "read_bytes", after_a_deletion)
-    assert [case.place for case in read_cases(tmp_path).found] == ["2.NDJSON"]
+    assert [case.place for case in read_saved_requests(tmp_path).found] == ["2.NDJSON"]

@@ -20,9 +20,9 @@ from proxy.server.lifecycle import serving
 from proxy.server.shadow.model_name import ModelName
 from tests.bodies import WEATHER, request_body
 from tests.fakes import FakeVllm
+from tests.proxy.audit.wire_replies import wire_reply
 from tests.proxy.server.bodies import CALL, CHAT, COUNT, MESSAGES, RESPONSES, body
 from tests.proxy.server.test_capture import captures
-from tests.proxy.wire_replies import wire_reply
 from tests.serving import samples, until
 
 STORED = [
@@ -80,7 +80,7 @@ async def fake(folder):
 
 @pytest.fixture
 def lines(caplog):
-    """Waits for so many requests' log lines, and gives their fields."""
+    """Waits until `count` requests have been logged, and gives the fields of their lines."""
     caplog.set_level(logging.INFO, "proxy")
 
     async def wait(count=1):
