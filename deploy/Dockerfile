@@ -1,5 +1,5 @@
 # The sidecar: no torch. From the repository's root:
-#   docker build --file deploy/Dockerfile --tag tokensieve:0.1.0 .
+#   docker build --file deploy/Dockerfile --tag tokensieve:0.2.0 .
 FROM python:3.11-slim AS build
 WORKDIR /src
 COPY pyproject.toml requirements.txt README.md ./

@@ -18,7 +18,7 @@ services:
           devices: [{driver: nvidia, count: all, capabilities: [gpu]}]
 
   tokensieve:
-    image: tokensieve:0.1.0
+    image: tokensieve:0.2.0
     build: {context: .., dockerfile: deploy/Dockerfile}
     pull_policy: build
     # Compose stops a service before those that it depends on, so the engine outlives every stream.

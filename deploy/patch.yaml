@@ -1,9 +1,9 @@
 # Adds tokensieve to a Deployment that already runs an engine:
 #   kubectl patch deployment NAME --patch-file deploy/patch.yaml
-# First change the image, and the lines that end in a comment, to match it.
+# First change the image, and each line that ends in a comment, to match your Deployment.
 # Then point its Service or its router at the proxy's port, or traffic goes round the proxy.
 spec:
-  # A new pod that came first would wait for ever for the GPU that the old one holds.
+  # A new pod that started first would wait forever for the GPU that the old one holds.
   strategy: {type: RollingUpdate, rollingUpdate: {maxSurge: 0, maxUnavailable: 1}}
   template:
     spec:
@@ -14,7 +14,7 @@ spec:
           # livenessProbe: {terminationGracePeriodSeconds: 20}
           lifecycle:
             # When the pod stops, the engine gets its SIGTERM only once the proxy has drained and closed its port.
-            # A failed liveness probe runs this too. The proxy is then not draining, and nothing waits for it.
+            # A failed liveness probe runs this hook too. The proxy is then not draining, so the hook does not wait.
             preStop:
               exec:
                 command:
@@ -32,7 +32,7 @@ spec:
                             time.sleep(1)
                   - &port "8080" # the proxy's port, which must not be the engine's
         - name: tokensieve
-          image: tokensieve:0.1.0
+          image: tokensieve:0.2.0
           command: [tokensieve, serve]
           env:
             - {name: TOKENSIEVE_UPSTREAM, value: "http://127.0.0.1:8000"} # the engine's port

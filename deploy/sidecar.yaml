@@ -27,10 +27,10 @@ metadata:
 spec:
   replicas: 1
   strategy:
-    # A new pod that came first would wait for ever for the GPU that the old one holds.
+    # A new pod that started first would wait forever for the GPU that the old one holds.
     type: RollingUpdate
     rollingUpdate: {maxSurge: 0, maxUnavailable: 1}
-  # For the old pod to stop, ten minutes to pull the images, and for the model to load.
+  # Time for the old pod to stop, ten minutes to pull the images, and time for the model to load.
   progressDeadlineSeconds: 2555
   selector:
     matchLabels:
@@ -119,7 +119,7 @@ spec:
       containers:
         - name: tokensieve
           command: [tokensieve, serve]
-          image: "tokensieve:0.1.0"
+          image: "tokensieve:0.2.0"
           env:
             - {name: HF_HOME, value: /models}
             - {name: HF_HUB_OFFLINE, value: "1"}

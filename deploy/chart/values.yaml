@@ -12,7 +12,7 @@ store: memory
 
 proxy:
   # Build it from deploy/Dockerfile, and push it where your cluster can pull it.
-  image: tokensieve:0.1.0
+  image: tokensieve:0.2.0
   imagePullPolicy: ""
   # By default 0.0.0.0, or :: (both families) if the Service asks for IPv6.
   host: ""
@@ -30,8 +30,9 @@ proxy:
   secret: ""
   # Set this if that Secret holds TOKENSIEVE_STORE, a URL with a password. `store` is then not used.
   secretHasStore: false
-  # Seconds for endpoints to learn that the pod is going, then for running streams to finish.
+  # Seconds in which a stopping pod still serves, while the Service's endpoints learn that it is going.
   drainDelay: 5
+  # Seconds that running streams then get to finish.
   gracePeriod: 120
   resources:
     requests: {cpu: 500m, memory: 512Mi}
@@ -81,20 +82,20 @@ serviceAccount:
 
 podDisruptionBudget:
   enabled: false
-  # A number or a percentage, for one of the two. By default, one pod may be unavailable.
+  # Set one of these two, to a number or a percentage. By default, one pod may be unavailable.
   maxUnavailable: ""
   minAvailable: ""
 
 # For the Prometheus Operator.
 serviceMonitor:
   enabled: false
-  # Those by which your Prometheus selects its monitors.
+  # The labels by which your Prometheus selects its monitors.
   labels: {}
   # Further fields of the endpoint, such as interval, relabelings or authorization.
   endpoint: {}
 
-# The Deployment's. With an engine, an old pod by default goes before its successor comes, so no spare GPU is needed.
-# Without one, the successor comes first.
+# The Deployment's strategy. By default, with an engine, an old pod stops before the new one starts, so no spare GPU is
+# needed. Without an engine, the new pod starts first.
 strategy: {}
 
 # On every object, and on the pods.
@@ -104,9 +105,9 @@ annotations: {}
 podLabels: {}
 podAnnotations:
   prometheus.io/scrape: "true"
-  # It follows proxy.port.
+  # Left at 8080, this follows proxy.port.
   prometheus.io/port: "8080"
-# It replaces the chart's, which runs both containers as user 2000 with the default seccomp profile.
+# If set, this replaces the chart's own, which runs both containers as user 2000 with the default seccomp profile.
 podSecurityContext: {}
 
 # As in a pod.

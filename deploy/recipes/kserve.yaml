@@ -9,7 +9,7 @@ metadata:
     serving.kserve.io/deploymentMode: Standard # older releases call it RawDeployment
 spec:
   predictor:
-    # A new pod that came first would wait for ever for the GPU that the old one holds.
+    # A new pod that started first would wait forever for the GPU that the old one holds.
     deploymentStrategy: {type: RollingUpdate, rollingUpdate: {maxSurge: 0, maxUnavailable: 1}}
     terminationGracePeriodSeconds: 155
     enableServiceLinks: false
@@ -87,7 +87,7 @@ spec:
                       time.sleep(1)
       # KServe's Service goes to the first port of the container with this name. Under any other, it goes to the engine.
       - name: transformer-container
-        image: tokensieve:0.1.0
+        image: tokensieve:0.2.0
         command: [tokensieve, serve]
         env:
           - {name: TOKENSIEVE_UPSTREAM, value: "http://127.0.0.1:8000"}

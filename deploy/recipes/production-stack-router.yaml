@@ -1,4 +1,4 @@
-# Values for production-stack's own chart: its router alone, before every release of our chart in the namespace.
+# Values for production-stack's own chart: its router alone, in front of every release of our chart in the namespace.
 servingEngineSpec:
   enableEngine: false
 routerSpec:

@@ -17,7 +17,7 @@ app.kubernetes.io/instance: {{ .Release.Name | quote }}
 {{- end }}
 {{- end }}
 
-{{/* Takes the root context, and an object's own labels. */}}
+{{/* An object's labels. Takes a list of the root context and the object's own labels. */}}
 {{- define "tokensieve.labels" -}}
 {{- $selector := include "tokensieve.selector" (first .) }}
 {{- $given := mergeOverwrite dict ((first .).Values.labels | default dict) (last . | default dict) }}
@@ -30,7 +30,7 @@ app.kubernetes.io/instance: {{ .Release.Name | quote }}
 {{- include "tokensieve.strings" $given }}
 {{- end }}
 
-{{/* Takes the root context, and optionally an object's own name, labels and annotations. */}}
+{{/* An object's metadata. Takes the root context, and optionally an object's own name, labels and annotations. */}}
 {{- define "tokensieve.metadata" -}}
 metadata:
   name: {{ .name | default .root.Release.Name | quote }}
@@ -42,7 +42,7 @@ metadata:
   {{- end }}
 {{- end }}
 
-{{/* Empty if the proxy stands alone. */}}
+{{/* Empty if the pod has no engine. */}}
 {{- define "tokensieve.hasEngine" -}}
 {{- if and (not .Values.upstream) (dig "enabled" true .Values.engine) }}yes{{ end }}
 {{- end }}
@@ -98,7 +98,8 @@ volumeMounts:
   {{- include "tokensieve.overlaid" (list "mountPath" .mounts $given.volumeMounts) | trim | nindent 2 }}
 {{- end }}
 
-{{/* Takes a key, the chart's list as text with one item a line, and the user's list, whose items replace ours. */}}
+{{/* Merges two lists. Takes a key, the chart's list as text with one item a line, and the user's list.
+A user's item replaces the chart's item that has the same value under that key. */}}
 {{- define "tokensieve.overlaid" -}}
 {{- $key := first . }}
 {{- $taken := list }}

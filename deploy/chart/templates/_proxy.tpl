@@ -79,7 +79,7 @@
 {{- fail (printf "proxy.env cannot set %s: the chart does. See its values.yaml." .name) }}
 {{- end }}
 {{- end }}
-{{- /* Variables win over the top of the file, so these keys of it would be ignored in silence. */}}
+{{- /* Variables win over the config file's top level, so these keys would be ignored there without a warning. */}}
 {{- $top := regexSplit `(?m)^[\x{FEFF} \t]*\[` ($proxy.configFile | default "") 2 | first | replace "_" "-" }}
 {{- range $name, $_ := omit $fixed "host" "port" }}
 {{- if regexMatch (printf `(?m)^[\x{FEFF} \t]*["']?%s["']?[ \t]*=` $name) $top }}

@@ -19,7 +19,7 @@ spec:
     {{- if .Values.strategy }}
     {{- toYaml .Values.strategy | nindent 4 }}
     {{- else if $hasEngine }}
-    # A new pod that came first would wait for ever for the GPU that the old one holds.
+    # A new pod that started first would wait forever for the GPU that the old one holds.
     type: RollingUpdate
     rollingUpdate: {maxSurge: 0, maxUnavailable: 1}
     {{- else }}
@@ -27,7 +27,7 @@ spec:
     rollingUpdate: {maxSurge: 25%, maxUnavailable: 0}
     {{- end }}
   {{- if $hasEngine }}
-  # For the old pod to stop, ten minutes to pull the images, and for the model to load.
+  # Time for the old pod to stop, ten minutes to pull the images, and time for the model to load.
   progressDeadlineSeconds: {{ add $stopSeconds 600 .Values.engine.startSeconds }}
   {{- end }}
   selector:

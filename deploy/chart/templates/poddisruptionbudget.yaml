@@ -1,6 +1,6 @@
 {{- $budget := .Values.podDisruptionBudget | default dict }}
 {{- if $budget.enabled }}
-{{- /* Zero is a limit too, so `with` would not do. */}}
+{{- /* Zero is a valid limit, and `with` would skip it. */}}
 {{- $limits := dict }}
 {{- range $name, $value := pick $budget "maxUnavailable" "minAvailable" }}
 {{- if ne (toString $value) "" }}
