@@ -45,11 +45,18 @@ class ApiKeys:
     def __init__(self, settings: Settings) -> None:
         self._ours = {_fingerprint(key) for key in settings.api_key}
 
+    def has_our_key(self, request: web.Request) -> bool:
+        """Whether the caller sent one of our keys. This is for the routes that skip the middleware."""
+        return bool(self._matching(_forwarded_headers(request)))
+
+    def _matching(self, headers: dict[str, str]) -> set[bytes]:
+        return self._ours & {_fingerprint(headers.get(name, "")) for name in _CREDENTIALS}
+
     @web.middleware
     async def check(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         headers = _forwarded_headers(request)
         if self._ours:
-            matched = self._ours & {_fingerprint(headers.get(name, "")) for name in _CREDENTIALS}
+            matched = self._matching(headers)
             if not matched:
                 message = "Missing or wrong API key. Send it as `Authorization: Bearer KEY` or as `x-api-key: KEY`."
                 raise ApiError(401, message, code="invalid_api_key")

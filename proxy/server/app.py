@@ -29,7 +29,8 @@ class ProxyApp:
         self.backends = Backends(settings, engine_sockets, on_discovery=budget.measure_baseline)
         self.admission = Admission(settings, budget)
         self._metrics = Metrics(budget)
-        self._health = Health(self.backends, self._metrics)
+        self._keys = ApiKeys(settings)
+        self._health = Health(self.backends, self._metrics, self._keys)
 
     def aiohttp_application(self) -> web.Application:
         settings = self._settings
@@ -39,7 +40,7 @@ class ProxyApp:
             accounting.middleware(self._metrics),
             error_replies.shape_errors,
             origins.check,
-            ApiKeys(settings).check,
+            self._keys.check,
             self.admission.admit,
             reply_headers.remember,
         ]

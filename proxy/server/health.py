@@ -8,6 +8,7 @@ from aiohttp import web
 
 from proxy.backends import Backend, Backends
 from proxy.offload import offloaded
+from proxy.server.access import ApiKeys
 from proxy.server.exposition import join_pages, merge_upstream_pages
 from proxy.server.metrics import Metrics
 
@@ -37,8 +38,8 @@ def answer_if_healthz(client: socket.socket) -> bool:
 class Health:
     """The handlers of /healthz, /readyz, /health and /metrics."""
 
-    def __init__(self, backends: Backends, metrics: Metrics) -> None:
-        self._backends, self._metrics = backends, metrics
+    def __init__(self, backends: Backends, metrics: Metrics, keys: ApiKeys) -> None:
+        self._backends, self._metrics, self._keys = backends, metrics, keys
         self.is_stopping = False
 
     def routes(self) -> list[web.RouteDef]:
@@ -76,23 +77,27 @@ class Health:
                 check.cancel()
 
     async def _metrics_page(self, request: web.Request) -> web.Response:
+        """Our own metrics are open to all. Those that an upstream protects are shown only to a scraper with a key."""
+        has_our_key = self._keys.has_our_key(request)
+
+        def headers_for(backend: Backend) -> dict[str, str]:
+            if has_our_key:
+                return backend.upstream.transport.own_headers
+            if backend.settings.api_key or not self._backends.only:
+                return {}
+            # With no keys of our own, the one server decides whether the scraper's key is good.
+            return {name: value for name, value in request.headers.items() if name.lower() == "authorization"}
+
         if only := self._backends.only:
-            # Without keys of our own, a server that protects its metrics still decides who sees them.
-            scrapers_key = {name: value for name, value in request.headers.items() if name.lower() == "authorization"}
-            theirs = await only.upstream.metrics(_own_headers(only) if only.settings.api_key else scrapers_key)
+            theirs = await only.upstream.metrics(headers_for(only))
         else:
             servers: dict[str | None, Backend] = {}
             for backend in self._backends:
                 servers.setdefault(backend.settings.upstream or backend.name, backend)
-            pages = await asyncio.gather(*(each.upstream.metrics(_own_headers(each)) for each in servers.values()))
+            pages = await asyncio.gather(*(each.upstream.metrics(headers_for(each)) for each in servers.values()))
             named = {str(backend.name): page for backend, page in zip(servers.values(), pages, strict=True)}
             theirs = await offloaded(lambda: merge_upstream_pages(named), size=sum(map(len, pages)))
         ours = self._metrics.render()
         page = await offloaded(lambda: join_pages(theirs, ours), size=len(theirs))
         content_type = "text/plain; version=0.0.4; charset=utf-8"
         return web.Response(body=page, headers={"Content-Type": content_type})
-
-
-def _own_headers(backend: Backend) -> dict[str, str]:
-    """Our key for the upstream. It is used only under --api-key, where callers have no key for the upstream."""
-    return backend.upstream.transport.own_headers if backend.settings.api_key else {}

@@ -124,13 +124,17 @@ async def test_a_bug_of_ours_at_discovery_is_logged_and_tried_again(proxy, monke
     [
         ([], {}, False),
         ([], {"Authorization": "Bearer theirs"}, True),
+        (["ours"], {}, False),
+        (["ours"], {"Authorization": "Bearer wrong"}, False),
         (["ours"], {"Authorization": "Bearer ours"}, True),
     ],
 )
 async def test_protected_metrics_stay_protected(proxy, fake, api_key, headers, shown):
     fake.key, fake.public = "theirs", ()
     client = await proxy(api_key=api_key, upstream_key="theirs")
-    assert ("fake_requests_total" in (await client.get("/metrics", headers=headers)).text) == shown
+    page = (await client.get("/metrics", headers=headers)).text
+    assert ("fake_requests_total" in page) == shown
+    assert "tokensieve_tasks" in page
 
 
 async def test_a_setting_that_has_no_effect_is_named(proxy, caplog):
