@@ -6,7 +6,8 @@ To add a counter or a histogram:
    it add up over several workers.
 2. Count it in `Metrics.record`, which runs once as each request ends and sees only a `RequestSummary`.
 3. If the summary lacks the fact, give it a field in `request_summary.py`. A fact about one choice is set by the turn
-   on `proxy.reply.Report`, and added up in `_add_report`. A fact about the HTTP request is read in `of`.
+   on `proxy.reply.Report`, and added up in `RequestSummary._add_report`. A fact about the HTTP request is read in
+   `RequestSummary.of`, from the values that `request_keys.py` lists.
 4. Add a row to the table under "Metrics" in docs/operations.md. tests/proxy/server/test_metrics.py fails until it is
    there, and is also where the new count is tested.
 
@@ -65,7 +66,7 @@ class Metrics:
             labels = ("model", *labels)
             return Histogram(name, meaning, labels, _PREFIX, unit="seconds", registry=registry, buckets=_BUCKET_SECONDS)
 
-        self._requests = counter("requests", "Requests that have ended, by summary.", "route", "status")
+        self._requests = counter("requests", "Requests that have ended, by outcome.", "route", "status")
         self._duration = seconds("request_duration", "From a request's arrival to its end.", "route")
         self._first_token = seconds("time_to_first_token", "From a request's arrival to the engine's first token.")
         self._tokens = counter("tokens", "Tokens, as reported in usage.", "kind")
@@ -74,7 +75,7 @@ class Metrics:
         self._dropped = counter("dropped", "Calls and text that were withheld.", "kind")
         self._recoveries = counter("recoveries", "Further generations of a turn.", "cause")
         self._leaks = counter("leaks", "Choices whose content held markup: the format may be wrong.", "kind")
-        self._failures = counter("turn_failures", "Requests that failed despite those continuations.", "code")
+        self._failures = counter("turn_failures", "Requests that failed despite their retries.", "code")
         self._upstream_errors = counter("upstream_errors", "Requests that the engine refused or failed.", "status")
         self._shadow_replies = counter("shadow_replies", "Relayed replies, by what came of the check.", "result")
         self._shadow_faults = counter("shadow_faults", "Relayed replies that had a fault of this kind.", "kind")
@@ -85,6 +86,7 @@ class Metrics:
         self._duration.labels(model, summary.route).observe(summary.seconds)
         if summary.first_token_seconds is not None:
             self._first_token.labels(model).observe(summary.first_token_seconds)
+        # Each of these has one label, whose values are the keys of the summary's counts.
         for counter, counts in (
             (self._tokens, summary.tokens),
             (self._finishes, summary.finishes),

@@ -22,7 +22,7 @@ _BODY_HEADERS = (
     *("content-type", "content-length", "content-encoding", "content-language", "content-location", "content-range"),
     *("content-md5", "content-digest", "repr-digest", "digest", "etag", "last-modified", "location", "date"),
 )
-_UPSTREAM_HEADERS = web.RequestKey("generation_headers", list)
+_UPSTREAM_HEADERS = web.RequestKey("upstream_headers", list)
 
 
 def end_to_end(headers: Iterable[tuple[str, str]]) -> list[tuple[str, str]]:

@@ -150,11 +150,9 @@ async def _work(shared: _SharedState, index: int, parent: Connection) -> None:
     orphaned = asyncio.create_task(_readable(parent.fileno()))
     orphaned.add_done_callback(lambda _: main.cancel())
     budget = Budget(settings, shared.usages, index)
+    running = running_app(settings, shared.listener, shared.engine_sockets, budget, on_discovery=gc.freeze)
     with suppress(asyncio.CancelledError):
-        async with running_app(settings, shared.listener, shared.engine_sockets, budget, gc.freeze) as (
-            app,
-            backends_open,
-        ):
+        async with running as (app, backends_open):
             await backends_open
             parent.send(None)
             await terminated.wait()

@@ -87,9 +87,8 @@ class CheckRunner:
                 check.result, check.refusal = "refused_request", error
         except Exception as error:
             check.result = "check_failed"
-            log.error(
-                "A reply was not checked", exc_info=error, extra={"fields": {"id": request[request_keys.REQUEST_ID]}}
-            )
+            fields = {"id": request[request_keys.REQUEST_ID]}
+            log.error("A reply was not checked", exc_info=error, extra={"fields": fields})
         finally:
             self._budget.change(requests=1)
             self._running -= 1

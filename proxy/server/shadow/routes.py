@@ -88,10 +88,9 @@ class _ShadowRoutes:
         backend = await self._backends.find(name.given)
         request[request_keys.MODEL] = str(backend.name)
         upstream_name = str(backend.model_for(None))
+        headers = backend.headers(request[request_keys.CALLER_HEADERS])
         with suppress(ApiError):  # The server will say what is wrong, in its own words.
-            upstream_name = (
-                await backend.gateway.choose(upstream_name, backend.headers(request[request_keys.CALLER_HEADERS]))
-            ).name
+            upstream_name = (await backend.gateway.choose(upstream_name, headers)).name
         return backend, name.replaced_by(upstream_name)
 
     async def _find_holder(self, response_id: str) -> Backend:

@@ -111,7 +111,8 @@ async def test_a_caller_whom_the_upstream_turns_away_leaves_no_capture(proxy, fa
 
 def test_each_worker_has_a_numbered_folder(folder, tmp_path):
     flags = ["--workers", 2, "--store", "off", "--capture", tmp_path]
-    with FakeVllm(folder).in_thread() as fake, child("serve", "--upstream", fake.url, *flags) as process:
+    upstream = FakeVllm(folder, root=str(folder / "absent"))  # With no tokenizer to load, the workers start sooner.
+    with upstream.in_thread() as fake, child("serve", "--upstream", fake.url, *flags) as process:
         process.wait_for_output("Serving on")
         assert CLIENT.post(process.url + CHAT, json=body()).is_success
     assert sorted(path.name for path in tmp_path.iterdir()) == ["0", "1"]

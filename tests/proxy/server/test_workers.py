@@ -24,7 +24,7 @@ IN_PROGRESS = "tokensieve_requests_in_progress"
 
 @pytest.fixture
 def upstream(folder):
-    """It names a folder that does not exist, so that no worker spends its start-up on loading a tokenizer."""
+    """A vLLM that names a model folder which does not exist, so that no worker spends time loading a tokenizer."""
     with FakeVllm(folder, root=str(folder / "absent")).in_thread() as fake:
         yield fake
 
@@ -54,7 +54,7 @@ def by_each(process):
 
 
 def new_client():
-    """A new connection goes to whichever worker is running. Without `verify`, no time goes on loading certificates."""
+    """Its new connection goes to whichever worker is running. `verify=False` saves loading the certificates."""
     return httpx.Client(trust_env=False, verify=False)
 
 
