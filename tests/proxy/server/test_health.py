@@ -1,3 +1,5 @@
+"""The health checks, /metrics and the model list follow the upstream's state."""
+
 import itertools
 import re
 from unittest.mock import AsyncMock
@@ -111,7 +113,7 @@ async def test_a_long_header_passes_in_both_directions(proxy, folder):
         assert (await client.post(CHAT, json=body())).status_code == 200
 
 
-async def test_a_fault_of_ours_at_discovery_is_logged_and_tried_again(proxy, monkeypatch, caplog):
+async def test_a_bug_of_ours_at_discovery_is_logged_and_tried_again(proxy, monkeypatch, caplog):
     monkeypatch.setattr(Gateway, "warm_up", AsyncMock(side_effect=[KeyError, None]))
     await becomes(await proxy(), 200)
     assert "discovery failed (KeyError)" in caplog.text
@@ -122,13 +124,17 @@ async def test_a_fault_of_ours_at_discovery_is_logged_and_tried_again(proxy, mon
     [
         ([], {}, False),
         ([], {"Authorization": "Bearer theirs"}, True),
+        (["ours"], {}, False),
+        (["ours"], {"Authorization": "Bearer wrong"}, False),
         (["ours"], {"Authorization": "Bearer ours"}, True),
     ],
 )
 async def test_protected_metrics_stay_protected(proxy, fake, api_key, headers, shown):
     fake.key, fake.public = "theirs", ()
     client = await proxy(api_key=api_key, upstream_key="theirs")
-    assert ("fake_requests_total" in (await client.get("/metrics", headers=headers)).text) == shown
+    page = (await client.get("/metrics", headers=headers)).text
+    assert ("fake_requests_total" in page) == shown
+    assert "tokensieve_tasks" in page
 
 
 async def test_a_setting_that_has_no_effect_is_named(proxy, caplog):
