@@ -16,27 +16,30 @@ from pydantic import ValidationError
 from engine_adapter import EngineOptions
 from proxy.settings import ExistingServer, Parsing, Settings
 
-_OF_A_MODEL = {*ExistingServer.model_fields, *Parsing.model_fields, *EngineOptions.model_fields, "aliases"}
-_OF_A_MODEL |= {"max_tools", "max_schema_bytes", "max_choices", "max_held_chars", "max_event_bytes"}
-_OF_A_MODEL -= {"shadow"}
-_AT_THE_TOP = {name for name, field in Settings.model_fields.items() if not field.exclude} - {"config"}
-_PATHS, _NAMES_OR_PATHS = ("chat_template", "capture"), ("format", "tokenizer", "model", "draft_model")
-_LISTS = ("api_key", "allow_origin", "pass_route", "aliases")
+_MODEL_KEYS = {*ExistingServer.model_fields, *Parsing.model_fields, *EngineOptions.model_fields, "aliases"}
+_MODEL_KEYS |= {"max_tools", "max_schema_bytes", "max_choices", "max_held_chars", "max_event_bytes"}
+_MODEL_KEYS -= {"shadow"}
+_TOP_KEYS = {name for name, field in Settings.model_fields.items() if not field.exclude} - {"config"}
+_PATH_KEYS = ("chat_template", "capture")
+_NAME_OR_PATH_KEYS = ("format", "tokenizer", "model", "draft_model")
+_LIST_KEYS = ("api_key", "allow_origin", "pass_route", "aliases")
 _ONE_TABLE_EACH = "write each model as a table, [models.NAME]"
 
-Place = tuple[str, ...]
-"""The keys that lead to a value."""
+KeyPath = tuple[str, ...]
+"""The keys that lead to a value in the file, such as `("models", "coder", "upstream")`."""
 
 
 class ConfigError(ValueError):
-    """One line that names the file and the line. It quotes no value, since that may be a secret."""
+    """An error in the file, as one line that says where it is. It quotes no value, since that may be a secret."""
 
 
 class ConfigFile:
+    """A parsed config file. It keeps its text, so that an error can name a line."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._places: dict[Place, Place] = {}
-        """Where each setting is in the file, whose keys may have hyphens."""
+        self._key_paths: dict[KeyPath, KeyPath] = {}
+        """From each setting's path with underscores to its path as the file spells it, which may have hyphens."""
         try:
             data = path.read_bytes()
             self._text = data.decode(json.detect_encoding(data))  # UTF-8, or what its byte-order mark says
@@ -49,69 +52,75 @@ class ConfigFile:
             raise ConfigError(f"{path} is not TOML: {error}.") from None
 
     def settings(self, flags: Mapping[str, Any]) -> Settings:
-        """Raises `ValidationError` for a bad flag, and `ConfigError` for a fault of the file."""
+        """Raises `ValidationError` for a bad flag, and `ConfigError` for an error in the file."""
         top = dict(self._document)
         tables = top.pop("models", {})
         if not isinstance(tables, dict):
             raise self._error(("models",), _ONE_TABLE_EACH)
-        defaults = self._read(top, (), _AT_THE_TOP)
+        defaults = self._read_table(top, (), _TOP_KEYS)
         shared = defaults | dict(flags)
         inherited = {name: (name,) for name in defaults if name not in flags}
-        models = [self._model(name, table, shared, inherited) for name, table in tables.items()]
+        models = [self._model_settings(name, table, shared, inherited) for name, table in tables.items()]
         self._check_names(models)
         self._check_shared_tokenizer(models)
-        return self._validated(shared | {"models": models}, inherited, ())
+        return self._validate(shared | {"models": models}, inherited, ())
 
-    def _model(self, name: str, table: object, shared: Mapping[str, Any], inherited: Mapping[str, Place]) -> Settings:
-        place = ("models", name)
+    def _model_settings(
+        self, name: str, table: object, shared: Mapping[str, Any], inherited: Mapping[str, KeyPath]
+    ) -> Settings:
+        key_path = ("models", name)
         if not isinstance(table, dict):
-            raise self._error(place, _ONE_TABLE_EACH)
-        own = self._read(table, place, _OF_A_MODEL)
+            raise self._error(key_path, _ONE_TABLE_EACH)
+        own = self._read_table(table, key_path, _MODEL_KEYS)
         values = {**shared, **own, "name": name}
         if own.get("upstream_key") == "":
-            del values["upstream_key"]
+            del values["upstream_key"]  # The table opts out of the key that the other upstreams share.
         if "model" not in own:
-            # A default model is for the bundled engine. With no model named at all, the table's name is the model's.
+            # A `model` at the top or in a flag is meant for the bundled engine, so an upstream does not inherit it.
             if values.get("upstream"):
                 values.pop("model", None)
+            # The bundled engine, or a tokenizer, needs a named model. If none is named, the table's name is used.
             if "model" not in values and ("tokenizer" in own or not values.get("upstream")):
                 values["model"] = name
-        return self._validated(values, {**inherited, **{key: (*place, key) for key in own}}, place)
+        return self._validate(values, {**inherited, **{key: (*key_path, key) for key in own}}, key_path)
 
-    def _read(self, table: Mapping[str, Any], place: Place, known: Collection[str]) -> dict[str, Any]:
+    def _read_table(self, table: Mapping[str, Any], key_path: KeyPath, known: Collection[str]) -> dict[str, Any]:
         values: dict[str, Any] = {}
         for key, value in table.items():
             name = key.replace("-", "_")
             if name == "model" and isinstance(value, dict):
-                raise self._error((*place, key), _ONE_TABLE_EACH)
+                raise self._error((*key_path, key), _ONE_TABLE_EACH)
             if name not in known:
-                raise self._error((*place, key), _unknown_key(key, value, place, known))
+                raise self._error((*key_path, key), _unknown_key_problem(key, value, key_path, known))
             if name in values:
-                raise self._error((*place, key), f"{key} is given twice")
-            values[name], self._places[(*place, name)] = self._as_flag(name, value), (*place, key)
+                raise self._error((*key_path, key), f"{key} is given twice")
+            values[name] = self._as_flag_value(name, value)
+            self._key_paths[(*key_path, name)] = (*key_path, key)
         return values
 
-    def _as_flag(self, name: str, value: object) -> object:
-        """One value may stand for a list, and a path starts at the file's folder."""
+    def _as_flag_value(self, name: str, value: object) -> object:
+        """Convert a value to a flag's. One string may stand for a list, and a path starts at the file's folder."""
         if not isinstance(value, str):
             return value
-        if name in _PATHS or name in _NAMES_OR_PATHS:
+        if name in _PATH_KEYS or name in _NAME_OR_PATH_KEYS:
             with suppress(OSError, RuntimeError):
                 path = self._path.parent.absolute() / Path(value).expanduser()
                 is_there = path.is_file() if name == "format" else path.is_dir()
-                if value and (name in _PATHS or is_there or path.suffix == ".toml"):
+                if value and (name in _PATH_KEYS or is_there or path.suffix == ".toml"):
                     return str(path)
-        return [value] if name in _LISTS else value
+        return [value] if name in _LIST_KEYS else value
 
-    def _validated(self, values: Mapping[str, Any], from_the_file: Mapping[str, Place], table: Place) -> Settings:
+    def _validate(self, values: Mapping[str, Any], from_the_file: Mapping[str, KeyPath], table: KeyPath) -> Settings:
+        """`from_the_file` says where the file gave each of its values. Any other value came from a flag."""
         try:
             return Settings(**values)
         except ValidationError as error:
             first = error.errors()[0]
-            name, problem = str(first["loc"][0]) if first["loc"] else "", first["msg"].removeprefix("Value error, ")
+            name = str(first["loc"][0]) if first["loc"] else ""
+            problem = first["msg"].removeprefix("Value error, ")
             if name in from_the_file:
-                place = self._places[from_the_file[name]]
-                raise self._error(place, f"{place[-1]}: {problem}") from None
+                key_path = self._key_paths[from_the_file[name]]
+                raise self._error(key_path, f"{key_path[-1]}: {problem}") from None
             if table and not name:
                 raise self._error(table, problem) from None
             raise
@@ -125,24 +134,26 @@ class ConfigFile:
                 taken.add(alias)
 
     def _check_shared_tokenizer(self, models: list[Settings]) -> None:
-        """Only a server can say whether two of its names have one base model. Across servers, nothing can."""
-        heirs = [m for m in models if m.tokenizer and ("models", m.name, "tokenizer") not in self._places]
+        """Different models may not inherit one tokenizer, since one of them could be sent the other's token ids."""
+        heirs = [m for m in models if m.tokenizer and ("models", m.name, "tokenizer") not in self._key_paths]
         if len({(model.upstream, model.model) for model in heirs}) > 1:
             problem = (
                 f"this model would share one tokenizer with {heirs[0].name!r}. Name it in each table that needs it"
             )
             raise self._error(("models", str(heirs[-1].name)), problem)
 
-    def _error(self, place: Place, problem: str) -> ConfigError:
-        return ConfigError(f"{self._path}, line {self._line_of(place)}: {problem.rstrip('.')}.".replace("?.", "?"))
+    def _error(self, key_path: KeyPath, problem: str) -> ConfigError:
+        message = f"{self._path}, line {self._line_of(key_path)}: {problem.rstrip('.')}."
+        return ConfigError(message.replace("?.", "?"))
 
-    def _line_of(self, place: Place) -> int:
+    def _line_of(self, key_path: KeyPath) -> int:
         """tomllib keeps no positions, so we look for the shortest beginning of the file that has the key."""
-        lines, last_whole = self._text.split("\n"), 0
+        lines = self._text.split("\n")
+        last_whole = 0  # The longest beginning that is valid TOML without the key. A value may span many lines.
         for count in range(1, len(lines) + 1):
             with suppress(ValueError):
                 found: Any = tomllib.loads("\n".join(lines[:count]) + "\n")
-                for key in place:
+                for key in key_path:
                     found = found.get(key) if isinstance(found, dict) else None
                 if found is not None:
                     break
@@ -150,14 +161,14 @@ class ConfigFile:
         return last_whole + 1
 
 
-def _unknown_key(key: str, value: object, place: Place, known: Collection[str]) -> str:
+def _unknown_key_problem(key: str, value: object, key_path: KeyPath, known: Collection[str]) -> str:
     name = key.replace("-", "_")
-    if name in _AT_THE_TOP:
+    if name in _TOP_KEYS:
         return f"{key} is for the whole server. Put it at the top of the file, before the first table"
-    if name in _OF_A_MODEL:
+    if name in _MODEL_KEYS:
         return f"{key} belongs in a [models.NAME] table"
-    if meant := get_close_matches(name.lower(), [*known, *([] if place else ["models"])], 1):
+    if meant := get_close_matches(name.lower(), [*known, *([] if key_path else ["models"])], 1):
         return f"{key!r} is not a setting. Did you mean {meant[0] if '_' in key else meant[0].replace('_', '-')}?"
-    if place and isinstance(value, dict):
-        return f"a name with a dot in it needs quotes, as in [models.{json.dumps(f'{place[1]}.{key}')}]"
+    if key_path and isinstance(value, dict):
+        return f"a name with a dot in it needs quotes, as in [models.{json.dumps(f'{key_path[1]}.{key}')}]"
     return f"{key!r} is not a setting. `tokensieve serve --help` lists them"

@@ -1,4 +1,4 @@
-"""Text from a user or a model is shown on a terminal, and never obeyed by it."""
+"""Escaping text from a user or a model, so that a terminal shows its control characters and does not obey them."""
 
 import json
 

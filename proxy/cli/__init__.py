@@ -1,4 +1,4 @@
-"""The command line. What a user can get wrong ends in one line, and each command imports only what it runs."""
+"""The command line. A user's mistake is reported in one line. Each command imports only what it runs, to start fast."""
 
 import os
 from pathlib import Path
@@ -17,6 +17,8 @@ from proxy.terminal import visible
 
 
 class Commands(click.Group):
+    """The group of commands. It turns the errors that a user can cause into one line each."""
+
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         try:
             return super().parse_args(ctx, args)
@@ -28,11 +30,11 @@ class Commands(click.Group):
         try:
             return super().invoke(ctx)
         except BrokenPipeError:
-            raise  # click ends quietly on this one
+            raise  # Click exits quietly when the output is closed, as by `head`.
         except (ApiError, OSError) as error:
             raise click.ClickException(visible(" ".join(str(error).split()))) from None
         except click.UsageError as error:
-            error.ctx = None  # which leaves out the usage text
+            error.ctx = None  # Without a context, click does not print the usage text.
             raise
 
 
@@ -41,7 +43,7 @@ class Commands(click.Group):
 def main() -> None:
     """Turn an open model's raw tokens into clean reasoning, text and tool calls."""
     refuse_misspelt_variables(main.commands.values())
-    # Such as that torch is absent, as it is meant to be.
+    # Otherwise transformers would warn that torch is absent, which is normal without the engine extra.
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
 
 
@@ -57,10 +59,15 @@ def serve(settings: Settings) -> None:
     from proxy.server import lifecycle, logs, workers
 
     logs.configure(settings.log_level)
-    run(lifecycle.until_signalled(workers.supervising(settings)) if settings.workers > 1 else lifecycle.serve(settings))
+    if settings.workers > 1:
+        run(lifecycle.until_signalled(workers.supervising(settings)))
+    else:
+        run(lifecycle.serve(settings))
 
 
 class EngineSettings(EngineOptions, Listening):
+    """The flags of `tokensieve engine`."""
+
     port: int = Field(8000, ge=0, le=65535, description="The port to listen on; 0 takes a free one.")
 
 
@@ -111,11 +118,16 @@ def formats(template: Path | None, name: str | None) -> None:
 
     With a file in place of the name, check it.
     """
-    from proxy.cli.formats import declaration, detected, listing
+    from proxy.cli.formats import detected_format_as_toml, format_as_toml, list_formats
 
     if name and template:
         raise click.UsageError("Give a NAME or --from-template, not both.")
-    text = declaration(name) if name else detected(template) if template else listing()
+    if name:
+        text = format_as_toml(name)
+    elif template:
+        text = detected_format_as_toml(template)
+    else:
+        text = list_formats()
     click.echo(text.encode(), nl=False)  # TOML is UTF-8, whatever the locale
 
 
@@ -124,13 +136,13 @@ def formats(template: Path | None, name: str | None) -> None:
 @click.argument("file", type=click.Path(exists=True, dir_okay=False, path_type=Path))
 def replay(name: str | None, file: Path) -> None:
     """Parse a capture again, and show the raw tokens beside the result."""
-    from proxy.cli.replay import show
+    from proxy.cli.replay import show_capture
 
-    show(file, name)
+    show_capture(file, name)
 
 
 def _check_bundled_engine(options: EngineOptions) -> None:
-    """The model comes first, since installing torch would not cure it."""
+    """The model is checked first, so that nobody installs torch only to learn that the model cannot be served."""
     if options.model.lower().endswith(".gguf"):
         raise click.UsageError(
             "--model: the bundled engine does not read GGUF. Serve the file with llama.cpp or Ollama, "

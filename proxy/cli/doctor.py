@@ -1,4 +1,4 @@
-"""The `doctor` command."""
+"""The flags of `tokensieve doctor`. The checks themselves are in `proxy.doctor`."""
 
 from pathlib import Path
 
@@ -11,6 +11,8 @@ from proxy.terminal import visible
 
 
 class DoctorSettings(Settings):
+    """The flags of `serve`, and those that only `doctor` has."""
+
     requests: Path | None = Field(
         None, description="Your own requests, to send in place of the probes: JSON Lines, or a folder of captures."
     )
@@ -22,9 +24,9 @@ class DoctorSettings(Settings):
 @flags_of(DoctorSettings)
 def doctor(settings: DoctorSettings) -> None:
     """Check calls and JSON output on --upstream, directly and through the proxy. Takes the flags of serve."""
-    backends = _to_examine(settings, click.get_current_context().params["model"])
-    if not settings.requests and (idle := sorted(settings.model_fields_set & {"repeats", "concurrency"})):
-        raise click.UsageError(f"--{idle[0]} needs --requests FILE.")
+    backends = _backends_to_check(settings, click.get_current_context().params["model"])
+    if not settings.requests and (useless := sorted(settings.model_fields_set & {"repeats", "concurrency"})):
+        raise click.UsageError(f"--{useless[0]} needs --requests FILE.")
     import uvloop
 
     from proxy.doctor import run
@@ -34,8 +36,8 @@ def doctor(settings: DoctorSettings) -> None:
     raise SystemExit(uvloop.run(run(settings, backends)))
 
 
-def _to_examine(settings: Settings, picked: str | None) -> list[Settings]:
-    """The bundled engine has no chat route to compare with."""
+def _backends_to_check(settings: Settings, picked: str | None) -> list[Settings]:
+    """Only backends with an upstream are checked, since the bundled engine has no chat route to compare with."""
     backends = settings.backends
     if settings.models and picked:
         backends = [backend for backend in backends if picked in (backend.name, *backend.aliases)]

@@ -1,4 +1,4 @@
-"""`tokensieve formats`."""
+"""`tokensieve formats` lists the formats, or prints one as TOML."""
 
 from pathlib import Path
 
@@ -10,19 +10,19 @@ from proxy.settings import template_file
 from proxy.terminal import visible
 
 
-def listing() -> str:
+def list_formats() -> str:
     width = max(map(len, parsers.FORMATS))
     return "".join(f"{name:{width}}  {format.models}\n" for name, format in parsers.FORMATS.items())
 
 
-def declaration(name_or_path: str) -> str:
+def format_as_toml(name_or_path: str) -> str:
     try:
         return to_toml(named_format(name_or_path))
     except ValueError as error:
         raise click.UsageError(visible(str(error))) from None
 
 
-def detected(template: Path) -> str:
+def detected_format_as_toml(template: Path) -> str:
     try:
         format = parsers.detect_format(template_file(template).read_text("utf-8-sig"))
     except ValueError as error:

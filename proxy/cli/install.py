@@ -1,6 +1,7 @@
-"""The command that adds the engine extra: to this environment, by the tool that made it, from where we came from.
+"""Telling the user how to add the engine extra, when the bundled engine is asked for and is not installed.
 
-By name alone, an index could supply a stranger's package.
+The command uses the installer that made this environment, and the source that tokensieve was installed from. It never
+gives the bare package name, for which an index could supply a stranger's package.
 """
 
 import json
@@ -40,7 +41,7 @@ def engine_command(package: Distribution, environment: Path, python: str) -> str
 
 
 def _source(package: Distribution) -> list[str] | None:
-    """None if no source was recorded, or it has since been deleted."""
+    """The installer's arguments for our source. None if no source was recorded, or it has since been deleted."""
     record = json.loads(package.read_text("direct_url.json") or "{}")
     if not (url := record.get("url")):
         return None

@@ -1,14 +1,17 @@
-"""`tokensieve parse`. White space in the output is data, unless an editor has plainly changed it."""
+"""`tokensieve parse` runs a parser over a file. White space is kept as it is, unless an editor plainly changed it."""
 
 import json
-from typing import IO, Literal
+from typing import IO, Any, Literal
 
 import click
 
 import parsers
 from engine_adapter import Json
-from proxy.cli.tools import chat_tools
+from proxy.dialects.flat_tools import FlatTools
+from proxy.dialects.tool_shapes import SCHEMA_KEYS, add_tool_of_any_dialect
 from proxy.terminal import visible, visible_json
+
+_MCP_SCHEMA_KEY = "inputSchema"
 
 
 def parse_file(
@@ -23,6 +26,32 @@ def named_format(name_or_path: str) -> parsers.Format:
         return parsers.named_format(name_or_path)
     except ValueError as error:
         raise click.UsageError(f"--format: {visible(str(error))}") from None
+
+
+def session_tools(document: Any) -> list[Json]:
+    """The tools in a JSON document, as a session takes them. Raises `ValueError`."""
+    tools = FlatTools()
+    for number, entry in enumerate(_find_tool_list(document), 1):
+        add_tool_of_any_dialect(tools, entry, f"tool {number}", schema_keys=(*SCHEMA_KEYS, _MCP_SCHEMA_KEY))
+    functions = ({"name": tool.name, "parameters": tool.parameters} for tool in tools.tools)
+    return [{"type": "function", "function": function} for function in functions]
+
+
+def _find_tool_list(document: Any) -> list[Any]:
+    """The document may be a list of tools, one tool, a request body, or an MCP server's reply to `tools/list`."""
+    match document:
+        case {"input": list(items)}:  # a Responses request, whose items may offer more tools
+            offers = [offer.get("tools") for offer in (document, *items) if isinstance(offer, dict)]
+            return [tool for tools in offers if tools for tool in _find_tool_list(tools)]
+        case {"type": "namespace"}:  # one tool, though it has `tools` of its own
+            return [document]
+        case list(tools) | {"tools": list(tools)} | {"functions": list(tools)} | {"result": {"tools": list(tools)}}:
+            return tools
+        case {"messages": _} | {"input": _} if document.get("tools") is None:
+            return []
+        case {"function": _} | {"name": _}:
+            return [document]
+    raise ValueError("expected a list of tools, or a request body")
 
 
 def _read_output(file: IO[bytes]) -> str:
@@ -40,7 +69,7 @@ def _read_output(file: IO[bytes]) -> str:
 
 def _read_tools(file: IO[bytes]) -> list[Json]:
     try:
-        return chat_tools(json.load(file))
+        return session_tools(json.load(file))
     except json.JSONDecodeError as error:
         raise click.ClickException(visible(f"{file.name} is not JSON: {error}")) from None
     except (ValueError, RecursionError) as error:

@@ -15,41 +15,43 @@ from rich.text import Text
 import parsers
 from parsers import Call, Content, Damaged, Event, Note, Reasoning
 from proxy.capture import Attempt, Capture
-from proxy.cli.parse import named_format
-from proxy.cli.tools import chat_tools
+from proxy.cli.parse import named_format, session_tools
 from proxy.terminal import visible, visible_json, visible_lines
 
 _TOKEN_STYLES = ("black on #c9ddf5", "black on #f5e6c0")
-_TOKENS_A_ROW = 200
-"""Long runs are cut, so that the two sides stay level."""
+_MAX_TOKENS_PER_ROW = 200
+"""A long run of text is split over rows, so that the tokens stay beside what was parsed from them."""
+_PROMPT_END_CHARS = 60
 
 
 @dataclass
-class Row:
-    """Tokens, and the events that they led to."""
+class _ReplayRow:
+    """A row of the table: some tokens, and the events that they led to."""
 
     pieces: list[str] = field(default_factory=list)
     events: list[Event] = field(default_factory=list)
 
 
-def show(file: Path, format_name: str | None) -> None:
+def show_capture(file: Path, format_name: str | None) -> None:
     try:
         capture = Capture.load(file.read_bytes())
         format = named_format(format_name) if format_name else parsers.load_format(capture.format)
-        tools = chat_tools(capture.tools)
+        tools = session_tools(capture.tools)
     except (ValueError, RecursionError) as error:
-        raise click.ClickException(visible(f"{file} is not a capture that we can read: {_cause(error)}")) from None
+        raise click.ClickException(
+            visible(f"{file} is not a capture that we can read: {_describe_error(error)}")
+        ) from None
     console = Console(markup=False, highlight=False, emoji=False)
     click.secho(visible(f"{capture.id}  {capture.time}  {capture.route}  {capture.model}  {format.name}"), bold=True)
     for index, choice in enumerate(capture.choices):
-        for number, attempt in enumerate(choice.attempts, 1):
+        for number, generation in enumerate(choice.attempts, 1):
             click.secho(f"\nChoice {index}, generation {number}", bold=True)
-            click.echo(f"The prompt ends: {visible(attempt.prompt[-60:])}")
-            vocabulary = parsers.Vocabulary(markers=dict(enumerate(attempt.markers)))
+            click.echo(f"The prompt ends: {visible(generation.prompt[-_PROMPT_END_CHARS:])}")
+            vocabulary = parsers.Vocabulary(markers=dict(enumerate(generation.markers)))
             session = parsers.open_session(
-                format, tools, attempt.prompt, vocabulary=vocabulary, reads_bare_json=attempt.reads_bare_json
+                format, tools, generation.prompt, vocabulary=vocabulary, reads_bare_json=generation.reads_bare_json
             )
-            console.print(_table(_rows(session, attempt), coloured=console.color_system is not None))
+            console.print(_table(_rows(session, generation), coloured=console.color_system is not None))
         click.secho(visible(f"Sent to the client at the time (finish reason: {choice.finish})"), bold=True)
         click.echo(visible_json(choice.result))
     if capture.shadow:
@@ -64,7 +66,7 @@ def show(file: Path, format_name: str | None) -> None:
         click.echo(visible_json(capture.request))
 
 
-def _cause(error: Exception) -> str:
+def _describe_error(error: Exception) -> str:
     if not isinstance(error, ValidationError):
         return str(error)
     first = error.errors()[0]
@@ -73,31 +75,34 @@ def _cause(error: Exception) -> str:
     return f"{'.'.join(map(str, first['loc']))} {first['msg']}".strip()
 
 
-def _rows(session: parsers.Session, attempt: Attempt) -> Iterator[Row]:
-    steps = [(piece, session.feed_written(piece)) for piece in attempt.pieces]
-    steps.append(("", session.finalize("stop" if attempt.finish == "stop" else "length")))
-    row, silent = Row(), []
+def _rows(session: parsers.Session, generation: Attempt) -> Iterator[_ReplayRow]:
+    """A new row starts where the type of event changes. A token that gives no event goes with the next that does."""
+    steps = [(piece, session.feed_written(piece)) for piece in generation.pieces]
+    steps.append(("", session.finalize("stop" if generation.finish == "stop" else "length")))
+    row = _ReplayRow()
+    without_events = []
     for piece, events in steps:
-        silent.append(piece)
+        without_events.append(piece)
         if not events:
             continue
-        if row.events and (type(events[0]) is not type(row.events[-1]) or len(row.pieces) >= _TOKENS_A_ROW):
+        if row.events and (type(events[0]) is not type(row.events[-1]) or len(row.pieces) >= _MAX_TOKENS_PER_ROW):
             yield row
-            row = Row()
-        row.pieces += silent
+            row = _ReplayRow()
+        row.pieces += without_events
         row.events += events
-        silent = []
+        without_events = []
     yield row
-    if any(silent):
-        yield Row(silent)
+    if any(without_events):
+        yield _ReplayRow(without_events)
 
 
-def _table(rows: Iterator[Row], coloured: bool) -> Table:
+def _table(rows: Iterator[_ReplayRow], coloured: bool) -> Table:
     columns = (Column(title, ratio=1, overflow="fold") for title in ("Raw tokens", "Parsed now"))
-    table, styles = Table(*columns, box=box.MINIMAL, expand=True), cycle(_TOKEN_STYLES)
+    table = Table(*columns, box=box.MINIMAL, expand=True)
+    styles = cycle(_TOKEN_STYLES)
     for row in rows:
-        tokens = [visible(piece) + "\n" * piece.endswith("\n") for piece in row.pieces if piece]
-        # A style for each token is most of the cost of a long table.
+        tokens = [visible(piece) + ("\n" if piece.endswith("\n") else "") for piece in row.pieces if piece]
+        # Styling each token takes most of the time for a long table, so it is skipped when no colour would show.
         raw = Text.assemble(*zip(tokens, styles, strict=False)) if coloured else Text("".join(tokens))
         table.add_row(raw, Text("\n").join(_describe(row.events)))
     return table

@@ -4,48 +4,25 @@ A custom tool becomes a function of one string, `input`. A tool in a namespace i
 """
 
 import json
-from dataclasses import dataclass
-from typing import Annotated, Literal
-
-from pydantic import PlainValidator
-from pydantic_core import PydanticCustomError
+from dataclasses import dataclass, replace
+from typing import Literal
 
 from engine_adapter import Json
 from parsers import LARK_KEYWORD, RUST_PATTERNS_KEYWORD
-from proxy.dialects.wire import Name, Wire, invalid
+from proxy.dialects.request_objects import RequestObject
 from proxy.request import Tool
 
 
-class FunctionTool(Wire):
-    name: Name
-    description: str | None = None
-    parameters: Json | None = None
-    strict: bool = False
+class ToolGrammar(RequestObject):
+    """The grammar that a custom tool's input must follow."""
 
-
-class Grammar(Wire):
     syntax: Literal["lark", "regex"]
     definition: str
 
 
-class AllowedTools(Wire):
-    mode: Literal["auto", "required"] = "auto"
-    tools: list[Json]
-
-
-def _mode_or_object(choice: object) -> object:
-    if choice in ("none", "auto", "required") or isinstance(choice, dict):
-        return choice
-    raise PydanticCustomError("tool_choice", "Input should be 'none', 'auto', 'required' or an object")
-
-
-OpenAiChoice = Annotated[Literal["none", "auto", "required"] | Json, PlainValidator(_mode_or_object)]
-"""`tool_choice`. Chat and Responses differ only in the shape of the object."""
-
-
 @dataclass(frozen=True, slots=True)
-class Origin:
-    """A tool as its client knows it."""
+class ClientTool:
+    """A tool as its client knows it, before it is flattened."""
 
     name: str
     namespace: str | None = None
@@ -57,66 +34,67 @@ class Origin:
 
 
 class FlatTools:
+    """The tools of one request as flat functions, and the way back from each to the client's own tool."""
+
     def __init__(self) -> None:
         self.tools: list[Tool] = []
-        self._offers: dict[str, tuple[Origin, Tool]] = {}
+        self._by_flat_name: dict[str, tuple[ClientTool, Tool]] = {}
         self._by_own_name: dict[str, list[str]] = {}
         self._by_namespace: dict[str | None, list[str]] = {}
 
-    def add_function(self, tool: FunctionTool, namespace: str | None = None) -> None:
-        origin = Origin(tool.name, namespace)
-        self._add(origin, Tool(origin.flat_name, tool.description, tool.parameters, tool.strict))
+    def add_function(self, tool: Tool, namespace: str | None = None) -> None:
+        client_tool = ClientTool(tool.name, namespace)
+        self._add(client_tool, replace(tool, name=client_tool.flat_name) if namespace else tool)
 
     def add_custom(
-        self, name: str, description: str | None, grammar: Grammar | None, namespace: str | None = None
+        self, name: str, description: str | None, grammar: ToolGrammar | None, namespace: str | None = None
     ) -> None:
-        origin, shown, enforced = Origin(name, namespace, is_custom=True), _taking(), None
+        shown, enforced = _input_schema(), None
         if grammar and grammar.syntax == "regex":
-            shown = _taking(pattern=f"^(?:{grammar.definition})$")
+            shown = _input_schema(pattern=f"^(?:{grammar.definition})$")
             enforced = shown | {RUST_PATTERNS_KEYWORD: True}
         elif grammar:
-            shown = _taking(description=f"Text that follows this Lark grammar:\n{grammar.definition}")
-            enforced = _taking(**{LARK_KEYWORD: grammar.definition.removeprefix("\ufeff")})
-        self._add(origin, Tool(origin.flat_name, description, shown, strict=True, enforced=enforced))
+            shown = _input_schema(description=f"Text that follows this Lark grammar:\n{grammar.definition}")
+            enforced = _input_schema(**{LARK_KEYWORD: grammar.definition.removeprefix("\ufeff")})
+        client_tool = ClientTool(name, namespace, is_custom=True)
+        self._add(client_tool, Tool(client_tool.flat_name, description, shown, strict=True, enforced=enforced))
 
-    def origin(self, flat_name: str) -> Origin:
-        return self._offers[flat_name][0] if flat_name in self._offers else Origin(flat_name)
+    def client_tool(self, flat_name: str) -> ClientTool:
+        """The model may call a tool that was not offered. Its name then goes to the client as it is."""
+        return self._by_flat_name[flat_name][0] if flat_name in self._by_flat_name else ClientTool(flat_name)
 
     def flat_name(self, name: str, namespace: str | None) -> str:
-        """`tool_choice` has no field for a namespace, so a name that only one tool has is enough."""
+        """The namespace may be left out if only one tool has the name, since `tool_choice` has no field for it."""
         namesakes = self._by_own_name.get(name, [])
-        return namesakes[0] if not namespace and len(namesakes) == 1 else Origin(name, namespace).flat_name
+        return namesakes[0] if not namespace and len(namesakes) == 1 else ClientTool(name, namespace).flat_name
 
     def flat_names_in(self, namespace: str) -> list[str]:
         return self._by_namespace.get(namespace, [])
 
-    def _add(self, origin: Origin, tool: Tool) -> None:
+    def _add(self, client_tool: ClientTool, tool: Tool) -> None:
         name = tool.name
-        if self._offers.get(name) == (origin, tool):
-            return  # A search for tools finds the same one again. Two that differ are left for the policy to refuse.
-        self._offers[name] = origin, tool
+        # A client's search for tools may find the same tool again. Different tools with one name are both added,
+        # and the policy refuses them.
+        if self._by_flat_name.get(name) == (client_tool, tool):
+            return
+        self._by_flat_name[name] = client_tool, tool
         self.tools.append(tool)
-        self._by_own_name.setdefault(origin.name, []).append(name)
-        self._by_namespace.setdefault(origin.namespace, []).append(name)
+        self._by_own_name.setdefault(client_tool.name, []).append(name)
+        self._by_namespace.setdefault(client_tool.namespace, []).append(name)
 
 
-def _taking(**keywords: str) -> Json:
+def _input_schema(**keywords: str) -> Json:
     """A custom tool's parameters: one string, with these keywords."""
     text = {"type": "string", **keywords}
     return {"type": "object", "properties": {"input": text}, "required": ["input"], "additionalProperties": False}
 
 
-def check_hosted(tool: Json, where: str) -> None:
-    """Hosted tools are left out in silence, so a function with a misspelt type must not pass for one."""
-    if "function" in tool or ("name" in tool and "parameters" in tool):
-        raise invalid(f"{where}.type", "Input should be 'function'")
-
-
 def custom_arguments(text: str) -> str:
+    """The arguments of the function call that stands for a custom call with this input."""
     return json.dumps({"input": text}, ensure_ascii=False)
 
 
 def custom_input(arguments: str) -> str:
-    """The tool is strict, so a call that got this far has its string."""
+    """The reverse of `custom_arguments`. A custom tool is strict, so an accepted call always has its `input`."""
     text: str = json.loads(arguments)["input"]
     return text

@@ -1,25 +1,29 @@
-"""Parts, blocks and items become Chat messages, which is what chat templates read."""
+"""What every dialect uses to turn its parts, blocks or items into Chat messages, which chat templates read."""
 
 import json
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Annotated
 
 from pydantic import BeforeValidator
 
-from engine_adapter import Json, present
-from proxy.dialects.wire import Wire
-from proxy.request import Message, Tool, ToolCall
+from engine_adapter import Json
+from proxy.dialects.request_objects import RequestObject
+from proxy.request import Message, ToolCall
 
-Piece = str | Json
+ContentPiece = str | Json
 """Text, or a Chat content part that is not text."""
 
 
-class TextPart(Wire):
+class TextPart(RequestObject):
+    """A content part that holds text."""
+
     text: str
 
 
-class RefusalPart(Wire):
+class RefusalPart(RequestObject):
+    """A content part in which a model declined to answer. It is read as text."""
+
     refusal: str
 
 
@@ -35,11 +39,11 @@ Parts = Annotated[list[Json], BeforeValidator(_as_parts)]
 """A list of parts, or a string, which is short for one text part."""
 
 JsonText = Annotated[str, BeforeValidator(as_json_text)]
-"""JSON text, which hand-written clients also send unencoded."""
+"""JSON as a string. Hand-written clients also send the object or array itself."""
 
 
-def content_of(pieces: Iterable[Piece]) -> str | list[Json]:
-    """Texts are joined by a newline, so that none runs into the next."""
+def content_of(pieces: Iterable[ContentPiece]) -> str | list[Json]:
+    """A message's content: Chat parts if any piece is not text, and otherwise the texts joined by newlines."""
     pieces = list(pieces)
     texts = [piece for piece in pieces if isinstance(piece, str)]
     if len(texts) == len(pieces):
@@ -47,22 +51,10 @@ def content_of(pieces: Iterable[Piece]) -> str | list[Json]:
     return [{"type": "text", "text": piece} if isinstance(piece, str) else piece for piece in pieces]
 
 
-def text_parts(pieces: Sequence[Piece]) -> list[str]:
-    """For `Message.parts`: nothing, unless `content_of` has texts to join."""
+def text_parts(pieces: Sequence[ContentPiece]) -> list[str]:
+    """The value for `Message.parts`: the texts that `content_of` joins. It is empty if there is nothing to join."""
     texts = [piece for piece in pieces if isinstance(piece, str)]
     return texts if len(texts) == len(pieces) > 1 else []
-
-
-def as_written(tools: Sequence[Tool], given: Sequence[Json]) -> list[Tool]:
-    """Each function with its entry in Chat's `tools`. No server shows a template any other key of that entry."""
-    entries = {
-        entry["function"]["name"]: present(
-            type="function", function=present(**entry["function"]), defer_loading=entry.get("defer_loading")
-        )
-        for entry in given
-        if (entry.get("type") or "function") == "function"
-    }
-    return [replace(tool, written=entries.get(tool.name)) for tool in tools]
 
 
 def image_part(url: str, detail: str | None = None) -> Json:
@@ -75,12 +67,13 @@ def file_part(data_url: str, filename: str) -> Json:
 
 @dataclass(slots=True)
 class AssistantTurn:
-    """One turn that a dialect had split into items or blocks. Joining them adds nothing to what the model wrote."""
+    """The pieces of one assistant message, which Responses splits into items and Messages into blocks."""
 
     reasoning: list[str] = field(default_factory=list)
     text: list[str] = field(default_factory=list)
     calls: list[ToolCall] = field(default_factory=list)
 
     def messages(self) -> list[Message]:
+        """One message, or none for an empty turn. No separator is added, since the model wrote none."""
         text, reasoning = "".join(self.text), "".join(self.reasoning)
         return [Message("assistant", text, reasoning or None, self.calls)] if text or reasoning or self.calls else []

@@ -1,7 +1,7 @@
-"""Fields that vLLM and SGLang add to their own Responses and Messages routes.
+"""The fields that Responses and Messages pass on: those that vLLM and SGLang add to their own routes for these APIs.
 
-Their chat routes know these under the same names, so they go into `Request.extra` unchanged. A field that the servers
-ignore on a route is ignored there by us too.
+The servers' chat routes know these fields under the same names, so they go into `Request.extra` unchanged. Where the
+servers ignore a field on a route, so do we. Chat needs no list, since it passes on every field that it does not know.
 """
 
 from collections.abc import Set
@@ -9,7 +9,7 @@ from collections.abc import Set
 from engine_adapter import HANDOVERS, Json
 from proxy.reply import Finished
 
-ON_MESSAGES = frozenset(
+PASSED_ON_MESSAGES = frozenset(
     {
         "bootstrap_host",
         "bootstrap_port",
@@ -24,7 +24,7 @@ ON_MESSAGES = frozenset(
         "watermarking",
     }
 )
-ON_RESPONSES = ON_MESSAGES | {
+PASSED_ON_RESPONSES = PASSED_ON_MESSAGES | {
     "extra_key",
     "ignore_eos",
     "include_reasoning",
@@ -45,6 +45,6 @@ def server_fields(data: Json, names: Set[str]) -> Json:
     return {name: value for name, value in data.items() if name in names and value is not None}
 
 
-def handed_over(finished: Finished) -> Json:
-    """What a router takes from this reply to the server that decodes."""
+def handover_fields(finished: Finished) -> Json:
+    """The reply's fields that a router carries from the server that read the prompt to the one that decodes."""
     return server_fields(finished.reply_info.reply, HANDOVERS)

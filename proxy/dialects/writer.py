@@ -3,17 +3,20 @@
 import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from itertools import groupby
+from itertools import chain, groupby, repeat
 from typing import Any, NamedTuple, Protocol
 
-from engine_adapter import Json, ReplyInfo
+from engine_adapter import Json, Logprob, ReplyInfo
 from proxy.errors import ApiError, TurnFailure
 from proxy.reply import Arguments, Content, Reasoning, ReplyEvent
 from proxy.request import Request
 
+_MIN_LOGPROB = -9999.0
+"""OpenAI's stand-in for minus infinity, which JSON lacks."""
 
-class Served(Protocol):
-    """What a writer needs to know of the prepared job."""
+
+class JobInfo(Protocol):
+    """The part of `Job` that a writer reads."""
 
     @property
     def model(self) -> str: ...
@@ -35,7 +38,7 @@ class Writer(ABC):
 
     @abstractmethod
     def write(self, choice: int, events: list[ReplyEvent]) -> bytes:
-        """Runs for every token, so text goes out between bytes that were put together beforehand."""
+        """This runs for every token. So a writer encodes the JSON around a text delta once, and reuses those bytes."""
 
     @abstractmethod
     def keep_alive(self) -> bytes: ...
@@ -45,20 +48,22 @@ class Writer(ABC):
 
     @abstractmethod
     async def whole(self, choices: list[list[ReplyEvent]]) -> Json:
-        """The unstreamed reply."""
+        """The unstreamed reply, from all the events of each choice."""
 
     async def failed(self, choices: list[list[ReplyEvent]], failure: TurnFailure) -> Json:
-        """The unstreamed reply of a failed turn, in a dialect that does not make it an HTTP error."""
+        """The unstreamed reply to a failed turn. By default there is none, and the client gets an HTTP error."""
         raise failure
 
 
-class Translation(NamedTuple):
+class TranslatedRequest(NamedTuple):
+    """What a dialect makes of a body: the `Request`, and a factory for the writer of its reply."""
+
     request: Request
-    make_writer: Callable[[Served], Writer]
+    make_writer: Callable[[JobInfo], Writer]
 
 
-def joined(events: list[ReplyEvent]) -> list[ReplyEvent]:
-    """The same events, with each run of text as one."""
+def join_text_events(events: list[ReplyEvent]) -> list[ReplyEvent]:
+    """The same events, with each run of text events of one type joined into a single event."""
     result: list[ReplyEvent] = []
     run: Any
     for kind, run in groupby(events, type):
@@ -71,3 +76,24 @@ def joined(events: list[ReplyEvent]) -> list[ReplyEvent]:
 
 def new_id(prefix: str) -> str:
     return prefix + secrets.token_hex(16)
+
+
+def openai_logprob(token: Logprob) -> Json:
+    """A token's log-probability and those of its alternatives, in the shape that Chat and Responses share."""
+    scores = [(token.token, token.logprob), *token.top]
+    their_bytes = chain(token.token_bytes, repeat(None))
+    own, *top = (_logprob_entry(*score, given) for score, given in zip(scores, their_bytes, strict=False))
+    return own | {"top_logprobs": top}
+
+
+def bytes_of_token(token: Logprob) -> bytes:
+    return bytes(_byte_values(token.token, token.token_bytes[0] if token.token_bytes else None))
+
+
+def _logprob_entry(token: str, logprob: float, given_bytes: list[int] | None) -> Json:
+    return {"token": token, "logprob": max(logprob, _MIN_LOGPROB), "bytes": _byte_values(token, given_bytes)}
+
+
+def _byte_values(token: str, given: list[int] | None) -> list[int]:
+    """The bytes that the server gave, or else those of the token's text."""
+    return given or list(token.encode(errors="replace"))

@@ -1,8 +1,8 @@
 """What every store does. Any entry may be lost on its own, so a reader checks that it has all that it needs.
 
-Besides entries under keys, a store holds trees. A node stands for the values on its path from the root, joined, so
-byte strings that begin alike share their beginning. Each node is deleted or expires on its own, like an entry. Its
-value stays for as long as the path of another node runs through it, and no longer.
+Besides entries under keys, a store holds trees, so that byte strings that begin alike can share their beginning. A node
+stands for its path: the values from the root to that node, joined. Each node is deleted or expires on its own, like an
+entry. After that, its value stays only for as long as the path of another node runs through it.
 """
 
 from abc import ABC, abstractmethod
@@ -10,27 +10,29 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 
-class Node(NamedTuple):
+class TreeNode(NamedTuple):
+    """A node to add to a tree."""
+
     tree: str
     name: str
-    """Never used twice."""
+    """A name is never used twice in a tree."""
     parent: str
-    """Empty for the root."""
+    """The parent's name, which is empty for the root."""
     value: bytes
 
 
 class Store(ABC):
-    """A store that cannot be reached raises `ApiError`."""
+    """Bytes under keys and in trees. A store that cannot be reached raises `ApiError`."""
 
     enabled = True
     api_keys: frozenset[str] = frozenset()
-    """The owners for each of whom an equal share of the store is reserved."""
+    """An equal share of the store is reserved for each of these owners."""
 
     @abstractmethod
-    async def put(self, entries: Mapping[str, bytes], owner: str = "", node: Node | None = None) -> bool:
-        """Says whether all of it was kept. Nothing is, if there is no room or the node's parent is gone.
+    async def put(self, entries: Mapping[str, bytes], owner: str = "", node: TreeNode | None = None) -> bool:
+        """Keep the entries and the node. Gives False, and keeps nothing, if there is no room or the parent is gone.
 
-        `owner` is the caller whose share of the store it counts against. The nodes of a tree have one owner.
+        They count against the share of `owner`, the caller. All the nodes of a tree have the same owner.
         """
 
     @abstractmethod
@@ -41,7 +43,7 @@ class Store(ABC):
 
     @abstractmethod
     async def get_path(self, tree: str, name: str) -> bytes | None:
-        """The values from the root to this node, joined. Never only some of them."""
+        """All the values from the root to this node, joined, or None if the node is gone."""
 
     @abstractmethod
     async def delete_node(self, tree: str, name: str) -> None: ...

@@ -3,13 +3,14 @@
 A tree is one hash, so the server evicts all of it or none. Its fields are:
 
     value:NAME, parent:NAME   a node
-    expiry:NAME               there until the node is deleted or expires
-    references:NAME           one for that field, and one for each child; at zero the node is freed
-    queue:N                   the name of the Nth node, for N above `dequeued` and up to `enqueued`
+    expiry:NAME               when the node expires; the field is removed when the node is deleted or has expired
+    references:NAME           one for the `expiry` field, and one for each child; at zero the node is freed
+    queue:N                   the name of the Nth node added, for each N above `dequeued` and up to `enqueued`
+    enqueued, dequeued        the two ends of that queue, which is in the order that the nodes expire
     newest                    the name of the last node that was added
 
-Walking a long path is slow, and nearly every read is of the newest node. So a second key caches that one's path. It
-grows by appending, and may be lost at any time.
+Walking a long path is slow, and nearly every read is of the newest node. So a second key caches the newest node's
+path. That cache grows by appending, and may be lost at any time.
 """
 
 _COMMON = """
@@ -86,10 +87,11 @@ WALK = _COMMON + "return field('expiry', ARGV[1]) and values_up_from(ARGV[1])"
 """Takes a name. Gives the values from that node to the root, or nil."""
 
 DELETE = _COMMON + "delete(ARGV[1])"
+"""Takes a name."""
 
 
 def keys(tree: str) -> tuple[str, str]:
-    """The hash and the cache. A cluster puts keys in one slot if they have the same text in braces."""
+    """The keys of the hash and of the cache. A cluster puts both in one slot, by the text in their braces."""
     prefix, colon, last = tree.rpartition(":")
     key = f"{prefix}{colon}{{{last}}}"
     return key, f"{key}:cache"

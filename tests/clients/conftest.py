@@ -1,3 +1,5 @@
+"""Runs third-party clients in a scratch home, where they can reach only the test's own servers."""
+
 import asyncio
 import os
 import signal

@@ -1,4 +1,4 @@
-"""Codex CLI and opencode edit a file. Their settings are those of docs/clients.md, and every call home is off."""
+"""Codex CLI and opencode edit a file. Their settings are those of docs/clients.md, with telemetry and updates off."""
 
 import json
 
@@ -38,7 +38,7 @@ def notes(tmp_path):
     return tmp_path / "notes.txt"
 
 
-def acting(*calls):
+def model_that_calls(*calls):
     """A model that makes these calls, one a turn, and then answers. Without tools it is being asked for a title."""
 
     def model(seen):
@@ -73,7 +73,7 @@ def codex(run_client, home):
 )
 async def test_codex_edits_a_file(tokenizer, codex, notes, model, edit, stream_arguments):
     async with scripted(tokenizer, stream_arguments=stream_arguments) as proxy:
-        proxy.engine.script(acting(edit))
+        proxy.engine.script(model_that_calls(edit))
         output = await codex(proxy, model)
     assert notes.read_text() == "hej då\n", proxy.prompt[-1500:]
     assert "The file is changed." in output and thought("Step 0.") in proxy.prompt
@@ -81,7 +81,7 @@ async def test_codex_edits_a_file(tokenizer, codex, notes, model, edit, stream_a
 
 async def test_codex_runs_a_tool_in_a_namespace(tokenizer, codex):
     async with scripted(tokenizer) as proxy:
-        proxy.engine.script(acting(call("goals__get_goal")))
+        proxy.engine.script(model_that_calls(call("goals__get_goal")))
         await codex(proxy, "local")
     assert f'{call("goals__get_goal")}<|im_end|>\n<|im_start|>tool\n{{"goal":null' in proxy.prompt
 
@@ -90,7 +90,7 @@ async def test_codex_runs_a_tool_in_a_namespace(tokenizer, codex):
 async def test_opencode_edits_a_file(tokenizer, run_client, notes, package):
     edit = call("edit", filePath=str(notes), oldString="hello", newString="hej då")
     async with scripted(tokenizer) as proxy:
-        proxy.engine.script(acting(call("read", filePath=str(notes)), edit))
+        proxy.engine.script(model_that_calls(call("read", filePath=str(notes)), edit))
         config = json.loads(example("json", proxy.url).replace("openai-compatible", package))
         config |= {"enabled_providers": ["tokensieve"], "share": "disabled"}
         offline = {f"OPENCODE_DISABLE_{name}": "1" for name in OPENCODE_OFFLINE}

@@ -1,117 +1,45 @@
 """A Chat Completions body becomes a `Request`."""
 
 from functools import partial
-from typing import Annotated, Literal, TypeVar
+from typing import TypeVar
 
-from pydantic import AliasChoices, Field
-
-from engine_adapter import Json
+from engine_adapter import Json, without
+from proxy.dialects.chat.body import ChatBody, ChatResponseFormat
 from proxy.dialects.chat.conversation import read_message
+from proxy.dialects.chat.tools import read_tool_choice, read_tools, with_original_entries
 from proxy.dialects.chat.writer import ChatWriter
-from proxy.dialects.fields import (
-    Budget,
-    CommonFields,
-    LogitBias,
-    OutputFormat,
-    ReasoningOptions,
-    StopStrings,
-    Thinking,
-    TokenCount,
-)
-from proxy.dialects.flat_tools import AllowedTools, FlatTools, FunctionTool, Grammar, OpenAiChoice, check_hosted
-from proxy.dialects.parts import as_written
-from proxy.dialects.refusals import for_upstream
-from proxy.dialects.wire import Integer, Name, Wire, each, invalid, kind_of, quoted, unsupported
-from proxy.dialects.writer import Translation
-from proxy.request import Message, Request, ToolChoice
+from proxy.dialects.common_fields import OutputFormat
+from proxy.dialects.refusals import REFUSED_ON_CHAT, refuse, refuse_paths, refuse_templates
+from proxy.dialects.request_objects import invalid, with_paths
+from proxy.dialects.writer import TranslatedRequest
+from proxy.request import Message, Request
 
 T = TypeVar("T")
 
-_SCHEMA = "response_format.json_schema"
-_Limit = Annotated[Integer, Field(ge=-1)]
+_SCHEMA_PATH = "response_format.json_schema"
 
 
-class _StreamOptions(Wire):
-    include_usage: bool = False
-    continuous_usage_stats: bool = False
-
-
-class _Reasoning(ReasoningOptions):
-    """OpenRouter's form, which gateways pass on."""
-
-    enabled: bool | None = None
-    max_tokens: Budget | None = None
-
-
-class _Thinking(Thinking):
-    effort: Name | None = None
-
-
-class _ResponseFormat(Wire):
-    type: Literal["text", "json_object", "json_schema", "structural_tag"] = "text"
-    json_schema: Json | None = None
-    flat_schema: Json | None = Field(default=None, alias="schema")
-    """Where llama.cpp and SGLang also take it."""
-
-    def output_format(self) -> OutputFormat:
-        if self.type == "structural_tag":
-            return OutputFormat()
-        if self.type != "text" and self.flat_schema is not None and not self.json_schema:
-            return OutputFormat.read({"type": "json_schema", "schema": self.flat_schema})
-        return OutputFormat.read((self.json_schema or {}) | {"type": self.type}, _SCHEMA)
-
-
-class _Body(CommonFields):
-    messages: Annotated[list[Json], Field(min_length=1)]
-    tools: list[Json] = Field(default_factory=list)
-    tool_choice: OpenAiChoice = "auto"
-    parallel_tool_calls: bool = True
-    response_format: _ResponseFormat = _ResponseFormat()
-    max_completion_tokens: TokenCount | None = None
-    max_tokens: _Limit | None = Field(default=None, validation_alias=AliasChoices("max_tokens", "n_predict"))
-    n: Annotated[Integer, Field(ge=1)] = Field(default=1, validation_alias=AliasChoices("n", "n_cmpl"))
-    stop: StopStrings = Field(default_factory=list)
-    logit_bias: LogitBias = Field(default_factory=dict)
-    logprobs: bool = False
-    top_logprobs: _Limit = 0
-    stream_options: _StreamOptions = _StreamOptions()
-    reasoning_effort: Name | float | None = None
-    reasoning: _Reasoning = _Reasoning()
-    thinking: _Thinking = _Thinking()
-    enable_thinking: bool | None = None
-    thinking_token_budget: _Limit | None = None
-    documents: list[Json] | None = None
-
-
-class _CustomFormat(Wire):
-    grammar: Grammar | None = None
-
-
-class _CustomTool(Wire):
-    name: Name
-    description: str | None = None
-    format: _CustomFormat = _CustomFormat()
-
-
-class _Named(Wire):
-    name: Name
-
-
-def read(data: Json) -> Translation:
-    body = _Body.read(data)
+def read(data: Json) -> TranslatedRequest:
+    body = ChatBody.read(data)
     if body.top_logprobs and not body.logprobs:
         raise invalid("top_logprobs", "it needs logprobs to be true")
-    extra = for_upstream(body.unknown) | _for_the_server_to_judge(body, data)
-    toolbox, output = _toolbox(body.tools), body.response_format.output_format()
-    messages = [read_message(*message) for message in each(body.messages, "messages")]
-    limit, budget = body.max_completion_tokens or body.max_tokens, body.thinking_token_budget
+    refuse(body.undeclared, REFUSED_ON_CHAT)
+    refuse_templates(body.undeclared)
+    refuse_paths(body.undeclared)
+    extra = without(body.undeclared, *REFUSED_ON_CHAT) | _fields_with_unusual_values(body, data)
+    tools = read_tools(body.tools)
+    output = _output_format(body.response_format)
+    messages = [read_message(*message) for message in with_paths(body.messages, "messages")]
+    output_schema = output.output_schema(_SCHEMA_PATH)
+    limit = body.max_completion_tokens or body.max_tokens
     effort = body.thinking.effort or body.reasoning_effort or body.reasoning.effort
-    output_schema, options = output.output_schema(_SCHEMA), body.stream_options
+    reasoning_budget = None if body.thinking_token_budget == -1 else body.thinking_token_budget
+    options = body.stream_options
     request = Request(
         model=body.model,
         messages=messages,
-        tools=as_written(toolbox.tools, body.tools),
-        tool_choice=_tool_choice(body.tool_choice, body.parallel_tool_calls),
+        tools=with_original_entries(tools.tools, body.tools),
+        tool_choice=read_tool_choice(body.tool_choice, body.parallel_tool_calls),
         sampling=body.sampling(
             limit if limit and limit > 0 else None,
             logit_bias=body.logit_bias,
@@ -123,21 +51,19 @@ def read(data: Json) -> Translation:
         reports_progress=body.stream and options.continuous_usage_stats and options.include_usage,
         output_schema=output_schema,
         output_label=output.label,
-        # Any other message is left for the server's chat route to continue.
+        # We continue only plain text. In every other case, the field is left for the server's chat route to honour.
         prefill=bool(extra.get("continue_final_message")) and _is_plain_answer(messages[-1]) and output_schema is None,
-        thinking=_first(body.thinking.enabled, body.reasoning.enabled, body.enable_thinking),
+        thinking=_first_given(body.thinking.enabled, body.reasoning.enabled, body.enable_thinking),
         reasoning_effort=effort if isinstance(effort, str) else None,
-        reasoning_budget=_first(
-            body.thinking.budget_tokens, None if budget == -1 else budget, body.reasoning.max_tokens
-        ),
+        reasoning_budget=_first_given(body.thinking.budget_tokens, reasoning_budget, body.reasoning.max_tokens),
         template_kwargs=body.chat_template_kwargs | ({"documents": body.documents} if body.documents else {}),
         extra=extra,
     )
-    return Translation(request, partial(ChatWriter, request, toolbox, options.include_usage))
+    return TranslatedRequest(request, partial(ChatWriter, request, tools, options.include_usage))
 
 
-def _for_the_server_to_judge(body: _Body, data: Json) -> Json:
-    """OpenAI's fields with values that only some servers take."""
+def _fields_with_unusual_values(body: ChatBody, data: Json) -> Json:
+    """OpenAI's fields whose value only some servers take. They are passed on, for the server to honour or refuse."""
     is_unusual = {
         "max_tokens": body.max_tokens in (0, -1) and not body.max_completion_tokens,
         "top_logprobs": body.top_logprobs == -1,
@@ -149,43 +75,17 @@ def _for_the_server_to_judge(body: _Body, data: Json) -> Json:
     return fields
 
 
+def _output_format(given: ChatResponseFormat) -> OutputFormat:
+    if given.type == "structural_tag":
+        return OutputFormat()  # The server enforces it.
+    if given.type != "text" and given.flat_schema is not None and not given.json_schema:
+        return OutputFormat.read({"type": "json_schema", "schema": given.flat_schema})
+    return OutputFormat.read((given.json_schema or {}) | {"type": given.type}, _SCHEMA_PATH)
+
+
 def _is_plain_answer(message: Message) -> bool:
     return message.role == "assistant" and isinstance(message.content, str) and not message.calls
 
 
-def _first(*spellings: T | None) -> T | None:
-    return next((value for value in spellings if value is not None), None)
-
-
-def _toolbox(tools: list[Json]) -> FlatTools:
-    """Tools of other types are run by a host that we are not, so the model is not told of them."""
-    toolbox = FlatTools()
-    for data, where in each(tools, "tools"):
-        kind = kind_of(data, where, default="function")
-        if kind == "function":
-            toolbox.add_function(FunctionTool.read(data.get(kind), f"{where}.function"))
-        elif kind == "custom":
-            tool = _CustomTool.read(data.get(kind), f"{where}.custom")
-            toolbox.add_custom(tool.name, tool.description, tool.format.grammar)
-        else:
-            check_hosted(data, where)
-    return toolbox
-
-
-def _tool_choice(choice: OpenAiChoice, parallel: bool) -> ToolChoice:
-    if isinstance(choice, str):
-        return ToolChoice(choice, parallel=parallel)
-    if (mode := choice.get("type")) in ("none", "auto", "required"):
-        return ToolChoice(mode, parallel=parallel)  # Not OpenAI's shape, but it has only one meaning.
-    if choice.get("type") != "allowed_tools":
-        return ToolChoice("required", frozenset([_tool_name(choice, "tool_choice")]), parallel)
-    allowed = AllowedTools.read(choice.get("allowed_tools"), "tool_choice.allowed_tools")
-    names = frozenset(_tool_name(*tool) for tool in each(allowed.tools, "tool_choice.allowed_tools.tools"))
-    return ToolChoice(allowed.mode, names, parallel)
-
-
-def _tool_name(data: Json, where: str) -> str:
-    kind = kind_of(data, where, default="function")
-    if kind not in ("function", "custom"):
-        raise unsupported(where, f"a tool of type {quoted(kind)} cannot be run here")
-    return _Named.read(data.get(kind), f"{where}.{kind}").name
+def _first_given(*values: T | None) -> T | None:
+    return next((value for value in values if value is not None), None)

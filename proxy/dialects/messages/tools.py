@@ -1,97 +1,81 @@
-"""Messages tools and `tool_choice`. A template shows one list of tools: those on offer when the conversation ends."""
+"""The tools and `tool_choice` of a Messages request.
 
-from typing import Literal
-
-from pydantic import Field
+System messages may add and remove tools as a conversation goes on. A template shows only one list of tools, so it gets
+those that are on offer at the end.
+"""
 
 from engine_adapter import Json
-from proxy.dialects.wire import Name, Wire, each, invalid, kind_of, missing, quoted, read_kind, unsupported
+from proxy.dialects.messages.body import MessagesToolChoice
+from proxy.dialects.request_objects import (
+    ObjectWithPath,
+    RequestObject,
+    invalid,
+    missing,
+    quoted,
+    read_by_type,
+    unsupported,
+    with_paths,
+)
+from proxy.dialects.tool_shapes import NamedTool, is_hosted_by_anthropic, read_messages_tool
 from proxy.request import Tool, ToolChoice
 
 TOOL_CHANGES = ("tool_addition", "tool_removal")
-"""Blocks of a system message that offer or withdraw a tool."""
-
-Located = list[tuple[Json, str]]
-"""Objects of the request, each with its path."""
+"""The types of the blocks that add or remove a tool."""
 
 
-class _Tool(Wire):
-    name: Name
-    description: str | None = None
-    input_schema: Json | None = None
-    input_examples: list[Json] = Field(default_factory=list)
-    strict: bool = False
+class _ToolChangeBlock(RequestObject):
+    """A block that adds or removes a tool. `tool` names it or defines it."""
 
-    @property
-    def parameters(self) -> Json | None:
-        """Templates know nothing of examples, but most show the whole schema, which has a keyword for them."""
-        if self.input_schema is None or not self.input_examples:
-            return self.input_schema
-        return self.input_schema | {"examples": self.input_examples}
-
-
-class _Change(Wire):
     tool: Json
 
 
-class _Reference(Wire):
-    name: Name
+class _InlineToolDefinition(RequestObject):
+    """A tool that is defined in such a block, and not in the request's `tools`."""
 
-
-class _Definition(Wire):
     definition: Json
 
 
-class Choice(Wire):
-    type: Literal["none", "auto", "any", "tool"] = "auto"
-    name: Name | None = None
-    disable_parallel_tool_use: bool = False
+_CHANGED_TOOLS: dict[str, type[NamedTool | _InlineToolDefinition]] = {
+    "tool_reference": NamedTool,
+    "tool_definition": _InlineToolDefinition,
+}
 
 
-_TARGETS: dict[str, type[_Reference | _Definition]] = {"tool_reference": _Reference, "tool_definition": _Definition}
-
-
-def tools_on_offer(tools: list[Json], changes: Located) -> Located:
-    """A tool that is defined again keeps its place, so that less of the prompt changes."""
-    offered = list(each(tools, "tools"))
-    places = {_name(tool): at for at, tool in enumerate(tools)}
-    withdrawn: set[str | None] = set()
+def tools_on_offer(tools: list[Json], changes: list[ObjectWithPath]) -> list[ObjectWithPath]:
+    """A tool that is defined again keeps its position, so that less of the prompt changes."""
+    offered = list(with_paths(tools, "tools"))
+    positions = {_name(tool): at for at, tool in enumerate(tools)}
+    removed: set[str | None] = set()
     for block, where in changes:
-        target = read_kind(_TARGETS, _Change.read(block, where).tool, f"{where}.tool")
-        name = target.name if isinstance(target, _Reference) else _name(target.definition)
+        changed = read_by_type(_CHANGED_TOOLS, _ToolChangeBlock.read(block, where).tool, f"{where}.tool")
+        name = changed.name if isinstance(changed, NamedTool) else _name(changed.definition)
         if block["type"] == "tool_removal":
-            withdrawn.add(name)
+            removed.add(name)
             continue
-        withdrawn.discard(name)
-        if isinstance(target, _Definition):
-            at = places.setdefault(name, len(offered))
-            offered[at : at + 1] = [(target.definition, f"{where}.tool.definition")]
-        elif name not in places:
-            raise invalid(f"{where}.tool.name", f"no tool named {quoted(target.name)} is defined before it")
-    return [(tool, where) for tool, where in offered if _name(tool) not in withdrawn]
+        removed.discard(name)
+        if isinstance(changed, _InlineToolDefinition):
+            at = positions.setdefault(name, len(offered))
+            offered[at : at + 1] = [(changed.definition, f"{where}.tool.definition")]  # This replaces or appends.
+        elif name not in positions:
+            raise invalid(f"{where}.tool.name", f"no tool named {quoted(changed.name)} is defined before it")
+    return [(tool, where) for tool, where in offered if _name(tool) not in removed]
 
 
-def read_tools(offered: Located) -> list[Tool]:
-    tools = (_Tool.read(*tool) for tool in offered if not _is_anthropics(*tool))
-    return [Tool(tool.name, tool.description, tool.parameters, tool.strict) for tool in tools]
+def read_tools(offered: list[ObjectWithPath]) -> list[Tool]:
+    return [read_messages_tool(*tool) for tool in offered if not is_hosted_by_anthropic(*tool)]
 
 
-def read_tool_choice(choice: Choice, offered: Located) -> ToolChoice:
+def read_tool_choice(choice: MessagesToolChoice, offered: list[ObjectWithPath]) -> ToolChoice:
     parallel = not choice.disable_parallel_tool_use
     if choice.type != "tool":
         return ToolChoice("required" if choice.type == "any" else choice.type, parallel=parallel)
     if choice.name is None:
         raise missing("tool_choice.name")
-    if any(_name(tool) == choice.name and _is_anthropics(tool, where) for tool, where in offered):
+    if any(_name(tool) == choice.name and is_hosted_by_anthropic(tool, where) for tool, where in offered):
         raise unsupported("tool_choice", f"{quoted(choice.name)} is one of Anthropic's own tools")
     return ToolChoice("required", frozenset([choice.name]), parallel)
 
 
 def _name(tool: Json) -> str | None:
-    """Some of Anthropic's own tools have none."""
+    """Some of Anthropic's own tools have no name."""
     return name if isinstance(name := tool.get("name"), str) else None
-
-
-def _is_anthropics(tool: Json, where: str) -> bool:
-    """Such a tool comes with no schema: only Anthropic's models know how to call it."""
-    return kind_of(tool, where, default="custom") != "custom" and "input_schema" not in tool

@@ -1,14 +1,14 @@
 """Reply events become Anthropic's content blocks, as a stream or as one message.
 
-A `tool_use` block is stopped only when its call is complete: clients run it as soon as it stops.
+A `tool_use` block is stopped only when its call is complete, because clients run it as soon as it stops.
 """
 
 from dataclasses import replace
 
 from engine_adapter import Json, dumps, verbatim
-from proxy.dialects.errors import anthropic_error
-from proxy.dialects.server_fields import handed_over
-from proxy.dialects.writer import Served, Writer, new_id
+from proxy.dialects.error_bodies import anthropic_error
+from proxy.dialects.server_fields import handover_fields
+from proxy.dialects.writer import JobInfo, Writer, new_id
 from proxy.errors import ApiError
 from proxy.reply import Arguments, CallBegan, CallEnded, Content, Finished, Reasoning, ReplyEvent, Usage
 
@@ -24,33 +24,44 @@ _DELTA_PREFIX = b'event: content_block_delta\ndata: {"type":"content_block_delta
 
 
 class MessagesWriter(Writer):
-    def __init__(self, served: Served) -> None:
-        self._prompt_tokens = served.prompt_tokens
-        self._head: Json = {"id": new_id("msg_"), "type": "message", "role": "assistant", "model": served.model}
-        self._index = -1
-        self._open: type | None = None
-        """The kind of event that adds to the open block."""
-        self._prefix = b""
+    """Writes one Messages reply. One content block is open at a time."""
+
+    def __init__(self, job: JobInfo) -> None:
+        self._prompt_tokens = job.prompt_tokens
+        self._common_fields: Json = {"id": new_id("msg_"), "type": "message", "role": "assistant", "model": job.model}
+        self._block_index = -1
+        self._open_type: type | None = None
+        """The type of event that adds to the open block, or None if no block is open."""
+        self._delta_prefix = b""
+        """The bytes of a delta to the open block, up to its text."""
 
     def start(self) -> bytes:
         usage = _usage(Usage(prompt_tokens=self._prompt_tokens))
-        message: Json = self._head | {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
+        message: Json = self._common_fields | {
+            "content": [],
+            "stop_reason": None,
+            "stop_sequence": None,
+            "usage": usage,
+        }
         return _event("message_start", message=message)
 
     def write(self, choice: int, events: list[ReplyEvent]) -> bytes:
         data = b""
         for event in events:
             if isinstance(event, (Content, Reasoning, Arguments)):
-                if type(event) is not self._open:
-                    data += self._start_block(type(event), _block(type(event)("")))
-                data += b"%b%b}}\n\n" % (self._prefix, dumps(event.text))
+                if type(event) is not self._open_type:
+                    empty_block = _block(type(event)(""))
+                    data += self._start_block(type(event), empty_block)
+                data += b"%b%b}}\n\n" % (self._delta_prefix, dumps(event.text))
             elif isinstance(event, CallBegan):
                 data += self._start_block(Arguments, _tool_use(event.id, event.name, "{}"))
                 data += self.write(choice, [Arguments(event.arguments)] if event.arguments else [])
             elif isinstance(event, CallEnded):
                 data += self._stop_block()
             elif isinstance(event, Finished):
-                data += self._stop_block() + _event("message_delta", delta=_ending(event), usage=_usage(event.usage))
+                data += self._stop_block() + _event(
+                    "message_delta", delta=_stop_fields(event), usage=_usage(event.usage)
+                )
         return data
 
     def keep_alive(self) -> bytes:
@@ -63,30 +74,31 @@ class MessagesWriter(Writer):
         *events, finished = choices[0]
         assert isinstance(finished, Finished)
         content = [block for event in events if (block := _block(event))]
-        return self._head | {
+        return self._common_fields | {
             "content": content,
-            **_ending(finished),
+            **_stop_fields(finished),
             "usage": _usage(finished.usage),
-            **handed_over(finished),
+            **handover_fields(finished),
         }
 
     def _start_block(self, kind: type, block: Json) -> bytes:
         stop = self._stop_block()
-        self._index += 1
-        self._open, self._prefix = kind, _DELTA_PREFIX % (self._index, _DELTAS[kind])
-        return stop + _event("content_block_start", index=self._index, content_block=block)
+        self._block_index += 1
+        self._open_type = kind
+        self._delta_prefix = _DELTA_PREFIX % (self._block_index, _DELTAS[kind])
+        return stop + _event("content_block_start", index=self._block_index, content_block=block)
 
     def _stop_block(self) -> bytes:
-        kind, self._open = self._open, None
+        kind, self._open_type = self._open_type, None
         if kind is None:
             return b""
         signature = {"type": "signature_delta", "signature": _SIGNATURE}
-        signed = _event("content_block_delta", index=self._index, delta=signature) if kind is Reasoning else b""
-        return signed + _event("content_block_stop", index=self._index)
+        signed = _event("content_block_delta", index=self._block_index, delta=signature) if kind is Reasoning else b""
+        return signed + _event("content_block_stop", index=self._block_index)
 
 
-class WarmingWriter(MessagesWriter):
-    """For `max_tokens: 0`. The reply is empty, whatever the model wrote."""
+class EmptyMessageWriter(MessagesWriter):
+    """Writes the reply to `max_tokens: 0`, which is empty whatever the model wrote."""
 
     def write(self, choice: int, events: list[ReplyEvent]) -> bytes:
         return super().write(choice, _without_output(events))
@@ -105,6 +117,7 @@ def _event(kind: str, **fields: object) -> bytes:
 
 
 def _block(event: ReplyEvent) -> Json:
+    """The content block for an event. It is empty for an event that has none."""
     match event:
         case Content(text):
             return {"type": "text", "text": text}
@@ -119,7 +132,7 @@ def _tool_use(call_id: str, name: str, arguments: str) -> Json:
     return {"type": "tool_use", "id": call_id, "name": name, "input": verbatim(arguments)}
 
 
-def _ending(finished: Finished) -> Json:
+def _stop_fields(finished: Finished) -> Json:
     if finished.reason == "stop" and finished.stop_string is not None:
         return {"stop_reason": "stop_sequence", "stop_sequence": finished.stop_string}
     reason = "refusal" if finished.cut_off_by == "content_filter" else _STOP_REASONS[finished.reason]

@@ -1,4 +1,4 @@
-"""A stored response's input, a page at a time. Items are stored as they were sent, and listed in their full form."""
+"""`GET /v1/responses/{id}/input_items`. Items are stored as they were sent, and listed with every field filled in."""
 
 import hashlib
 from collections.abc import Mapping
@@ -9,8 +9,8 @@ from pydantic import ConfigDict, Field
 
 from engine_adapter import Json, present
 from proxy.dialects.parts import as_json_text
-from proxy.dialects.responses.archive import Archive
-from proxy.dialects.wire import Wire, invalid, quoted
+from proxy.dialects.request_objects import RequestObject, invalid, quoted
+from proxy.dialects.responses.stored_responses import StoredResponses
 from proxy.offload import offloaded
 
 _DEFAULTS: dict[str, Json] = {
@@ -23,25 +23,27 @@ _DEFAULTS: dict[str, Json] = {
     "output_text": {"annotations": []},
     "input_image": {"detail": "auto"},
 }
-"""By type of item or part: what a request may leave out, and a listing may not."""
+"""For each type of item or part, the fields that a request may leave out and a listing must have."""
 
 
-class _Query(Wire):
-    model_config = ConfigDict(strict=False)  # A query holds only text.
+class _PageQuery(RequestObject):
+    """The query string, which says which page to list."""
+
+    model_config = ConfigDict(strict=False)  # A query string holds only text, even for a number.
 
     after: str = ""
     limit: Annotated[int, Field(ge=1, le=100)] = 20
     order: Literal["asc", "desc"] = "desc"
 
 
-async def list_input_items(response_id: str, query: Mapping[str, str], archive: Archive) -> Json:
-    wanted = _Query.read(dict(query))
-    items = await archive.input(response_id)
-    return await offloaded(partial(_page, response_id, items, wanted), size=archive.bytes_read)
+async def list_input_items(response_id: str, query: Mapping[str, str], stored: StoredResponses) -> Json:
+    wanted = _PageQuery.read(dict(query))
+    items = await stored.input(response_id)
+    return await offloaded(partial(_page, response_id, items, wanted), size=stored.bytes_read)
 
 
-def _page(response_id: str, items: list[Json], query: _Query) -> Json:
-    by_id = _by_id(response_id, items)
+def _page(response_id: str, items: list[Json], query: _PageQuery) -> Json:
+    by_id = _items_by_id(response_id, items)
     ids = list(by_id if query.order == "asc" else reversed(by_id))
     if query.after and query.after not in by_id:
         raise invalid("after", f"{quoted(query.after)} is not an input item of this response")
@@ -49,15 +51,15 @@ def _page(response_id: str, items: list[Json], query: _Query) -> Json:
     page = rest[: query.limit]
     return {
         "object": "list",
-        "data": [_in_full(by_id[item_id]) | {"id": item_id} for item_id in page],
+        "data": [_full_item(by_id[item_id]) | {"id": item_id} for item_id in page],
         "first_id": page[0] if page else None,
         "last_id": page[-1] if page else None,
         "has_more": len(rest) > len(page),
     }
 
 
-def _by_id(response_id: str, items: list[Json]) -> dict[str, Json]:
-    """Paging needs ids that are unique, and the same on every call and replica."""
+def _items_by_id(response_id: str, items: list[Json]) -> dict[str, Json]:
+    """An item with no id, or with one that is taken, gets an id that is the same on every call and every replica."""
     by_id: dict[str, Json] = {}
     for position, item in enumerate(items):
         item_id = item.get("id")
@@ -67,26 +69,28 @@ def _by_id(response_id: str, items: list[Json]) -> dict[str, Json]:
     return by_id
 
 
-def _in_full(item: Json) -> Json:
-    item = {"status": "completed"} | _filled(item, item.get("type") or "message")
+def _full_item(item: Json) -> Json:
+    item = {"status": "completed"} | _with_defaults(item, item.get("type") or "message")
     match item["type"]:
         case "message":
-            item["content"] = _parts(item["content"], "output_text" if item["role"] == "assistant" else "input_text")
+            item["content"] = _full_parts(
+                item["content"], "output_text" if item["role"] == "assistant" else "input_text"
+            )
         case "reasoning":
-            item["summary"] = _parts(item["summary"], "summary_text")
-            item["content"] = _parts(item.get("content", []), "reasoning_text")
+            item["summary"] = _full_parts(item["summary"], "summary_text")
+            item["content"] = _full_parts(item.get("content", []), "reasoning_text")
         case "function_call":
             item["arguments"] = as_json_text(item["arguments"])
         case "function_call_output" | "custom_tool_call_output" if isinstance(item["output"], list):
-            item["output"] = _parts(item["output"], "input_text")
+            item["output"] = _full_parts(item["output"], "input_text")
     return item
 
 
-def _parts(content: str | list[Json], text_type: str) -> list[Json]:
-    """We read text parts under any of their types, but each place has only one that is right."""
+def _full_parts(content: str | list[Json], text_type: str) -> list[Json]:
+    """A request may give a text part any of the text types, but a listing must give the right one, `text_type`."""
     parts = [{"text": content}] if isinstance(content, str) else content
-    return [_filled(part, text_type if isinstance(part.get("text"), str) else part["type"]) for part in parts]
+    return [_with_defaults(part, text_type if isinstance(part.get("text"), str) else part["type"]) for part in parts]
 
 
-def _filled(data: Json, kind: str) -> Json:
+def _with_defaults(data: Json, kind: str) -> Json:
     return _DEFAULTS.get(kind, {}) | present(**data) | {"type": kind}

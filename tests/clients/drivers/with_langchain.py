@@ -1,3 +1,5 @@
+"""Runs an agent with LangChain, as driver.py describes."""
+
 from driver import KEY, MODEL, get_time, get_weather, main
 from langchain.agents import create_agent
 from langchain_openai import ChatOpenAI

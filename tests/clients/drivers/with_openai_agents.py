@@ -1,3 +1,5 @@
+"""Runs an agent with the OpenAI Agents SDK, as driver.py describes."""
+
 from agents import Agent, OpenAIChatCompletionsModel, OpenAIResponsesModel, Runner, function_tool, set_tracing_disabled
 from driver import KEY, MODEL, get_time, get_weather, main
 from openai import AsyncOpenAI

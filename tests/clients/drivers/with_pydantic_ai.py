@@ -1,3 +1,5 @@
+"""Runs an agent with Pydantic AI, as driver.py describes."""
+
 from driver import KEY, MODEL, get_time, get_weather, main
 from pydantic_ai import Agent
 from pydantic_ai.models.anthropic import AnthropicModel

@@ -1,3 +1,5 @@
+"""Flags and environment variables: their defaults, their precedence, and the errors that they give."""
+
 import subprocess
 import sys
 

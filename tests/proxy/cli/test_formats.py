@@ -26,19 +26,19 @@ def mended(tmp_path):
     return file
 
 
-def test_parse_takes_it_as_a_flag_or_a_variable(mended):
+def test_parse_takes_a_format_file_as_a_flag_or_a_variable(mended):
     by_flag = run("parse", "--format", mended, input=CALL)
     by_variable = run("parse", input=CALL, env={"TOKENSIEVE_FORMAT": str(mended)})
     assert [call["name"] for call in json.loads(by_flag.stdout)["tool_calls"]] == ["weather"]
     assert by_variable.stdout == by_flag.stdout
 
 
-def test_replay_takes_it(mended):
+def test_replay_takes_a_format_file(mended):
     parsed = parsed_side(replay(CAPTURES / "v1-hermes.json", "--format", str(mended)))
     assert not any(line.startswith("call:") for line in parsed)
 
 
-async def test_the_server_reads_it_once_and_a_capture_holds_it(mended, tmp_path):
+async def test_the_server_reads_a_format_file_once_and_a_capture_holds_it(mended, tmp_path):
     async with rig(tokenizer_for(tmp_path / "model"), format=str(mended)) as served:
         mended.unlink()
         assert (await served.ask(CALL)).calls == [("weather", '{"city": "Oslo"}')]
@@ -49,7 +49,7 @@ async def test_the_server_reads_it_once_and_a_capture_holds_it(mended, tmp_path)
 @pytest.mark.parametrize(
     "command", [["formats"], ["parse", "--format"], ["serve", "--format"], ["doctor", "--format"]], ids=" ".join
 )
-def test_a_fault_in_it_is_one_line(mended, command):
+def test_an_error_in_a_format_file_is_one_line(mended, command):
     mended.write_text(mended.read_text().replace("ends =", "end ="))
     result = run(*command, mended)
     (line,) = result.stderr.splitlines()

@@ -1,4 +1,4 @@
-"""The records are those that pip, pipx and uv write."""
+"""The advice on how to install the engine extra, from the records that pip, pipx and uv write."""
 
 import json
 import re

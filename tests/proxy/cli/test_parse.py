@@ -1,3 +1,5 @@
+"""`tokensieve parse`, with outputs and tool files as people have them."""
+
 import json
 
 import pytest

@@ -1,4 +1,4 @@
-"""The files in captures/ were written by the proxy. They are never edited, and must always be readable."""
+"""`tokensieve replay`. The proxy wrote the files in captures/. Never edit them: they must always stay readable."""
 
 import json
 import re

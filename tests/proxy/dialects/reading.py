@@ -5,11 +5,11 @@ from proxy.store import MemoryStore
 from tests.replies import CHAT, RESPONSES
 
 
-def new_archive(store=None, headers=None, max_bytes=2**20):
-    return responses.Archive(store or MemoryStore(2**20, 60), headers or {}, max_bytes)
+def stored_responses(store=None, headers=None, max_bytes=2**20):
+    return responses.StoredResponses(store or MemoryStore(2**20, 60), headers or {}, max_bytes)
 
 
-async def translate(path, body, archive=None):
+async def translate(path, body, stored=None):
     if path == RESPONSES:
-        return await responses.read(body, 0, archive or new_archive())
+        return await responses.read(body, 0, stored or stored_responses())
     return chat.read(body) if path == CHAT else messages.read(body)

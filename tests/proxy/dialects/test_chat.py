@@ -1,3 +1,5 @@
+"""A Chat Completions body becomes a `Request`, or an error that names its field."""
+
 import pytest
 
 from engine_adapter.contract import Sampling
@@ -49,7 +51,7 @@ def test_tool_choice(choice, expected):
     assert read(tool_choice=choice, parallel_tool_calls=False).tool_choice == expected
 
 
-def test_a_custom_tool_is_a_function_of_one_string_held_to_its_regex():
+def test_a_custom_tool_is_a_function_of_one_string_whose_regex_is_enforced():
     grammar = {"type": "grammar", "grammar": {"syntax": "regex", "definition": "yes|no"}}
     [tool] = read(tools=[{"type": "custom", "custom": {"name": "vote", "format": grammar}}]).tools
     assert tool.strict and tool.parameters["properties"] == {"input": {"type": "string", "pattern": "^(?:yes|no)$"}}

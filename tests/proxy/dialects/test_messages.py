@@ -1,7 +1,9 @@
+"""A Messages body becomes a `Request`, or an error that names its field."""
+
 import pytest
 
 from proxy.dialects import messages
-from proxy.dialects.errors import anthropic_error
+from proxy.dialects.error_bodies import anthropic_error
 from proxy.errors import CONTEXT_LENGTH_EXCEEDED, ApiError
 from proxy.request import Message, Tool, ToolCall, ToolChoice
 

@@ -1,6 +1,8 @@
+"""A Responses body becomes a `Request`, or an error that names its field."""
+
 import pytest
 
-from proxy.dialects.responses import envelope
+from proxy.dialects.responses import encrypted_content
 from proxy.errors import ApiError
 from proxy.request import Message, Tool, ToolCall, ToolChoice
 from tests.proxy.dialects.reading import translate
@@ -59,7 +61,10 @@ async def test_the_items_of_one_turn_become_one_message():
     ("item", "reasoning"),
     [
         ({"content": [{"text": "Full."}], "summary": [{"text": "Short."}], "encrypted_content": "Zm9v"}, "Full."),
-        ({"content": [], "summary": [{"text": "Short."}], "encrypted_content": envelope.wrap("Full.")}, "Full."),
+        (
+            {"content": [], "summary": [{"text": "Short."}], "encrypted_content": encrypted_content.encode("Full.")},
+            "Full.",
+        ),
         ({"summary": [{"text": "Short."}], "encrypted_content": "another provider's"}, "Short."),
         ({"id": "rs_1", "summary": [], "content": [], "encrypted_content": None}, None),
     ],
@@ -69,11 +74,11 @@ async def test_reasoning_comes_back_in_whichever_form_the_client_kept(item, reas
     assert message.reasoning == reasoning
 
 
-def test_version_1_of_the_envelope_stays_readable():
+def test_version_1_of_encrypted_content_stays_readable():
     """Clients hold these in saved sessions. Add a version; never change this one."""
     pinned = "tokensieve.v1.VHbDpSB0YW5rYXI_Pz8g8J-klAo="
-    assert envelope.unwrap(pinned) == "Två tankar??? 🤔\n"
-    assert envelope.wrap("Två tankar??? 🤔\n") == pinned
+    assert encrypted_content.decode(pinned) == "Två tankar??? 🤔\n"
+    assert encrypted_content.encode("Två tankar??? 🤔\n") == pinned
 
 
 async def test_namespaces_are_flattened_and_repeats_and_hosted_tools_left_out():

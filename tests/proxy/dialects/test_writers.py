@@ -1,3 +1,5 @@
+"""Reply events become each dialect's stream, and its unstreamed reply."""
+
 import json
 import random
 from types import SimpleNamespace
@@ -6,7 +8,7 @@ import pytest
 
 from engine_adapter.contract import Logprob, ReplyInfo
 from engine_adapter.json_text import dumps
-from proxy.dialects.writer import joined
+from proxy.dialects.writer import join_text_events
 from proxy.errors import ApiError
 from proxy.reply import Arguments, CallBegan, CallEnded, Content, Finished, Logprobs, Reasoning, Usage
 from proxy.request import ToolCall
@@ -30,13 +32,16 @@ async def writer_for(path, reasoning_key="reasoning", **fields):
 
 async def streamed(path, batches, error=None, **fields):
     writer = await writer_for(path, **{"stream": True, "stream_options": {"include_usage": True}, **fields})
-    pieces = [writer.start(), *(writer.write(0, joined(batch)) if batch else writer.keep_alive() for batch in batches)]
+    pieces = [
+        writer.start(),
+        *(writer.write(0, join_text_events(batch)) if batch else writer.keep_alive() for batch in batches),
+    ]
     return read_stream(path, b"".join(pieces) + await writer.end(error))
 
 
 async def unstreamed(path, events, **fields):
     writer = await writer_for(path, **fields)
-    return read_body(path, json.loads(dumps(await writer.whole([joined(events)]))))
+    return read_body(path, json.loads(dumps(await writer.whole([join_text_events(events)]))))
 
 
 def call(arguments, name="get_weather", call_id="call_1", live=False):

@@ -1,10 +1,12 @@
+"""Each piece of a response's text gets the log-probabilities of its own tokens."""
+
 from itertools import pairwise
 from random import Random
 
 import pytest
 
 from engine_adapter.contract import Logprob
-from proxy.dialects.responses.scoring import ScoredText, Scorer
+from proxy.dialects.responses.text_logprobs import LogprobMatcher, TextWithLogprobs
 from proxy.reply import CallEnded, Content, Logprobs, Reasoning
 from proxy.request import ToolCall
 
@@ -16,7 +18,7 @@ def tokens(text):
 
 
 @pytest.mark.parametrize(
-    ("steps", "scored"),
+    ("steps", "matched"),
     [
         ([[Reasoning("so"), Content("so"), tokens("so|</think>|\n\n|so|<eos>")]], ["so"]),
         ([[tokens("</think>")], [Content("t"), tokens(" t")]], [" t"]),
@@ -29,11 +31,11 @@ def tokens(text):
     ],
     ids=["one step", "trimmed", "held space", "held answer", "split token", "halves", "empty half", "after a call"],
 )
-def test_a_text_gets_its_own_tokens_whether_or_not_it_is_streamed(steps, scored):
+def test_a_text_gets_its_own_tokens_whether_or_not_it_is_streamed(steps, matched):
     for writes in (steps, [[event for step in steps for event in step]]):
-        scorer = Scorer()
-        texts = [event for events in writes for event in scorer.scored(events) if isinstance(event, ScoredText)]
-        assert [token["token"] for text in texts for token in text.logprobs] == scored
+        matcher = LogprobMatcher()
+        texts = [event for events in writes for event in matcher.attach(events) if isinstance(event, TextWithLogprobs)]
+        assert [token["token"] for text in texts for token in text.logprobs] == matched
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -44,5 +46,5 @@ def test_tokens_that_split_characters_are_matched_by_their_bytes(seed):
     own = [data[start:end] for start, end in pairwise(cuts)]
     pieces = [b"so", b"</think>", b"\n\n", *own, b"<eos>"]
     step = Logprobs([Logprob(piece.decode(errors="replace"), -1.0, token_bytes=[list(piece)]) for piece in pieces])
-    _, scored = Scorer().scored([Reasoning("so"), Content(text), step])
-    assert [bytes(token["bytes"]) for token in scored.logprobs] == own
+    _, matched = LogprobMatcher().attach([Reasoning("so"), Content(text), step])
+    assert [bytes(token["bytes"]) for token in matched.logprobs] == own

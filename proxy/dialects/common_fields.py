@@ -1,22 +1,23 @@
-"""The fields that mean the same in every dialect: sampling, reasoning, and those that we refuse."""
+"""The request fields that every dialect has, and the types that the dialects' own fields share."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field
 
 from engine_adapter import Json, Sampling
-from proxy.dialects.wire import Integer, Name, Wire, missing, unsupported
+from proxy.dialects.request_objects import Integer, Name, RequestObject, missing
 
 TokenCount = Annotated[Integer, Field(ge=1)]
-Budget = Annotated[Integer, Field(ge=0)]
+TokenCountOrZero = Annotated[Integer, Field(ge=0)]
 TopLogprobs = Annotated[Integer, Field(ge=0, le=20)]
 LogitBias = dict[Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], float]
+"""Its keys are token ids."""
 _Probability = Annotated[float, Field(ge=0, le=1)]
-_Penalty = Annotated[float, Field(ge=-2, le=2)]
+_OpenAiPenalty = Annotated[float, Field(ge=-2, le=2)]
 
 
-def _listed(value: object) -> object:
+def _as_list(value: object) -> object:
     return [value] if isinstance(value, str) else value
 
 
@@ -27,31 +28,14 @@ def _without_empty(stops: list[str]) -> list[str]:
 StopStrings = Annotated[
     list[Annotated[str, Field(max_length=1024)]],
     Field(max_length=64),
-    BeforeValidator(_listed),
+    BeforeValidator(_as_list),
     AfterValidator(_without_empty),
 ]
 
 
-class Refusal(NamedTuple):
-    reason: str
-    harmless: object = None
-    """A value that asks for what we do anyway."""
+class CommonFields(RequestObject):
+    """The base of each dialect's body. It keeps the fields that are not declared, to refuse them or pass them on."""
 
-
-CHAT_FIELDS = dict.fromkeys(
-    ["logit_bias", "logprobs", "max_completion_tokens", "reasoning_effort", "response_format"],
-    Refusal("it is a field of /v1/chat/completions"),
-) | {"n": Refusal("a reply has one choice", 1), "chat_template": Refusal("a request may not supply a template")}
-"""The other dialects ignore fields that they do not know, but to ignore one of these would change the answer."""
-
-
-def refuse(fields: Mapping[str, Any], refusals: Mapping[str, Refusal]) -> None:
-    for name, value in fields.items():
-        if (refusal := refusals.get(name)) and value != refusal.harmless:
-            raise unsupported(name, refusal.reason)
-
-
-class CommonFields(Wire):
     model_config = ConfigDict(extra="allow")
 
     model: str | None = None
@@ -61,18 +45,19 @@ class CommonFields(Wire):
     top_k: Annotated[Integer, Field(ge=-1)] | None = None
     min_p: _Probability | None = None
     seed: Integer | None = None
-    presence_penalty: _Penalty | None = None
-    frequency_penalty: _Penalty | None = None
+    presence_penalty: _OpenAiPenalty | None = None
+    frequency_penalty: _OpenAiPenalty | None = None
     repetition_penalty: Annotated[float, Field(gt=0)] | None = None
     chat_template_kwargs: Json = Field(default_factory=dict)
 
     @property
-    def unknown(self) -> Json:
+    def undeclared(self) -> Json:
         return self.model_extra or {}
 
     def sampling(
         self, max_tokens: int | None, logit_bias: Mapping[str, float] | None = None, logprobs: int | None = None
     ) -> Sampling:
+        """The arguments are the settings that each dialect names in its own way, or lacks."""
         return Sampling(
             max_tokens=max_tokens,
             temperature=self.temperature,
@@ -88,23 +73,27 @@ class CommonFields(Wire):
         )
 
 
-class Thinking(Wire):
-    """Anthropic's switch, which clients of DeepSeek and GLM also send on Chat."""
+class ThinkingOptions(RequestObject):
+    """`thinking`: Anthropic's switch for reasoning, and the reasoning budget."""
 
     type: Name = "adaptive"
-    budget_tokens: Budget | None = None
+    budget_tokens: TokenCountOrZero | None = None
 
     @property
     def enabled(self) -> bool | None:
-        """Other types leave it to the model."""
+        """None for a type, such as `adaptive`, that lets the model decide whether to reason."""
         return {"enabled": True, "disabled": False, "between_tools": False}.get(self.type)
 
 
-class ReasoningOptions(Wire):
+class ReasoningOptions(RequestObject):
+    """An object that sets the reasoning effort. Each dialect has one, under a name of its own."""
+
     effort: Name | None = None
 
 
-class OutputFormat(Wire):
+class OutputFormat(RequestObject):
+    """The shape that the answer must have: any text, any JSON object, or JSON that fits a schema."""
+
     type: Literal["text", "json_object", "json_schema"] = "text"
     json_schema: Json | None = Field(default=None, alias="schema")
     name: str | None = None

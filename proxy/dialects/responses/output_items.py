@@ -3,41 +3,45 @@
 from abc import ABC, abstractmethod
 
 from engine_adapter import Json
-from proxy.dialects.flat_tools import Origin, custom_input
-from proxy.dialects.responses import envelope
+from proxy.dialects.flat_tools import ClientTool, custom_input
+from proxy.dialects.responses import encrypted_content
 from proxy.dialects.writer import new_id
 
-Events = list[tuple[str, Json]]
-"""Each event's type, and its fields besides those that place it."""
+ItemEvents = list[tuple[str, Json]]
+"""The type and the fields of each stream event. The writer adds `item_id`, `output_index` and `sequence_number`."""
 
 
-class Item(ABC):
+class OutputItem(ABC):
+    """An entry of a response's `output`. The writer collects its text, and passes that in."""
+
     id_prefix: str
     delta: tuple[str, Json] | None
-    """The event that carries each piece of text, if pieces are sent as they come."""
+    """The type and the fixed fields of the event for each piece of text. None if the text is not streamed."""
 
     def __init__(self) -> None:
         self.id = new_id(self.id_prefix)
 
     @abstractmethod
-    def wire(self, text: str, status: str) -> Json:
-        """With no text while it is in progress: some clients would join the deltas onto it."""
+    def as_json(self, text: str, status: str) -> Json:
+        """The item itself. Its text must be empty while it is in progress, since some clients append the deltas."""
 
-    def opening(self) -> Events:
+    def opening_events(self) -> ItemEvents:
         return []
 
     @abstractmethod
-    def closing(self, text: str) -> Events: ...
+    def closing_events(self, text: str) -> ItemEvents: ...
 
 
-class _TextItem(Item):
+class _TextItem(OutputItem):
+    """An item whose text is in one content part."""
+
     @abstractmethod
     def part(self, text: str) -> Json: ...
 
-    def opening(self) -> Events:
+    def opening_events(self) -> ItemEvents:
         return [("response.content_part.added", {"content_index": 0, "part": self.part("")})]
 
-    def closing(self, text: str) -> Events:
+    def closing_events(self, text: str) -> ItemEvents:
         assert self.delta
         kind, fields = self.delta
         return [
@@ -47,6 +51,8 @@ class _TextItem(Item):
 
 
 class MessageItem(_TextItem):
+    """The text of the answer."""
+
     id_prefix = "msg_"
     delta = ("response.output_text.delta", {"content_index": 0, "logprobs": []})
 
@@ -57,57 +63,66 @@ class MessageItem(_TextItem):
     def part(self, text: str) -> Json:
         return {"type": "output_text", "text": text, "annotations": [], "logprobs": self.logprobs}
 
-    def closing(self, text: str) -> Events:
-        (kind, done), part_done = super().closing(text)
+    def closing_events(self, text: str) -> ItemEvents:
+        (kind, done), part_done = super().closing_events(text)
         return [(kind, done | {"logprobs": self.logprobs}), part_done]
 
-    def wire(self, text: str, status: str) -> Json:
+    def as_json(self, text: str, status: str) -> Json:
         content = [self.part(text)] if text else []
         return {"id": self.id, "type": "message", "status": status, "role": "assistant", "content": content}
 
 
 class ReasoningItem(_TextItem):
+    """The model's reasoning."""
+
     id_prefix = "rs_"
     delta = ("response.reasoning_text.delta", {"content_index": 0})
 
     def part(self, text: str) -> Json:
         return {"type": "reasoning_text", "text": text}
 
-    def wire(self, text: str, status: str) -> Json:
+    def as_json(self, text: str, status: str) -> Json:
         item: Json = {"id": self.id, "type": "reasoning", "status": status, "summary": [], "content": []}
-        # The envelope goes out unasked: LangChain and the AI SDK send back nothing else.
-        return item | {"content": [self.part(text)], "encrypted_content": envelope.wrap(text)} if text else item
+        if text:
+            # `encrypted_content` goes out unasked, since LangChain and the AI SDK send back nothing else.
+            item |= {"content": [self.part(text)], "encrypted_content": encrypted_content.encode(text)}
+        return item
 
 
-class CallItem(Item):
-    def __init__(self, call_id: str, origin: Origin) -> None:
+class CallItem(OutputItem):
+    """A call of either kind. Its text is its arguments, as JSON."""
+
+    def __init__(self, call_id: str, tool: ClientTool) -> None:
         super().__init__()
-        self._call: Json = {"id": self.id, "call_id": call_id, "name": origin.name}
-        if origin.namespace:
-            self._call["namespace"] = origin.namespace
+        self._call: Json = {"id": self.id, "call_id": call_id, "name": tool.name}
+        if tool.namespace:
+            self._call["namespace"] = tool.namespace
 
 
 class FunctionCallItem(CallItem):
+    """A call to a function."""
+
     id_prefix = "fc_"
     delta = ("response.function_call_arguments.delta", {})
 
-    def wire(self, text: str, status: str) -> Json:
+    def as_json(self, text: str, status: str) -> Json:
         return {"type": "function_call", **self._call, "status": status, "arguments": text}
 
-    def closing(self, text: str) -> Events:
+    def closing_events(self, text: str) -> ItemEvents:
         return [("response.function_call_arguments.done", {"name": self._call["name"], "arguments": text})]
 
 
 class CustomCallItem(CallItem):
-    """Its pieces are JSON, so its input can be sent only once they are all there."""
+    """A call to a custom tool. Its input is inside the JSON arguments, so it is sent only when they are complete."""
 
     id_prefix = "ctc_"
     delta = None
 
-    def wire(self, text: str, status: str) -> Json:
-        return {"type": "custom_tool_call", **self._call, "status": status, "input": text and custom_input(text)}
+    def as_json(self, text: str, status: str) -> Json:
+        given = custom_input(text) if text else ""
+        return {"type": "custom_tool_call", **self._call, "status": status, "input": given}
 
-    def closing(self, text: str) -> Events:
+    def closing_events(self, text: str) -> ItemEvents:
         given = custom_input(text)
         return [
             ("response.custom_tool_call_input.delta", {"delta": given}),

@@ -1,4 +1,7 @@
-"""Reading what clients send. Types are strict, null means absent, and every refusal names its field."""
+"""Reading the JSON objects of a request. Types are strict, null means absent, and every error names its field.
+
+Throughout the dialects, `where` is an object's path in the request, such as `messages[2].content`.
+"""
 
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, Self, TypeVar
@@ -10,17 +13,18 @@ from proxy.errors import ApiError
 from proxy.offload import cancellation_point
 
 _EXPECTED_OBJECT = "Input should be an object"
-_MAX_QUOTED = 120
+_MAX_QUOTED_CHARS = 120
 
 
-class Wire(BaseModel):
+class RequestObject(BaseModel):
     """One JSON object of a request. Fields that it does not declare are ignored."""
 
-    model_config = ConfigDict(strict=True, frozen=True)  # frozen, a model is a default that need not be copied
+    # When a frozen model is a field's default, pydantic need not copy it for each request.
+    model_config = ConfigDict(strict=True, frozen=True)
 
     @classmethod
     def read(cls, data: object, where: str = "") -> Self:
-        """`where` is the path of `data` in the request."""
+        """Validate `data`, or raise an `ApiError` that names the first bad field."""
         cancellation_point()
         try:
             return cls.model_validate(data)
@@ -30,6 +34,7 @@ class Wire(BaseModel):
             path = (where + "".join(steps)).lstrip(".").removesuffix(".[key]")
             if first["type"] == "missing":
                 raise missing(path) from None
+            # pydantic's own message would name one of our classes, or a Python type.
             is_not_object = first["type"] in ("model_type", "dict_type")
             raise invalid(path, _EXPECTED_OBJECT if is_not_object else first["msg"]) from None
 
@@ -41,18 +46,22 @@ class Wire(BaseModel):
         return data
 
 
-W = TypeVar("W", bound=Wire)
+ObjectT = TypeVar("ObjectT", bound=RequestObject)
+
+ObjectWithPath = tuple[Json, str]
+"""An object that has not been read yet, and its path in the request."""
 
 
-def _whole(value: object) -> object:
+def _int_if_whole(value: object) -> object:
+    """Some clients write 5 as 5.0."""
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
-Integer = Annotated[int, Field(ge=-(2**63), lt=2**63), BeforeValidator(_whole)]
+Integer = Annotated[int, Field(ge=-(2**63), lt=2**63), BeforeValidator(_int_if_whole)]
 Name = Annotated[str, Field(min_length=1)]
 
 
-def kind_of(data: Json, where: str, default: str | None = None) -> str:
+def type_of(data: Json, where: str, default: str | None = None) -> str:
     kind = data.get("type") or default
     if kind is None:
         raise missing(f"{where}.type")
@@ -61,39 +70,38 @@ def kind_of(data: Json, where: str, default: str | None = None) -> str:
     return kind
 
 
-def read_kind(kinds: Mapping[str, type[W]], data: Json, where: str, default: str | None = None) -> W:
+def read_by_type(models: Mapping[str, type[ObjectT]], data: Json, where: str, default: str | None = None) -> ObjectT:
     """Read an object as the model that its `type` names."""
-    kind = kind_of(data, where, default)
-    if kind not in kinds:
-        raise unsupported(f"{where}.type", f"{quoted(kind)} is not one of {', '.join(kinds)}")
-    return kinds[kind].read(data, where)
+    kind = type_of(data, where, default)
+    if kind not in models:
+        raise unsupported(f"{where}.type", f"{quoted(kind)} is not one of {', '.join(models)}")
+    return models[kind].read(data, where)
 
 
-def each(objects: list[Json], where: str) -> Iterator[tuple[Json, str]]:
-    """Each object with its path."""
+def with_paths(objects: list[Json], where: str) -> Iterator[ObjectWithPath]:
     return ((data, f"{where}[{index}]") for index, data in enumerate(objects))
 
 
 def quoted(text: str) -> str:
-    """A client's text, fit for an error message."""
+    """A client's text, shortened and in quotes, for an error message."""
     return repr(_shortened(text))
 
 
 def missing(path: str) -> ApiError:
-    return _refusal(path, "is required", "missing_required_parameter")
+    return _field_error(path, "is required", "missing_required_parameter")
 
 
 def invalid(path: str, problem: str) -> ApiError:
-    return _refusal(path, f"is invalid: {problem}", "invalid_value")
+    return _field_error(path, f"is invalid: {problem}", "invalid_value")
 
 
 def unsupported(path: str, reason: str) -> ApiError:
-    return _refusal(path, f"is not supported: {reason}", "unsupported_parameter")
+    return _field_error(path, f"is not supported: {reason}", "unsupported_parameter")
 
 
-def _refusal(path: str, predicate: str, code: str) -> ApiError:
+def _field_error(path: str, predicate: str, code: str) -> ApiError:
     return ApiError(400, f"{quoted(path)} {predicate}.", code=code, param=_shortened(path))
 
 
 def _shortened(text: str) -> str:
-    return text if len(text) <= _MAX_QUOTED else text[:_MAX_QUOTED] + "..."
+    return text if len(text) <= _MAX_QUOTED_CHARS else text[:_MAX_QUOTED_CHARS] + "..."

@@ -1,3 +1,5 @@
+"""The memory and Redis stores: what both must do, how memory is shared out, and how a Redis may fail."""
+
 import asyncio
 import random
 from contextlib import ExitStack
@@ -7,7 +9,7 @@ import redis
 
 from proxy.errors import ApiError
 from proxy.settings import Settings
-from proxy.store import MemoryStore, Node, open_store
+from proxy.store import MemoryStore, TreeNode, open_store
 from tests.serving import free_port
 from tests.valkey import valkey, valkey_cluster
 
@@ -42,14 +44,14 @@ async def test_a_key_that_is_written_again_has_the_later_value(store):
 
 async def test_a_path_outlives_the_nodes_that_it_runs_through(store):
     for name, parent in [("a", ""), ("b", "a"), ("c", "b"), ("d", "a")]:
-        assert await store.put({}, node=Node("tree", name, parent, name.encode()))
+        assert await store.put({}, node=TreeNode("tree", name, parent, name.encode()))
     await store.delete_node("tree", "a")
     await store.delete_node("tree", "a")
     assert [await store.get_path("tree", name) for name in "abcde"] == [None, b"ab", b"abc", b"ad", None]
 
 
 async def test_nothing_is_kept_with_a_node_whose_parent_is_gone(store):
-    assert not await store.put({"orphan": b"x"}, node=Node("no tree", "b", "a", b"x"))
+    assert not await store.put({"orphan": b"x"}, node=TreeNode("no tree", "b", "a", b"x"))
     assert await store.get(["orphan"]) == [None] and await store.get_path("no tree", "b") is None
 
 
@@ -109,7 +111,7 @@ async def test_an_api_key_within_its_equal_share_loses_nothing_to_the_others(see
     for turn in range(500):
         owner, name, value = rng.choice(owners[1:]), str(turn), rng.randbytes(rng.choice([100, 5000, 60_000, 99_000]))
         parent = rng.choice(["", *[name for tree, name in paths if tree == owner][-3:]])
-        if await store.put({}, owner, Node(owner, name, parent, value)):
+        if await store.put({}, owner, TreeNode(owner, name, parent, value)):
             paths[owner, name] = paths.get((owner, parent), b"") + value
             assert await store.get_path(owner, name) == paths[owner, name]
         else:
@@ -130,10 +132,10 @@ async def test_a_full_valkey_declines_a_node_whole_and_still_deletes_one():
     with valkey() as url, redis.from_url(url) as observer:
         store = open_store(Settings(store=url))
         for name, parent in [("a", ""), ("b", "a")]:
-            await store.put({}, node=Node("tree", name, parent, name.encode()))
+            await store.put({}, node=TreeNode("tree", name, parent, name.encode()))
         observer.config_set("maxmemory", 1)
         with pytest.raises(ApiError, match="store failed"):
-            await store.put({}, node=Node("tree", "c", "b", b"c"))
+            await store.put({}, node=TreeNode("tree", "c", "b", b"c"))
         assert [await store.get_path("tree", name) for name in "abc"] == [b"a", b"ab", None]
         for name in "ab":
             await store.delete_node("tree", name)
@@ -145,7 +147,7 @@ async def test_a_node_that_reaches_valkey_twice_is_added_once():
     with valkey() as url, redis.from_url(url) as observer:
         store = open_store(Settings(store=url))
         for name, parent in [("a", ""), ("b", "a"), ("b", "a")]:
-            assert await store.put({}, node=Node("tree", name, parent, name.encode()))
+            assert await store.put({}, node=TreeNode("tree", name, parent, name.encode()))
         assert await store.get_path("tree", "b") == b"ab"
         for name in "ab":
             await store.delete_node("tree", name)

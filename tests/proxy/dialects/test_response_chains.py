@@ -7,13 +7,13 @@ from contextlib import ExitStack, contextmanager
 import pytest
 import redis
 
-from proxy.dialects.responses.archive import History
+from proxy.dialects.responses.stored_responses import StoredHistory
 from proxy.errors import ApiError
 from proxy.settings import Settings
 from proxy.store import MemoryStore, open_store
 from proxy.store.redis import RedisStore
-from tests.proxy.dialects.reading import new_archive
-from tests.proxy.dialects.test_archive import ANSWER, BEARER, QUESTION, VERSION_1
+from tests.proxy.dialects.reading import stored_responses
+from tests.proxy.dialects.test_stored_responses import ANSWER, BEARER, QUESTION, VERSION_1
 from tests.valkey import valkey, valkey_cluster
 
 _OWNER = next(iter(VERSION_1)).rsplit(":", 2)[0]
@@ -101,14 +101,14 @@ def exchanges(*names, size=0):
 
 
 async def history(store, name):
-    return (await new_archive(store, BEARER, 2**25).conversation(name)).items
+    return (await stored_responses(store, BEARER, 2**25).history(name)).items
 
 
 async def begin(store, name, previous=None, size=0):
     """Reads the history now, as a request does. The result stores the response."""
-    archive = new_archive(store, BEARER, 2**25)
-    pending = (await archive.conversation(previous) if previous else History([])).followed_by([question(name, size)])
-    return lambda response_id=name: archive.save({"id": response_id, "output": [answer(name)]}, pending)
+    stored = stored_responses(store, BEARER, 2**25)
+    pending = (await stored.history(previous) if previous else StoredHistory([])).followed_by([question(name, size)])
+    return lambda response_id=name: stored.save({"id": response_id, "output": [answer(name)]}, pending)
 
 
 async def turn(store, name, previous=None, size=0):
@@ -128,7 +128,7 @@ def not_found():
 
 @pytest.mark.parametrize("seed", range(3))
 async def test_the_store_agrees_with_a_dict_of_whole_histories(store, servers, seed):
-    rng, archive = random.Random(seed), new_archive(store, BEARER, 2**40)
+    rng, stored = random.Random(seed), stored_responses(store, BEARER, 2**40)
     await store.put(VERSION_1)
     model, running, gone = {"resp_1": [QUESTION, ANSWER]}, [], []
     for step in range(200):
@@ -142,21 +142,21 @@ async def test_the_store_agrees_with_a_dict_of_whole_histories(store, servers, s
             assert await end()
             model[name] = [*earlier, *exchanges(name)]
         elif action == "delete" and known:
-            await archive.delete(known)
+            await stored.delete(known)
             gone.append((known, model.pop(known)[-1]["id"]))
             assert texts(contents(store, servers)) == texts(model)
         for name in rng.sample(list(model), min(2, len(model))):
             assert await history(store, name) == model[name]
-            assert await archive.input(name) == model[name][:-1]
-            assert await archive.items({0: model[name][-1]["id"]}) == {0: model[name][-1]}
+            assert await stored.input(name) == model[name][:-1]
+            assert await stored.items({0: model[name][-1]["id"]}) == {0: model[name][-1]}
     assert len(model) > 10 and len(gone) > 10
     for name, item_id in gone:
-        for attempt in (archive.conversation(name), archive.input(name), archive.items({0: item_id})):
+        for attempt in (stored.history(name), stored.input(name), stored.items({0: item_id})):
             with not_found():
                 await attempt
     for name in rng.sample(list(model), len(model)):
         assert await history(store, name) == model[name]
-        await archive.delete(name)
+        await stored.delete(name)
     assert contents(store, servers) == b""
 
 
@@ -198,11 +198,11 @@ async def test_a_chain_grows_linearly(store, servers, retries):
 
 async def test_the_whole_chain_counts_as_read(store):
     await chain(store, "abc", size=1000)
-    archive = new_archive(store, BEARER)
-    await archive.conversation("c")
-    assert 3000 < archive.bytes_read < 4000
+    stored = stored_responses(store, BEARER)
+    await stored.history("c")
+    assert 3000 < stored.bytes_read < 4000
     with pytest.raises(ApiError, match="--max-body-bytes"):
-        await new_archive(store, BEARER, max_bytes=3000).conversation("c")
+        await stored_responses(store, BEARER, max_bytes=3000).history("c")
 
 
 async def test_a_reused_id_changes_no_history_that_began_under_it(store):
@@ -215,7 +215,7 @@ async def test_a_reused_id_changes_no_history_that_began_under_it(store):
 async def test_a_chain_from_version_1_outlives_it(store):
     await store.put(VERSION_1)
     await turn(store, "a", "resp_1")
-    await new_archive(store, BEARER).delete("resp_1")
+    await stored_responses(store, BEARER).delete("resp_1")
     await turn(store, "b", "a")
     assert await history(store, "b") == [QUESTION, ANSWER, *exchanges(*"ab")]
 
@@ -227,7 +227,7 @@ async def test_version_2_stays_readable(store, servers):
     await turn(store, "a", "resp_2")
     assert await history(store, "a") == [{"a": 1}, {"b": 2}, {"c": 2**64 + 1}, *exchanges("a")]
     for name in ("resp_2", "a"):
-        await new_archive(store, BEARER).delete(name)
+        await stored_responses(store, BEARER).delete(name)
     assert servers[0].keys() == []
 
 
