@@ -7,13 +7,26 @@ from tests.bodies import request_body
 from tests.replies import CHAT, MESSAGES, RESPONSES, read_body
 
 
+def openai_client(url, api_key="unused", **options):
+    """These tests use no TLS, and loading the certificates for it would take longer than most of them."""
+    http = openai.DefaultAsyncHttpxClient(verify=False)
+    return openai.AsyncOpenAI(base_url=f"{url}/v1", api_key=api_key, http_client=http, **options)
+
+
+def anthropic_client(url, api_key="unused", **options):
+    http = anthropic.DefaultAsyncHttpxClient(verify=False)
+    return anthropic.AsyncAnthropic(base_url=url, api_key=api_key, http_client=http, **options)
+
+
 class Sdk:
+    """A conversation through one SDK. `body` is the next request, and grows with each turn."""
+
     def __init__(self, url, stream, **fields):
         self.client, self.stream = self.connect(url), stream
         self.body = request_body(self.path, **fields)
 
     def connect(self, url):
-        return openai.AsyncOpenAI(base_url=f"{url}/v1", api_key="unused", _strict_response_validation=True)
+        return openai_client(url, _strict_response_validation=True)
 
     async def __aenter__(self):
         return self
@@ -29,6 +42,8 @@ class Sdk:
 
 
 class ChatSdk(Sdk):
+    """OpenAI's SDK, on Chat Completions."""
+
     path = CHAT
 
     async def create(self):
@@ -45,6 +60,8 @@ class ChatSdk(Sdk):
 
 
 class ResponsesSdk(Sdk):
+    """OpenAI's SDK, on Responses."""
+
     path = RESPONSES
 
     async def create(self):
@@ -61,10 +78,12 @@ class ResponsesSdk(Sdk):
 
 
 class MessagesSdk(Sdk):
+    """Anthropic's SDK."""
+
     path = MESSAGES
 
     def connect(self, url):
-        return anthropic.AsyncAnthropic(base_url=url, api_key="unused", _strict_response_validation=True)
+        return anthropic_client(url, _strict_response_validation=True)
 
     async def create(self):
         if not self.stream:

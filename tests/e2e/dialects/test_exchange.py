@@ -20,7 +20,7 @@ def keep_alives(path, events):
 
 
 @pytest.mark.parametrize("content_type", [None, "application/x-www-form-urlencoded", "text/plain; charset=latin-1"])
-async def test_a_body_is_read_whatever_it_is_called(proxy, path, content_type):
+async def test_a_body_is_read_whatever_its_content_type(proxy, path, content_type):
     body = request_body(path, "Hej då \ud83d", tools=[{"name": "ping"}], temperature=None, stream=None)
     headers = {"Content-Type": content_type} if content_type else {}
     response = await proxy.http.post(f"{path}?beta=true", content=json.dumps(body).encode("utf-8-sig"), headers=headers)

@@ -1,4 +1,4 @@
-"""Seeded damage to rich requests. Each is answered, or refused in the dialect's shape: never a 500, never a hang."""
+"""Rich requests with seeded random changes. Each is answered or refused, and never gives a 500 or hangs."""
 
 import copy
 import json
@@ -107,7 +107,7 @@ def slots(value):
         yield from slots(value[key])
 
 
-def damaged(rng, body):
+def mutated(rng, body):
     body = copy.deepcopy(body)
     for _ in range(rng.randint(1, 3)):
         everywhere = list(slots(body))
@@ -130,7 +130,7 @@ async def test_no_body_gives_a_500(proxy, path):
     assert (await proxy.send(path, rich)).text == '{"ok": 1}'
     statuses = set()
     for seed in range(ROUNDS):
-        raw = damaged(random.Random(seed), rich)
+        raw = mutated(random.Random(seed), rich)
         response = await proxy.http.post(path, content=raw)
         assert response.status_code < 500 and "internal_error" not in response.text, (seed, raw, response.text)
         if not response.is_success:

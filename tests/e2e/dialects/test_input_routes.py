@@ -6,10 +6,12 @@ from pathlib import Path
 
 import openai
 import pytest
+import pytest_asyncio
 import redis
 from openai.types.responses import ResponseItemList
 
 from tests.bodies import WEATHER, request_body
+from tests.e2e.dialects.sdks import openai_client
 from tests.replies import RESPONSES, read_body
 from tests.scripted import scripted
 from tests.valkey import valkey, valkey_cluster
@@ -20,9 +22,9 @@ VERSION_1 = json.loads(Path(__file__).with_name("stored-v1.json").read_text())
 """What release 0.1.0 stored for the second turn of a tool loop. Never change it."""
 
 
-@pytest.fixture
+@pytest_asyncio.fixture(loop_scope="module")
 async def client(proxy):
-    async with openai.AsyncOpenAI(base_url=f"{proxy.url}/v1", api_key="sk-alice") as client:
+    async with openai_client(proxy.url, "sk-alice") as client:
         yield client.responses
 
 

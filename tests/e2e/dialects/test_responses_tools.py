@@ -1,4 +1,4 @@
-"""Codex's kinds of tool, through the core's checks and back."""
+"""Namespaces, custom tools and hosted tools on Responses, as Codex uses them."""
 
 import pytest
 

@@ -5,7 +5,7 @@ import pytest
 from tests.bodies import CLOCK, WEATHER
 from tests.fakes import ALL, Script
 from tests.replies import MESSAGES, PATHS, Reply
-from tests.scripted import call, scripted, thought
+from tests.scripted import call, thought
 
 PARIS, OSLO = ("get_weather", {"city": "Paris"}), ("get_weather", {"city": 'Øslo\n"😀"'})
 CALL_PARIS, CALL_OSLO = call("get_weather", **PARIS[1]), call("get_weather", **OSLO[1])
@@ -51,16 +51,14 @@ async def test_a_stop_string_fires_only_in_the_answer(proxy, path, stream):
     assert (await proxy.ask(path, tools=[WEATHER], stream=stream, **stop)).calls == [PARIS]
 
 
-async def test_arguments_stream_live_when_the_operator_asks(tokenizer, path):
-    async with scripted(tokenizer, stream_arguments=True) as proxy:
-        proxy.engine.script(Script(CALL_OSLO, pause=0.002))
-        reply = await proxy.ask(path, tools=[WEATHER], stream=True)
+async def test_arguments_stream_live_when_the_operator_asks(live_proxy, path):
+    live_proxy.engine.script(Script(CALL_OSLO, pause=0.002))
+    reply = await live_proxy.ask(path, tools=[WEATHER], stream=True)
     assert reply == Reply(calls=[OSLO], ending="tool_calls")
     assert sum("arguments" in str(event) or "partial_json" in str(event) for event in reply.wire) > 8
 
 
-async def test_a_live_call_that_is_cut_off_ends_in_an_error(tokenizer, path):
-    async with scripted(tokenizer, stream_arguments=True) as proxy:
-        proxy.engine.script(Script(CUT_CALL, finish="length", pause=0.001))
-        assert await proxy.ask(path, tools=[WEATHER], stream=True) == Reply(ending="error")
-        assert await proxy.ask(path, tools=[WEATHER], stream=False) == Reply(ending="length")
+async def test_a_live_call_that_is_cut_off_ends_in_an_error(live_proxy, path):
+    live_proxy.engine.script(Script(CUT_CALL, finish="length", pause=0.001))
+    assert await live_proxy.ask(path, tools=[WEATHER], stream=True) == Reply(ending="error")
+    assert await live_proxy.ask(path, tools=[WEATHER], stream=False) == Reply(ending="length")

@@ -8,7 +8,7 @@ from tests.bodies import WEATHER
 from tests.e2e.dialects.sdks import MessagesSdk, sdk_for
 from tests.fakes import Script
 from tests.replies import CHAT, MESSAGES, RESPONSES
-from tests.scripted import call, scripted
+from tests.scripted import call
 
 HALF = '<tool_call>\n{"name": "get_weather", "arguments": {"city": "Par'
 ONE_AND_A_HALF = Script(call("get_weather", city="Oslo") + HALF, finish="length", pause=0.001)
@@ -30,15 +30,12 @@ async def test_openais_stream_helpers_raise(proxy, path, error):
             await sdk.turn()
 
 
-async def test_with_live_arguments_every_stream_helper_raises_and_none_retries(tokenizer, path):
-    async with (
-        scripted(tokenizer, stream_arguments=True) as proxy,
-        sdk_for(path, proxy.url, stream=True, tools=[WEATHER]) as sdk,
-    ):
-        proxy.engine.script(ONE_AND_A_HALF)
+async def test_with_live_arguments_every_stream_helper_raises_and_none_retries(live_proxy, path):
+    live_proxy.engine.script(ONE_AND_A_HALF)
+    async with sdk_for(path, live_proxy.url, stream=True, tools=[WEATHER]) as sdk:
         with pytest.raises((openai.APIError, anthropic.APIError), match="cut off a call"):
             await sdk.turn()
-    assert len(proxy.engine.generations) == 1
+    assert len(live_proxy.engine.generations) == 1
 
 
 async def test_anthropics_tool_runner_stops_and_runs_nothing(proxy, stream):

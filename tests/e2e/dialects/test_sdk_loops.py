@@ -1,20 +1,20 @@
+"""The official SDKs run whole tool loops through the proxy."""
+
 import anthropic
 import pytest
 
 from tests.bodies import WEATHER
 from tests.e2e.dialects.sdks import MessagesSdk, sdk_for
 from tests.replies import Reply
-from tests.scripted import call, scripted, thought
+from tests.scripted import call, thought
 
 
 @pytest.mark.parametrize("stream_arguments", [False, True], ids=["held", "live"])
-async def test_the_sdk_finishes_a_tool_loop(tokenizer, path, stream, stream_arguments):
+async def test_the_sdk_finishes_a_tool_loop(proxy, live_proxy, path, stream, stream_arguments):
+    proxy = live_proxy if stream_arguments else proxy
     first = thought("Two cities.") + call("get_weather", city="Paris") + call("get_weather", city="Malmö")
     second = thought("One more.") + "And Oslo." + call("get_weather", city="Oslo")
-    async with (
-        scripted(tokenizer, stream_arguments=stream_arguments) as proxy,
-        sdk_for(path, proxy.url, stream, tools=[WEATHER]) as sdk,
-    ):
+    async with sdk_for(path, proxy.url, stream, tools=[WEATHER]) as sdk:
         proxy.engine.script(first, second, "Sunny everywhere.")
         while (reply := await sdk.turn()).calls:
             cities = [arguments["city"] for _, arguments in reply.calls]

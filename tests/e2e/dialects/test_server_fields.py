@@ -4,6 +4,7 @@ import anthropic
 import pytest
 
 from tests.bodies import WEATHER, request_body
+from tests.e2e.dialects.sdks import anthropic_client
 from tests.fakes import Refusal
 from tests.replies import MESSAGES, RESPONSES
 from tests.scripted import call, scripted, thought
@@ -85,7 +86,7 @@ async def test_the_sdks_tool_runner_adds_a_tool(proxy):
         return "Monday."
 
     proxy.engine.script(call("get_date"), call("get_time"), "Monday noon.")
-    async with anthropic.AsyncAnthropic(base_url=proxy.url, api_key="sk-alice") as client:
+    async with anthropic_client(proxy.url) as client:
         runner = client.beta.messages.tool_runner(**request_body(MESSAGES), tools=[get_date])
         assert (await runner.until_done()).content[0].text == "Monday noon."
     assert ["The time." in seen.prompt for seen in proxy.engine.generations] == [False, True, True]

@@ -1,3 +1,5 @@
+"""Continuing, getting and deleting stored responses, across keys, stores and replicas."""
+
 import asyncio
 from contextlib import ExitStack
 
@@ -5,6 +7,7 @@ import openai
 import pytest
 
 from tests.bodies import WEATHER, request_body
+from tests.e2e.dialects.sdks import openai_client
 from tests.replies import RESPONSES
 from tests.scripted import call, scripted, thought
 from tests.serving import child, free_port
@@ -46,17 +49,17 @@ async def test_item_references_stand_for_their_items(proxy, stream):
     assert proxy.prompt.endswith(HISTORY)
 
 
-async def test_reasoning_survives_in_the_envelope_alone_on_a_proxy_that_never_saw_it(proxy, tokenizer):
+async def test_reasoning_survives_in_encrypted_content_alone_on_a_proxy_that_never_saw_it(proxy, tokenizer):
     response, result = await first_turn(proxy, store=False)
     reasoning, *rest = response["output"]
-    sealed = {"type": "reasoning", "summary": [], "encrypted_content": reasoning["encrypted_content"]}
+    encoded = {"type": "reasoning", "summary": [], "encrypted_content": reasoning["encrypted_content"]}
     async with scripted(tokenizer, store="off") as other:
-        await other.send(RESPONSES, next_turn(*request_body(RESPONSES)["input"], sealed, *rest, result))
+        await other.send(RESPONSES, next_turn(*request_body(RESPONSES)["input"], encoded, *rest, result))
     assert other.prompt.endswith(HISTORY)
 
 
 async def test_the_sdk_gets_and_deletes(proxy):
-    async with openai.AsyncOpenAI(base_url=f"{proxy.url}/v1", api_key="sk-alice") as client:
+    async with openai_client(proxy.url, "sk-alice") as client:
         created = await client.responses.create(model="fake-model", input="Hi", metadata={"run": "7"})
         assert await client.responses.retrieve(created.id) == created
         await client.responses.delete(created.id)

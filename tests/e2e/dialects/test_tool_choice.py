@@ -1,4 +1,4 @@
-"""A foreign engine that does not do as it is told, seen through the official SDKs."""
+"""What the official SDKs see when the model behind an upstream does not obey `tool_choice` or a strict schema."""
 
 import anthropic
 import openai
