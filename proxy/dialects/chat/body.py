@@ -2,7 +2,8 @@
 
 from typing import Annotated, Literal
 
-from pydantic import AliasChoices, Field
+from pydantic import AliasChoices, Field, ValidationError, ValidatorFunctionWrapHandler, WrapValidator
+from pydantic_core import PydanticCustomError
 
 from engine_adapter import Json
 from proxy.dialects.common_fields import (
@@ -19,6 +20,14 @@ from proxy.dialects.tool_shapes import OpenAiToolChoice
 
 _CountOrUnlimited = Annotated[Integer, Field(ge=-1)]
 """Some servers take -1 for no limit."""
+
+
+def _name_or_number(effort: object, validate: ValidatorFunctionWrapHandler) -> object:
+    """For a union, pydantic would add the name of a member's type to the path of the field."""
+    try:
+        return validate(effort)
+    except ValidationError:
+        raise PydanticCustomError("effort", "Input should be a name, such as 'low', or a number") from None
 
 
 class _ChatStreamOptions(RequestObject):
@@ -66,7 +75,7 @@ class ChatBody(CommonFields):
     logprobs: bool = False
     top_logprobs: _CountOrUnlimited = 0
     stream_options: _ChatStreamOptions = _ChatStreamOptions()
-    reasoning_effort: Name | float | None = None
+    reasoning_effort: Annotated[Name | float, WrapValidator(_name_or_number)] | None = None
     reasoning: _ChatReasoningOptions = _ChatReasoningOptions()
     thinking: _ChatThinkingOptions = _ChatThinkingOptions()
     enable_thinking: bool | None = None

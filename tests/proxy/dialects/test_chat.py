@@ -154,6 +154,8 @@ def test_what_we_cannot_honour_is_refused_by_name(field):
         ({"stop": ["a", 5]}, "stop[1]"),
         ({"logit_bias": {"cat": 1}}, "logit_bias.cat"),
         ({"top_logprobs": 3}, "top_logprobs"),
+        ({"reasoning_effort": True}, "reasoning_effort"),
+        ({"reasoning_effort": ""}, "reasoning_effort"),
         ({"tools": [{"type": "function"}]}, "tools[0].function"),
         ({"tools": [{"function": {"name": "f", "parameters": "{}"}}]}, "tools[0].function.parameters"),
         ({"tools": [PING | {"type": "Function"}]}, "tools[0].type"),
