@@ -38,9 +38,8 @@ def show_capture(file: Path, format_name: str | None) -> None:
         format = named_format(format_name) if format_name else parsers.load_format(capture.format)
         tools = session_tools(capture.tools)
     except (ValueError, RecursionError) as error:
-        raise click.ClickException(
-            visible(f"{file} is not a capture that we can read: {_describe_error(error)}")
-        ) from None
+        message = f"{file} is not a capture that we can read: {_describe_error(error)}"
+        raise click.ClickException(visible(message)) from None
     console = Console(markup=False, highlight=False, emoji=False)
     click.secho(visible(f"{capture.id}  {capture.time}  {capture.route}  {capture.model}  {format.name}"), bold=True)
     for index, choice in enumerate(capture.choices):

@@ -101,6 +101,7 @@ class OutputFormat(RequestObject):
 
     @property
     def label(self) -> dict[str, str]:
+        """The value for `Request.output_label`."""
         return self.model_dump(include={"name", "description"}, exclude_none=True)
 
     def output_schema(self, where: str) -> Json | None:

@@ -169,8 +169,8 @@ def is_unfinished(item: Json, message: Message) -> bool:
 def _ends_turn(item: RequestObject, previous: RequestObject | None, turn: AssistantTurn) -> bool:
     """Whether the assistant's turn so far ends before this item."""
     if isinstance(item, _InputMessage) and item.role == "assistant":
-        # One reply never has two messages in a row, so the second starts a new turn. After a call it does not,
-        # because no message may come between a call and its result.
+        # One reply never has two messages in a row, so a second one starts a new turn. A turn with calls stays
+        # open, because no other message may come between a call and its result.
         return isinstance(previous, _InputMessage) and not turn.calls
     return isinstance(item, _InputMessage | _InputAgentMessage | _InputCallOutput)
 

@@ -29,14 +29,14 @@ log = logging.getLogger(__name__)
 
 _READABLE_VERSIONS = (1, 2)
 _MEMORY_PER_STORED_BYTE = 16
-"""The bytes that parsing a stored history and building its prompt may take, as for many small items or wide text."""
+"""The bytes of memory to reserve for parsing a history and building its prompt. Many small items need this much."""
 _DECODE_BATCH_BYTES = 32 * 1024
 _MAX_ORJSON_BYTES = 256 * 1024
 """orjson holds the interpreter's lock until it is done, so a longer text would stall the other requests."""
 
 
 class _NodeAddress(NamedTuple):
-    """The node that holds a response's input. It is random, since `request_id` can give two responses one id."""
+    """Where a response's input is. Both names are random, since `request_id` can give two responses one id."""
 
     conversation: str
     node: str
@@ -63,11 +63,12 @@ class StoredHistory(NamedTuple):
     """How many of the first items are encoded in `path`, which is what the store holds for that node."""
 
     def followed_by(self, items: list[Json]) -> PendingInput:
+        """The input of a new response that adds these items to the history."""
         return PendingInput(self.address, self.path, encode_items(self.items[self.items_in_path :] + items))
 
 
 class StoredResponses:
-    """The stored responses that one caller may use. One is made for each request, and counts what that reads."""
+    """The stored responses that one caller may use. Each request has its own, which counts the bytes read."""
 
     def __init__(self, store: Store, headers: Mapping[str, str], max_bytes: int) -> None:
         self.enabled = store.enabled
@@ -80,7 +81,7 @@ class StoredResponses:
         self._share_owner = _api_key(headers, store.api_keys) or self._owner
 
     async def save(self, response: Json, pending: PendingInput) -> bool:
-        """A store that fails does not cost the client its answer: the response then says `store: false`."""
+        """Gives False if the response was not kept, even if the store failed. The client still gets its answer."""
         try:
             if pending.parent and await self._put(response, pending.parent, pending.added):
                 return True
