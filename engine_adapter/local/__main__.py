@@ -1,6 +1,6 @@
-"""The supervisor's child. It lives exactly as long as its standard input is open, however its parent ends.
+"""The supervisor's child process. It exits when its standard input closes, however its parent ends.
 
-It reads its options from there, and reports to standard output, one JSON object a line.
+It reads its options from standard input, and reports to standard output, one JSON object a line.
 """
 
 import json
@@ -14,10 +14,12 @@ from pathlib import Path
 
 from engine_adapter.errors import EngineError
 from engine_adapter.local.options import EngineOptions
-from engine_adapter.local.server import run
+from engine_adapter.local.serve import run
 
 
-class Reporter(logging.Handler):
+class ParentReporter(logging.Handler):
+    """Sends log records and the start-up result to the supervisor, on a private copy of standard output."""
+
     def __init__(self) -> None:
         super().__init__()
         self._pipe = os.fdopen(os.dup(1), "w", buffering=1)
@@ -31,6 +33,7 @@ class Reporter(logging.Handler):
 
 
 def exit_with_parent(path: Path) -> None:
+    """Wait until standard input closes, then remove the socket and end the process."""
     while os.read(0, 4096):
         pass
     with suppress(OSError):
@@ -40,7 +43,8 @@ def exit_with_parent(path: Path) -> None:
 
 
 def main(path: Path) -> None:
-    options, reporter = EngineOptions.model_validate_json(sys.stdin.readline()), Reporter()
+    options = EngineOptions.model_validate_json(sys.stdin.readline())
+    reporter = ParentReporter()
     threading.Thread(target=exit_with_parent, args=[path], daemon=True).start()
     log = logging.getLogger("engine_adapter")
     log.addHandler(reporter)
@@ -54,7 +58,7 @@ def main(path: Path) -> None:
 
 
 def bind(path: Path) -> socket.socket:
-    """Listening starts when the model is loaded. Until then, a connection is refused."""
+    """Bind without listening, so that connections are refused until the model is loaded."""
     listener = socket.socket(socket.AF_UNIX)
     try:
         path.unlink(missing_ok=True)

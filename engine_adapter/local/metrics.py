@@ -3,7 +3,9 @@
 from prometheus_client import CollectorRegistry, Counter, Gauge
 
 
-class Metrics:
+class EngineMetrics:
+    """The gauges and counters of one engine, in a registry of their own."""
+
     def __init__(self) -> None:
         self.registry = CollectorRegistry()
         self.waiting = self._gauge("waiting_sequences", "Choices that wait for a place in the batch.")

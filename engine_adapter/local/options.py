@@ -8,6 +8,8 @@ DEFAULT_MODEL = "ibm-granite/granite-4.0-350m"
 
 
 class EngineOptions(BaseModel):
+    """The bundled engine's settings."""
+
     model: str = Field(DEFAULT_MODEL, description="The model for the bundled engine: a Hugging Face id or a folder.")
     device: str = Field(
         "auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$", description="cpu, cuda or cuda:N; auto takes CUDA if there is one."

@@ -6,15 +6,15 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from engine_adapter.errors import EngineError
-from engine_adapter.local.guide import Guide
-from engine_adapter.local.outline import Outline
-from engine_adapter.local.pages import Table
+from engine_adapter.local.cache.pages import PageTable
+from engine_adapter.local.constraints.guide import Guide
+from engine_adapter.local.drafters.outline_cursor import Outline
 
 Finish = Literal["stop", "length", "error"]
 
 
 @dataclass(frozen=True, slots=True)
-class Settings:
+class SamplingParams:
     """How one sequence is sampled, with every default filled in."""
 
     max_tokens: int
@@ -32,33 +32,38 @@ class Settings:
     outline: Outline | None = None
 
 
-class Logprobs(NamedTuple):
+class SampleLogprobs(NamedTuple):
+    """The logprob of a sampled token, and the likeliest tokens with theirs."""
+
     chosen: float
     top: list[tuple[int, float]]
 
 
 class Sequence:
+    """One choice's tokens so far, prompt included, with its sampling params, constraint and page table."""
+
     def __init__(
-        self, prompt: Iterable[int], settings: Settings, guide: Guide | None = None, salt: bytes = b""
+        self, prompt: Iterable[int], params: SamplingParams, guide: Guide | None = None, salt: bytes = b""
     ) -> None:
         self.tokens = array("q", prompt)
         self.prompt_length = len(self.tokens)
-        self.settings, self.guide, self.table = settings, guide, Table(salt)
+        self.params, self.guide, self.table = params, guide, PageTable(salt)
         self.cached_tokens: int | None = None
-        """How much of the prompt was found in the cache, once that is known."""
+        """How many prompt tokens were found in the cache. It is None until the sequence first runs."""
         self.cancelled = False
 
     @property
     def remaining(self) -> int:
-        return self.prompt_length + self.settings.max_tokens - len(self.tokens)
+        """How many more tokens may be generated."""
+        return self.prompt_length + self.params.max_tokens - len(self.tokens)
 
 
 @dataclass(slots=True)
-class Update:
+class SequenceUpdate:
     """What one step gave one sequence."""
 
     sequence: Sequence
     tokens: list[int] = field(default_factory=list)
-    logprobs: list[Logprobs] = field(default_factory=list)
+    logprobs: list[SampleLogprobs] = field(default_factory=list)
     finish: Finish | None = None
     error: EngineError | None = None

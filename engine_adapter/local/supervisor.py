@@ -1,6 +1,6 @@
 """Keeps the bundled engine running as a child process, behind a socket that only this user can reach.
 
-The child has a session of its own, so Ctrl-C reaches only the proxy, which drains its streams and then calls `stop`.
+The child has its own process group, so Ctrl-C reaches only the proxy, which drains its streams and then calls `stop`.
 The child exits when its standard input closes, so even a killed proxy leaves nothing behind.
 """
 
@@ -19,14 +19,16 @@ from engine_adapter.local.options import EngineOptions
 
 log = logging.getLogger(__name__)
 
-FIRST_DELAY, LONGEST_DELAY = 0.25, 30.0
-STEADY = 60.0
-"""Seconds of serving after which a crash starts the back-off afresh."""
+FIRST_DELAY_SECONDS, MAX_DELAY_SECONDS = 0.25, 30.0
+STABLE_SECONDS = 60.0
+"""Once the engine has served for this long, the delay before a restart goes back to the first."""
 
 
 class Supervisor:
+    """Starts the engine's process, passes its log on, and restarts it with back-off when it exits."""
+
     def __init__(self, options: EngineOptions) -> None:
-        # By field, since `options` may be the proxy's whole settings, keys included.
+        # Only the engine's fields are sent, since `options` may be the proxy's whole settings, API keys included.
         self._options = options.model_dump_json(include=set(EngineOptions.model_fields))
         self._folder = Path(tempfile.mkdtemp(prefix="tokensieve-"))
         self.socket = str(self._folder / "engine")
@@ -50,16 +52,16 @@ class Supervisor:
         shutil.rmtree(self._folder, ignore_errors=True)
 
     async def _keep_running(self) -> None:
-        delay = FIRST_DELAY
+        delay = FIRST_DELAY_SECONDS
         while True:
             started = time.monotonic()
-            problem = await self._follow()
-            if time.monotonic() - started > STEADY:
-                delay = FIRST_DELAY
+            problem = await self._read_reports()
+            if time.monotonic() - started > STABLE_SECONDS:
+                delay = FIRST_DELAY_SECONDS
             while problem:
                 log.error("%s Starting it again in %g s.", problem, delay)
                 await asyncio.sleep(delay)
-                delay = min(2 * delay, LONGEST_DELAY)
+                delay = min(2 * delay, MAX_DELAY_SECONDS)
                 try:
                     await self._launch()
                     problem = None
@@ -76,11 +78,11 @@ class Supervisor:
         )
         assert self.process.stdin
         self.process.stdin.write(self._options.encode() + b"\n")
-        if problem := await self._follow():
+        if problem := await self._read_reports():
             raise EngineError(500, problem)
 
-    async def _follow(self) -> str | None:
-        """Pass on the child's log until it says that it is ready, or until it ends, and then say why it ended."""
+    async def _read_reports(self) -> str | None:
+        """Pass on the child's log. Return None when the child is ready, or the reason when it has ended."""
         assert self.process and self.process.stdout
         problem = None
         async for line in self.process.stdout:
@@ -96,7 +98,7 @@ class Supervisor:
 
     async def _end_child(self) -> None:
         if self.process:
-            # It holds nothing that is worth saving, and may be deep in a long step.
+            # The child is killed outright: it holds nothing worth saving, and may be deep in a long step.
             with suppress(ProcessLookupError):
                 self.process.kill()
             await self.process.wait()

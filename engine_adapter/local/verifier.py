@@ -1,23 +1,23 @@
-"""Which of a step's tokens stand. It is the same rule for every drafter, and for no draft at all.
+"""Decides which of a step's sampled tokens are kept. The rule is the same for every drafter, and for no draft.
 
-Each row is sampled from the model as if there were no draft, and counts only if the rows before it sampled the draft's
-own tokens. So a draft changes how many tokens a step gives, and never which. Nothing after the end is kept.
+Each row is sampled from the model as if there were no draft, and is kept only if the rows before it sampled the draft's
+own tokens. So a draft changes how many tokens a step gives, and never which. Nothing after a stop is kept.
 """
 
 from engine_adapter.errors import EngineError
-from engine_adapter.local.guide import GrammarError
-from engine_adapter.local.pages import Ids
-from engine_adapter.local.sampler import BROKEN, Pick, Row
-from engine_adapter.local.sequence import Sequence, Update
+from engine_adapter.local.cache.pages import Ids
+from engine_adapter.local.constraints.guide import GrammarError
+from engine_adapter.local.sampler import INVALID_LOGITS, SampledToken, SampleRow
+from engine_adapter.local.sequence import Sequence, SequenceUpdate
 
-OVERFLOW = "The model's logits are not numbers. If it runs in float16, try --dtype bfloat16 or float32."
+OVERFLOW_MESSAGE = "The model's logits are not numbers. If it runs in float16, try --dtype bfloat16 or float32."
 
 
 class Verification:
-    """One sequence's rows in one step: a row for each drafted token, and a bonus row."""
+    """One sequence's rows in one step: a row for each drafted token, and a bonus row for the token after the draft."""
 
     def __init__(self, sequence: Sequence, draft: Ids) -> None:
-        self._sequence, self._draft, self._update = sequence, draft, Update(sequence)
+        self._sequence, self._draft, self._update = sequence, draft, SequenceUpdate(sequence)
         self._masks: list[int] = []
         try:
             self._masks = sequence.guide.masks(draft) if sequence.guide else []
@@ -25,42 +25,42 @@ class Verification:
             self._fail(str(error))
         # Rows past a token that the constraint forbids get no mask: they cannot be reached.
         masks = self._masks + [None] * (len(draft) + 1 - len(self._masks))
-        self.rows = [Row(sequence, draft[:index], mask) for index, mask in enumerate(masks)]
+        self.rows = [SampleRow(sequence, draft[:index], mask) for index, mask in enumerate(masks)]
 
-    def settle(self, picks: list[Pick]) -> Update:
-        """Append the tokens that stand to the sequence."""
+    def accept(self, sampled: list[SampledToken]) -> SequenceUpdate:
+        """Append the accepted tokens to the sequence."""
         try:
-            for index, pick in enumerate(picks):
-                if self._update.finish or not self._take(index, pick):
+            for index, result in enumerate(sampled):
+                if self._update.finish or not self._accept_row(index, result):
                     break
         except GrammarError as error:
             self._fail(str(error))
         return self._update
 
-    def _take(self, index: int, pick: Pick) -> bool:
-        """Whether the next row still holds."""
+    def _accept_row(self, index: int, result: SampledToken) -> bool:
+        """Append one row's token. Return whether the next row is still valid, as it is if this token was drafted."""
         sequence, guide, update = self._sequence, self._sequence.guide, self._update
-        if pick.token == BROKEN:
-            update.finish, update.error = "error", EngineError(500, OVERFLOW)
+        if result.token == INVALID_LOGITS:
+            update.finish, update.error = "error", EngineError(500, OVERFLOW_MESSAGE)
             return False
-        if guide and not self._masks[index] >> pick.token & 1:
+        if guide and not self._masks[index] >> result.token & 1:
             raise GrammarError("it allows no token that the model can give")
-        sequence.tokens.append(pick.token)
-        update.tokens.append(pick.token)
-        if pick.logprobs:
-            update.logprobs.append(pick.logprobs)
-        if pick.token in sequence.settings.stop_ids:
+        sequence.tokens.append(result.token)
+        update.tokens.append(result.token)
+        if result.logprobs:
+            update.logprobs.append(result.logprobs)
+        if result.token in sequence.params.stop_ids:
             update.finish = "stop"
         elif sequence.remaining == 0:
             update.finish = "length"
         elif guide:
-            wished_to_stop = guide.reasoning and pick.favourite in sequence.settings.stop_ids
-            guide.advance(pick.token)
-            if wished_to_stop and guide.reasoning and not guide.closing:
-                guide.note_wish_to_stop()
+            stop_was_masked = guide.reasoning and result.unmasked_best in sequence.params.stop_ids
+            guide.advance(result.token)
+            if stop_was_masked and guide.reasoning and not guide.closing:
+                guide.count_masked_stop()
                 if guide.closing:
-                    return False  # The masks of the later rows did not foresee this.
-        return index < len(self._draft) and pick.token == self._draft[index]
+                    return False  # The later rows' masks were made before the reasoning had to close.
+        return index < len(self._draft) and result.token == self._draft[index]
 
     def _fail(self, cause: str) -> None:
         self._update.finish = "error"

@@ -14,7 +14,7 @@ import aiohttp
 import torch
 import transformers
 
-from engine_adapter.local.checkpoint import locate
+from engine_adapter.local.loading.checkpoint import locate
 from engine_adapter.local.options import EngineOptions
 from engine_adapter.local.supervisor import Supervisor
 from tests.bench.table import print_table

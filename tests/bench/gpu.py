@@ -19,8 +19,8 @@ import aiohttp
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, ContinuousBatchingConfig, GenerationConfig
 
+from engine_adapter.local.loading.startup import start
 from engine_adapter.local.options import EngineOptions
-from engine_adapter.local.startup import start
 from engine_adapter.local.supervisor import Supervisor
 from tests.bench.table import print_table
 from tests.engine_adapter.local import tiny

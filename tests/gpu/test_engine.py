@@ -5,10 +5,10 @@ from array import array
 import pytest
 import torch
 
-from engine_adapter.local.pages import Table
-from engine_adapter.local.runners.runner import Chunk
-from engine_adapter.local.sampler import Row
-from engine_adapter.local.sequence import Sequence, Settings
+from engine_adapter.local.cache.pages import PageTable
+from engine_adapter.local.runners.base import Chunk
+from engine_adapter.local.sampler import SampleRow
+from engine_adapter.local.sequence import SamplingParams, Sequence
 from tests.engine_adapter.local import tiny
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
@@ -60,10 +60,12 @@ def test_mtp_drafts_and_sampling_match_the_cpu(tmp_path):
 @torch.inference_mode()
 def test_a_step_waits_for_the_device_only_to_read_its_tokens(llama):
     engine = tiny.engine(llama, device="cuda", dtype="auto")
-    row = Row(Sequence([5], Settings(1, temperature=1, top_p=0.9, repetition_penalty=1.1)), array("q"), 0b110)
+    row = SampleRow(
+        Sequence([5], SamplingParams(1, temperature=1, top_p=0.9, repetition_penalty=1.1)), array("q"), 0b110
+    )
     torch.cuda.set_sync_debug_mode("error")
     try:
-        logits = engine.runner.run([Chunk(Table(pages=array("q", [0])), 0, array("q", [5]), 1)]).logits
+        logits = engine.runner.run([Chunk(PageTable(pages=array("q", [0])), 0, array("q", [5]), 1)]).logits
         samples = engine.sampler.sample(logits, [row])
     finally:
         torch.cuda.set_sync_debug_mode("default")

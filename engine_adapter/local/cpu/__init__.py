@@ -1,1 +1,1 @@
-"""The backend for a CPU, in plain torch. Beside the matrix products, time goes by the call, so calls are few."""
+"""The compute backend for a CPU, in plain torch. Each torch call has a fixed cost, so the code makes few of them."""

@@ -1,4 +1,4 @@
-"""The backend's contract in plain torch. It is also the reference for the Triton kernels."""
+"""The compute backend's contract in plain torch. It is also the reference for the Triton kernels."""
 
 import math
 import mmap
@@ -9,21 +9,23 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from engine_adapter.local.cpu.attention import Runs, SingleTokens
-from engine_adapter.local.cpu.contexts import groups
+from engine_adapter.local.cpu.attention import MultiTokenAttention, SingleTokenAttention
 from engine_adapter.local.cpu.recurrence import convolve, scan
-from engine_adapter.local.runners.backend import Activation, Backend, Rotary
-from engine_adapter.local.runners.batch import Batch
-from engine_adapter.local.runners.layers import Convolution, Layer, Recurrence
-from engine_adapter.local.runners.runner import Pace
+from engine_adapter.local.cpu.tile_groups import group_tiles
+from engine_adapter.local.runners.base import StepLimits
+from engine_adapter.local.runners.paged.batch import Batch
+from engine_adapter.local.runners.paged.compute_backend import Activation, ComputeBackend, Rotary
+from engine_adapter.local.runners.paged.layers import AttentionLayer, Convolution, Recurrence
 
 
-class CpuBackend(Backend):
-    pace = Pace(prefill_tokens=256, free_rows=12, most_rows=64)
-    tile_tokens = sys.maxsize  # So a tile is a whole chunk.
+class CpuBackend(ComputeBackend):
+    """The compute backend for a CPU."""
+
+    limits = StepLimits(prefill_tokens=256, doubling_rows=12, max_rows=64)
+    tile_tokens = sys.maxsize  # A tile is always a whole chunk.
 
     def new_cache(self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-        """Not from torch, whose huge pages would take 2 MiB for each head of each layer at the first token."""
+        """Use mmap, since torch's huge pages would take 2 MiB for each head of each layer at the first token."""
         memory = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, mmap.MAP_PRIVATE)
         return torch.frombuffer(memory, dtype=dtype).view(shape)
 
@@ -39,7 +41,7 @@ class CpuBackend(Backend):
         return (F.silu(gate) if activation == "silu" else F.gelu(gate, approximate="tanh")).mul_(up)
 
     def rotate_and_store(
-        self, qkv: Tensor, cos: Tensor, sin: Tensor, rotary: Rotary, layer: Layer, batch: Batch
+        self, qkv: Tensor, cos: Tensor, sin: Tensor, rotary: Rotary, layer: AttentionLayer, batch: Batch
     ) -> Tensor:
         half, turning = rotary.half, qkv.narrow(1, 0, layer.heads + layer.kv_heads)
         if rotary.norm is not None:
@@ -53,16 +55,16 @@ class CpuBackend(Backend):
             turning = turning[..., : 2 * half]
         torch.addcmul(turning.mul(cosines), turning.roll(half, -1), sines, out=turning)
         queries, stored = qkv.split_with_sizes((layer.heads, 2 * layer.kv_heads), 1)
-        layer.cache.index_copy_(1, batch.slots_of(layer), stored.transpose(0, 1))
+        layer.cache.index_copy_(1, batch.slot_mapping(layer), stored.transpose(0, 1))
         return queries
 
-    def attend(self, queries: Tensor, layer: Layer, batch: Batch) -> Tensor:
+    def attend(self, queries: Tensor, layer: AttentionLayer, batch: Batch) -> Tensor:
         if (shape := (layer.window, layer.heads, layer.kv_heads, layer.latent)) not in batch.memo:
             batch.memo[shape] = [
-                (group.rows, SingleTokens(group) if group.tokens == 1 else Runs(group))
-                for group in groups(batch, layer)
+                (group.rows, SingleTokenAttention(group) if group.tokens == 1 else MultiTokenAttention(group))
+                for group in group_tiles(batch, layer)
             ]
-        plan: list[tuple[slice, SingleTokens | Runs]] = batch.memo[shape]
+        plan: list[tuple[slice, SingleTokenAttention | MultiTokenAttention]] = batch.memo[shape]
         if len(plan) == 1:
             mixed = plan[0][1](queries, layer)
         else:

@@ -1,4 +1,4 @@
-"""Convolutions and linear attention over the state slots. A state is large, so it is updated where it lies."""
+"""Convolutions and linear attention over the state slots. A state is large, so it is updated in place."""
 
 from itertools import groupby, pairwise
 from typing import NamedTuple
@@ -7,25 +7,25 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from engine_adapter.local.runners.batch import Batch, Span, recent_row
-from engine_adapter.local.runners.layers import Convolution, Recurrence
+from engine_adapter.local.runners.paged.batch import Batch, Span, recent_row
+from engine_adapter.local.runners.paged.layers import Convolution, Recurrence
 
-BLOCK = 64
-"""Tokens that are taken at once. The work within a block grows with its square."""
+BLOCK_TOKENS = 64
+"""A prompt is scanned in blocks of this many tokens. The work within a block grows with the square of its size."""
 
 
-class Taps(NamedTuple):
+class ConvolutionTaps(NamedTuple):
     """Where a step's convolutions of one width find their inputs."""
 
     earlier: Tensor
     """The rows of `recent` that come before each span."""
     absent: Tensor
-    """Those among them that would be before the first token."""
+    """The indices in `earlier` of positions before a sequence's first token, which count as zero."""
     sources: tuple[Tensor, ...]
     """For each tap but the last, each token's row among the earlier inputs followed by the step's own."""
 
 
-class Tokens(NamedTuple):
+class ScanInputs(NamedTuple):
     """What a recurrence takes, for each token and head."""
 
     pairs: Tensor
@@ -36,9 +36,9 @@ class Tokens(NamedTuple):
 
 
 def convolve(inputs: Tensor, layer: Convolution, batch: Batch) -> Tensor:
-    if (key := (Taps, len(layer.weight))) not in batch.memo:
+    if (key := (ConvolutionTaps, len(layer.weight))) not in batch.memo:
         batch.memo[key] = _taps(_spans(batch), len(layer.weight) - 1)
-    taps: Taps = batch.memo[key]
+    taps: ConvolutionTaps = batch.memo[key]
     rows = torch.cat([layer.recent.index_select(0, taps.earlier).index_fill_(0, taps.absent, 0), inputs]).float()
     *weights, newest = layer.weight
     output = rows[len(taps.earlier) :] * newest
@@ -51,13 +51,13 @@ def convolve(inputs: Tensor, layer: Convolution, batch: Batch) -> Tensor:
 
 def scan(queries: Tensor, inputs: Tensor, layer: Recurrence, batch: Batch) -> Tensor:
     outputs = []
-    for decoding, neighbours in groupby(_spans(batch), _decodes):
+    for decoding, neighbours in groupby(_spans(batch), _is_plain_decode):
         spans = list(neighbours)
         if decoding:
             rows = slice(spans[0].row, spans[-1].row + 1)
-            outputs.append(_single_tokens(queries[rows], inputs[rows], layer, spans))
+            outputs.append(_scan_single_tokens(queries[rows], inputs[rows], layer, spans))
         else:
-            outputs += [_span(queries, inputs, layer, span) for span in spans]
+            outputs += [_scan_span(queries, inputs, layer, span) for span in spans]
     return torch.cat(outputs).type_as(queries)
 
 
@@ -69,7 +69,7 @@ def _spans(batch: Batch) -> list[Span]:
     return found
 
 
-def _taps(spans: list[Span], reach: int) -> Taps:
+def _taps(spans: list[Span], reach: int) -> ConvolutionTaps:
     before = [(span, position) for span in spans for position in range(span.position - reach, span.position)]
     sources: list[list[int]] = [[] for _ in range(reach)]
     for index, span in enumerate(spans):
@@ -77,18 +77,19 @@ def _taps(spans: list[Span], reach: int) -> Taps:
         rows = [*range(index * reach, (index + 1) * reach), *range(first, first + span.tokens)]
         for tap, source in enumerate(sources):
             source += rows[tap : tap + span.tokens]
-    return Taps(
+    return ConvolutionTaps(
         torch.tensor([recent_row(span, position) for span, position in before]),
         torch.tensor([row for row, (_, position) in enumerate(before) if position < 0], dtype=torch.int64),
         torch.tensor(sources).unbind(),
     )
 
 
-def _decodes(span: Span) -> bool:
-    return span.tokens == span.settled == 1 and span.position > 0 and not span.replayed
+def _is_plain_decode(span: Span) -> bool:
+    """Whether the span is one token that continues a stored state, with no draft before or after it."""
+    return span.tokens == span.committed == 1 and span.position > 0 and not span.replayed
 
 
-def _prepare(queries: Tensor, inputs: Tensor, layer: Recurrence) -> Tokens:
+def _prepare(queries: Tensor, inputs: Tensor, layer: Recurrence) -> ScanInputs:
     keys, values, decays, rates = layer.unpack(inputs)
     pairs = torch.stack([queries.float(), keys], 2)
     if layer.delta:
@@ -96,12 +97,14 @@ def _prepare(queries: Tensor, inputs: Tensor, layer: Recurrence) -> Tokens:
         pairs[:, :, 0] *= layer.key_size**-0.5
     if layer.key_heads < layer.heads:
         pairs = pairs.repeat_interleave(layer.heads // layer.key_heads, 1)
-    return Tokens(pairs, values, decays, rates)
+    return ScanInputs(pairs, values, decays, rates)
 
 
-def _single_tokens(queries: Tensor, inputs: Tensor, layer: Recurrence, spans: list[Span]) -> Tensor:
+def _scan_single_tokens(queries: Tensor, inputs: Tensor, layer: Recurrence, spans: list[Span]) -> Tensor:
+    """Advance each span's state by one token."""
     pairs, values, decays, rates = _prepare(queries, inputs, layer)
-    states, fades = [layer.states[span.slot] for span in spans], decays.exp()[..., None, None]
+    states, fades = [layer.states[span.state_slot] for span in spans], decays.exp()[..., None, None]
+    # The old state is read by the query and the key in one product. The new token's share is added at the end.
     read = torch.stack([torch.bmm(pair, state) for pair, state in zip(pairs, states, strict=True)]).mul_(fades)
     (queries, keys), (answered, recalled) = pairs.unbind(2), read.unbind(2)
     written = (values - recalled if layer.delta else values) * rates[..., None]
@@ -110,33 +113,34 @@ def _single_tokens(queries: Tensor, inputs: Tensor, layer: Recurrence, spans: li
     return answered.addcmul(written, (queries * keys).sum(-1, keepdim=True))
 
 
-def _span(queries: Tensor, inputs: Tensor, layer: Recurrence, span: Span) -> Tensor:
+def _scan_span(queries: Tensor, inputs: Tensor, layer: Recurrence, span: Span) -> Tensor:
+    """Scan one prompt chunk or draft, after replaying the accepted tokens of the last draft."""
     rows, start = slice(span.row, span.row + span.tokens), span.position - span.replayed
-    queries, inputs, stored = queries[rows], inputs[rows], layer.states[span.slot]
+    queries, inputs, stored = queries[rows], inputs[rows], layer.states[span.state_slot]
     if span.replayed:
         inputs = torch.cat([layer.recent[[recent_row(span, at) for at in range(start, span.position)]], inputs])
         queries = F.pad(queries, (0, 0, 0, 0, span.replayed, 0))
     if start == 0:
         stored.zero_()
     tokens = _prepare(queries, inputs, layer)
-    settled = span.replayed + span.settled if span.settled else 0
-    # Drafts join the last block of settled tokens, so the state after them is never needed.
-    outputs, edges = [], [0, *range(BLOCK, settled, BLOCK), len(inputs)]
+    committed = span.replayed + span.committed if span.committed else 0
+    # Drafts join the last block of committed tokens, so the state after them is never needed.
+    edges = [0, *range(BLOCK_TOKENS, committed, BLOCK_TOKENS), len(inputs)]
+    outputs = []
     for first, end in pairwise(edges):
-        block = Tokens._make(each[first:end].transpose(0, 1) for each in tokens)
-        outputs.append(_block(stored, block, min(settled, end) - first, delta=layer.delta))
+        block = ScanInputs._make(each[first:end].transpose(0, 1) for each in tokens)
+        outputs.append(_scan_block(stored, block, min(committed, end) - first, delta=layer.delta))
     return torch.cat(outputs, 1)[:, span.replayed :].transpose(0, 1)
 
 
-def _block(state: Tensor, tokens: Tokens, settled: int, *, delta: bool) -> Tensor:
-    """The recurrence unrolled into matrix products, on [head, token, …]. The state takes in the settled tokens."""
-    (queries, keys), elapsed, rates = (
-        tokens.pairs.unbind(2),
-        tokens.decays.cumsum(1)[..., None],
-        tokens.rates[..., None],
-    )
+def _scan_block(state: Tensor, tokens: ScanInputs, committed: int, *, delta: bool) -> Tensor:
+    """The recurrence as matrix products, on [head, token, …]. Only the first `committed` tokens update the state."""
+    queries, keys = tokens.pairs.unbind(2)
+    elapsed = tokens.decays.cumsum(1)[..., None]
+    rates = tokens.rates[..., None]
     # How much is left of the state, and of each earlier token, at each token. The clamp keeps denormals out.
-    fades, between = elapsed.clamp(min=-50).exp(), (elapsed - elapsed.mT).clamp_(-50, 0).exp_().tril_()
+    fades = elapsed.clamp(min=-50).exp()
+    between = (elapsed - elapsed.mT).clamp_(-50, 0).exp_().tril_()
     written = tokens.values * rates
     if delta:
         # What a token writes depends on what the earlier ones wrote under a similar key: a triangular system.
@@ -144,7 +148,7 @@ def _block(state: Tensor, tokens: Tokens, settled: int, *, delta: bool) -> Tenso
         overlaps = (keys @ keys.mT).mul_(between).mul_(rates)
         written = torch.linalg.solve_triangular(overlaps, written, upper=False, unitriangular=True)
     output = (queries @ state).mul_(fades).baddbmm_((queries @ keys.mT).mul_(between), written)
-    if settled:
-        faded_keys = keys[:, :settled] * between[:, settled - 1, :settled, None]
-        state.mul_(fades[:, settled - 1, None]).baddbmm_(faded_keys.mT, written[:, :settled])
+    if committed:
+        faded_keys = keys[:, :committed] * between[:, committed - 1, :committed, None]
+        state.mul_(fades[:, committed - 1, None]).baddbmm_(faded_keys.mT, written[:, :committed])
     return output

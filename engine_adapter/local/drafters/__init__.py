@@ -1,1 +1,1 @@
-"""Guesses at the next tokens. A wrong guess costs time, and never changes the output."""
+"""Speculative decoding: drafters guess the next tokens. A wrong guess costs time, and never changes the output."""

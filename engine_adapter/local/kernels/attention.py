@@ -11,30 +11,32 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from engine_adapter.local.pages import PAGE
-from engine_adapter.local.runners.batch import TILE_FIELDS, Batch
-from engine_adapter.local.runners.graphs import SIZES
-from engine_adapter.local.runners.layers import Layer
+from engine_adapter.local.cache.pages import PAGE_TOKENS
+from engine_adapter.local.runners.paged.batch import TILE_FIELDS, Batch
+from engine_adapter.local.runners.paged.graphs import GRAPH_SIZES
+from engine_adapter.local.runners.paged.layers import AttentionLayer
 
-PROGRAMS = 1024
-FEWEST_SPLITS, MOST_SPLITS = 8, 32
-LONG = 1024
-"""A batch that fills the GPU without them uses its splits only for contexts of more keys than this."""
+PROGRAMS_TO_FILL_GPU = 1024
+MIN_SPLITS, MAX_SPLITS = 8, 32
+"""In a step that is small enough for a graph, each context may be split among this many programs."""
+LONG_CONTEXT_KEYS = 1024
+"""If a batch fills the GPU without splitting, only contexts of more keys than this are split."""
 
 
-def attend(queries: Tensor, layer: Layer, batch: Batch) -> Tensor:
+def attend(queries: Tensor, layer: AttentionLayer, batch: Batch) -> Tensor:
     (tokens, heads, _), size = queries.shape, layer.latent or layer.head_size
     tiles, tile_tokens, extra = batch.shape.tiles, batch.shape.tile_tokens, layer.head_size - size
     group, block_d = heads // layer.kv_heads, max(16, triton.next_power_of_2(size))
     row_bytes = block_d * queries.element_size()
     # A matrix product takes 16 rows or more. The most rows and keys are what fits in shared memory.
-    most_rows = 64 if row_bytes <= 512 else 32
-    block_h = max(min(triton.next_power_of_2(group), most_rows // tile_tokens), triton.cdiv(16, tile_tokens))
+    max_rows = 64 if row_bytes <= 512 else 32
+    block_h = max(min(triton.next_power_of_2(group), max_rows // tile_tokens), triton.cdiv(16, tile_tokens))
     head_blocks = layer.kv_heads * triton.cdiv(group, block_h)
+    # `filling` is the number of splits that would fill the GPU. More are launched, for long contexts to use.
     filling = splits = 1
-    if tokens <= SIZES[-1]:
-        filling = triton.next_power_of_2(triton.cdiv(PROGRAMS, tiles * head_blocks))
-        splits = min(max(filling, FEWEST_SPLITS), MOST_SPLITS)
+    if tokens <= GRAPH_SIZES[-1]:
+        filling = triton.next_power_of_2(triton.cdiv(PROGRAMS_TO_FILL_GPU, tiles * head_blocks))
+        splits = min(max(filling, MIN_SPLITS), MAX_SPLITS)
 
     out = queries.new_empty(tokens, heads, size)
     parts = out if splits == 1 else queries.new_empty(tokens, heads, splits, size, dtype=torch.float32)
@@ -57,8 +59,8 @@ def attend(queries: Tensor, layer: Layer, batch: Batch) -> Tensor:
         LATENT=layer.latent > 0,
         WINDOW=layer.window or 0,
         SOFTCAP=layer.softcap or 0.0,
-        LONG=LONG,
-        PAGE=PAGE,
+        LONG_CONTEXT_KEYS=LONG_CONTEXT_KEYS,
+        PAGE_TOKENS=PAGE_TOKENS,
         FIELDS=TILE_FIELDS,
         BLOCK_T=tile_tokens,
         BLOCK_H=block_h,
@@ -91,8 +93,8 @@ def _attend(
     LATENT: tl.constexpr,
     WINDOW: tl.constexpr,
     SOFTCAP: tl.constexpr,
-    LONG: tl.constexpr,
-    PAGE: tl.constexpr,
+    LONG_CONTEXT_KEYS: tl.constexpr,
+    PAGE_TOKENS: tl.constexpr,
     FIELDS: tl.constexpr,
     BLOCK_T: tl.constexpr,
     BLOCK_H: tl.constexpr,
@@ -120,7 +122,7 @@ def _attend(
 
     oldest = tl.maximum(first_position - WINDOW + 1, 0) if WINDOW > 0 else 0
     length = first_position + count - oldest
-    share = tl.minimum(tl.cdiv(length, filling), tl.maximum(tl.cdiv(length, splits), LONG))
+    share = tl.minimum(tl.cdiv(length, filling), tl.maximum(tl.cdiv(length, splits), LONG_CONTEXT_KEYS))
     share = tl.cdiv(share, BLOCK_N) * BLOCK_N
     start = oldest + split * share
     end = tl.minimum(start + share, first_position + count)
@@ -151,7 +153,7 @@ def _attend(
 
     for block in range(start, end, BLOCK_N):
         key = block + tl.arange(0, BLOCK_N)
-        slot = tl.load(page_list + key // PAGE, key < end, 0) * PAGE + key % PAGE
+        slot = tl.load(page_list + key // PAGE_TOKENS, key < end, 0) * PAGE_TOKENS + key % PAGE_TOKENS
         written = (key < end)[:, None] & (element < SIZE)
         k = tl.load(keys + slot[:, None] * WIDTH + element, written, 0.0)
         scores = tl.dot(q, tl.trans(k), input_precision="ieee")

@@ -1,27 +1,29 @@
-"""The Triton kernels behind the backend's contract."""
+"""The Triton kernels behind the compute backend's contract."""
 
 from torch import Tensor, nn
 
 from engine_adapter.local.kernels.attention import attend
 from engine_adapter.local.kernels.convolution import convolve
-from engine_adapter.local.kernels.experts import Experts
+from engine_adapter.local.kernels.experts import FusedExperts
 from engine_adapter.local.kernels.pointwise import gate, norm
 from engine_adapter.local.kernels.recurrence import scan
 from engine_adapter.local.kernels.rotary import rotate_and_store
-from engine_adapter.local.runners.backend import Activation, Backend, Rotary
-from engine_adapter.local.runners.batch import Batch
-from engine_adapter.local.runners.graphs import SIZES, TILE_TOKENS, WIDE_TILE_TOKENS
-from engine_adapter.local.runners.layers import Convolution, Layer, Recurrence
-from engine_adapter.local.runners.runner import Pace
+from engine_adapter.local.runners.base import StepLimits
+from engine_adapter.local.runners.paged.batch import Batch
+from engine_adapter.local.runners.paged.compute_backend import Activation, ComputeBackend, Rotary
+from engine_adapter.local.runners.paged.graphs import GRAPH_SIZES, TILE_TOKENS, WIDE_TILE_TOKENS
+from engine_adapter.local.runners.paged.layers import AttentionLayer, Convolution, Recurrence
 
 
-class TritonBackend(Backend):
-    pace = Pace(prefill_tokens=2048, free_rows=128, most_rows=SIZES[-1])
+class TritonBackend(ComputeBackend):
+    """The compute backend for a GPU."""
+
+    limits = StepLimits(prefill_tokens=2048, doubling_rows=128, max_rows=GRAPH_SIZES[-1])
     tile_tokens = 32
 
     def tile_size(self, tokens: int, longest_chunk: int) -> int:
-        """Each tile reads its whole context, so a tool's result wants wide ones. Decoding would leave them empty."""
-        if tokens > SIZES[-1]:
+        """Each tile reads its whole context, so long chunks want wide tiles. Decoding would leave them empty."""
+        if tokens > GRAPH_SIZES[-1]:
             return self.tile_tokens
         return WIDE_TILE_TOKENS if longest_chunk > 2 * WIDE_TILE_TOKENS else TILE_TOKENS
 
@@ -32,11 +34,11 @@ class TritonBackend(Backend):
         return gate(gate_up, activation)
 
     def rotate_and_store(
-        self, qkv: Tensor, cos: Tensor, sin: Tensor, rotary: Rotary, layer: Layer, batch: Batch
+        self, qkv: Tensor, cos: Tensor, sin: Tensor, rotary: Rotary, layer: AttentionLayer, batch: Batch
     ) -> Tensor:
         return rotate_and_store(qkv, cos, sin, rotary, layer, batch)
 
-    def attend(self, queries: Tensor, layer: Layer, batch: Batch) -> Tensor:
+    def attend(self, queries: Tensor, layer: AttentionLayer, batch: Batch) -> Tensor:
         return attend(queries, layer, batch)
 
     def convolve(self, inputs: Tensor, layer: Convolution, batch: Batch) -> Tensor:
@@ -46,4 +48,4 @@ class TritonBackend(Backend):
         return scan(queries, inputs, layer, batch)
 
     def experts(self, stock: nn.Module) -> nn.Module:
-        return Experts(stock) if Experts.fits(stock) else stock
+        return FusedExperts(stock) if FusedExperts.fits(stock) else stock

@@ -5,8 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from engine_adapter.local.runners.batch import SPAN_FIELDS, Batch
-from engine_adapter.local.runners.layers import RECENT, Convolution
+from engine_adapter.local.runners.paged.batch import SPAN_FIELDS, Batch
+from engine_adapter.local.runners.paged.layers import RECENT_TOKENS, Convolution
 
 BLOCK = 1024
 
@@ -25,7 +25,7 @@ def convolve(inputs: Tensor, layer: Convolution, batch: Batch) -> Tensor:
         CHANNELS=channels,
         TAPS=taps,
         SILU=layer.silu,
-        RECENT=RECENT,
+        RECENT_TOKENS=RECENT_TOKENS,
         FIELDS=SPAN_FIELDS,
         BLOCK=BLOCK,
     )
@@ -44,7 +44,7 @@ def _convolve(
     CHANNELS: tl.constexpr,
     TAPS: tl.constexpr,
     SILU: tl.constexpr,
-    RECENT: tl.constexpr,
+    RECENT_TOKENS: tl.constexpr,
     FIELDS: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
@@ -64,7 +64,8 @@ def _convolve(
         if row >= first_row:
             total += share * tl.load(inputs + row * CHANNELS + channel, inside, 0.0)
         elif position >= 0:
-            total += share * tl.load(recent + (slot * RECENT + position % RECENT) * CHANNELS + channel, inside, 0.0)
+            recent_row = slot * RECENT_TOKENS + position % RECENT_TOKENS
+            total += share * tl.load(recent + recent_row * CHANNELS + channel, inside, 0.0)
     if SILU:
         total *= tl.sigmoid(total)
     tl.store(out + token * CHANNELS + channel, total.to(out.dtype.element_ty), inside)

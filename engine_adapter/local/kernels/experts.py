@@ -1,7 +1,7 @@
 # mypy: disable-error-code="no-untyped-def, untyped-decorator"
 """A mixture of experts that reads each chosen expert's weights once for a block of tokens, and never asks the host.
 
-torch's grouped product does that on Hopper only; elsewhere it waits for the device, which a graph cannot capture.
+torch's grouped product does that on Hopper only. Elsewhere it waits for the device, which a graph cannot capture.
 """
 
 from typing import Any
@@ -14,7 +14,7 @@ from torch import Tensor, nn
 BLOCK_N = BLOCK_K = 64
 
 
-class Experts(nn.Module):
+class FusedExperts(nn.Module):
     """Stands in for one of transformers' expert modules, with its weights and its own gate."""
 
     def __init__(self, stock: Any) -> None:
@@ -23,8 +23,8 @@ class Experts(nn.Module):
 
     @staticmethod
     def fits(stock: Any) -> bool:
-        """Whether it has transformers' interface for experts, with weights that are not quantised."""
-        if not hasattr(stock, "is_transposed") or getattr(stock, "has_post_expert_norm", False):
+        """Whether the kernel covers this module of experts: its weights are not quantised, and no norm follows them."""
+        if getattr(stock, "has_post_expert_norm", False):
             return False
         return all(type(weight) is nn.Parameter and weight.itemsize > 1 for weight in stock.parameters())
 
@@ -32,7 +32,7 @@ class Experts(nn.Module):
         tokens, top_k = chosen.shape
         experts, pairs = chosen.flatten().sort()
         bounds = torch.searchsorted(experts, torch.arange(len(self.stock.down_proj) + 1, device=chosen.device))
-        if self.stock.has_gate:
+        if self.stock.has_gate:  # `_apply_gate` is private to transformers. If it is gone, the self-test fails.
             inner = self.stock._apply_gate(self._project("gate_up_proj", hidden_states, top_k, pairs, bounds))
         else:
             inner = self.stock.act_fn(self._project("up_proj", hidden_states, top_k, pairs, bounds))

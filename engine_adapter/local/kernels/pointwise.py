@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from engine_adapter.local.runners.backend import Activation
+from engine_adapter.local.runners.paged.compute_backend import Activation
 
 GATE_BLOCK = 1024
 

@@ -17,22 +17,22 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from engine_adapter.local.runners.batch import SPAN_FIELDS, Batch, Span, upload
-from engine_adapter.local.runners.layers import RECENT, Recurrence
+from engine_adapter.local.runners.paged.batch import SPAN_FIELDS, Batch, Span, upload
+from engine_adapter.local.runners.paged.layers import RECENT_TOKENS, Recurrence
 
 log = logging.getLogger(__name__)
 
 BLOCK_V = 32
-LONG = 32
-"""The fewest tokens for the chunked kernels. The check at start-up has more, so it covers them."""
+MIN_CHUNKED_TOKENS = 32
+"""Shorter prompts do not go to the chunked kernels. The self-test's text is longer, so it covers them."""
 
 
 def scan(queries: Tensor, inputs: Tensor, layer: Recurrence, batch: Batch) -> Tensor:
     out, spans = queries.new_empty(len(queries), layer.heads, layer.value_size), batch.spans
-    prompts = [span for span in batch.shape.known_spans if span.settled >= LONG and not span.replayed]
+    prompts = [span for span in batch.shape.known_spans if span.committed >= MIN_CHUNKED_TOKENS and not span.replayed]
     if prompts and queries.itemsize == 2 and chunked_kernels():
         for span in prompts:
-            rows = slice(span.row, span.row + span.settled)
+            rows = slice(span.row, span.row + span.committed)
             out[rows] = _scan_in_chunks(queries[rows], inputs[rows], layer, span)
         if Span not in batch.memo:
             rest = [_drafted_part(span) if span in prompts else span for span in batch.shape.known_spans]
@@ -50,7 +50,7 @@ def scan(queries: Tensor, inputs: Tensor, layer: Recurrence, batch: Batch) -> Te
         KEY_SIZE=layer.key_size,
         VALUE_SIZE=layer.value_size,
         DELTA=layer.delta,
-        RECENT=RECENT,
+        RECENT_TOKENS=RECENT_TOKENS,
         FIELDS=SPAN_FIELDS,
         BLOCK_K=triton.next_power_of_2(layer.key_size),
         BLOCK_V=BLOCK_V,
@@ -69,7 +69,7 @@ def chunked_kernels() -> Any:
 
 def _scan_in_chunks(queries: Tensor, inputs: Tensor, layer: Recurrence, span: Span) -> Tensor:
     keys, values, decays, rates = layer.unpack(inputs)
-    state, dtype = layer.states[span.slot, None], queries.dtype
+    state, dtype = layer.states[span.state_slot, None], queries.dtype
     q, k = (each.to(dtype).repeat_interleave(layer.heads // layer.key_heads, 1)[None] for each in (queries, keys))
     shared = {"g": decays[None], "initial_state": state if span.position else None, "output_final_state": True}
     if layer.delta:
@@ -85,8 +85,9 @@ def _scan_in_chunks(queries: Tensor, inputs: Tensor, layer: Recurrence, span: Sp
 
 
 def _drafted_part(span: Span) -> Span:
-    done = span.settled
-    return span._replace(row=span.row + done, tokens=span.tokens - done, position=span.position + done, settled=0)
+    """What is left of a span once the chunked kernels have taken its committed tokens."""
+    done = span.committed
+    return span._replace(row=span.row + done, tokens=span.tokens - done, position=span.position + done, committed=0)
 
 
 @triton.jit(do_not_specialize_on_alignment=["spans"])
@@ -102,7 +103,7 @@ def _scan(
     KEY_SIZE: tl.constexpr,
     VALUE_SIZE: tl.constexpr,
     DELTA: tl.constexpr,
-    RECENT: tl.constexpr,
+    RECENT_TOKENS: tl.constexpr,
     FIELDS: tl.constexpr,
     BLOCK_K: tl.constexpr,
     BLOCK_V: tl.constexpr,
@@ -112,7 +113,7 @@ def _scan(
     if count == 0:
         return
     first_row, position, slot = tl.load(span), tl.load(span + 2), tl.load(span + 3)
-    replayed, settled = tl.load(span + 4).to(tl.int32), tl.load(span + 5).to(tl.int32)
+    replayed, committed = tl.load(span + 4).to(tl.int32), tl.load(span + 5).to(tl.int32)
 
     KEYS: tl.constexpr = KEY_HEADS * KEY_SIZE
     VALUES: tl.constexpr = HEADS * VALUE_SIZE
@@ -128,22 +129,22 @@ def _scan(
     if position > replayed:
         state = tl.load(stored, in_state, 0.0)
     for index in range(replayed):
-        token = recent + (slot * RECENT + (position - replayed + index) % RECENT) * WIDTH
-        state = _take_in(state, token, head, key_at, in_key, value_at, in_value, KEYS, VALUES, HEADS, DELTA)
+        token = recent + (slot * RECENT_TOKENS + (position - replayed + index) % RECENT_TOKENS) * WIDTH
+        state = _update_state(state, token, head, key_at, in_key, value_at, in_value, KEYS, VALUES, HEADS, DELTA)
     for index in range(count):
         token = inputs + (first_row + index) * WIDTH
-        state = _take_in(state, token, head, key_at, in_key, value_at, in_value, KEYS, VALUES, HEADS, DELTA)
+        state = _update_state(state, token, head, key_at, in_key, value_at, in_value, KEYS, VALUES, HEADS, DELTA)
         query = tl.load(queries + (first_row + index) * KEYS + key_at, in_key, 0.0).to(tl.float32)
         if DELTA:
             query *= tl.rsqrt((tl.sum(query * query) + 1e-6) * KEY_SIZE)
         output = tl.sum(state * query[:, None], 0)
         tl.store(out + (first_row + index) * VALUES + value_at, output.to(out.dtype.element_ty), in_value)
-        if index + 1 == settled:
+        if index + 1 == committed:
             tl.store(stored, state, in_state)
 
 
 @triton.jit
-def _take_in(
+def _update_state(
     state,
     token,
     head,

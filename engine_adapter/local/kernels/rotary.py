@@ -1,17 +1,20 @@
 # mypy: disable-error-code="no-untyped-def, untyped-decorator"
-"""All that lies between the joined projection and attention, in one launch: head norms, rotation, the cache write."""
+"""Everything between the QKV projection and attention, in one launch: head norms, rotation and the cache write."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from engine_adapter.local.runners.backend import Rotary
-from engine_adapter.local.runners.batch import Batch, Layer
+from engine_adapter.local.runners.paged.batch import Batch
+from engine_adapter.local.runners.paged.compute_backend import Rotary
+from engine_adapter.local.runners.paged.layers import AttentionLayer
 
 HEADS_BLOCK = 8
 
 
-def rotate_and_store(qkv: Tensor, cos: Tensor, sin: Tensor, rotary: Rotary, layer: Layer, batch: Batch) -> Tensor:
+def rotate_and_store(
+    qkv: Tensor, cos: Tensor, sin: Tensor, rotary: Rotary, layer: AttentionLayer, batch: Batch
+) -> Tensor:
     tokens, all_heads, head_size = qkv.shape
     queries = qkv.new_empty(tokens, layer.heads, head_size)
     _rotate_and_store[tokens, triton.cdiv(all_heads, HEADS_BLOCK)](
@@ -19,7 +22,7 @@ def rotate_and_store(qkv: Tensor, cos: Tensor, sin: Tensor, rotary: Rotary, laye
         cos.contiguous(),
         sin.contiguous(),
         rotary.norm,
-        batch.slots_of(layer),
+        batch.slot_mapping(layer),
         queries,
         layer.cache,
         layer.cache.shape[1],

@@ -10,7 +10,7 @@ import openai
 import torch
 import torch.nn.functional as F
 
-from engine_adapter.local.runners.probe import TEXT
+from engine_adapter.local.runners.paged.self_test import TEXT
 from tests.engine_adapter.local import heads, tiny
 
 KIND = "qwen3_5_text"

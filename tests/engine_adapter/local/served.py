@@ -7,9 +7,9 @@ from contextlib import asynccontextmanager, contextmanager
 
 import aiohttp
 
-from engine_adapter.local.cores import Cores
-from engine_adapter.local.server import serving
-from engine_adapter.local.startup import start
+from engine_adapter.local.loading.startup import start
+from engine_adapter.local.serve import serving
+from engine_adapter.local.threads import ThreadGovernor
 from tests.engine_adapter.local import tiny
 
 
@@ -18,7 +18,7 @@ def served(folder, capacity=64, **options):
     """Yields the URL and the engine."""
     engine, card = start(tiny.options(folder, **options), folder)
     with socket.create_server(("127.0.0.1", 0)) as listener, serving(engine, card, capacity, listener) as worker:
-        thread = threading.Thread(target=worker.run, args=[Cores()])
+        thread = threading.Thread(target=worker.run, args=[ThreadGovernor()])
         thread.start()
         try:
             yield f"http://127.0.0.1:{listener.getsockname()[1]}", engine

@@ -4,11 +4,11 @@ import pytest
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 from engine_adapter.detokenizer import MOST_HELD_TOKENS
-from engine_adapter.local.choice_writer import ChoiceWriter
-from engine_adapter.local.grammars import compile_grammar
-from engine_adapter.local.protocol import Completion
-from engine_adapter.local.sequence import Update
-from engine_adapter.local.vocabulary import Vocabulary
+from engine_adapter.local.constraints.grammars import compile_grammar
+from engine_adapter.local.constraints.vocabulary import ModelVocabulary
+from engine_adapter.local.http.choice_writer import ChoiceWriter
+from engine_adapter.local.http.protocol import CompletionRequest
+from engine_adapter.local.sequence import SequenceUpdate
 
 PIECES = ["<unk>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", "a", "b", "▁a", "ab"]
 
@@ -28,8 +28,8 @@ def tokenizer(request):
 
 
 def texts(tokenizer, pieces):
-    choice = ChoiceWriter(0, Completion(prompt=[1]), tokenizer)
-    return [choice.render(Update(None, [tokenizer.token_to_id(piece)]))["text"] for piece in pieces]
+    choice = ChoiceWriter(0, CompletionRequest(prompt=[1]), tokenizer)
+    return [choice.render(SequenceUpdate(None, [tokenizer.token_to_id(piece)]))["text"] for piece in pieces]
 
 
 def test_the_first_word_keeps_its_space_and_a_stray_byte_spoils_nothing_else(tokenizer):
@@ -38,7 +38,7 @@ def test_the_first_word_keeps_its_space_and_a_stray_byte_spoils_nothing_else(tok
 
 
 def test_forced_text_gains_no_space_and_uses_added_whitespace_but_no_other_added_token(tokenizer):
-    vocabulary, call = Vocabulary(tokenizer, tokenizer.get_vocab_size()), tokenizer.token_to_id("[CALL]")
+    vocabulary, call = ModelVocabulary(tokenizer, tokenizer.get_vocab_size()), tokenizer.token_to_id("[CALL]")
     matcher = compile_grammar(f'start: "ab a\\n\\n[CALL]é" <[{call}]>', vocabulary.for_grammars)
     *forced, last = matcher.compute_ff_tokens()
     assert last == call and call not in forced

@@ -7,20 +7,20 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from engine_adapter.contract import Constraint
+from engine_adapter.local.cache.pages import PAGE_TOKENS
+from engine_adapter.local.constraints.grammars import compile_grammar
+from engine_adapter.local.constraints.guide import Guide
+from engine_adapter.local.constraints.vocabulary import ModelVocabulary
 from engine_adapter.local.cpu.backend import CpuBackend
-from engine_adapter.local.drafters.drafter import Drafter
-from engine_adapter.local.drafters.forced import Forced
+from engine_adapter.local.drafters.base import Drafter
+from engine_adapter.local.drafters.grammar_drafter import GrammarDrafter
 from engine_adapter.local.engine import Engine
-from engine_adapter.local.grammars import compile_grammar
-from engine_adapter.local.guide import Guide
-from engine_adapter.local.memory import divide
-from engine_adapter.local.pages import PAGE
-from engine_adapter.local.runners.cache import Cache
-from engine_adapter.local.runners.layers import LONGEST_DRAFT
-from engine_adapter.local.runners.paged import CausalLm
-from engine_adapter.local.runners.survey import survey
-from engine_adapter.local.sequence import Sequence, Settings
-from engine_adapter.local.vocabulary import Vocabulary
+from engine_adapter.local.loading.cache_size import divide_budget
+from engine_adapter.local.runners.paged.cache_tensors import CacheTensors
+from engine_adapter.local.runners.paged.layer_discovery import discover_layers
+from engine_adapter.local.runners.paged.layers import MAX_HYBRID_DRAFT_TOKENS
+from engine_adapter.local.runners.paged.runner import CausalLm
+from engine_adapter.local.sequence import SamplingParams, Sequence
 from tests.engine_adapter.local import tiny
 
 KINDS = [*tiny.HYBRID, "deepseek_v3", "glm4_moe_lite", "gemma4_text"]
@@ -58,7 +58,7 @@ def family(request, families):
 
 def turns(engine, *prompts, count=NEW):
     """One after another."""
-    sequences = [Sequence(prompt, Settings(count)) for prompt in prompts]
+    sequences = [Sequence(prompt, SamplingParams(count)) for prompt in prompts]
     for sequence in sequences:
         tiny.finish(engine, [sequence])
     return [sequence.cached_tokens for sequence in sequences], [tiny.output(sequence) for sequence in sequences]
@@ -93,20 +93,22 @@ class Fallible(Drafter):
 def test_with_rejected_drafts(family):
     prompts = [FIRST[:1], FIRST]
     expected = family.expected(*prompts)
-    engine = family.engine(Fallible(dict(zip(map(len, prompts), expected, strict=True)), [0, 3, 2, LONGEST_DRAFT, 0]))
+    engine = family.engine(
+        Fallible(dict(zip(map(len, prompts), expected, strict=True)), [0, 3, 2, MAX_HYBRID_DRAFT_TOKENS, 0])
+    )
     assert tiny.complete(engine, prompts, NEW) == expected
     accepted = tiny.counted(engine, "accepted_draft_tokens", drafter="fallible")
     assert NEW // 2 < accepted < tiny.counted(engine, "draft_tokens", drafter="fallible") - NEW // 2
 
 
 def test_a_grammars_drafts_change_no_token_of_a_hybrid(families):
-    family, vocabulary = families("qwen3_5_text"), Vocabulary(tiny.tokenizer().backend_tokenizer, tiny.WIDTH)
+    family, vocabulary = families("qwen3_5_text"), ModelVocabulary(tiny.tokenizer().backend_tokenizer, tiny.WIDTH)
     grammar, outputs = 'start: /[a-z]{3}/ " the lighthouse keeper climbed " /[a-z]{9}/', []
-    for drafters in ([], [Forced()]):
+    for drafters in ([], [GrammarDrafter()]):
         guide = Guide(
             Constraint(grammar), compile_grammar(grammar, vocabulary.for_grammars), vocabulary, frozenset({tiny.EOS})
         )
-        engine, sequence = family.engine(*drafters), Sequence(FIRST, Settings(40, frozenset({tiny.EOS})), guide)
+        engine, sequence = family.engine(*drafters), Sequence(FIRST, SamplingParams(40, frozenset({tiny.EOS})), guide)
         tiny.finish(engine, [sequence])
         outputs.append(tiny.output(sequence))
     assert outputs[0] == outputs[1] and outputs[0][-1] == tiny.EOS
@@ -114,7 +116,7 @@ def test_a_grammars_drafts_change_no_token_of_a_hybrid(families):
 
 
 def test_choices_of_a_hybrid_that_arrive_together_compute_their_prompt_once(families):
-    family, choices = families("lfm2"), [Sequence(FIRST, Settings(NEW)) for _ in range(3)]
+    family, choices = families("lfm2"), [Sequence(FIRST, SamplingParams(NEW)) for _ in range(3)]
     tiny.finish(family.engine(), choices)
     assert [choice.cached_tokens for choice in choices] == [0, 80, 80]
     assert [tiny.output(choice) for choice in choices] == family.expected(FIRST) * 3
@@ -133,11 +135,11 @@ def test_one_state_slot_serves_every_sequence_in_turn(families):
 def test_window_layers_hold_only_their_window(families):
     engine = families("gemma4_text").engine(streams=1)
     ((windows,), held) = engine.pages.bounded, []
-    engine.add(Sequence(tiny.prompt(900), Settings(40)))
+    engine.add(Sequence(tiny.prompt(900), SamplingParams(40)))
     while engine.busy:
         engine.step()
         held.append(windows.pool.count - windows.pool.free)
-    assert windows.pool.count * PAGE < 400
+    assert windows.pool.count * PAGE_TOKENS < 400
     assert max(held[5:]) == 3 and held[-1] == 0
 
 
@@ -176,9 +178,9 @@ def test_cache_sizes_of_real_shapes(kind, shape, token_bytes, stream_bytes):
     """On the meta device, with the attention layers of the real models."""
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **shape), dtype=torch.bfloat16)
-    layers, mixers = survey(CausalLm(model), model.config, CpuBackend(), model.dtype, model.device)
-    sized = Cache(layers, mixers, CpuBackend(), model.dtype, slide=True)
-    assert sized.size(1001, 2) - sized.size(1000, 2) == PAGE * token_bytes
+    layers, mixers = discover_layers(CausalLm(model), model.config, CpuBackend(), model.dtype, model.device)
+    sized = CacheTensors(layers, mixers, CpuBackend(), model.dtype, slide=True)
+    assert sized.size(1001, 2) - sized.size(1000, 2) == PAGE_TOKENS * token_bytes
     assert sized.size(1000, 3) - sized.size(1000, 2) == stream_bytes
 
 
@@ -194,4 +196,4 @@ def test_cache_sizes_of_real_shapes(kind, shape, token_bytes, stream_bytes):
     ids=["only pages", "states", "large states", "only windows", "a window that does not fit"],
 )
 def test_memory_is_divided_between_pages_and_streams(size, divided):
-    assert divide(100, size, 500, 8) == divided
+    assert divide_budget(100, size, 500, 8) == divided

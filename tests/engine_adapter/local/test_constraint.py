@@ -9,19 +9,20 @@ import pytest
 import torch
 
 from engine_adapter.contract import Constraint
-from engine_adapter.local import grammars, sampler
-from engine_adapter.local.drafters.drafter import Drafter
-from engine_adapter.local.drafters.forced import Forced
+from engine_adapter.local import sampler
+from engine_adapter.local.constraints import grammars
+from engine_adapter.local.constraints.guide import MAX_MASKED_STOPS, GrammarError, Guide
+from engine_adapter.local.constraints.vocabulary import ModelVocabulary
+from engine_adapter.local.drafters.base import Drafter
+from engine_adapter.local.drafters.grammar_drafter import GrammarDrafter
 from engine_adapter.local.engine import Engine
-from engine_adapter.local.guide import PATIENCE, GrammarError, Guide
-from engine_adapter.local.runners.runner import Output, Pace, Runner
-from engine_adapter.local.sequence import Sequence, Settings
-from engine_adapter.local.vocabulary import Vocabulary
+from engine_adapter.local.runners.base import Runner, RunnerOutput, StepLimits
+from engine_adapter.local.sequence import SamplingParams, Sequence
 from tests.engine_adapter.local import tiny
 from tests.engine_adapter.local.tiny import CALL, CALL_END, EOS, THINK, UNTHINK, WIDTH
 
 TOKENIZER = tiny.tokenizer()
-VOCABULARY = Vocabulary(TOKENIZER.backend_tokenizer, WIDTH)
+VOCABULARY = ModelVocabulary(TOKENIZER.backend_tokenizer, WIDTH)
 STOPS = frozenset({EOS, CALL_END})
 SCHEMA = {
     "type": "object",
@@ -74,7 +75,7 @@ def allowed(guide):
 class Quitter(Runner):
     """Prefers a stop id from `eager_from` on. Its second wish at each position is the script's token."""
 
-    paged, rewinds, pace = False, True, Pace(256, 128, 256)
+    paged, can_rewind, limits = False, True, StepLimits(256, 128, 256)
 
     def __init__(self, script, eager_from=0):
         self.script, self.eager_from, self.device = script, eager_from, torch.device("cpu")
@@ -86,7 +87,7 @@ class Quitter(Runner):
         return logits
 
     def run(self, chunks):
-        return Output(torch.stack([self.logits(at) for c in chunks for at in range(c.end - c.rows, c.end)]))
+        return RunnerOutput(torch.stack([self.logits(at) for c in chunks for at in range(c.end - c.rows, c.end)]))
 
 
 class Oracle(Drafter):
@@ -104,12 +105,12 @@ def engine_for(runner, *drafters, longest=31):
 
 
 def sequence_for(guide, **settings):
-    return Sequence([9], Settings(100, STOPS, **settings), guide)
+    return Sequence([9], SamplingParams(100, STOPS, **settings), guide)
 
 
 @pytest.fixture
 def patient(monkeypatch):
-    monkeypatch.setattr("engine_adapter.local.guide.PATIENCE", 1000)
+    monkeypatch.setattr("engine_adapter.local.constraints.guide.MAX_MASKED_STOPS", 1000)
 
 
 @pytest.mark.usefixtures("patient")
@@ -151,10 +152,10 @@ def test_reasoning_masks_only_the_stop_ids_and_a_draft_is_constrained_from_the_t
 @pytest.mark.parametrize("longest", [0, 1, 2, 31])
 def test_reasoning_is_closed_for_a_model_that_keeps_trying_to_stop(longest):
     script, closer = THOUGHT * 9, [*ids("\n"), UNTHINK]
-    engine = engine_for(Quitter(script, eager_from=2), Forced(), Oracle(script), longest=longest)
+    engine = engine_for(Quitter(script, eager_from=2), GrammarDrafter(), Oracle(script), longest=longest)
     sequence = sequence_for(guided(closers=[closer, [UNTHINK]])[0])
     tiny.finish(engine, [sequence])
-    output, thought = tiny.output(sequence), 2 + PATIENCE
+    output, thought = tiny.output(sequence), 2 + MAX_MASKED_STOPS
     assert output[: thought + 3] == [*script[:thought], *closer, CALL]
     assert json.loads(TOKENIZER.decode(output[thought + 3 : -1])).keys() == {"weather", "boats"}
 
@@ -163,7 +164,7 @@ def test_reasoning_is_closed_for_a_model_that_keeps_trying_to_stop(longest):
 @pytest.mark.parametrize("budget", [0, 1, 4])
 def test_reasoning_is_closed_when_its_budget_is_spent(budget, longest):
     script = [THINK, *THOUGHT * 9]
-    engine = engine_for(Quitter(script, eager_from=99), Forced(), Oracle(script), longest=longest)
+    engine = engine_for(Quitter(script, eager_from=99), GrammarDrafter(), Oracle(script), longest=longest)
     sequence = sequence_for(guided(phase="undecided", closers=[[7, 8, UNTHINK]], budget=budget)[0])
     tiny.finish(engine, [sequence])
     assert tiny.output(sequence)[: budget + 5] == [THINK, *THOUGHT[:budget], 7, 8, UNTHINK, CALL]
@@ -270,7 +271,7 @@ async def test_a_grammar_is_compiled_once_and_holds_up_no_other(monkeypatch):
         return compile_grammar(grammar, tokenizer)
 
     monkeypatch.setattr(grammars, "compile_grammar", slowly)
-    cache = grammars.Grammars(VOCABULARY)
+    cache = grammars.GrammarCache(VOCABULARY)
     leaving, *staying = (asyncio.create_task(cache.matcher(GRAMMAR)) for _ in range(3))
     with pytest.raises(GrammarError, match="unknown name"):
         await cache.matcher("start: missing")

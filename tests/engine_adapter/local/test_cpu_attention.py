@@ -5,12 +5,13 @@ from array import array
 import pytest
 import torch
 
+from engine_adapter.local.cache.pages import PAGE_TOKENS, PageTable, pages_for
 from engine_adapter.local.cpu import attention
 from engine_adapter.local.cpu.backend import CpuBackend
-from engine_adapter.local.cpu.contexts import groups
-from engine_adapter.local.pages import PAGE, Table, pages_for
-from engine_adapter.local.runners.batch import Batch, Layer, lay_out
-from engine_adapter.local.runners.runner import Chunk
+from engine_adapter.local.cpu.tile_groups import group_tiles
+from engine_adapter.local.runners.base import Chunk
+from engine_adapter.local.runners.paged.batch import Batch, lay_out
+from engine_adapter.local.runners.paged.layers import AttentionLayer
 
 HEADS, KV_HEADS, SIZE = 6, 2, 32
 # Decoding beside a short draft, far apart, a long draft, prompts of one size, and a late chunk of a prompt.
@@ -39,20 +40,20 @@ def step(dtype, spans, shared, offset=0.0, **settings):
     """
     torch.manual_seed(0)
     order = torch.randperm(sum(pages_for(sum(span)) for span in spans)).tolist()
-    cache = torch.full((2 * KV_HEADS, len(order) * PAGE, SIZE), torch.nan, dtype=dtype)
-    layer, chunks, queries, expected = Layer(HEADS, KV_HEADS, SIZE, 0.2, cache=cache, **settings), [], [], []
+    cache = torch.full((2 * KV_HEADS, len(order) * PAGE_TOKENS, SIZE), torch.nan, dtype=dtype)
+    layer, chunks, queries, expected = AttentionLayer(HEADS, KV_HEADS, SIZE, 0.2, cache=cache, **settings), [], [], []
     pages = []
     for (start, count), kept in zip(spans, shared, strict=True):
         pages = pages[:kept] + [order.pop() for _ in range(pages_for(start + count) - kept)]
-        chunks.append(Chunk(Table(pages=array("q", pages)), start, array("q", [0] * count), 1))
-        slots = [pages[at // PAGE] * PAGE + at % PAGE for at in range(start + count)]
+        chunks.append(Chunk(PageTable(pages=array("q", pages)), start, array("q", [0] * count), 1))
+        slots = [pages[at // PAGE_TOKENS] * PAGE_TOKENS + at % PAGE_TOKENS for at in range(start + count)]
         stored, query = torch.randn(2 * KV_HEADS, start + count, SIZE).to(dtype), torch.randn(count, HEADS, SIZE)
         stored[:KV_HEADS, :, 0] = query[..., 0] = offset
-        cache[:, slots[kept * PAGE :]] = stored[:, kept * PAGE :]
+        cache[:, slots[kept * PAGE_TOKENS :]] = stored[:, kept * PAGE_TOKENS :]
         queries.append(query.to(dtype))
         expected.append(formula(queries[-1], cache[:, slots], start, layer))
     layout, shape = lay_out(chunks, BACKEND.tile_tokens)
-    return layer, Batch(torch.from_numpy(layout), shape, {}, BACKEND, None), torch.cat(queries), torch.cat(expected)
+    return layer, Batch(torch.from_numpy(layout), shape, {}, None), torch.cat(queries), torch.cat(expected)
 
 
 def error(dtype, **settings):
@@ -62,14 +63,14 @@ def error(dtype, **settings):
 
 def test_a_shared_prefix_is_read_once():
     layer, batch, *_ = step(torch.float32, RELATED, SHARED)
-    assert [group.rows for group in groups(batch, layer)] == [slice(0, 7), slice(7, 8), slice(8, 9)]
+    assert [group.rows for group in group_tiles(batch, layer)] == [slice(0, 7), slice(7, 8), slice(8, 9)]
 
 
 @pytest.mark.parametrize(
     "settings", [{}, {"window": 21}, {"softcap": 2.0}, {"sinks": torch.arange(6.0), "window": 70}], ids=str
 )
 def test_attention_follows_the_formula(settings, monkeypatch):
-    monkeypatch.setattr(attention, "MOST_KEYS", 2200)  # Three of the four key heads of two long contexts.
+    monkeypatch.setattr(attention, "MAX_KEYS_AT_ONCE", 2200)  # Three of the four key heads of two long contexts.
     assert error(torch.float32, **settings) < 1e-5
 
 
@@ -77,5 +78,5 @@ def test_attention_follows_the_formula(settings, monkeypatch):
 def test_large_scores_are_not_rounded_to_bfloat16(monkeypatch, flash_is_slow):
     """A bias in the keys, as Qwen 2 has, lifts all scores to where bfloat16 counts in whole numbers."""
     monkeypatch.setattr(attention, "_flash_is_slow_in_bfloat16", lambda: flash_is_slow)
-    monkeypatch.setattr(attention, "MOST_SCORES", 1)
+    monkeypatch.setattr(attention, "MAX_SCORES_AT_ONCE", 1)
     assert error(torch.bfloat16, offset=30.0) < 0.02

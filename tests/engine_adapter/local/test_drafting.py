@@ -8,11 +8,11 @@ import torch
 from transformers.modeling_layers import MtpModel
 
 from engine_adapter.errors import EngineError
-from engine_adapter.local.drafters.drafter import Drafter
-from engine_adapter.local.drafters.lookup import Lookup
+from engine_adapter.local.cache.pages import PAGE_TOKENS, PageTable
+from engine_adapter.local.drafters.base import Drafter
+from engine_adapter.local.drafters.lookup_drafter import LookupDrafter
 from engine_adapter.local.engine import Engine
-from engine_adapter.local.pages import PAGE, Table
-from engine_adapter.local.sequence import Sequence, Settings
+from engine_adapter.local.sequence import SamplingParams, Sequence
 from tests.engine_adapter.local import tiny
 
 FEW = dict.fromkeys(range(10, 14), 30.0)
@@ -27,7 +27,7 @@ def near_copy(tmp_path_factory):
 def only(name, folder, **options):
     """An engine with one drafter, and the same model with none."""
     full = tiny.engine(folder, **options)
-    drafters = [drafter for drafter in full.pacer.drafters if drafter.name == name]
+    drafters = [drafter for drafter in full.speculator.drafters if drafter.name == name]
     return Engine(full.runner, full.pages.count, 2, drafters, 15), Engine(tiny.engine(folder).runner, 64, 2)
 
 
@@ -43,7 +43,7 @@ def engines(request, llama, near_copy, with_mtp):
 @pytest.mark.parametrize("settings", [{}, {"temperature": 0.3, "seed": 5, "repetition_penalty": 1.02}], ids=str)
 def test_output_equals_plain_decoding(engines, settings):
     name, _, drafting, plain = engines
-    drafting.pacer.drafters[0].cost = 0.1  # Low, so that drafts are long.
+    drafting.speculator.drafters[0].cost = 0.1  # Low, so that drafts are long.
     prompts = [tiny.prompt(length) for length in (3, 30, 47)]
     settings = settings | ({"logit_bias": FEW} if name == "lookup" else {})
     assert tiny.complete(drafting, prompts, 60, **settings) == tiny.complete(plain, prompts, 60, **settings)
@@ -57,7 +57,7 @@ def test_output_equals_plain_decoding(engines, settings):
 def test_sampling_keeps_the_models_distribution(engines):
     """Against probabilities from transformers, by a chi-squared test on the first three tokens."""
     name, folder, drafting, _ = engines
-    drafting.pacer.drafters[0].cost, draws = 0.0, 300
+    drafting.speculator.drafters[0].cost, draws = 0.0, 300
     reference = tiny.reference(folder)
     prompt, bias = tiny.prompt(4), torch.zeros(tiny.WIDTH)
     if name == "lookup":
@@ -73,7 +73,7 @@ def test_sampling_keeps_the_models_distribution(engines):
             }
         expected = grown
     settings = {"temperature": 1, "top_k": 2, "logit_bias": {id: bias[id].item() for id in (10, 11)}}
-    sequences = [Sequence(prompt, Settings(3, seed=seed, **settings)) for seed in range(draws)]
+    sequences = [Sequence(prompt, SamplingParams(3, seed=seed, **settings)) for seed in range(draws)]
     tiny.finish(drafting, sequences)
     seen = Counter(tuple(tiny.output(sequence)) for sequence in sequences)
 
@@ -92,14 +92,14 @@ def test_the_mtp_head_drafts_what_transformers_drafts(tmp_path):
     reference = tiny.reference(tmp_path)
     reference._keys_to_ignore_on_load_unexpected = [r"model\.layers\.2\."]
     heads = MtpModel.from_pretrained(reference)
-    sequences = [Sequence(tiny.prompt(length, length), Settings(20)) for length in (9, 300)]
+    sequences = [Sequence(tiny.prompt(length, length), SamplingParams(20)) for length in (9, 300)]
     for sequence in sequences:
         engine.add(sequence)
     engine.step()
     for _ in range(6):
         engine.step()
         with torch.inference_mode():
-            drafts = engine.pacer.drafters[0].propose(dict.fromkeys(sequences, 1))
+            drafts = engine.speculator.drafters[0].propose(dict.fromkeys(sequences, 1))
         for sequence in sequences:
             ids = torch.tensor([sequence.tokens.tolist()])
             hidden, positions = reference.model(ids[:, :-1]).last_hidden_state, torch.arange(1, ids.shape[1])[None]
@@ -125,12 +125,12 @@ def scripted(folder, answer):
 
 
 def test_nothing_after_a_stop_token_is_emitted_counted_or_cached(llama):
-    prompt = tiny.prompt(PAGE - 4)
+    prompt = tiny.prompt(PAGE_TOKENS - 4)
     answer = tiny.generate(tiny.reference(llama), prompt, 30)
-    engine, sequence = scripted(llama, answer), Sequence(prompt, Settings(30, frozenset({answer[2]})))
+    engine, sequence = scripted(llama, answer), Sequence(prompt, SamplingParams(30, frozenset({answer[2]})))
     assert tiny.finish(engine, [sequence]) == [[answer[:3]]]
     assert tiny.counted(engine, "generated_tokens") == 3
-    table = Table()
+    table = PageTable()
     engine.pages.open(table, array("q", prompt + answer))
     assert table.computed == 0
 
@@ -138,13 +138,13 @@ def test_nothing_after_a_stop_token_is_emitted_counted_or_cached(llama):
 def test_a_draft_never_passes_the_token_limit(llama):
     prompt = tiny.prompt(5)
     answer = tiny.generate(tiny.reference(llama), prompt, 30)
-    assert tiny.finish(scripted(llama, answer), [Sequence(prompt, Settings(4))]) == [[answer[:4]]]
+    assert tiny.finish(scripted(llama, answer), [Sequence(prompt, SamplingParams(4))]) == [[answer[:4]]]
 
 
 def test_drafts_grow_while_right_and_shrink_while_wrong_or_under_load(llama):
     prompt = tiny.prompt(5)
     answer = tiny.generate(tiny.reference(llama), prompt, 100)
-    (steps,) = tiny.finish(scripted(llama, answer), [Sequence(prompt, Settings(100))])
+    (steps,) = tiny.finish(scripted(llama, answer), [Sequence(prompt, SamplingParams(100))])
     assert len(steps[0]) < len(steps[1]) == 16
 
     drafted = []
@@ -168,8 +168,8 @@ def test_drafts_grow_while_right_and_shrink_while_wrong_or_under_load(llama):
     ],
 )
 def test_lookup_drafts_as_far_as_it_matched(tokens, draft):
-    sequence = Sequence(tokens, Settings(10))
-    assert Lookup().propose({sequence: 8}) == {sequence: draft}
+    sequence = Sequence(tokens, SamplingParams(10))
+    assert LookupDrafter().propose({sequence: 8}) == {sequence: draft}
 
 
 def test_a_draft_model_must_share_the_vocabulary(llama, tmp_path):
@@ -185,15 +185,15 @@ def test_a_draft_model_must_share_the_vocabulary(llama, tmp_path):
 def test_a_draft_model_may_be_narrower_and_have_a_shorter_context(llama, tmp_path):
     tiny.save("gpt2", tmp_path, tiny.model("gpt2", vocab_size=370, max_position_embeddings=40))
     drafting, plain = only("model", llama, draft_model=str(tmp_path))
-    drafting.pacer.drafters[0].cost = 0.0
+    drafting.speculator.drafters[0].cost = 0.0
     prompts = [[380, *tiny.prompt(20)]]
     assert tiny.complete(drafting, prompts, 40) == tiny.complete(plain, prompts, 40)
     assert tiny.counted(drafting, "draft_tokens", drafter="model") > 0
 
 
 def test_a_draft_model_shares_no_page_between_salts(llama):
-    drafter, starts = tiny.engine(llama, draft_model=str(llama)).pacer.drafters[-1], []
+    drafter, starts = tiny.engine(llama, draft_model=str(llama)).speculator.drafters[-1], []
     for salt in (b"a", b"b", b"a"):
-        sequence = Sequence(tiny.prompt(40), Settings(5), salt=salt)
+        sequence = Sequence(tiny.prompt(40), SamplingParams(5), salt=salt)
         starts.append(drafter._catch_up({sequence: 1})[sequence].start)
     assert starts == [0, 0, 32]

@@ -7,11 +7,16 @@ import torch
 import torch.nn.functional as F
 from transformers.models.llama.modeling_llama import LlamaDecoderLayer, LlamaMLP, LlamaRMSNorm
 
-from engine_adapter.local.runners import modules
-from engine_adapter.local.runners.recognition import attention_form, block_form, mlp_form, norm_form
+from engine_adapter.local.runners.paged import fused_modules
+from engine_adapter.local.runners.paged.pattern_matching import (
+    match_attention,
+    match_decoder_layer,
+    match_mlp,
+    match_norm,
+)
 from tests.engine_adapter.local import tiny
 
-ALL = {"Block": 2, "Attention": 2, "GatedMlp": 2, "Norm": 5}
+ALL = {"FusedDecoderLayer": 2, "FusedAttention": 2, "FusedMlp": 2, "FusedNorm": 5}
 GRANITE_4 = {"layer_types": ["attention"] * 2, "num_local_experts": 0, "mamba_n_heads": 6, "residual_multiplier": 0.3}
 
 
@@ -22,16 +27,16 @@ GRANITE_4 = {"layer_types": ["attention"] * 2, "num_local_experts": 0, "mamba_n_
         ("granitemoehybrid", GRANITE_4 | {"position_embedding_type": "nope"}, ALL),
         ("smollm3", {}, ALL),
         ("qwen3", {}, ALL),
-        ("gemma3_text", {}, {"Attention": 2, "GatedMlp": 2, "Norm": 9}),
-        ("gpt_oss", {}, {"Attention": 2, "Norm": 5}),
-        ("phi3", {}, {"GatedMlp": 2, "Norm": 5}),
-        ("cohere", {}, {"GatedMlp": 2}),
+        ("gemma3_text", {}, {"FusedAttention": 2, "FusedMlp": 2, "FusedNorm": 9}),
+        ("gpt_oss", {}, {"FusedAttention": 2, "FusedNorm": 5}),
+        ("phi3", {}, {"FusedMlp": 2, "FusedNorm": 5}),
+        ("cohere", {}, {"FusedMlp": 2}),
     ],
 )
 def test_what_is_fused_gives_the_tokens_of_generate(kind, changes, fused, tmp_path):
     engine, prompt = tiny.engine(tiny.save(kind, tmp_path, tiny.model(kind, **changes))), tiny.prompt(20)
     kinds = [type(module) for module in engine.runner.network.modules()]
-    assert Counter(each.__name__ for each in kinds if each.__module__ == modules.__name__) == fused
+    assert Counter(each.__name__ for each in kinds if each.__module__ == fused_modules.__name__) == fused
     assert tiny.complete(engine, [prompt], 8) == [tiny.generate(tiny.reference(tmp_path), prompt, 8)]
 
 
@@ -62,11 +67,15 @@ class Parallel(LlamaDecoderLayer):
 
 def test_near_misses_are_left_alone():
     config = tiny.model("llama").config
-    assert norm_form(LlamaRMSNorm(48)) and mlp_form(LlamaMLP(config)) and block_form(LlamaDecoderLayer(config, 0))
-    assert [norm_form(kind(48)) for kind in (Centred, EpsilonOutsideTheRoot, Gated)] == [None] * 3
-    assert (mlp_form(Clamped(config)), block_form(Parallel(config, 0))) == (None, None)
+    assert (
+        match_norm(LlamaRMSNorm(48))
+        and match_mlp(LlamaMLP(config))
+        and match_decoder_layer(LlamaDecoderLayer(config, 0))
+    )
+    assert [match_norm(kind(48)) for kind in (Centred, EpsilonOutsideTheRoot, Gated)] == [None] * 3
+    assert (match_mlp(Clamped(config)), match_decoder_layer(Parallel(config, 0))) == (None, None)
     config.hidden_act = "gelu"  # The exact one, which is within 0.001 of ours.
-    assert mlp_form(LlamaMLP(config)) is None
+    assert match_mlp(LlamaMLP(config)) is None
 
 
 @pytest.mark.parametrize(
@@ -75,11 +84,11 @@ def test_near_misses_are_left_alone():
     ids=["scaled at late positions", "clipped", "neighbours rotate", "a norm across heads"],
 )
 def test_attention_that_differs_is_left_alone(kind, changes):
-    assert attention_form(tiny.model(kind, **changes).model.layers[0].self_attn, tiny.COMMON["head_dim"]) is None
+    assert match_attention(tiny.model(kind, **changes).model.layers[0].self_attn, tiny.COMMON["head_dim"]) is None
 
 
 def test_a_check_reads_no_weight_and_draws_no_global_random_number():
     layer = tiny.model("qwen3").to("meta", torch.bfloat16).model.layers[0]
     state = torch.get_rng_state()
-    assert norm_form(layer.input_layernorm) and mlp_form(layer.mlp) and attention_form(layer.self_attn, 16)
+    assert match_norm(layer.input_layernorm) and match_mlp(layer.mlp) and match_attention(layer.self_attn, 16)
     assert torch.equal(state, torch.get_rng_state())

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from engine_adapter.local.runners.runner import TOLERANCE
-from engine_adapter.local.sequence import Sequence, Settings
+from engine_adapter.local.runners.base import TOLERANCE
+from engine_adapter.local.sequence import SamplingParams, Sequence
 from tests.engine_adapter.local import tiny
 
 LONG_ROPE = {
@@ -17,7 +17,7 @@ LONG_ROPE = {
 
 
 def run(engine, prompt, count=6, salt=b""):
-    sequence = Sequence(prompt, Settings(count), salt=salt)
+    sequence = Sequence(prompt, SamplingParams(count), salt=salt)
     tiny.finish(engine, [sequence])
     return sequence
 
@@ -39,7 +39,7 @@ def test_choices_of_a_hybrid_compute_their_prompt_once_and_in_chunks(tmp_path):
         tiny.engine(tiny.save("qwen3_5_text", tmp_path), cache_tokens=4096, runner="general"),
         tiny.prompt(700),
     )
-    choices = [Sequence(prompt, Settings(4)) for _ in range(3)]
+    choices = [Sequence(prompt, SamplingParams(4)) for _ in range(3)]
     engine.add(choices[0])
     assert engine.step() == []
     for choice in choices[1:]:
@@ -77,7 +77,7 @@ def test_long_rope_switches_for_the_whole_context(tmp_path, length):
     """The model drafts for itself, so a draft lies across the switch."""
     model = tiny.model("llama", rope_parameters=LONG_ROPE)
     engine = tiny.engine(tiny.save("llama", tmp_path, model), draft_model=str(tmp_path))
-    engine.pacer.drafters[-1].prior = 1.0
+    engine.speculator.drafters[-1].prior = 1.0
     tokens = tiny.prompt(length)
     actual = run(engine, tokens, 12)
     for _ in range(12):

@@ -12,13 +12,13 @@ import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 
-from engine_adapter.local.pages import Table
-from engine_adapter.local.runners.graphs import Graphs
-from engine_adapter.local.runners.linear import joined
-from engine_adapter.local.runners.paged import PagedRunner
-from engine_adapter.local.runners.runner import Chunk
-from engine_adapter.local.sampler import Row, Sampler
-from engine_adapter.local.sequence import Sequence, Settings
+from engine_adapter.local.cache.pages import PageTable
+from engine_adapter.local.runners.base import Chunk
+from engine_adapter.local.runners.paged.graphs import CudaGraphs
+from engine_adapter.local.runners.paged.linear import plain_linear
+from engine_adapter.local.runners.paged.runner import PagedRunner
+from engine_adapter.local.sampler import Sampler, SampleRow
+from engine_adapter.local.sequence import SamplingParams, Sequence
 from tests.engine_adapter.local import tiny
 from tests.outside import ROOT
 
@@ -83,18 +83,21 @@ def replay(forward):
 
 @pytest.fixture
 def without_capture(monkeypatch):
-    """Everything of `Graphs` but the capture itself: padding, fixed buffers and slicing."""
+    """Everything of `CudaGraphs` but the capture itself: padding, fixed buffers and slicing."""
 
     def capture(_, forward):
         forward()
         return partial(replay, forward)
 
-    monkeypatch.setattr(Graphs, "_capture", capture)
+    monkeypatch.setattr(CudaGraphs, "_capture", capture)
 
 
 def with_graphs(engine):
-    for runner in (engine.runner, *(drafter._runner for drafter in engine.pacer.drafters if drafter.name == "mtp")):
-        runner.captures = True
+    for runner in (
+        engine.runner,
+        *(drafter._runner for drafter in engine.speculator.drafters if drafter.name == "mtp"),
+    ):
+        runner.use_graphs = True
         runner.allocate(engine.pages.count, 64, 128)
     return engine
 
@@ -102,11 +105,11 @@ def with_graphs(engine):
 @torch.inference_mode()
 def run_on_meta(kind, **changes):
     """A long and a short prefill, and then a decode step with a draft. Reading a value on the meta device raises."""
-    runner = PagedRunner(tiny.model(kind, **changes).bfloat16(), TritonBackend(), joined)
+    runner = PagedRunner(tiny.model(kind, **changes).bfloat16(), TritonBackend(), plain_linear)
     runner.network.to("meta")
-    runner.device, runner.captures = torch.device("meta"), True
+    runner.device, runner.use_graphs = torch.device("meta"), True
     runner.allocate(32, 2)
-    long, short = Table(pages=array("q", range(20))), Table(pages=array("q", [20]), slot=1)
+    long, short = PageTable(pages=array("q", range(20))), PageTable(pages=array("q", [20]), state_slot=1)
     runner.run([Chunk(long, 0, array("q", [5] * 260), 0)])
     runner.run([Chunk(long, 260, array("q", [5] * 40), 0)])
     return runner.run([Chunk(long, 300, array("q", [5, 6]), 2, 1), Chunk(short, 0, array("q", [7]), 1)]).logits
@@ -115,8 +118,12 @@ def run_on_meta(kind, **changes):
 @pytest.mark.parametrize("kind", tiny.PAGED)
 def test_a_step_never_reads_from_the_device(kind, launches):
     penalties = {"repetition_penalty": 1.1, "presence_penalty": 1, "logit_bias": {3: 1}}
-    settings = [Settings(9, temperature=1, top_k=5, top_p=0.9, logprobs=2, **penalties), Settings(9), Settings(9)]
-    rows = [Row(Sequence([5], each), array("q", [6]), 0b110) for each in settings]
+    settings = [
+        SamplingParams(9, temperature=1, top_k=5, top_p=0.9, logprobs=2, **penalties),
+        SamplingParams(9),
+        SamplingParams(9),
+    ]
+    rows = [SampleRow(Sequence([5], each), array("q", [6]), 0b110) for each in settings]
     samples = Sampler(torch.device("meta")).sample(run_on_meta(kind), rows)
     assert samples.ids.is_meta and samples.ids.shape == (3, 4)
     assert {"_attend", "_merge"} <= {kernel.__name__ for kernel, _, _ in launches}
@@ -158,7 +165,7 @@ def test_a_failed_capture_leaves_the_paged_runner_without_graphs(llama, monkeypa
     def capture(*_):
         raise RuntimeError("operation not permitted when stream is capturing")
 
-    monkeypatch.setattr(Graphs, "_capture", capture)
+    monkeypatch.setattr(CudaGraphs, "_capture", capture)
     engine, prompt = with_graphs(tiny.engine(llama)), tiny.prompt(17)
     if warm_up:
         engine.runner.warm_up()

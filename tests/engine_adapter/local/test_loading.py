@@ -5,7 +5,7 @@ import torch
 from transformers import AutoConfig, AutoModelForImageTextToText
 
 from engine_adapter.errors import EngineError
-from engine_adapter.local.device import choose_device
+from engine_adapter.local.loading.device import choose_device
 from tests.engine_adapter.local import tiny
 
 PROMPT = tiny.prompt(33)

@@ -8,9 +8,9 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from engine_adapter.errors import EngineError
-from engine_adapter.local.checkpoint import locate
 from engine_adapter.local.cpu.backend import CpuBackend
-from engine_adapter.local.startup import start
+from engine_adapter.local.loading.checkpoint import locate
+from engine_adapter.local.loading.startup import start
 from tests.engine_adapter.local import tiny
 from tests.outside import SMALL_MODEL
 
@@ -93,7 +93,7 @@ def test_a_broken_fast_path_is_reported_and_the_general_runner_serves(llama, mon
     with caplog.at_level(logging.WARNING):
         engine = tiny.engine(llama, dtype=dtype, draft_tokens=0)
     assert not engine.runner.paged
-    assert "failed its check" in caplog.text
+    assert "failed its self-test" in caplog.text
     reference = AutoModelForCausalLM.from_pretrained(llama, dtype=dtype)
     assert tiny.complete(engine, PROMPTS[1:2], 8) == [tiny.generate(reference, PROMPTS[1], 8)]
 
@@ -131,12 +131,12 @@ def test_impossible_options_are_named(llama, changes, message):
 
 def test_the_context_never_exceeds_the_cache_and_the_cache_never_exceeds_the_need(llama):
     assert start(tiny.options(llama, cache_tokens=64), llama)[1].context_length == 64
-    engine, card = start(tiny.options(llama, cache_tokens=None, max_batch=2), llama)
-    assert (card.context_length, engine.pages.count) == (1024, 128)
+    engine, model = start(tiny.options(llama, cache_tokens=None, max_batch=2), llama)
+    assert (model.context_length, engine.pages.count) == (1024, 128)
 
 
 def test_a_context_that_memory_cuts_short_is_reported(llama, monkeypatch, caplog):
-    monkeypatch.setattr("engine_adapter.local.startup.cache_budget", lambda _: 1 << 15)
+    monkeypatch.setattr("engine_adapter.local.loading.startup.cache_memory", lambda _: 1 << 15)
     assert start(tiny.options(llama, cache_tokens=None), llama)[1].context_length == 128
     assert "only 128 tokens, of the model's 1024" in caplog.text
 
@@ -153,5 +153,5 @@ def test_a_context_that_memory_cuts_short_is_reported(llama, monkeypatch, caplog
 def test_defaults_and_stop_ids_are_the_models_own(tmp_path, stated, defaults):
     tiny.save("llama", tmp_path)
     (tmp_path / "generation_config.json").write_text(json.dumps(stated | {"eos_token_id": [7, 9]}))
-    _, card = start(tiny.options(tmp_path), tmp_path)
-    assert (card.defaults, card.eos_ids) == (defaults, {7, 9, tiny.EOS})
+    _, model = start(tiny.options(tmp_path), tmp_path)
+    assert (model.defaults, model.eos_ids) == (defaults, {7, 9, tiny.EOS})

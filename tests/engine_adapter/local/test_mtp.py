@@ -7,8 +7,8 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForImageTextToText
 
-from engine_adapter.local.mtp_weights import find_head, load_head
-from engine_adapter.local.sequence import Sequence, Settings
+from engine_adapter.local.loading.mtp_weights import find_mtp_head, load_mtp_head
+from engine_adapter.local.sequence import SamplingParams, Sequence
 from tests.engine_adapter.local import heads, tiny
 
 
@@ -21,8 +21,8 @@ def with_head(kind, folder):
 @pytest.mark.parametrize("kind", heads.NAMES)
 def test_the_head_drafts_what_transformers_drafts(kind, tmp_path):
     folder, model, head = with_head(kind, tmp_path)
-    engine, sequence, drafts = tiny.engine(folder), Sequence(tiny.prompt(90), Settings(12)), {}
-    mtp = engine.pacer.drafters[-1]
+    engine, sequence, drafts = tiny.engine(folder), Sequence(tiny.prompt(90), SamplingParams(12)), {}
+    mtp = engine.speculator.drafters[-1]
     engine.add(sequence)
     while engine.busy:
         if engine.step() and engine.busy:
@@ -38,9 +38,9 @@ def test_the_head_drafts_what_transformers_drafts(kind, tmp_path):
 def test_an_fp8_head_is_loaded_with_its_scales(kind, tmp_path):
     folder, _, head = with_head(kind, tmp_path)
     tiny.quantise(folder, quantization_config=tiny.FP8)
-    assert tiny.engine(folder).pacer.drafters[-1].name == "mtp"
+    assert tiny.engine(folder).speculator.drafters[-1].name == "mtp"
     model = tiny.reference(folder)
-    loaded = load_head(model, find_head(folder, model.config)).layers.state_dict()
+    loaded = load_mtp_head(model, find_mtp_head(folder, model.config)).layers.state_dict()
     torch.testing.assert_close(loaded, head.layers.state_dict(), rtol=1 / 16, atol=1e-4)  # FP8 keeps three bits.
 
 
@@ -50,7 +50,7 @@ def test_a_head_is_found_beside_a_multimodal_model_that_stores_its_experts_anoth
     AutoModelForImageTextToText.from_config(config).save_pretrained(tmp_path, save_original_format=False)
     tiny.tokenizer().save_pretrained(tmp_path)
     heads.add_head(tmp_path, heads.new_head(text), heads.QWEN, 2)
-    assert tiny.engine(tmp_path).pacer.drafters[-1].name == "mtp"
+    assert tiny.engine(tmp_path).speculator.drafters[-1].name == "mtp"
 
 
 @pytest.fixture(scope="module")
@@ -80,5 +80,5 @@ def test_a_head_that_cannot_be_loaded_leaves_the_model_paged(tmp_path, caplog, c
     change(weights)
     save_file(weights, file, {"format": "pt"})
     engine = tiny.engine(tmp_path)
-    assert engine.runner.paged and "mtp" not in [drafter.name for drafter in engine.pacer.drafters]
+    assert engine.runner.paged and "mtp" not in [drafter.name for drafter in engine.speculator.drafters]
     assert "MTP head goes unused" in caplog.text and cause in caplog.text

@@ -7,12 +7,12 @@ from functools import partial
 import pytest
 from pydantic import TypeAdapter
 
-from engine_adapter.local.drafters.outlined import LONGEST_GUESS, Outlined, guess
-from engine_adapter.local.drafters.values import rest_of
-from engine_adapter.local.outline import Cursor, Outline
-from engine_adapter.local.protocol import LARGEST_OUTLINE, read
-from engine_adapter.local.sequence import Sequence, Settings
-from engine_adapter.local.vocabulary import Vocabulary
+from engine_adapter.local.constraints.vocabulary import ModelVocabulary
+from engine_adapter.local.drafters.outline_cursor import Outline, OutlineCursor
+from engine_adapter.local.drafters.outline_drafter import MAX_GUESS_CHARACTERS, OutlineDrafter, guess
+from engine_adapter.local.drafters.outline_values import complete_value
+from engine_adapter.local.http.protocol import MAX_OUTLINE_SIZE, read_request
+from engine_adapter.local.sequence import SamplingParams, Sequence
 from parsers.formats import FORMATS
 from parsers.writing.layout import write_calls
 from parsers.writing.outline import MOST_MEMBERS, build_outline
@@ -39,7 +39,7 @@ def outline_of(format, tools=TOOLS):
 
 
 def guess_after(output, outline=None):
-    cursor = Cursor(outline or outline_of(HERMES))
+    cursor = OutlineCursor(outline or outline_of(HERMES))
     cursor.read(output)
     return guess(cursor, PROMPT + output)
 
@@ -108,7 +108,7 @@ def test_a_name_that_starts_another_is_told_from_it():
     ],
 )
 def test_a_value_is_completed_from_the_text_before_it(value, source, rest):
-    assert rest_of(value, source) == rest
+    assert complete_value(value, source) == rest
 
 
 def test_no_outline_or_output_makes_a_guess_fail_or_go_on_for_ever():
@@ -130,17 +130,17 @@ def test_an_outline_is_small_and_plain_whatever_the_schemas():
     tools = {"odd": odd, "tree": tree} | {f"tool{number}": TOOLS["sail"] for number in range(1000)}
     start, outline = time.process_time(), outline_of(HERMES, tools)
     assert time.process_time() - start < 1
-    assert outline.size() < 100 * (len(tools) + MOST_MEMBERS) < LARGEST_OUTLINE
+    assert outline.size() < 100 * (len(tools) + MOST_MEMBERS) < MAX_OUTLINE_SIZE
     assert [part.opener for part in outline.parts[0].parts] == ['"fine": "']
 
 
 def test_neither_long_texts_nor_many_parts_can_slow_every_step():
-    assert len(guess_after("", Outline("long " * 50_000))) == LONGEST_GUESS
-    assert Outline(parts=(Outline("a"),) * 10_000).size() > LARGEST_OUTLINE
+    assert len(guess_after("", Outline("long " * 50_000))) == MAX_GUESS_CHARACTERS
+    assert Outline(parts=(Outline("a"),) * 10_000).size() > MAX_OUTLINE_SIZE
 
 
 def test_unknown_keys_of_an_outline_are_ignored():
-    outline = read(b'{"prompt": "a", "outline": {"size": 1, "parts": [{"size": 1}]}}').outline
+    outline = read_request(b'{"prompt": "a", "outline": {"size": 1, "parts": [{"size": 1}]}}').outline
     assert outline.size() == Outline(parts=(Outline(),)).size()
 
 
@@ -149,9 +149,9 @@ def test_a_draft_waits_for_whole_characters_and_holds_only_the_models_ids():
     first, *rest = tokenizer.encode(outline.opener).ids
 
     def draft(output, width=tiny.WIDTH):
-        sequence = Sequence([7], Settings(99, outline=outline))
+        sequence = Sequence([7], SamplingParams(99, outline=outline))
         sequence.tokens.extend(output)
-        return Outlined(Vocabulary(tokenizer, width)).propose({sequence: 15})[sequence]
+        return OutlineDrafter(ModelVocabulary(tokenizer, width)).propose({sequence: 15})[sequence]
 
     assert (draft([]), draft([first]), draft([first, rest[0]])) == ([first, *rest], [], rest[1:])
     assert draft([], width=rest[1]) == [first, rest[0]]
@@ -172,5 +172,5 @@ async def test_a_right_a_wrong_and_an_oversized_outline_change_no_token(llama, s
         assert await text_and_accepted(outline={"opener": text}) == (text, 37)
         misled, count = await text_and_accepted(outline={"opener": text[:5] + "wrong"})
         assert misled == text and 5 <= count < 20
-        assert await text_and_accepted(outline={"opener": text, "closer": "x" * LARGEST_OUTLINE}) == (text, 0)
+        assert await text_and_accepted(outline={"opener": text, "closer": "x" * MAX_OUTLINE_SIZE}) == (text, 0)
         assert (await complete(url, **body, outline={"parts": ["text"]}))["error"]["param"] == "outline"

@@ -6,10 +6,17 @@ import pytest
 import torch
 from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from engine_adapter.local import sampler, tally
-from engine_adapter.local.sampler import BROKEN, CANDIDATES, SCORES_AT_ONCE, UNSETTLED, Row, Sampler
-from engine_adapter.local.sequence import Sequence, Settings
-from engine_adapter.local.tally import Tally
+from engine_adapter.local import sampler, token_counts
+from engine_adapter.local.sampler import (
+    INVALID_LOGITS,
+    MAX_SCORES_AT_ONCE,
+    NEEDS_FULL_SORT,
+    TOP_P_CANDIDATES,
+    Sampler,
+    SampleRow,
+)
+from engine_adapter.local.sequence import SamplingParams, Sequence
+from engine_adapter.local.token_counts import TokenCounts
 from tests.engine_adapter.local import tiny
 
 LOGITS = torch.randn(21, generator=torch.Generator().manual_seed(0)) * 1.5
@@ -17,9 +24,9 @@ DRAWS = 3000
 
 
 def row(prompt=(0,), output=(), draft=(), mask=None, **settings):
-    sequence = Sequence(prompt, Settings(10, **settings))
+    sequence = Sequence(prompt, SamplingParams(10, **settings))
     sequence.tokens.extend(output)
-    return Row(sequence, array("q", draft), mask)
+    return SampleRow(sequence, array("q", draft), mask)
 
 
 def picks(rows, logits=LOGITS):
@@ -57,7 +64,7 @@ def test_a_large_batch_is_sampled_in_parts_with_the_same_result(monkeypatch):
     settings = [{"temperature": 1, "logprobs": 1}, {"logit_bias": {3: 100}}, {"mask": 0b110, "logprobs": 3}]
     rows = [row(output=[seed], seed=seed, frequency_penalty=1, **each) for seed in range(5) for each in settings]
     whole = picks(rows)
-    monkeypatch.setitem(SCORES_AT_ONCE, "cpu", 2 * len(LOGITS))
+    monkeypatch.setitem(MAX_SCORES_AT_ONCE, "cpu", 2 * len(LOGITS))
     assert picks(rows) == whole
 
 
@@ -65,23 +72,28 @@ def test_a_nucleus_larger_than_the_candidates_gives_the_same_token():
     cases = [{"top_p": 0.3}, {"top_p": 0.99, "logprobs": 1}, {"top_k": 9, "top_p": 0.9}, {"min_p": 0.01}, {}]
     rows = [row(temperature=1, seed=seed, **each) for seed in range(50) for each in cases]
     samples = Sampler(torch.device("cpu")).sample(LOGITS.expand(len(rows), -1), rows, candidates=4)
-    assert (samples.ids[:, 0] == UNSETTLED).tolist() == [False, True, False, False, False] * 50
+    assert (samples.ids[:, 0] == NEEDS_FULL_SORT).tolist() == [False, True, False, False, False] * 50
     assert samples.read() == picks(rows)
 
 
 def test_only_the_candidates_are_ranked_and_a_history_is_uploaded_once(monkeypatch):
-    sizes, ranked, upload = [], sampler._ranked, tally.upload
-    monkeypatch.setattr(sampler, "_ranked", lambda values, count: sizes.append(count) or ranked(values, count))
-    monkeypatch.setattr(tally, "upload", lambda values, device: sizes.append(len(values)) or upload(values, device))
+    sizes, ranked, upload = [], sampler._largest, token_counts.upload
+    monkeypatch.setattr(sampler, "_largest", lambda values, count: sizes.append(count) or ranked(values, count))
+    monkeypatch.setattr(
+        token_counts, "upload", lambda values, device: sizes.append(len(values)) or upload(values, device)
+    )
     logits, own = torch.linspace(0, 500, 5000).expand(3, -1), Sampler(torch.device("cpu"))
     rows = [row([7] * 3000, temperature=1, top_p=0.9, repetition_penalty=1.2), row(top_k=5), row(min_p=0.1)]
     for _ in range(2):
         rows[0].sequence.tokens.append(own.sample(logits, rows).read()[0].token)
-    assert sizes == [3000, 0, CANDIDATES, 1, CANDIDATES]
+    assert sizes == [3000, 0, TOP_P_CANDIDATES, 1, TOP_P_CANDIDATES]
 
 
 def test_counts_stay_right_as_a_sequence_grows():
-    sequence, tallies = row(tiny.prompt(100)).sequence, {start: Tally(with_prompt=not start) for start in (0, 100)}
+    sequence, tallies = (
+        row(tiny.prompt(100)).sequence,
+        {start: TokenCounts(with_prompt=not start) for start in (0, 100)},
+    )
     for step in range(30):
         sequence.tokens.extend(tiny.prompt(7, step))
         for start, each in tallies.items():
@@ -127,7 +139,7 @@ def test_logprobs_are_the_models_own():
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
 def test_logits_that_are_not_numbers_give_no_token(value):
     rows = [row(temperature=1, top_p=0.5, logprobs=1), row(mask=0b1)]
-    assert [pick.token for pick in picks(rows, torch.tensor([0, value, -torch.inf]))] == [BROKEN] * 2
+    assert [pick.token for pick in picks(rows, torch.tensor([0, value, -torch.inf]))] == [INVALID_LOGITS] * 2
 
 
 def test_a_model_that_overflows_fails_that_choice_and_no_other(tmp_path):
@@ -135,7 +147,7 @@ def test_a_model_that_overflows_fails_that_choice_and_no_other(tmp_path):
     model.model.embed_tokens.weight[tiny.WIDTH - 1] = torch.inf
     engine, prompt = tiny.engine(tiny.save("llama", tmp_path, model)), tiny.prompt(5)
     for each in (prompt, [5, 6, 7, 8, tiny.WIDTH - 1]):
-        engine.add(Sequence(each, Settings(1)))
+        engine.add(Sequence(each, SamplingParams(1)))
     sound, broken = engine.step()
     assert sound.tokens == tiny.generate(model, prompt, 1)
     assert (broken.tokens, broken.error.status, engine.busy) == ([], 500, False)

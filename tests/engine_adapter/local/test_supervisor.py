@@ -18,13 +18,13 @@ import pytest
 from engine_adapter.errors import EngineError
 from engine_adapter.local import supervisor as supervisor_module
 from engine_adapter.local.options import EngineOptions
-from engine_adapter.local.server import serve_engine
+from engine_adapter.local.serve import serve_engine
 from engine_adapter.local.supervisor import Supervisor
 from tests.engine_adapter.local import tiny
 
 PARENT = """
 import asyncio, signal, sys
-from engine_adapter.local import server
+from engine_adapter.local import serve
 from engine_adapter.local.options import EngineOptions
 from engine_adapter.local.supervisor import Supervisor
 
@@ -94,7 +94,7 @@ async def test_restarts_back_off_up_to_a_limit(llama, monkeypatch):
         if len(delays) == 9:
             raise asyncio.CancelledError
 
-    monkeypatch.setattr(supervisor, "_follow", crash)
+    monkeypatch.setattr(supervisor, "_read_reports", crash)
     monkeypatch.setattr(supervisor, "_launch", fail_every_other_time)
     monkeypatch.setattr(supervisor_module.asyncio, "sleep", sleep)
     await supervisor.start()

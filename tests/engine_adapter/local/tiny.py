@@ -7,10 +7,10 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+from engine_adapter.local.loading.startup import start
 from engine_adapter.local.options import EngineOptions
-from engine_adapter.local.runners.probe import TEXT
-from engine_adapter.local.sequence import Sequence, Settings
-from engine_adapter.local.startup import start
+from engine_adapter.local.runners.paged.self_test import TEXT
+from engine_adapter.local.sequence import SamplingParams, Sequence
 
 EOS, CALL_END, THINK, UNTHINK, CALL = range(5)
 SPECIAL = ["<|end|>", "<|call|>"]
@@ -224,7 +224,7 @@ def output(sequence):
 
 
 def complete(engine, prompts, count, **settings):
-    sequences = [Sequence(each, Settings(count, **settings)) for each in prompts]
+    sequences = [Sequence(each, SamplingParams(count, **settings)) for each in prompts]
     finish(engine, sequences)
     return [output(sequence) for sequence in sequences]
 
