@@ -152,7 +152,7 @@ async def second_turn(session):
 
 
 async def constraint_cost(plain):
-    """With no drafts, so that forced tokens do not hide the cost of the masks."""
+    """Drafts are off, so that forced tokens do not hide the cost of the masks."""
     prompts = [chat(f"Write notes on the history of {topic} as JSON.") for topic in TOPICS]
     sides = [{}, {"constraint": CONSTRAINT}]
 

@@ -46,7 +46,7 @@ SEEDS = count()
 
 @dataclass(frozen=True)
 class Workload:
-    """One row. Its speed is that of the new tokens, the prompts' time included; with none, that of the prompts."""
+    """One row of the table. Its speed counts new tokens over the whole time, or prompt tokens if none are new."""
 
     prompts: tuple[int, ...]
     new_tokens: int
@@ -78,7 +78,7 @@ def speed(generate, workload):
 
 
 def our_speeds(options, rows):
-    """In this process, with no HTTP. Also names the runner."""
+    """The engine's speeds in this process, with no HTTP, and the name of its runner."""
     engine, _ = start(options, Path(options.model))
 
     def generate(*request, **sampling):
@@ -89,7 +89,7 @@ def our_speeds(options, rows):
 
 
 def served_speeds(options, rows):
-    """Streamed from the engine's own process."""
+    """The speeds when tokens are streamed from the engine's own process."""
     supervisor = Supervisor(options)
 
     async def stream(session, prompt, tokens, sampling):
@@ -152,7 +152,7 @@ def bandwidth(device, size=1 << 30):
 
 
 def freeing(function, *arguments):
-    """Leaves the device's memory to the next side."""
+    """Call the function, and then free the device's memory for the next measurement."""
     try:
         return function(*arguments)
     finally:
@@ -170,7 +170,7 @@ def compare(config, device, rows, limit):
         plain = dict(list(rows.items())[:2])
         try:
             theirs = freeing(their_speeds, options, plain)
-        except Exception as error:  # It does not batch every architecture, and our figures stand without it.
+        except Exception as error:  # transformers cannot batch every architecture, and our figures stand without it.
             print(f"transformers failed: {error!r:.200}", file=sys.stderr)
             theirs = {}
     share = {next(iter(rows)): f"{next(iter(ours.values())) * read / limit:.0%}"}

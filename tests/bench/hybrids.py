@@ -1,6 +1,6 @@
 """Hybrid models on the bundled engine, on a CPU: what batching gains, and how often a distilled MTP head is right.
 
-Weights are random, in about the shapes of real models, but for the tiny model that is trained here.
+Weights are random, in about the shapes of real models, except for one tiny model that is trained here.
 """
 
 import asyncio

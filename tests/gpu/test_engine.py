@@ -27,13 +27,13 @@ def test_greedy_output_in_float32_equals_generate(kind, tmp_path):
     assert tiny.complete(engine, PROMPTS, 12) == [tiny.generate(reference, prompt, 12) for prompt in PROMPTS]
 
 
-def test_bfloat16_is_the_default_and_passes_the_check(llama):
+def test_bfloat16_is_the_default_and_passes_the_self_test(llama):
     runner = tiny.engine(llama, device="cuda", dtype="auto").runner
     assert runner.paged and runner.graphs and runner.dtype == torch.bfloat16
 
 
 @pytest.mark.parametrize("kind", ["qwen3_next", "nemotron_h", "glm4_moe_lite"])
-def test_states_and_latents_pass_the_check_in_bfloat16(kind, tmp_path):
+def test_states_and_latents_pass_the_self_test_in_bfloat16(kind, tmp_path):
     runner = tiny.engine(tiny.save(kind, tmp_path), device="cuda", dtype="auto").runner
     assert runner.paged and runner.graphs
 

@@ -1,3 +1,5 @@
+"""Tiny checkpoints that many of the engine's tests share."""
+
 import pytest
 import torch
 
@@ -20,4 +22,5 @@ def llama(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def with_mtp(tmp_path_factory):
+    """A checkpoint whose MTP head is often right."""
     return tiny.save_with_mtp(tmp_path_factory.mktemp("mtp"), faithful=True)

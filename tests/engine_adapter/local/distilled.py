@@ -35,7 +35,7 @@ def request(start):
 
 
 async def ask(url, start):
-    """Through the proxy, with a call required: the reasoning, and the call's name and arguments."""
+    """Require a call through the proxy, and return the reasoning and the call's name and arguments."""
     async with openai.AsyncOpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0) as client:
         fields = {"tools": [TOOL], "tool_choice": "required", "max_tokens": 200}
         reply = await client.chat.completions.create(model="m", messages=request(start), **fields)
@@ -55,7 +55,7 @@ def save(folder, head_steps=HEAD_STEPS):
     head, hidden = heads.new_head(model), model.model(texts).last_hidden_state
 
     def distance(rows):
-        """From the model's choices, and from its hidden states too, since the head drafts on from its own."""
+        """The loss covers the model's hidden states as well as its choices, since the head drafts on from its own."""
         guessed, wanted = heads.run(head, hidden[rows], texts[rows]).flatten(0, 1), hidden[rows, 1:].flatten(0, 1)
         return F.cross_entropy(model.lm_head(guessed), model.lm_head(wanted).softmax(-1)) + F.mse_loss(guessed, wanted)
 

@@ -32,7 +32,7 @@ NAMES = {
 
 
 def new_head(model):
-    """transformers' own, with random weights. The model's config is left as a real checkpoint's is: silent on it."""
+    """transformers' `MtpModel` with random weights. As in a real checkpoint, the config does not mention it."""
     config = model.config
     model.config = type(config).from_dict(config.to_dict())
     model.config.num_mtp_layers = 1

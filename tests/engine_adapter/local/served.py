@@ -16,8 +16,8 @@ from tests.engine_adapter.local import tiny
 @contextmanager
 def served(folder, capacity=64, **options):
     """Yields the URL and the engine."""
-    engine, card = start(tiny.options(folder, **options), folder)
-    with socket.create_server(("127.0.0.1", 0)) as listener, serving(engine, card, capacity, listener) as worker:
+    engine, model = start(tiny.options(folder, **options), folder)
+    with socket.create_server(("127.0.0.1", 0)) as listener, serving(engine, model, capacity, listener) as worker:
         thread = threading.Thread(target=worker.run, args=[ThreadGovernor()])
         thread.start()
         try:

@@ -1,4 +1,4 @@
-"""A checkpoint with an MTP head, served to the official client."""
+"""A checkpoint with an MTP head, served through the proxy to OpenAI's client."""
 
 import asyncio
 import json

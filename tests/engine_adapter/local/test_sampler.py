@@ -148,6 +148,6 @@ def test_a_model_that_overflows_fails_that_choice_and_no_other(tmp_path):
     engine, prompt = tiny.engine(tiny.save("llama", tmp_path, model)), tiny.prompt(5)
     for each in (prompt, [5, 6, 7, 8, tiny.WIDTH - 1]):
         engine.add(Sequence(each, SamplingParams(1)))
-    sound, broken = engine.step()
-    assert sound.tokens == tiny.generate(model, prompt, 1)
+    healthy, broken = engine.step()
+    assert healthy.tokens == tiny.generate(model, prompt, 1)
     assert (broken.tokens, broken.error.status, engine.busy) == ([], 500, False)

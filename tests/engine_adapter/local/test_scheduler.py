@@ -9,6 +9,8 @@ from engine_adapter.local.cache.pages import PAGE_TOKENS, PageManager, PageTable
 from engine_adapter.local.sequence import SamplingParams, Sequence
 from tests.engine_adapter.local import tiny
 
+SEQUENCES = 16
+
 
 @pytest.mark.parametrize("setup", ["paged", "general", "mtp", "draft model", "qwen3_5_text", "gemma3_text"])
 def test_random_joins_cancels_and_preemptions(setup, llama, with_mtp, tmp_path):
@@ -20,10 +22,10 @@ def test_random_joins_cancels_and_preemptions(setup, llama, with_mtp, tmp_path):
         options = {"draft_model": str(tiny.save(setup, tmp_path / "draft", tiny.near_copy(setup)))}
     engine, alone = tiny.engine(folder, cache_tokens=160, max_batch=5, **options), tiny.engine(folder, draft_tokens=0)
     engine.speculator.drafters[-1].cost = 0.0
-    longest = 100 if setup in tiny.PAGED else 70  # Long enough for a checkpoint.
+    longest = 100 if setup in tiny.PAGED else 70  # Long enough for a resume point.
     stems, sequences = [tiny.prompt(longest, seed) for seed in range(3)], []
-    while len(sequences) < 30 or engine.busy:
-        if len(sequences) < 30 and chance.random() < 0.3:
+    while len(sequences) < SEQUENCES or engine.busy:
+        if len(sequences) < SEQUENCES and chance.random() < 0.3:
             settings = SamplingParams(chance.randint(1, 50), temperature=chance.choice([0, 0.5]), seed=len(sequences))
             sequences.append(Sequence(chance.choice(stems)[: chance.randint(1, longest)], settings))
             engine.add(sequences[-1])

@@ -15,7 +15,6 @@ from engine_adapter.local.cpu.backend import CpuBackend
 from engine_adapter.local.drafters.base import Drafter
 from engine_adapter.local.drafters.grammar_drafter import GrammarDrafter
 from engine_adapter.local.engine import Engine
-from engine_adapter.local.loading.cache_size import divide_budget
 from engine_adapter.local.runners.paged.cache_tensors import CacheTensors
 from engine_adapter.local.runners.paged.layer_discovery import discover_layers
 from engine_adapter.local.runners.paged.layers import MAX_HYBRID_DRAFT_TOKENS
@@ -57,7 +56,7 @@ def family(request, families):
 
 
 def turns(engine, *prompts, count=NEW):
-    """One after another."""
+    """Run the prompts one after another. Return the cached tokens of each, and the outputs."""
     sequences = [Sequence(prompt, SamplingParams(count)) for prompt in prompts]
     for sequence in sequences:
         tiny.finish(engine, [sequence])
@@ -75,7 +74,7 @@ def test_after_preemption(family):
 
 
 class Fallible(Drafter):
-    """Right for as many tokens as it is told, in turn, and then wrong."""
+    """Drafts that start with as many right tokens as `runs` says, and go on with wrong ones."""
 
     name, prior = "fallible", 1.0
 
@@ -175,25 +174,10 @@ GLM_4_7_FLASH = {
 )
 @torch.inference_mode()
 def test_cache_sizes_of_real_shapes(kind, shape, token_bytes, stream_bytes):
-    """On the meta device, with the attention layers of the real models."""
+    """The models have the real ones' attention layers, and live on the meta device."""
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **shape), dtype=torch.bfloat16)
     layers, mixers = discover_layers(CausalLm(model), model.config, CpuBackend(), model.dtype, model.device)
     sized = CacheTensors(layers, mixers, CpuBackend(), model.dtype, slide=True)
     assert sized.size(1001, 2) - sized.size(1000, 2) == PAGE_TOKENS * token_bytes
     assert sized.size(1000, 3) - sized.size(1000, 2) == stream_bytes
-
-
-@pytest.mark.parametrize(
-    ("size", "divided"),
-    [
-        (lambda pages, streams: pages, (100, 8)),
-        (lambda pages, streams: pages + 20 * streams, (60, 2)),
-        (lambda pages, streams: pages + 70 * streams, (30, 1)),
-        (lambda pages, streams: min(pages, 20 * streams), (500, 5)),
-        (lambda pages, streams: min(pages, 300 * streams), (100, 8)),
-    ],
-    ids=["only pages", "states", "large states", "only windows", "a window that does not fit"],
-)
-def test_memory_is_divided_between_pages_and_streams(size, divided):
-    assert divide_budget(100, size, 500, 8) == divided

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import weakref
 from array import array
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
@@ -45,7 +46,7 @@ REAL_HEADS = {
 
 
 def test_the_kernels_match_torch_in_tritons_interpreter():
-    """In a process of its own, because Triton reads the variable when it is imported."""
+    """They run in a process of their own, because Triton reads TRITON_INTERPRET when it is imported."""
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "tests/gpu/test_kernels.py"]
     environment = os.environ | {"TRITON_INTERPRET": "1", "OMP_NUM_THREADS": "1"}
     result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
@@ -129,18 +130,22 @@ def test_a_step_never_reads_from_the_device(kind, launches):
     assert {"_attend", "_merge"} <= {kernel.__name__ for kernel, _, _ in launches}
 
 
-@pytest.mark.parametrize("architecture", [80, 90])
-@pytest.mark.parametrize("kind", REAL_HEADS)
-def test_every_launch_compiles(kind, architecture, launches):
-    run_on_meta(kind, **REAL_HEADS[kind])
+def compile_all(launches, architecture):
     target = GPUTarget("cuda", architecture, 32)
     backend = make_backend(target)
     for kernel, arguments, options in launches:
-        # As a real launch does, so that the code is specialised in the same way.
+        # Arguments are bound as a real launch binds them, so that the code is specialised in the same way.
         bind = create_function_from_signature(kernel.signature, kernel.params, backend)
         parsed, signature, constants, attributes = kernel._pack_args(backend, options, *bind(*arguments, **options))
         compiled = triton.compile(ASTSource(kernel, signature, constants, attributes), target, parsed.__dict__)
-        assert compiled.asm["cubin"] and compiled.metadata.shared <= SHARED_MEMORY
+        assert compiled.asm["cubin"] and compiled.metadata.shared <= SHARED_MEMORY, (kernel, architecture)
+
+
+@pytest.mark.parametrize("kind", REAL_HEADS)
+def test_every_launch_compiles_for_sm_80_and_sm_90(kind, launches):
+    run_on_meta(kind, **REAL_HEADS[kind])
+    with ThreadPoolExecutor() as pool:  # The compiler releases the GIL.
+        list(pool.map(partial(compile_all, launches), [80, 90]))
 
 
 @pytest.mark.usefixtures("without_capture")

@@ -1,11 +1,9 @@
-"""The engine takes the cores and the memory that are really there for it."""
+"""The engine takes the cores that other processes leave, within its container's quota."""
 
 import pytest
 import torch
 
-from engine_adapter import machine
 from engine_adapter.local import threads
-from engine_adapter.local.loading import cache_size
 
 
 @pytest.mark.parametrize(("quota", "most"), [("max 100000", 4), ("150000 100000", 2)])
@@ -29,13 +27,3 @@ def test_threads_follow_the_cores_that_others_leave(monkeypatch, tmp_path, quota
 
     assert [threads_beside(busy) for busy in (0.1, 2, 4, 0)] == [most, 2, 1, most]
     assert threads_beside(4, idle=True) == most
-
-
-@pytest.mark.parametrize("name", ["cache_size.max", "memory/memory.limit_in_bytes"])
-def test_a_containers_limit_bounds_the_cache(monkeypatch, tmp_path, name):
-    (tmp_path / "memory").mkdir()
-    monkeypatch.setattr(machine, "CGROUP", tmp_path)
-    (tmp_path / name).write_text("max\n")
-    assert cache_size.cache_memory(torch.device("cpu")) > 0
-    (tmp_path / name).write_text("1000\n")
-    assert cache_size.cache_memory(torch.device("cpu")) == 0

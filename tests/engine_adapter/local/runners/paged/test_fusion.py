@@ -87,7 +87,7 @@ def test_attention_that_differs_is_left_alone(kind, changes):
     assert match_attention(tiny.model(kind, **changes).model.layers[0].self_attn, tiny.COMMON["head_dim"]) is None
 
 
-def test_a_check_reads_no_weight_and_draws_no_global_random_number():
+def test_matching_reads_no_weight_and_draws_no_global_random_number():
     layer = tiny.model("qwen3").to("meta", torch.bfloat16).model.layers[0]
     state = torch.get_rng_state()
     assert match_norm(layer.input_layernorm) and match_mlp(layer.mlp) and match_attention(layer.self_attn, 16)

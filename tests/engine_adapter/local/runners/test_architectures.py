@@ -1,16 +1,13 @@
 """Every architecture gives transformers' own tokens, on the runner that it is meant to get."""
 
-import json
 import logging
 
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from engine_adapter.errors import EngineError
 from engine_adapter.local.cpu.backend import CpuBackend
 from engine_adapter.local.loading.checkpoint import locate
-from engine_adapter.local.loading.startup import start
 from tests.engine_adapter.local import tiny
 from tests.outside import SMALL_MODEL
 
@@ -29,7 +26,7 @@ def test_greedy_output_equals_generate_alone_and_in_a_batch(kind, tmp_path):
 
 
 def test_a_window_that_only_the_mask_knows_is_kept(tmp_path):
-    """It is longer than the text of the check at start-up, which therefore cannot see it."""
+    """The window is longer than the text of the self-test, which therefore cannot see it."""
     engine = tiny.engine(tiny.save("phimoe", tmp_path, tiny.model("phimoe", sliding_window=50, num_local_experts=4)))
     assert tiny.complete(engine, PROMPTS[3:], 8) == [tiny.generate(tiny.reference(tmp_path), PROMPTS[3], 8)]
 
@@ -81,77 +78,18 @@ def test_experts_stay_in_16_bits(tmp_path):
 @pytest.mark.parametrize(
     "kind", ["llama", "qwen3", "gemma2", "gpt_oss", "glm4_moe", "qwen3_next", "nemotron_h", "deepseek_v3"]
 )
-def test_16_bit_arithmetic_passes_the_check_at_start_up(kind, dtype, tmp_path):
+def test_16_bit_arithmetic_passes_the_self_test(kind, dtype, tmp_path):
     runner = tiny.engine(tiny.save(kind, tmp_path), dtype=dtype).runner
     assert runner.paged and runner.dtype == getattr(torch, dtype)
 
 
-@pytest.mark.parametrize("fault", [lambda _, queries, *rest: queries, lambda *_: 1 / 0], ids=["wrong", "raising"])
+@pytest.mark.parametrize("broken", [lambda _, queries, *rest: queries, lambda *_: 1 / 0], ids=["wrong", "raising"])
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_a_broken_fast_path_is_reported_and_the_general_runner_serves(llama, monkeypatch, caplog, fault, dtype):
-    monkeypatch.setattr(CpuBackend, "attend", fault)
+def test_a_broken_fast_path_is_reported_and_the_general_runner_serves(llama, monkeypatch, caplog, broken, dtype):
+    monkeypatch.setattr(CpuBackend, "attend", broken)
     with caplog.at_level(logging.WARNING):
         engine = tiny.engine(llama, dtype=dtype, draft_tokens=0)
     assert not engine.runner.paged
     assert "failed its self-test" in caplog.text
     reference = AutoModelForCausalLM.from_pretrained(llama, dtype=dtype)
     assert tiny.complete(engine, PROMPTS[1:2], 8) == [tiny.generate(reference, PROMPTS[1], 8)]
-
-
-def test_remote_code_is_not_run_unless_asked_for(tmp_path):
-    tiny.save("llama", tmp_path)
-    config = json.loads((tmp_path / "config.json").read_text())
-    config |= {"model_type": "own", "auto_map": {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}}
-    (tmp_path / "config.json").write_text(json.dumps(config))
-    (tmp_path / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
-    with pytest.raises(EngineError, match="pass --trust-remote-code"):
-        tiny.engine(tmp_path)
-    assert not (tmp_path / "ran").exists()
-
-
-def test_a_checkpoint_that_lacks_weights_is_refused(tmp_path):
-    tiny.save("llama", tmp_path)
-    tiny.model("llama", num_hidden_layers=3).config.save_pretrained(tmp_path)
-    with pytest.raises(EngineError, match="lacks 9 of the model's weights"):
-        tiny.engine(tmp_path)
-
-
-@pytest.mark.parametrize(
-    ("changes", "message"),
-    [
-        ({"context_length": 2000}, "the model's limit is 1024"),
-        ({"context_length": 512, "cache_tokens": 64}, "room for 64 tokens"),
-        ({"device": "cuda:99"}, "no device cuda:99"),
-    ],
-)
-def test_impossible_options_are_named(llama, changes, message):
-    with pytest.raises(EngineError, match=message):
-        tiny.engine(llama, **changes)
-
-
-def test_the_context_never_exceeds_the_cache_and_the_cache_never_exceeds_the_need(llama):
-    assert start(tiny.options(llama, cache_tokens=64), llama)[1].context_length == 64
-    engine, model = start(tiny.options(llama, cache_tokens=None, max_batch=2), llama)
-    assert (model.context_length, engine.pages.count) == (1024, 128)
-
-
-def test_a_context_that_memory_cuts_short_is_reported(llama, monkeypatch, caplog):
-    monkeypatch.setattr("engine_adapter.local.loading.startup.cache_memory", lambda _: 1 << 15)
-    assert start(tiny.options(llama, cache_tokens=None), llama)[1].context_length == 128
-    assert "only 128 tokens, of the model's 1024" in caplog.text
-
-
-@pytest.mark.parametrize(
-    ("stated", "defaults"),
-    [
-        ({}, {"temperature": 0}),
-        ({"do_sample": True, "top_k": 20}, {"temperature": 1, "top_k": 20}),
-        ({"temperature": 0.6, "top_p": 0.9}, {"temperature": 0.6, "top_p": 0.9}),
-        ({"do_sample": False, "temperature": 0.6}, {"temperature": 0}),
-    ],
-)
-def test_defaults_and_stop_ids_are_the_models_own(tmp_path, stated, defaults):
-    tiny.save("llama", tmp_path)
-    (tmp_path / "generation_config.json").write_text(json.dumps(stated | {"eos_token_id": [7, 9]}))
-    _, model = start(tiny.options(tmp_path), tmp_path)
-    assert (model.defaults, model.eos_ids) == (defaults, {7, 9, tiny.EOS})

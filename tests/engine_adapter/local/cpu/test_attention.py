@@ -16,7 +16,7 @@ from engine_adapter.local.runners.paged.layers import AttentionLayer
 HEADS, KV_HEADS, SIZE = 6, 2, 32
 # Decoding beside a short draft, far apart, a long draft, prompts of one size, and a late chunk of a prompt.
 SPANS = [(0, 1), (30, 3), (45, 1), (700, 1), (690, 1), (500, 5), (0, 40), (16, 40), (300, 100)]
-# Four that share a long prefix, the last a little less of it; one that shares too little; and a stranger.
+# Four that share a long prefix, the last a little less of it; one that shares too little; and one unrelated.
 RELATED, SHARED = [(650, 1), (640, 4), (700, 1), (610, 1), (800, 1), (400, 1)], [0, 40, 40, 38, 25, 0]
 BACKEND = CpuBackend()
 

@@ -73,7 +73,7 @@ def allowed(guide):
 
 
 class Quitter(Runner):
-    """Prefers a stop id from `eager_from` on. Its second wish at each position is the script's token."""
+    """Prefers a stop id from `eager_from` on. Its second choice at each position is the script's token."""
 
     paged, can_rewind, limits = False, True, StepLimits(256, 128, 256)
 

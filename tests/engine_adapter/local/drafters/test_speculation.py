@@ -55,7 +55,7 @@ def test_output_equals_plain_decoding(engines, settings):
 
 
 def test_sampling_keeps_the_models_distribution(engines):
-    """Against probabilities from transformers, by a chi-squared test on the first three tokens."""
+    """A chi-squared test compares the first three tokens with transformers' probabilities."""
     name, folder, drafting, _ = engines
     drafting.speculator.drafters[0].cost, draws = 0.0, 300
     reference = tiny.reference(folder)
