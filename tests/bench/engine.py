@@ -14,7 +14,7 @@ import aiohttp
 import torch
 import transformers
 
-from engine_adapter.local.checkpoint import locate
+from engine_adapter.local.loading.checkpoint import locate
 from engine_adapter.local.options import EngineOptions
 from engine_adapter.local.supervisor import Supervisor
 from tests.bench.table import print_table
@@ -152,7 +152,7 @@ async def second_turn(session):
 
 
 async def constraint_cost(plain):
-    """With no drafts, so that forced tokens do not hide the cost of the masks."""
+    """Drafts are off, so that forced tokens do not hide the cost of the masks."""
     prompts = [chat(f"Write notes on the history of {topic} as JSON.") for topic in TOPICS]
     sides = [{}, {"constraint": CONSTRAINT}]
 
