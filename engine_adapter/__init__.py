@@ -22,7 +22,7 @@ from engine_adapter.contract import (
     Stream,
     thinking_variables,
 )
-from engine_adapter.detokenizer import MOST_HELD_TOKENS, PARTIAL_CHARACTER, IncrementalDetokenizer, TokenDecoder
+from engine_adapter.detokenizer import MAX_HELD_TOKENS, PARTIAL_CHARACTER, IncrementalDetokenizer, TokenDecoder
 from engine_adapter.errors import (
     CONTEXT_LENGTH_EXCEEDED,
     UPSTREAM_ERROR,
@@ -31,16 +31,16 @@ from engine_adapter.errors import (
     ApiError,
     EngineError,
 )
-from engine_adapter.fields import (
-    CONSTRAINTS,
-    HANDOVERS,
-    PREFILL,
+from engine_adapter.extra_fields import (
+    CONSTRAINT_FIELDS,
+    HANDOVER_FIELDS,
+    PREFILL_FIELDS,
     Fields,
+    client_constraint,
     for_one_generation,
     is_handed_over,
-    own_constraint,
-    present,
     without,
+    without_none,
 )
 from engine_adapter.json_text import (
     Json,
@@ -51,15 +51,15 @@ from engine_adapter.json_text import (
     loads_exactly,
     loads_utf8,
     same_json,
-    verbatim,
+    verbatim_json,
 )
 from engine_adapter.listener import listen
 from engine_adapter.local.options import EngineOptions
 from engine_adapter.machine import container_memory, physical_memory, resident_memory
 from engine_adapter.model_list import base_models, listed_entry
 from engine_adapter.salt import SALT_HEADER, salted
-from engine_adapter.wire.faults import error_from_json, error_from_response
-from engine_adapter.wire.framing import Framer
+from engine_adapter.wire.error_replies import error_from_json, error_from_response
+from engine_adapter.wire.event_splitter import EventSplitter
 from engine_adapter.wire.limits import MAX_EVENT_BYTES, MAX_HEADER_BYTES
 from engine_adapter.wire.readers import text_of
 
@@ -88,14 +88,14 @@ else:
 
 
 __all__ = [
-    "CONSTRAINTS",
+    "CONSTRAINT_FIELDS",
     "CONTEXT_LENGTH_EXCEEDED",
-    "HANDOVERS",
+    "HANDOVER_FIELDS",
     "MAX_EVENT_BYTES",
     "MAX_HEADER_BYTES",
-    "MOST_HELD_TOKENS",
+    "MAX_HELD_TOKENS",
     "PARTIAL_CHARACTER",
-    "PREFILL",
+    "PREFILL_FIELDS",
     "SALT_HEADER",
     "UPSTREAM_ERROR",
     "UPSTREAM_TIMEOUT",
@@ -109,8 +109,8 @@ __all__ = [
     "EngineAdapter",
     "EngineError",
     "EngineOptions",
+    "EventSplitter",
     "Fields",
-    "Framer",
     "Generation",
     "Headers",
     "IncrementalDetokenizer",
@@ -130,6 +130,7 @@ __all__ = [
     "Watchdog",
     "as_utf8",
     "base_models",
+    "client_constraint",
     "container_memory",
     "dumps",
     "error_from_json",
@@ -141,15 +142,14 @@ __all__ = [
     "loads",
     "loads_exactly",
     "loads_utf8",
-    "own_constraint",
     "physical_memory",
-    "present",
     "resident_memory",
     "salted",
     "same_json",
     "serve_engine",
     "text_of",
     "thinking_variables",
-    "verbatim",
+    "verbatim_json",
     "without",
+    "without_none",
 ]

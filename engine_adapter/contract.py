@@ -1,6 +1,11 @@
 """What the proxy may ask of an engine, whichever server is behind it.
 
-An adapter hides one wire format and states its abilities as data. Callers ask for an ability, never for a name.
+An adapter hides one server's wire format and states its abilities as data. Callers ask for an ability, never for a
+server's name.
+
+To get one generation, the proxy calls `EngineAdapter.complete` with a rendered prompt (raw mode) or
+`EngineAdapter.chat` with a `Conversation` (chat mode). A `Generation` holds the other settings. Both return a `Stream`:
+any number of `Step`s, then one `End`.
 """
 
 from abc import ABC, abstractmethod
@@ -8,7 +13,7 @@ from collections.abc import AsyncGenerator, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from engine_adapter.fields import for_the_chat_route, own_constraint
+from engine_adapter.extra_fields import chat_only_fields, client_constraint
 from engine_adapter.json_text import Json
 
 Headers = Mapping[str, str]
@@ -16,66 +21,77 @@ Headers = Mapping[str, str]
 
 @dataclass(frozen=True, slots=True)
 class Abilities:
+    """What one kind of server can do. The methods that are named here are those of `EngineAdapter`."""
+
     takes_ids: bool = False
     """`complete` takes a prompt of ids, and `tokenize` and `detokenize` work."""
     returns_ids: bool = False
-    """Every generated id arrives in `Step.ids`."""
+    """Every generated token id arrives in `Step.ids`."""
     shows_special_tokens: bool = False
-    """Asked to keep the markers in the text, it keeps every special token."""
+    """When the server is asked to keep the markers in the text, it keeps every other special token too."""
     renders: bool = False
-    """`render` works."""
+    """`render` works: the server can show the prompt that its chat route would use."""
     constraint: bool = False
     """`complete` obeys `Generation.constraint`."""
     outline: bool = False
-    """`complete` drafts from `Generation.outline`."""
+    """`complete` uses `Generation.outline` for speculative decoding."""
     json_schema: bool = False
     """`complete` obeys `Generation.json_schema`, from the first token on."""
     grammar: bool = False
     """`complete` obeys `Generation.grammar`, from the first token on."""
     waits_for_reasoning: bool = False
-    """A schema may bind only once the prompt or the output has closed reasoning."""
+    """The server may not enforce a schema until the prompt or the output has closed reasoning."""
     chat: bool = True
     """`chat` works."""
     continues_chat: bool = False
-    """`chat` can go on writing a final assistant message."""
-    appends: bool = False
-    """`chat` obeys `Conversation.begun`, if the conversation has no media."""
+    """`chat` obeys `Conversation.continue_final`."""
+    takes_output_so_far: bool = False
+    """`chat` obeys `Conversation.output_so_far`, if the conversation has no media."""
     stop_key: str | None = None
-    """The key under which a choice names the stop string that ended it. With one, `Generation.stop` is obeyed."""
+    """The field in which the server names the stop string that it matched. If None, `Generation.stop` is not sent."""
     min_tokens_delays_stop: bool = False
-    """No stop string counts within the first `min_tokens`."""
-    salts: bool = False
-    """It keeps cached prompts apart by `cache_salt`."""
+    """The server ignores stop strings until it has generated the request's `min_tokens`."""
+    takes_cache_salt: bool = False
+    """The server shares cached prompts only between requests that have the same `cache_salt`."""
 
 
 @dataclass(frozen=True, slots=True)
 class ModelCard:
-    """What a server says of one of its models."""
+    """What a server says about one of its models."""
 
     id: str
+    """The name to ask the server by."""
     context_length: int | None = None
+    """In tokens, for the prompt and the output together. None if it is unknown."""
     folder: str | None = None
-    """Where its tokenizer files can be read on this machine."""
+    """Where the model's tokenizer files can be read on this machine, if anywhere."""
     template: str | None = None
-    """Its chat template, if the server shows it and it is Jinja."""
+    """The model's chat template, if the server shows it and it is Jinja."""
     special_tokens: Mapping[str, str] = field(default_factory=dict)
-    """`bos_token` and `eos_token`, for a template rendered with no tokenizer files."""
+    """`bos_token` and `eos_token`, which the template needs when there are no tokenizer files to take them from."""
     model_type: str | None = None
+    """The architecture, as in `config.json`. It helps to detect the format."""
     renders_tools: bool | None = None
     """Whether the chat route puts `tools` in the prompt. None where the server does not say."""
     reasoning_key: str = "reasoning"
     """The key under which the server's own chat route sends reasoning."""
     raw_obstacle: str | None = None
-    """Why `complete` cannot stand in for the chat route, if it cannot."""
-    holds_tools: Literal["strict", "required", "all"] = "strict"
-    """The calls that the server's own chat route holds to their schema. Each value includes those before it."""
+    """Why this model cannot be served in raw mode, in words for the start-up line. None if it can be."""
+    enforced_calls: Literal["strict", "required", "all"] = "strict"
+    """The calls on which the server's own chat route enforces the tool's schema.
+
+    They are calls to strict tools; those and also calls that `tool_choice` requires; or all calls.
+    """
     reply_name: str | None = None
-    """What the server's replies call it, if not `id`."""
+    """The model's name in the server's replies, if that is not `id`."""
 
 
 @dataclass(frozen=True)
 class Sampling:
-    """None leaves a setting at the default of the server's chat route. Adapters refuse, by name, what they lack."""
+    """A request's sampling settings. None leaves one at the default of the server's chat route.
+
+    An adapter refuses, by name, a setting that its server lacks.
+    """
 
     max_tokens: int | None = None
     temperature: float | None = None
@@ -88,26 +104,30 @@ class Sampling:
     repetition_penalty: float | None = None
     logit_bias: Mapping[int, float] | None = None
     logprobs: int | None = None
-    """Report each token's log-probability, and this many of the likeliest tokens."""
+    """Report each token's log-probability, and this many of the likeliest alternatives."""
 
 
 @dataclass(frozen=True, slots=True)
 class Constraint:
-    """Free reasoning, then a grammar. On the wire it is the request's `constraint` field, with these keys."""
+    """Tells the bundled engine to let the model reason freely, and then to enforce a grammar.
+
+    On the wire it is the request's `constraint` field, with these keys.
+    """
 
     grammar: str
-    """llguidance Lark. It never sees a reasoning token, and alone decides when a stop id may follow."""
+    """In llguidance's Lark syntax. It never sees a reasoning token, and it alone decides when the model may stop."""
     phase: Literal["undecided", "reasoning", "grammar"] = "grammar"
-    """Where the prompt leaves off. While undecided, the first tokens must open reasoning or start the grammar."""
+    """Where the prompt leaves the model. If undecided, the first tokens must open reasoning or start the grammar."""
     openers: Sequence[Sequence[int]] = ()
+    """The sequences of token ids that open reasoning."""
     closers: Sequence[Sequence[int]] = ()
-    """Each ends reasoning. The first is written for a model that spends its budget or keeps trying to stop."""
+    """The sequences that end it. The engine writes the first for a model that spends `budget` or keeps stopping."""
     budget: int | None = None
-    """The most tokens of reasoning."""
+    """The reasoning budget, in tokens."""
 
 
 def thinking_variables(on: bool) -> dict[str, bool]:
-    """Templates know the switch by either name."""
+    """The template variables that turn reasoning on or off. Templates differ in which name they read."""
     return {"enable_thinking": on, "thinking": on}
 
 
@@ -119,16 +139,18 @@ class Conversation:
     tools: Sequence[Json] = ()
     tool_choice: str | Json = "auto"
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    """Variables for the chat template."""
     reasoning_effort: str | None = None
     continue_final: bool = False
-    begun: str | None = None
-    """The model's own raw text, to go after the prompt as it is."""
+    """The last message is the assistant's, and the model goes on writing it instead of starting a new one."""
+    output_so_far: str | None = None
+    """The turn's raw text so far, for a retry. It is put after the rendered prompt, and no template changes it."""
     response_format: Json | None = None
-    """For a template that shows it to the model. It binds nothing."""
+    """For a template that shows the output schema to the model. Nothing is enforced because of it."""
 
     @property
     def variables(self) -> Json:
-        """For a renderer that takes only variables: `template_kwargs`, and our fields under the names in use."""
+        """`template_kwargs` with the effort and `response_format` added, for a renderer that takes only variables."""
         variables = dict(self.template_kwargs)
         if self.response_format:
             variables.setdefault("response_format", self.response_format)
@@ -138,54 +160,68 @@ class Conversation:
 
     @property
     def has_media(self) -> bool:
+        """Whether a message has an image, audio or a file. Content that is only text is always a string here."""
         return any(isinstance(message.get("content"), list) for message in self.messages)
 
 
 @dataclass(slots=True)
 class ReplyInfo:
-    """What a server said of one choice besides its output, in the shapes of OpenAI Chat. An adapter fills it in."""
+    """A server's own headers and extra fields on one choice's reply. An adapter fills it in as the reply arrives.
+
+    `reply`, `choice`, `message` and `usage` hold the extra fields at those four levels of an OpenAI Chat reply.
+    """
 
     headers: Sequence[tuple[str, str]] = ()
     id: str | None = None
+    """The id that the server gave its reply."""
     reply: Json = field(default_factory=dict)
     choice: Json = field(default_factory=dict)
     message: Json = field(default_factory=dict)
     usage: Json = field(default_factory=dict)
-    """Each holds the server's own further fields at that level."""
     reasoning_keys: Collection[str] = ()
-    """Those under which it sent reasoning."""
+    """The keys under which the server sent reasoning."""
 
 
 @dataclass(frozen=True, slots=True)
 class Generation:
-    """How to generate one choice."""
+    """Everything about one request to the engine, except its prompt or conversation."""
 
     model: ModelCard
     sampling: Sampling = Sampling()
     stop_ids: Collection[int] = ()
-    """Ids that end the turn, besides the model's own."""
+    """Token ids that end the turn, besides those that the server knows for the model."""
     markers: Collection[str] = ()
-    """Special tokens that must stay in the text."""
+    """The format's markers. The server must leave them in the text, even if they are special tokens."""
     constraint: Constraint | None = None
+    """For the bundled engine. Other servers take `json_schema` or `grammar`, as their `Abilities` say."""
     outline: Json | None = None
-    """The fixed text that the output is likely to hold. It changes the speed, and never the output."""
+    """The fixed text that a call is likely to contain, for drafting. It changes the speed, and never the output."""
     json_schema: Json | None = None
     grammar: str | None = None
-    """GBNF, whose first rule is `root`."""
+    """A grammar in GBNF, whose start rule is `root`."""
     stop: Sequence[str] = ()
-    """The client's stop strings, which stay in the text. A server that ends on one counts that as a success."""
+    """The client's stop strings. The adapter leaves a matched one in the text, and the proxy cuts it off."""
     stop_is_final: bool = False
-    """If not, a match may turn out not to count, so `stop` is sent only where ids return to go on from."""
+    """Any match of `stop` ends the turn.
+
+    Otherwise a match may turn out to be in reasoning or a call. `stop` is then sent only to a route that returns ids,
+    from which the proxy can go on.
+    """
     streams: bool = True
-    """If not, nobody looks at the output before it is whole."""
+    """The proxy needs the output as it is written. If not, the adapter may ask for an unstreamed reply."""
     interval: int = 1
-    """So many tokens may wait to share an event, but never the first. A server is asked only where it returns ids."""
+    """How many tokens the server may put in one step, which saves CPU time. Used only where ids come back."""
     extra: Mapping[str, Any] = field(default_factory=dict)
-    """The servers' own fields in the client's request."""
-    verbatim: bool = False
-    """One of them is for the chat route alone, so that route is asked as the client would ask it."""
+    """The fields of the client's request that are not OpenAI's, such as `priority`. They go on to the server."""
+    needs_chat_route: bool = False
+    """The request asks for something that only the server's chat route does, such as `echo`.
+
+    The adapter then calls that route as the client would have, and does not bypass the server's parsers.
+    """
     headers: Headers = field(default_factory=dict)
+    """The HTTP headers to send, the caller's credential among them."""
     reply_info: ReplyInfo = field(default_factory=ReplyInfo)
+    """An output: the adapter fills it in."""
 
     @property
     def has_our_constraint(self) -> bool:
@@ -193,16 +229,20 @@ class Generation:
 
     @property
     def is_constrained(self) -> bool:
-        return self.has_our_constraint or bool(own_constraint(self.extra))
+        """Whether any grammar applies: ours, or one in the client's extra fields."""
+        return self.has_our_constraint or bool(client_constraint(self.extra))
 
 
 @dataclass(slots=True)
 class Logprob:
+    """One generated token's log-probability."""
+
     token: str
     logprob: float
     top: Sequence[tuple[str, float]] = ()
+    """The likeliest tokens at this position, each with its log-probability."""
     token_bytes: Sequence[list[int] | None] = field(default=(), compare=False)
-    """For the token and then each of `top`, if the server gave them. Part of a character has no text of its own."""
+    """The bytes of the token and then of each of `top`, if the server gave them. A token may be half a character."""
 
 
 @dataclass(slots=True)
@@ -210,23 +250,25 @@ class CallPiece:
     """Part of a call that the server parsed itself, exactly as it came."""
 
     index: int | None
+    """The server's number for the call that this piece belongs to."""
     id: str | None
     name: str | None
     arguments: str
+    """The next piece of the arguments' JSON text."""
     whole: bool = False
-    """The server sends a call only once the model has closed it, so no limit can have cut this one."""
+    """This server sends a call only once the model has closed it, so the token limit cannot have cut it off."""
 
 
 @dataclass(slots=True)
 class Step:
-    """One event of the stream: any number of tokens."""
+    """One event of the engine's stream. It holds any number of tokens."""
 
     text: str
     ids: Sequence[int] = ()
     """Empty unless the engine `returns_ids`."""
     logprobs: Sequence[Logprob] = ()
     parsed: bool = False
-    """The server's own parser may have sorted the text into `text`, `reasoning` and `calls`. Ids are always raw."""
+    """The server's own parser may have split the output into `text`, `reasoning` and `calls`. `ids` are still raw."""
     reasoning: str = ""
     calls: Sequence[CallPiece] = ()
 
@@ -240,45 +282,55 @@ class End:
     completion_tokens: int | None = None
     cached_tokens: int | None = None
     stopped_at: str | int | None = None
-    """The string or the id that ended the generation, where the server says."""
+    """The stop string or token id that ended the generation, if the server says."""
     cut_off_by: str | None = None
     """The server's own finish reason, where `length` stands for another cause, such as `content_filter`."""
 
 
 Stream = AsyncGenerator[list[Step | End], None]
-"""Each list holds what one read brought. Closing the stream cancels the generation."""
+"""One generation's output. Each list holds what one network read brought. Closing the stream cancels the generation."""
 
 
 class EngineAdapter(ABC):
-    """Every method raises `EngineError`, and nothing else, for a fault of the server or the network."""
+    """Our client for one kind of server.
+
+    Every method raises `EngineError`, and nothing else, when the server or the network fails. A method that raises
+    `NotImplementedError` here is called only if `abilities` says that it works.
+    """
 
     name: str
+    """The server's name in messages and logs."""
     abilities: Abilities
 
     @abstractmethod
     async def models(self, headers: Headers) -> list[Json]:
-        """The entries of `/v1/models`. Loads no model."""
+        """The entries of `/v1/models`. This must not make the server load a model."""
 
     @abstractmethod
-    async def describe(self, model: str, headers: Headers) -> ModelCard: ...
+    async def describe(self, model: str, headers: Headers) -> ModelCard:
+        """Ask the server about one model. This may make the server load it."""
 
     def returns_ids(self, model: ModelCard) -> bool:
+        """`Abilities.returns_ids`, for a server on which the answer depends on the model."""
         return self.abilities.returns_ids
 
     def chat_only(self, fields: Mapping[str, Any]) -> list[str]:
-        """Those of a client's fields that only `chat` can honour. One that nothing can is refused."""
-        return for_the_chat_route(fields)
+        """The names of a client's extra fields that only `chat` can honour. Raises for one that no route honours."""
+        return chat_only_fields(fields)
 
     @abstractmethod
     def complete(self, prompt: Sequence[int] | str, generation: Generation) -> Stream:
-        """Continue a rendered prompt, which holds its own BOS, and return the raw output."""
+        """Continue a rendered prompt, and return the raw output. The prompt already has its BOS token."""
 
     @abstractmethod
     def chat(self, conversation: Conversation, generation: Generation) -> Stream:
-        """Use the chat route, with as little parsing as the server allows. Output that it failed to parse is text."""
+        """Generate on the chat route, with as little parsing by the server as it allows.
+
+        Output that the server's parser rejects comes back as text, where the server quotes it.
+        """
 
     async def chat_together(self, conversation: Conversation, generations: Sequence[Generation]) -> list[Stream]:
-        """`chat` for choices that depend on each other, as beams do. One request serves them all."""
+        """`chat` for choices that depend on each other, as in beam search. One request serves them all."""
         raise NotImplementedError
 
     async def render(self, model: ModelCard, conversation: Conversation, headers: Headers) -> list[int] | str:
@@ -286,13 +338,13 @@ class EngineAdapter(ABC):
         raise NotImplementedError
 
     def function_as_rendered(self, function: Json) -> Json:
-        """A tool's function as `render` hands it to the template."""
+        """A tool's `function` as the server hands it to the template. Some servers add or reorder keys."""
         return function
 
     async def tokenize(self, model: ModelCard, text: str, headers: Headers) -> list[int]:
-        """Special tokens in `text` become their ids, and none is added."""
+        """Special tokens in `text` become their ids. No BOS or other token is added."""
         raise NotImplementedError
 
     async def detokenize(self, model: ModelCard, ids: Sequence[int], headers: Headers) -> str:
-        """Special tokens are spelled out."""
+        """Special tokens are kept in the text."""
         raise NotImplementedError

@@ -12,17 +12,17 @@ if TYPE_CHECKING:
 
 PARTIAL_CHARACTER = "\ufffd"
 """What the first bytes of a character decode to."""
-MOST_HELD_TOKENS = 64
+MAX_HELD_TOKENS = 64
 """If text still ends in `PARTIAL_CHARACTER` after this many tokens, the model really wrote that."""
 
 
 class TokenDecoder:
-    """Decodes ids as they read in the middle of a text. One can serve all the streams of a model."""
+    """Decodes ids as they read in the middle of a text. All the streams of a model can share one."""
 
     def __init__(self, tokenizer: "Tokenizer", skip_special_tokens: bool = False) -> None:
         self.tokenizer, self._skips_special = tokenizer, skip_special_tokens
         self.known: dict[int, str] = {}
-        """The text of each token seen so far that holds only whole characters."""
+        """A cache of each token's text, for the tokens seen so far that hold only whole characters."""
         # Some decoders drop the space before a text's first word, so ids are decoded after a word of our own.
         self._lead = tokenizer.encode("a", add_special_tokens=False).ids
         self._lead_length = len(tokenizer.decode(self._lead, skip_special_tokens=skip_special_tokens))
@@ -33,18 +33,19 @@ class TokenDecoder:
 
 
 class IncrementalDetokenizer:
-    """One stream's tokens as text. A token that ends inside a character is held until the character is complete."""
+    """Turns one stream's ids into text. A token that ends inside a character is held until that is complete."""
 
     def __init__(self, decoder: TokenDecoder) -> None:
         self._decoder, self._known = decoder, decoder.known
         self.held: list[int] = []
 
     def add(self, id: int) -> str:
+        """The text that this token adds, which is empty while a character is incomplete."""
         if not self.held and (text := self._known.get(id)) is not None:
             return text
         self.held.append(id)
         text = self._decoder.decode(self.held)
-        if text.endswith(PARTIAL_CHARACTER) and len(self.held) < MOST_HELD_TOKENS:
+        if text.endswith(PARTIAL_CHARACTER) and len(self.held) < MAX_HELD_TOKENS:
             return ""
         if len(self.held) == 1 and PARTIAL_CHARACTER not in text:
             self._known[id] = text

@@ -7,7 +7,7 @@ UPSTREAM_UNREACHABLE = "upstream_unreachable"
 
 
 class ApiError(Exception):
-    """A failure that reaches the client, with this status and these words."""
+    """An error that reaches the client, with this HTTP status and this message."""
 
     def __init__(
         self,
@@ -19,7 +19,11 @@ class ApiError(Exception):
         retry_after: str | None = None,
     ) -> None:
         super().__init__(message)
-        self.status, self.message, self.code, self.param, self.retry_after = status, message, code, param, retry_after
+        self.status = status
+        self.message = message
+        self.code = code
+        self.param = param
+        self.retry_after = retry_after
 
 
 class EngineError(ApiError):
@@ -27,5 +31,18 @@ class EngineError(ApiError):
 
     @property
     def is_outage(self) -> bool:
-        """It says nothing about the request, which may work later. A refusal comes as a 400, or even a 500."""
+        """Whether the error says nothing about the request itself, so that the same request may work later.
+
+        500 does not count, because some servers refuse a bad request with it.
+        """
         return self.status in (401, 403, 408, 429, 502, 503, 504)
+
+
+def upstream_error(message: str) -> EngineError:
+    """The error for a server that answered with something that we cannot use."""
+    return EngineError(502, message, code=UPSTREAM_ERROR)
+
+
+def unsupported_field(field: str, server: str) -> EngineError:
+    """The error for a request field that this server cannot honour."""
+    return EngineError(400, f"`{field}` is not supported by {server}.", code="unsupported_parameter", param=field)

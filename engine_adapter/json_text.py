@@ -14,7 +14,7 @@ Json = dict[str, Any]
 
 
 def dumps(value: object) -> bytes:
-    """Takes any mapping or collection. A lone surrogate is written as an escape."""
+    """Write compact JSON. Any mapping or collection is taken, and a lone surrogate is written as an escape."""
     return _dumps(value, json.dumps)
 
 
@@ -23,13 +23,13 @@ def dumps_for_server(value: object) -> bytes:
     return _dumps(value, _without_lone_surrogates)
 
 
-def verbatim(json_text: str) -> orjson.Fragment:
-    """JSON text for `dumps` to embed as it is."""
+def verbatim_json(json_text: str) -> orjson.Fragment:
+    """Wrap text that is already JSON, so that `dumps` embeds it as it is."""
     return orjson.Fragment(json_text.encode(errors="backslashreplace"))
 
 
 def loads(data: bytes) -> Any:
-    """For what a server sends. An integer past 64 bits becomes a float. Raises only `ValueError`."""
+    """Parse what a server sent. An integer past 64 bits may become a float. Raises only `ValueError`."""
     try:
         return orjson.loads(data)
     except orjson.JSONDecodeError:
@@ -41,7 +41,7 @@ class NestedTooDeeply(ValueError):
 
 
 def loads_exactly(data: bytes | str, object_hook: Callable[[Json], Json] | None = None) -> Any:
-    """Slower than `loads`, but keeps every integer exact, and takes a byte-order mark. Raises only `ValueError`."""
+    """Slower than `loads`, but it keeps integers exact and takes a byte-order mark. Raises only `ValueError`."""
     try:
         return json.loads(data, object_hook=object_hook)
     except RecursionError as error:
@@ -49,7 +49,7 @@ def loads_exactly(data: bytes | str, object_hook: Callable[[Json], Json] | None 
 
 
 def loads_utf8(text: str) -> Any:
-    """For a library that takes only UTF-8 and standard JSON. Applies `as_utf8`, and refuses NaN and the infinities."""
+    """Parse for a library that takes only UTF-8 and standard JSON: apply `as_utf8`, and refuse NaN and infinity."""
     value = json.loads(text, parse_constant=_refuse)
     if "\\ud" in text or "\\uD" in text or not text.isascii():
         return json.loads(as_utf8(json.dumps(value, ensure_ascii=False)))
@@ -78,7 +78,7 @@ def _as_builtin(collection: Any) -> Any:
 
 
 def _write_piecewise(value: object, write_scalar: Callable[[str | int], str]) -> bytes:
-    """Strings and integers go through `write_scalar`. The standard encoder alone could not embed `verbatim` text."""
+    """Strings and integers go through `write_scalar`. `json.dumps` alone could not embed a `verbatim_json`."""
     if isinstance(value, str | int):
         return write_scalar(value).encode()
     if isinstance(value, Mapping):

@@ -1,4 +1,4 @@
-"""Taking a port, for the proxy and for the engine alone."""
+"""Opening a listening socket, for the proxy and for `tokensieve engine`."""
 
 import os
 import socket
@@ -7,6 +7,7 @@ BACKLOG = 4096
 
 
 def listen(host: str, port: int) -> socket.socket:
+    """Raises `OSError` with a message for the operator. The host `::` takes IPv4 connections too."""
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         address = socket.getaddrinfo(host, port, family, socket.SOCK_STREAM)[0][4]

@@ -1,19 +1,19 @@
-"""How much memory this process has, and how much it may have."""
+"""How much memory this process uses, and how much it may use. All figures are in bytes."""
 
 import os
 from contextlib import suppress
 from pathlib import Path
 
 CGROUP = Path("/sys/fs/cgroup")
-_PAGE = os.sysconf("SC_PAGE_SIZE")
+_PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 
 
 def physical_memory() -> int:
-    return os.sysconf("SC_PHYS_PAGES") * _PAGE
+    return os.sysconf("SC_PHYS_PAGES") * _PAGE_BYTES
 
 
 def container_memory() -> int | None:
-    """A container sees the host's memory, but is killed at its own limit."""
+    """The container's limit, if it has one. A container sees all the host's memory, but is killed at this limit."""
     for name in ("memory.max", "memory/memory.limit_in_bytes"):  # cgroup v2, and v1
         with suppress(OSError, ValueError):
             limit = int((CGROUP / name).read_text())
@@ -22,7 +22,7 @@ def container_memory() -> int | None:
 
 
 def resident_memory() -> int:
-    """Zero on a system with no /proc."""
+    """What this process uses now. Zero on a system with no /proc."""
     with suppress(OSError):
-        return int(Path("/proc/self/statm").read_text().split()[1]) * _PAGE
+        return int(Path("/proc/self/statm").read_text().split()[1]) * _PAGE_BYTES
     return 0

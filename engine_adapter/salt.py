@@ -10,7 +10,10 @@ SALT_HEADER = "x-cache-salt"
 
 
 def salted(body: Json, headers: Headers) -> Json:
-    """For a server that reads only `cache_salt`. It limits its length and characters, so the two are hashed."""
+    """The body with `SALT_HEADER` merged into `cache_salt`, for a server that reads only that field.
+
+    The two are hashed together, because servers limit the field's length and characters.
+    """
     if SALT_HEADER not in headers:
         return body
     return body | {"cache_salt": sha256(dumps_for_server([headers[SALT_HEADER], body.get("cache_salt")])).hexdigest()}

@@ -7,36 +7,35 @@ import asyncio
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from time import monotonic
 
 from engine_adapter.contract import EngineAdapter, Headers, ModelCard
-from engine_adapter.errors import UPSTREAM_TIMEOUT, EngineError
+from engine_adapter.errors import UPSTREAM_TIMEOUT, EngineError, upstream_error
 from engine_adapter.json_text import Json
 from engine_adapter.model_list import parent_of
-from engine_adapter.server import Server
-from engine_adapter.servers.generic import Generic, list_models
+from engine_adapter.server_state import ServerState
+from engine_adapter.servers.generic import GenericAdapter, list_models
 from engine_adapter.servers.kinds import KINDS, UNKNOWN, identify
-from engine_adapter.wire import faults
 from engine_adapter.wire.limits import MAX_EVENT_BYTES
 from engine_adapter.wire.scrape import scrape
 from engine_adapter.wire.timeouts import Timeouts
 from engine_adapter.wire.transport import Reserve, Transport
 
-_TRUSTED_FOR = 1.0
-"""Seconds for which a list of models is believed. No server loads another model faster."""
-_PATIENCE = 3
-"""How many times longer it is believed while a fresh one is on its way."""
-_DENIED = (401, 403)
+_LIST_TRUSTED_SECONDS = 1.0
+"""How long a list of models is trusted. No server loads another model faster than this."""
+_TRUST_FACTOR_WHILE_FETCHING = 3
+"""The list is trusted this many times as long while another request is already fetching a fresh one."""
+_ACCESS_DENIED = (401, 403)
 
 
 @dataclass(frozen=True, slots=True)
 class ServedModel:
-    """Where a request goes."""
+    """The model that will answer a request, and the adapter that reaches it."""
 
     engine: EngineAdapter
     card: ModelCard
-    """The same object until the server or the model changes. Names that the server does not list may share one."""
+    """It stays the same object until the server or the model changes. Several names may share one card."""
     name: str
     """The name to ask the server by."""
     entries: list[Json]
@@ -44,6 +43,11 @@ class ServedModel:
 
 
 class Upstream:
+    """The proxy's handle on one address. It gives the adapter and the model for each request.
+
+    `key` is --upstream-key, `socket` is the bundled engine's Unix socket, and `kind` is --upstream-kind.
+    """
+
     def __init__(
         self,
         url: str,
@@ -58,68 +62,66 @@ class Upstream:
         self.transport = Transport(url, key, socket, timeouts, max_event_bytes, reserve)
         self._context_length = context_length
         self._kind = None if kind == "auto" else KINDS[kind]
-        self._server: Server | None = None
+        self._server: ServerState | None = None
         self._listing = asyncio.Lock()
         self._failures = 0
+        """How often fetching the list has failed. A request that waited for the lock sees from it what happened."""
 
     async def choose(self, model: str | None, headers: Headers) -> ServedModel:
-        """The model that the server would answer with. With one model served, any name means it."""
+        """The model that the server would answer with. If the server has only one, any name means that one."""
         server = await self._current(headers)
         entries = await server.entries_for(model, headers)
         entry, name = await server.choose(model, entries, headers)
         entry = parent_of(entry, entries)  # A LoRA adapter has its parent's tokenizer, template and context.
-        known = server.known(entry, entries)
-        async with known.lock:
-            if known.checked_against is not entries:
+        cached = server.cached_card(entry, entries)
+        async with cached.lock:
+            if cached.checked_against is not entries:
                 if self.transport.own_headers and model and entries != [entry]:
                     await self.authorize(headers)  # Our key must not load a model for a caller who has none.
                 with self._discovering(headers) as credentials:
-                    await server.check(known, entry, entries, credentials)
-            assert known.card
-            return ServedModel(server.engine, known.card, name, entries)
-
-    async def find(self, model: str | None, headers: Headers) -> tuple[EngineAdapter, ModelCard]:
-        """That choice, with a card that is ready for a generation."""
-        choice = await self.choose(model, headers)
-        return choice.engine, choice.card if choice.name == choice.card.id else replace(choice.card, id=choice.name)
+                    await server.check(cached, entry, entries, credentials)
+            assert cached.card
+            return ServedModel(server.engine, cached.card, name, entries)
 
     async def falls_back(self, model: str | None, error: EngineError, headers: Headers) -> bool:
-        """Whether the error says that the server lacks this name, and `choose` will now give its one model for it."""
+        """Whether the error says that the server lacks this name, and `choose` will now give its only model instead."""
         return bool(model and self._server and await self._server.falls_back(model, error, headers))
 
-    def holds(self, card: ModelCard) -> bool:
-        """Whether `choose` may give this card again."""
-        return self._server is not None and self._server.holds(card)
+    def is_current(self, card: ModelCard) -> bool:
+        """Whether `choose` may give this card again. If not, whatever was cached for the card can be dropped."""
+        return self._server is not None and self._server.is_current(card)
 
-    async def engine(self, headers: Headers) -> Generic:
-        """The server's adapter. Loads no model."""
+    async def engine(self, headers: Headers) -> GenericAdapter:
+        """The server's adapter. This loads no model."""
         return (await self._current(headers)).engine
 
     async def models(self, headers: Headers) -> list[Json]:
-        """As this caller may see them."""
+        """The list of models, as this caller may see it."""
         return await (await self.engine(headers)).models(headers)
 
     async def authorize(self, headers: Headers) -> None:
-        """Raises the server's 401 or 403, for routes that we answer without calling it."""
+        """Raise the server's 401 or 403 for these credentials. It protects the routes that we answer ourselves."""
         server = await self._current(headers)
-        empty_request: Json | None = {} if server.kind.locks_only_posts else None
+        empty_request: Json | None = {} if server.kind.key_guards_only_posts else None
         try:
-            await self.transport.fetch(server.engine.locked_route, headers, empty_request)
+            await self.transport.fetch(server.engine.protected_route, headers, empty_request)
         except EngineError as error:
+            # An empty POST that passes the key check is then refused as a bad request, which is no error here.
             if error.is_outage or empty_request is None:
                 raise
 
     async def ready(self) -> bool:
-        """The list comes first: which health route is harmless depends on the kind of server."""
+        """Whether the server can take requests. Its kind is found first, since some servers' `/health` generates."""
         try:
             server = await self._current({})
             if server.catalog.is_complete and not server.entries:
                 return False
         except EngineError as error:
-            # With no key of our own, a refusal is a server that is up, and callers bring their keys.
-            if error.status not in _DENIED or self.transport.own_headers:
+            # If we have no key, a refusal still shows that the server is up. Callers bring their own keys.
+            if error.status not in _ACCESS_DENIED or self.transport.own_headers:
                 return False
-        for path in (self._server.kind if self._server else self._kind or UNKNOWN).health_routes:
+        kind = self._server.kind if self._server else self._kind or UNKNOWN
+        for path in kind.health_routes:
             try:
                 await self.transport.fetch(path, self.transport.own_headers, seconds=self.transport.timeouts.connect)
                 break
@@ -129,7 +131,7 @@ class Upstream:
         return True
 
     async def metrics(self, headers: Headers | None = None) -> bytes:
-        """The server's own, if it has any and shows them to a caller with these headers. They are not checked."""
+        """The server's page of metrics, unchecked. Empty if it has none, or hides it from this caller."""
         with suppress(EngineError):
             return await scrape(self.transport, headers or {})
         return b""
@@ -137,25 +139,29 @@ class Upstream:
     async def close(self) -> None:
         await self.transport.close()
 
-    async def _current(self, headers: Headers) -> Server:
-        """One request at a time pays for a fresh list. While the last is recent, the others do not wait for it."""
-        if server := self._listed_within(_TRUSTED_FOR * (_PATIENCE if self._listing.locked() else 1)):
+    async def _current(self, headers: Headers) -> ServerState:
+        """The server's state, with a recent list of models. Only one request at a time fetches a new list."""
+        if server := self._listed_within(
+            _LIST_TRUSTED_SECONDS * (_TRUST_FACTOR_WHILE_FETCHING if self._listing.locked() else 1)
+        ):
             return server
         failures = self._failures
         async with self._listing:
-            if server := self._listed_within(_TRUSTED_FOR):
+            if server := self._listed_within(_LIST_TRUSTED_SECONDS):
                 return server
             if self._failures == failures:
                 return await self._refresh(headers)
-        return await self._refresh(headers)  # The list is failing: do not queue up to time out one by one.
+        # The fetch that we waited for failed. Try outside the lock, so that requests do not time out one by one.
+        return await self._refresh(headers)
 
-    def _listed_within(self, seconds: float) -> Server | None:
+    def _listed_within(self, seconds: float) -> ServerState | None:
+        """The server's state, if its list is at most this old and the server has stayed reachable since."""
         server = self._server
         if server and server.outages == self.transport.outages and monotonic() - server.listed_at < seconds:
             return server
         return None
 
-    async def _refresh(self, headers: Headers) -> Server:
+    async def _refresh(self, headers: Headers) -> ServerState:
         try:
             return await self._list(headers)
         except EngineError as error:
@@ -164,34 +170,36 @@ class Upstream:
                 return server  # A server too busy to list its models may still generate.
             raise
 
-    async def _list(self, headers: Headers) -> Server:
+    async def _list(self, headers: Headers) -> ServerState:
+        """Fetch the list of models, and identify the server again if it may have been replaced."""
         with self._discovering(headers) as credentials:
             prefix, entries = await self._entries(credentials)
             owners = {str(entry.get("owned_by")) for entry in entries}
             server = self._server
             if server is None or server.owners != owners or server.outages != self.transport.outages:
                 kind = self._kind or await identify(self.transport, entries, credentials)
-                server = self._server = Server(kind, kind.adapter(self.transport, self._context_length), owners)
+                server = self._server = ServerState(kind, kind.adapter(self.transport, self._context_length), owners)
         server.engine.prefix = prefix
         server.take_list(entries, headers)
         return server
 
     async def _entries(self, headers: Headers) -> tuple[str, list[Json]]:
+        """The prefix of the server's OpenAI routes, and its list of models."""
         for prefix in ("/v1", "/v3"):  # Released versions of OVMS have only the second.
             try:
                 return prefix, await list_models(self.transport, prefix, headers)
             except EngineError as error:
                 if error.status not in (400, 404, 405):
                     raise
-        raise faults.broken(f"{self.transport.url} has no /v1/models. Check that --upstream is an inference server.")
+        raise upstream_error(f"{self.transport.url} has no /v1/models. Check that --upstream is an inference server.")
 
     @contextmanager
     def _discovering(self, headers: Headers) -> Iterator[Headers]:
-        """Gives the credentials for discovery, and names the flag if the server turns them down."""
+        """Yield the credentials for discovery. If the server refuses them, say in the error which flag to set."""
         try:
             yield self.transport.own_headers or headers
         except EngineError as error:
-            if error.status not in _DENIED:
+            if error.status not in _ACCESS_DENIED:
                 raise
             remedy = "Check --upstream-key." if self.transport.own_headers else "Send its key, or set --upstream-key."
             message = f"The upstream refused access: {error.message.rstrip('.')}. {remedy}"

@@ -1,4 +1,4 @@
-"""Our own engine: vLLM's completions with a constraint and an outline. It has no chat route, and no unknown field."""
+"""Our own engine. It speaks vLLM's `/v1/completions`, plus `constraint` and `outline`, and has no chat route."""
 
 import asyncio
 from collections.abc import Mapping
@@ -6,12 +6,11 @@ from dataclasses import asdict
 from typing import Any, ClassVar
 
 from engine_adapter.contract import Abilities, Conversation, Generation, Headers, ModelCard, Stream
-from engine_adapter.errors import EngineError
-from engine_adapter.fields import for_a_raw_route, present
-from engine_adapter.folders import readable_folder
+from engine_adapter.errors import EngineError, unsupported_field
+from engine_adapter.extra_fields import raw_route_fields, without_none
 from engine_adapter.json_text import Json
-from engine_adapter.servers.generic import Generic
-from engine_adapter.wire import faults
+from engine_adapter.servers.generic import GenericAdapter
+from engine_adapter.servers.model_folder import readable_folder
 
 _HONOURED = {"cache_salt", "ignore_eos", "stop_token_ids"}
 _DONE_BY_THE_PROXY = {
@@ -24,11 +23,13 @@ _CHANGE_NO_ANSWER = {
 }
 
 
-class Bundled(Generic):
+class Bundled(GenericAdapter):
+    """The adapter for the bundled engine."""
+
     name = "the bundled engine"
     abilities = Abilities(takes_ids=True, returns_ids=True, constraint=True, outline=True, chat=False)
     raw_fields: ClassVar[Json] = {"add_special_tokens": False, "skip_special_tokens": False, "return_token_ids": True}
-    lowest_limit = 1
+    lowest_token_limit = 1
 
     async def describe(self, model: str, headers: Headers) -> ModelCard:
         entry = await self.entry(model, headers)
@@ -39,13 +40,15 @@ class Bundled(Generic):
         )
 
     def chat_only(self, fields: Mapping[str, Any]) -> list[str]:
-        asking = {name for name, value in for_a_raw_route(fields).items() if value}
-        for field in (*super().chat_only(fields), *sorted(asking - _HONOURED - _DONE_BY_THE_PROXY - _CHANGE_NO_ANSWER)):
-            raise faults.unsupported(field, self.name)
+        """With no chat route to fall back on, refuse each extra field that asks for what nobody here does."""
+        given = {name for name, value in raw_route_fields(fields).items() if value}
+        unknown = given - _HONOURED - _DONE_BY_THE_PROXY - _CHANGE_NO_ANSWER
+        if refused := [*super().chat_only(fields), *sorted(unknown)]:
+            raise unsupported_field(refused[0], self.name)
         return []
 
     def completion_body(self, generation: Generation) -> Json:
-        body = super().completion_body(generation) | present(outline=generation.outline)
+        body = super().completion_body(generation) | without_none(outline=generation.outline)
         return body | {"constraint": asdict(generation.constraint)} if generation.constraint else body
 
     def chat(self, conversation: Conversation, generation: Generation) -> Stream:

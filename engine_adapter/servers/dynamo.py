@@ -1,15 +1,17 @@
-"""NVIDIA Dynamo's front end: ids in and text out, and an unknown field is an error."""
+"""NVIDIA Dynamo's front end. It takes ids and returns only text, and it refuses a field that it does not know."""
 
 from dataclasses import replace
 from typing import ClassVar
 
 from engine_adapter.contract import Abilities, Generation, Headers, ModelCard
-from engine_adapter.fields import present
+from engine_adapter.extra_fields import without_none
 from engine_adapter.json_text import Json
-from engine_adapter.servers.generic import Generic
+from engine_adapter.servers.generic import GenericAdapter
 
 
-class Dynamo(Generic):
+class Dynamo(GenericAdapter):
+    """The adapter for Dynamo."""
+
     name = "Dynamo"
     abilities = Abilities(takes_ids=True, shows_special_tokens=True, json_schema=True)
     raw_fields: ClassVar[Json] = {"skip_special_tokens": False}
@@ -27,6 +29,6 @@ class Dynamo(Generic):
         return entry.get("context_window")
 
     def completion_body(self, generation: Generation) -> Json:
-        """Only its chat route takes `response_format`."""
+        """The completions route takes a schema as `guided_json`. Only the chat route takes `response_format`."""
         body = super().completion_body(replace(generation, json_schema=None))
-        return body | present(guided_json=generation.json_schema)
+        return body | without_none(guided_json=generation.json_schema)

@@ -1,14 +1,16 @@
-"""LiteLLM's proxy: a gateway whose names are the operator's own, and whose wildcard routes are not in its list."""
+"""LiteLLM's proxy, a gateway. The operator chooses its model names, and its list leaves out wildcard routes."""
 
 from dataclasses import replace
 
-from engine_adapter.catalog import Catalog
 from engine_adapter.contract import Headers, ModelCard
 from engine_adapter.json_text import Json
-from engine_adapter.servers.generic import Generic
+from engine_adapter.servers.catalog import Catalog
+from engine_adapter.servers.generic import GenericAdapter
 
 
-class LiteLlm(Generic):
+class LiteLlm(GenericAdapter):
+    """The adapter for LiteLLM."""
+
     name = "LiteLLM"
 
     async def describe(self, model: str, headers: Headers) -> ModelCard:
@@ -16,15 +18,16 @@ class LiteLlm(Generic):
 
 
 class LiteLlmCatalog(Catalog):
+    """LiteLLM's model names, any of which may match a wildcard route."""
+
     is_complete = False
 
     async def default(self, entries: list[Json], headers: Headers) -> Json | None:
         return entries[0] if len(entries) == 1 else None
 
-    async def stand_in(self, name: str, entries: list[Json], headers: Headers) -> Json | None:
-        """With a wildcard route, the one model in the list is not the only one."""
+    async def substitute(self, name: str, entries: list[Json], headers: Headers) -> Json | None:
+        """A list of one model does not prove that there is only one, so ask for the wildcard routes too."""
         if len(entries) != 1:
             return None
-        path, transport = "/v1/models?return_wildcard_routes=true", self.engine.transport
-        routes = (await transport.ask(path, headers)).get("data")
+        routes = (await self.engine.transport.ask("/v1/models?return_wildcard_routes=true", headers)).get("data")
         return entries[0] if isinstance(routes, list) and len(routes) == 1 and "*" not in entries[0]["id"] else None

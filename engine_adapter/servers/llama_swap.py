@@ -1,7 +1,7 @@
 """llama-swap, which starts a server for the model that a request names.
 
-Its filters may set template variables, and only its own routes apply them. So the prompt is left to its chat route,
-and the server behind it is asked only about the model.
+Its filters may set template variables, and only its own routes apply them. So we leave the prompt to its chat route,
+and ask the server behind it only to describe the model.
 """
 
 import asyncio
@@ -9,16 +9,18 @@ from collections import Counter
 from dataclasses import replace
 from urllib.parse import quote
 
-from engine_adapter.catalog import UNLISTED, Catalog
 from engine_adapter.contract import Conversation, Generation, Headers, ModelCard
 from engine_adapter.errors import EngineError
-from engine_adapter.folders import readable_folder
 from engine_adapter.json_text import Json
-from engine_adapter.servers.generic import Generic
+from engine_adapter.servers.catalog import UNLISTED, Catalog
+from engine_adapter.servers.generic import GenericAdapter
+from engine_adapter.servers.model_folder import readable_folder
 from engine_adapter.wire.transport import Transport, parse_object
 
 
-class LlamaSwap(Generic):
+class LlamaSwap(GenericAdapter):
+    """The adapter for llama-swap."""
+
     name = "llama-swap"
 
     def __init__(self, transport: Transport, context_length: int | None = None) -> None:
@@ -28,8 +30,8 @@ class LlamaSwap(Generic):
         self._changes: Counter[str] = Counter()
 
     async def describe(self, model: str, headers: Headers) -> ModelCard:
-        """This loads the model."""
-        entry = {} if model == UNLISTED["id"] else await own_entry(self.transport, model, headers)
+        """Asking the model's own server makes llama-swap load the model."""
+        entry = {} if model == UNLISTED["id"] else await _own_entry(self.transport, model, headers)
         card = ModelCard(
             model,
             self.context_length or entry.get("max_model_len"),
@@ -39,45 +41,47 @@ class LlamaSwap(Generic):
         )
         if entry.get("owned_by") != "llamacpp":
             return card
-        properties = await self.ask_optional(f"{_behind(model)}/props", headers)
+        properties = await self.ask_optional(f"{_upstream_path(model)}/props", headers)
         return replace(
             card,
             context_length=self.context_length or (properties.get("default_generation_settings") or {}).get("n_ctx"),
             template=properties.get("chat_template") or None,
             special_tokens={key: properties[key] for key in ("bos_token", "eos_token") if properties.get(key)},
             renders_tools=(properties.get("chat_template_caps") or {}).get("supports_tools"),
-            holds_tools="all",
+            enforced_calls="all",
         )
 
     async def revision(self, entry: Json, headers: Headers) -> object:
-        """How often its command has changed. Asking the model's own server could swap it in twice for one request."""
+        """How often the model's command has changed. Asking its own server could load it twice for one request."""
         for process in (await self.ask_optional("/running", headers)).get("running") or ():
             model, command = process.get("model"), hash(process.get("cmd"))
-            self._changes[model] += self._commands.get(model, command) != command
+            if self._commands.get(model, command) != command:
+                self._changes[model] += 1
             self._commands[model] = command
         return self._changes[entry["id"]]
 
     def chat_body(self, conversation: Conversation, generation: Generation) -> Json:
         body = super().chat_body(conversation, generation)
-        # Only llama.cpp holds every call to its schema, and it would read a name as `auto`.
+        # llama.cpp would read a named tool as `auto`. We know it as the only server that enforces every schema.
         is_named = isinstance(body.get("tool_choice"), dict)
-        return body | {"tool_choice": "required"} if is_named and generation.model.holds_tools == "all" else body
+        return body | {"tool_choice": "required"} if is_named and generation.model.enforced_calls == "all" else body
 
 
 class LlamaSwapCatalog(Catalog):
-    """Its list lacks aliases, and models that are marked as unlisted."""
+    """llama-swap's model names. Its list lacks aliases, and models that are marked as unlisted."""
 
     is_complete = False
 
     async def look_up(self, name: str, entries: list[Json], headers: Headers) -> Json | None:
+        # The name goes into a URL, where it must not lead to another route.
         is_plain = not {"", ".", ".."}.intersection(name.split("/"))
-        return {"id": name} if is_plain and await own_entry(self.engine.transport, name, headers) else None
+        return {"id": name} if is_plain and await _own_entry(self.engine.transport, name, headers) else None
 
 
-async def own_entry(transport: Transport, model: str, headers: Headers) -> Json:
-    """What the model's own server lists, if it lists one model. A peer's server may list many."""
+async def _own_entry(transport: Transport, model: str, headers: Headers) -> Json:
+    """The entry that the model's own server lists. Empty unless there is exactly one, as a peer may list many."""
     try:
-        path = f"{_behind(model)}/v1/models"
+        path = f"{_upstream_path(model)}/v1/models"
         entries = parse_object(path, await transport.fetch(path, headers)).get("data")
     except EngineError as error:
         if error.is_outage:
@@ -86,5 +90,6 @@ async def own_entry(transport: Transport, model: str, headers: Headers) -> Json:
     return entries[0] if isinstance(entries, list) and len(entries) == 1 and isinstance(entries[0], dict) else {}
 
 
-def _behind(model: str) -> str:
+def _upstream_path(model: str) -> str:
+    """The path under which llama-swap passes requests to the model's own server."""
     return f"/upstream/{quote(model)}"

@@ -1,4 +1,4 @@
-"""llama.cpp: ids in, text out. Its stream omits the ids of a split character, so only the text can be trusted."""
+"""llama.cpp. We send ids and read only the text, because its stream omits the ids of a split character."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -6,23 +6,25 @@ from typing import ClassVar
 from urllib.parse import quote
 
 from engine_adapter.contract import Abilities, Conversation, Generation, Headers, ModelCard, Step, Stream
-from engine_adapter.fields import for_a_raw_route, present
+from engine_adapter.extra_fields import raw_route_fields, without_none
 from engine_adapter.json_text import Json, loads
-from engine_adapter.salvage import salvaging
-from engine_adapter.servers.generic import Generic, after
-from engine_adapter.wire import faults
-from engine_adapter.wire.readers import Reader, text_of
+from engine_adapter.servers.generic import GenericAdapter, deferred_stream
+from engine_adapter.servers.salvage import with_salvage
+from engine_adapter.wire.error_replies import error_from_json
+from engine_adapter.wire.readers import EventReader, text_of
 
-_LAST_EVENT = ("content", "stop", "stop_type", "tokens_evaluated", "tokens_predicted", "timings")
-"""Left to itself, the last event repeats the whole prompt."""
+_RESPONSE_FIELDS = ("content", "stop", "stop_type", "tokens_evaluated", "tokens_predicted", "timings")
+"""The fields that we ask for. Without this list, the last event repeats the whole prompt."""
 
 
-class LlamaCpp(Generic):
+class LlamaCpp(GenericAdapter):
+    """The adapter for llama.cpp. Raw mode uses its native `/completion` route."""
+
     name = "llama.cpp"
     abilities = Abilities(
-        takes_ids=True, renders=True, json_schema=True, grammar=True, continues_chat=True, appends=True
+        takes_ids=True, renders=True, json_schema=True, grammar=True, continues_chat=True, takes_output_so_far=True
     )
-    locked_route = "/props"
+    protected_route = "/props"
     sampling_names: ClassVar[Mapping[str, str | None]] = {"repetition_penalty": "repeat_penalty"}
 
     async def describe(self, model: str, headers: Headers) -> ModelCard:
@@ -36,21 +38,21 @@ class LlamaCpp(Generic):
             special_tokens={key: properties[key] for key in ("bos_token", "eos_token") if properties.get(key)},
             renders_tools=(properties.get("chat_template_caps") or {}).get("supports_tools"),
             reasoning_key="reasoning_content",
-            holds_tools="all",
+            enforced_calls="all",
         )
 
     async def revision(self, entry: Json, headers: Headers) -> object:
-        """A restart with another template, or another file under the same name, leaves the list as it was."""
+        """The list of models stays the same after a restart with another template or file, but these change."""
         properties = await self._properties(entry["id"], headers)
         return [properties.get(key) for key in ("model_path", "chat_template", "default_generation_settings")]
 
     async def _properties(self, model: str, headers: Headers) -> Json:
-        """On a router, this loads the model."""
+        """In router mode, this request loads the model."""
         return await self.transport.ask(f"/props?model={quote(model, safe='')}", headers)
 
     def complete_ids(self, prompt: Sequence[int], generation: Generation) -> Stream:
         top = generation.sampling.logprobs
-        body = {**for_a_raw_route(generation.extra), **self.sampling_fields(generation.sampling)} | present(
+        body = {**raw_route_fields(generation.extra), **self.sampling_fields(generation.sampling)} | without_none(
             model=generation.model.id,
             prompt=prompt,
             stream=True,
@@ -58,23 +60,25 @@ class LlamaCpp(Generic):
             json_schema=generation.json_schema,
             grammar=generation.grammar,
             n_probs=None if top is None else max(top, 1),
-            response_fields=_LAST_EVENT,
+            response_fields=_RESPONSE_FIELDS,
         )
-        reader = _CompletionReader(top, generation.reply_info)
-        return self.transport.stream("/completion", body, _unpooled(generation).headers, reader)
+        reader = _LlamaCppReader(top, generation.reply_info)
+        return self.transport.stream("/completion", body, _with_connection_close(generation).headers, reader)
 
     def chat(self, conversation: Conversation, generation: Generation) -> Stream:
         async def was_cut_off(output: str) -> bool:
             limit = generation.sampling.max_tokens
             return limit is not None and len(await self.tokenize(generation.model, output, generation.headers)) >= limit
 
-        async def go_on() -> Stream:
+        async def continue_raw() -> Stream:
             prompt = await self.render(generation.model, conversation, generation.headers)
             return self.complete_ids(prompt, generation)
 
-        if (conversation.continue_final or conversation.begun is not None) and not conversation.has_media:
-            return after(go_on)
-        return salvaging(self.chat_stream(conversation, _unpooled(generation)), was_cut_off, bool(conversation.tools))
+        if (conversation.continue_final or conversation.output_so_far is not None) and not conversation.has_media:
+            return deferred_stream(continue_raw)
+        return with_salvage(
+            self.chat_stream(conversation, _with_connection_close(generation)), was_cut_off, bool(conversation.tools)
+        )
 
     def chat_body(self, conversation: Conversation, generation: Generation) -> Json:
         if not conversation.continue_final:
@@ -85,16 +89,16 @@ class LlamaCpp(Generic):
         return super().chat_body(conversation, free) | {"tool_choice": "none"}
 
     def conversation_fields(self, conversation: Conversation) -> Json:
-        """Its templates are not told of `reasoning_effort`, or of `response_format`."""
+        """llama.cpp may not pass `reasoning_effort` or `response_format` to the template, so they go as variables."""
         return super().conversation_fields(replace(conversation, template_kwargs=conversation.variables))
 
     def tool_choice(self, choice: str | Json) -> str | Json:
-        """A name would be read as `auto`."""
+        """llama.cpp would read a named tool as `auto`."""
         return "required"
 
     async def render(self, model: ModelCard, conversation: Conversation, headers: Headers) -> list[int]:
         body = {"model": model.id, **self.conversation_fields(conversation)}
-        prompt = await self.ask_text("/apply-template", body, "prompt", headers) + (conversation.begun or "")
+        prompt = await self.ask_text("/apply-template", body, "prompt", headers) + (conversation.output_so_far or "")
         # The text lacks its BOS where the tokenizer adds one.
         return await self.ask_ids({"model": model.id, "content": prompt, "add_special": True}, headers)
 
@@ -105,18 +109,20 @@ class LlamaCpp(Generic):
         return await self.ask_text("/detokenize", {"model": model.id, "tokens": ids}, "content", headers)
 
 
-def _unpooled(generation: Generation) -> Generation:
-    """The server closes the connection after a stream, though it promises to keep it."""
+def _with_connection_close(generation: Generation) -> Generation:
+    """Do not reuse this request's connection. llama.cpp closes it after a stream, though it promises to keep it."""
     return replace(generation, headers={**generation.headers, "Connection": "close"})
 
 
-class _CompletionReader(Reader):
+class _LlamaCppReader(EventReader):
+    """Reads the events of `/completion`."""
+
     __slots__ = ()
 
     def read(self, payload: bytes) -> Step | None:
         event = loads(payload)
         if "error" in event:
-            raise faults.error_from_json(event)
+            raise error_from_json(event)
         step = Step(text_of(event.get("content")))
         if probabilities := event.get("completion_probabilities"):
             step.logprobs = self.logprobs(probabilities)
@@ -125,5 +131,6 @@ class _CompletionReader(Reader):
         if event.get("stop"):
             self.finish(event.get("stop_type"))
             cached = (timings or {}).get("cache_n")
-            self.usage, self.done = (event.get("tokens_evaluated"), event.get("tokens_predicted"), cached), True
+            self.usage = event.get("tokens_evaluated"), event.get("tokens_predicted"), cached
+            self.done = True
         return step if step.text or step.logprobs else None

@@ -5,18 +5,20 @@ from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
 from engine_adapter.contract import Abilities, Generation, Headers, ModelCard, Stream
+from engine_adapter.errors import unsupported_field
 from engine_adapter.json_text import Json
-from engine_adapter.servers.generic import Generic, after
-from engine_adapter.wire import faults
+from engine_adapter.servers.generic import GenericAdapter, deferred_stream
 from engine_adapter.wire.readers import CompletionReader
 
 _LEADING_TAG = re.compile(r"<[^<>\s]{1,40}>|\[[^\[\]\s]{1,40}\]")
 
 
-class Ovms(Generic):
+class Ovms(GenericAdapter):
+    """The adapter for OpenVINO Model Server."""
+
     name = "OpenVINO Model Server"
     abilities = Abilities(shows_special_tokens=True)
-    locked_route = "/v3/tokenize"
+    protected_route = "/v3/tokenize"
     sampling_names: ClassVar[Mapping[str, str | None]] = {"logit_bias": None, "logprobs": None}
     raw_fields: ClassVar[Json] = {"skip_special_tokens": False}
     raw_chat_fields = raw_fields
@@ -31,19 +33,23 @@ class Ovms(Generic):
 
     def complete(self, prompt: Sequence[int] | str, generation: Generation) -> Stream:
         if not isinstance(prompt, str):
-            raise faults.unsupported("prompt ids", self.name)
+            raise unsupported_field("prompt ids", self.name)
 
         async def start() -> Stream:
             body = self.completion_body(generation) | {"prompt": await self._without_bos(prompt, generation)}
             path = f"{self.prefix}/completions"
-            # Like the chat route, it has no default limit.
+            # This route has no default token limit, like the chat route, so its refusals are amended in the same way.
             reader = CompletionReader(reply_info=generation.reply_info)
             return self.transport.stream(path, body, generation.headers, reader, self.amend_chat)
 
-        return after(start)
+        return deferred_stream(start)
 
     async def _without_bos(self, prompt: str, generation: Generation) -> str:
-        """The server adds the model's BOS, and does not say which it is. It is the tag that gets doubled."""
+        """The prompt without its BOS, which the server will add.
+
+        No route names the BOS. So we tokenise the prompt's first tag with special tokens added: if it comes back twice,
+        it is the BOS.
+        """
         if tag := _LEADING_TAG.match(prompt):
             body = {"model": generation.model.id, "text": tag[0], "add_special_tokens": True}
             ids = await self.ask_ids(body, generation.headers, "/v3/tokenize")
@@ -52,5 +58,5 @@ class Ovms(Generic):
         return prompt
 
     def tool_choice(self, choice: str | Json) -> str | Json:
-        """A name would leave only that tool in the prompt."""
+        """A named tool would be the only one left in the prompt."""
         return "required"

@@ -1,15 +1,15 @@
-"""SGLang's own `/generate`, the only route of its that takes a `stream_interval`.
+"""SGLang's native `/generate`, the only one of its routes that takes a `stream_interval`.
 
-It stands in for a completions request only when every field of that request has a known place here.
+We use it in place of a completions request only when every field of that request has a known equivalent here.
 """
 
 from dataclasses import dataclass
 
 from engine_adapter.contract import Headers, ReplyInfo, Step
-from engine_adapter.fields import without
+from engine_adapter.extra_fields import without
 from engine_adapter.json_text import Json, loads
-from engine_adapter.wire import faults
-from engine_adapter.wire.readers import Reader, ids_of, text_of
+from engine_adapter.wire.error_replies import error_from_json
+from engine_adapter.wire.readers import EventReader, ids_of, text_of
 
 _SAMPLING = {
     "max_tokens": "max_new_tokens",
@@ -18,12 +18,17 @@ _SAMPLING = {
     **{name: name for name in ("temperature", "top_p", "top_k", "min_p", "logit_bias", "stop_token_ids", "ignore_eos")},
     **{name: name for name in ("presence_penalty", "frequency_penalty", "repetition_penalty", "skip_special_tokens")},
 }
-_AT_THE_TOP = {"prompt": "input_ids", **{name: name for name in ("stream", "cache_salt", "extra_key", "priority")}}
+"""A completions request's fields, and their names in `sampling_params`."""
+_TOP_LEVEL = {"prompt": "input_ids", **{name: name for name in ("stream", "cache_salt", "extra_key", "priority")}}
+"""The fields that go at the top level of the body instead."""
 _IMPLIED = ("model", "stream_options", "return_token_ids")
+"""The fields that `/generate` does not need."""
 _READ_BY_OPENAI_ROUTES_ALONE = ("x-smg-routing-key", "x-data-parallel-rank")
+"""Headers that `/generate` would ignore."""
 _CHANGE_THE_ROUTE = ("preferred_sampling_params", "tokenizer_metrics_allowed_custom_labels")
-_LONGEST_CUMULATIVE = 1024
-"""Past so many tokens, events that each repeat the whole output cost more than a short interval saves."""
+"""Server settings under which `/generate` behaves differently from the completions route."""
+_MAX_CUMULATIVE_EVENTS = 1024
+"""Where each event repeats the whole output, more events than this cost more than pacing saves."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,38 +36,43 @@ class GenerateRoute:
     """How one server's `/generate` behaves."""
 
     model: str
-    least_interval: int
-    """The operator's own, which a request's would replace."""
+    min_interval: int
+    """The operator's --stream-interval. A request's own replaces it, so we never ask for less."""
     is_incremental: bool
-    """If not, each event holds all of the output so far."""
+    """Each event holds only new output. If not, each holds all of the output so far."""
     reports_cache: bool
+    """The operator has chosen to report cached tokens to clients."""
 
     @classmethod
     def of(cls, model: str, server_info: Json) -> "GenerateRoute | None":
-        """None behind a router, and under settings that make the route answer otherwise than completions do."""
+        """None if the route cannot be used: behind a router, on an older version, or under some settings."""
         if not isinstance(server_info.get("stream_interval"), int) or any(map(server_info.get, _CHANGE_THE_ROUTE)):
             return None
         if "incremental_streaming_output" not in server_info:
             return None
-        flags = (bool(server_info.get(name)) for name in ("incremental_streaming_output", "enable_cache_report"))
-        return cls(model, server_info["stream_interval"], *flags)
+        return cls(
+            model,
+            min_interval=server_info["stream_interval"],
+            is_incremental=bool(server_info["incremental_streaming_output"]),
+            reports_cache=bool(server_info.get("enable_cache_report")),
+        )
 
     def body(self, completion: Json, interval: int, headers: Headers) -> Json | None:
-        """The same request for this route, if it can be made, and is worth making."""
+        """The completions request as a body for this route. None if it has no equivalent, or would save nothing."""
         fields = without(completion, *_IMPLIED)
-        is_alike = completion["model"] == self.model and fields.keys() <= _SAMPLING.keys() | _AT_THE_TOP.keys()
+        is_alike = completion["model"] == self.model and fields.keys() <= _SAMPLING.keys() | _TOP_LEVEL.keys()
         if not (is_alike and fields.get("stream")) or any(name in headers for name in _READ_BY_OPENAI_ROUTES_ALONE):
             return None
         repeated = 0 if self.is_incremental else fields["max_tokens"]
-        if interval <= self.least_interval or repeated > _LONGEST_CUMULATIVE * interval:
+        if interval <= self.min_interval or repeated > _MAX_CUMULATIVE_EVENTS * interval:
             return None
         sampling = {_SAMPLING[name]: value for name, value in fields.items() if name in _SAMPLING}
-        body = {_AT_THE_TOP[name]: value for name, value in fields.items() if name in _AT_THE_TOP}
+        body = {_TOP_LEVEL[name]: value for name, value in fields.items() if name in _TOP_LEVEL}
         return body | {"sampling_params": sampling | {"stream_interval": interval}}
 
 
-class GenerateReader(Reader):
-    """Fills in the receipt as the completions route would have."""
+class GenerateReader(EventReader):
+    """Reads the events of `/generate`, and fills in the reply info as the completions route would have."""
 
     __slots__ = ("_characters", "_route", "_tokens")
 
@@ -70,6 +80,7 @@ class GenerateReader(Reader):
         super().__init__(None, reply_info)
         self._route = route
         self._characters = self._tokens = 0
+        """How much of each event repeats earlier ones."""
 
     def read(self, payload: bytes) -> Step | None:
         if payload == b"[DONE]":
@@ -77,7 +88,7 @@ class GenerateReader(Reader):
             return None
         event = loads(payload)
         if event.get("error"):
-            raise faults.error_from_json(event)
+            raise error_from_json(event)
         text, ids = text_of(event["text"]), event["output_ids"]
         step = Step(text[self._characters :], ids_of(ids[self._tokens :]))
         if not self._route.is_incremental:
@@ -89,7 +100,7 @@ class GenerateReader(Reader):
     def _end(self, meta: Json) -> None:
         reason, reply_info = meta["finish_reason"], self.reply_info
         if reason["type"] == "abort" and reason.get("status_code"):
-            raise faults.error_from_json({"error": {"message": reason.get("message"), "code": reason["status_code"]}})
+            raise error_from_json({"error": {"message": reason.get("message"), "code": reason["status_code"]}})
         self.finish(reason["type"])
         cached = meta.get("cached_tokens") if self._route.reports_cache else None
         self.usage = meta["prompt_tokens"], meta["completion_tokens"], cached

@@ -1,4 +1,4 @@
-"""vLLM: ids in and out of `/v1/completions`, and the operator's own prompt from `/tokenize`."""
+"""vLLM. Ids go in and out of `/v1/completions`, and `/tokenize` renders prompts with the operator's own template."""
 
 import asyncio
 from dataclasses import replace
@@ -6,17 +6,21 @@ from typing import ClassVar
 
 from engine_adapter.contract import Abilities, Conversation, Generation, Headers, ModelCard, Stream
 from engine_adapter.errors import EngineError
-from engine_adapter.fields import present
-from engine_adapter.folders import readable_folder
+from engine_adapter.extra_fields import without_none
 from engine_adapter.json_text import Json
-from engine_adapter.servers.generic import Generic, writes_its_own_syntax
-from engine_adapter.token_limit import stating_context
+from engine_adapter.servers.catalog import Catalog
+from engine_adapter.servers.generic import GenericAdapter, can_bypass_parser
+from engine_adapter.servers.model_folder import readable_folder
+from engine_adapter.servers.token_limit import correcting_context_length
 from engine_adapter.wire.transport import Amend
 
 _EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+"""The values that vLLM takes in the `reasoning_effort` field."""
 
 
-class Vllm(Generic):
+class Vllm(GenericAdapter):
+    """The adapter for vLLM."""
+
     name = "vLLM"
     abilities = Abilities(
         takes_ids=True,
@@ -29,13 +33,13 @@ class Vllm(Generic):
         continues_chat=True,
         stop_key="stop_reason",
         min_tokens_delays_stop=True,
-        salts=True,
+        takes_cache_salt=True,
     )
     raw_chat_fields: ClassVar[Json] = {"skip_special_tokens": False, "spaces_between_special_tokens": False}
-    lowest_limit = 1
+    lowest_token_limit = 1
 
     _has_parser = True
-    """No route tells. The first refusal does."""
+    """Whether the server was started with a tool parser. No route says, so we learn it from the first refusal."""
 
     async def describe(self, model: str, headers: Headers) -> ModelCard:
         entry = await self.entry(model, headers)
@@ -51,32 +55,33 @@ class Vllm(Generic):
 
     async def render(self, model: ModelCard, conversation: Conversation, headers: Headers) -> list[int] | str:
         if effort := conversation.reasoning_effort:
-            # The chat route makes these two variables of the field, which `/tokenize` lacks in older versions.
+            # The chat route turns the effort into these two variables. `/tokenize` does not in older versions.
             variables = {
                 "enable_thinking": effort != "none",
                 **conversation.template_kwargs,
                 "reasoning_effort": effort,
             }
-            # Where it has the field, the operator's `--reasoning-effort-map` applies to that alone.
+            # Newer versions need the field too, since the operator's `--reasoning-effort-map` applies only to it.
             level = effort if effort in _EFFORTS else None
             conversation = replace(conversation, template_kwargs=variables, reasoning_effort=level)
         body = {"model": model.id, **self.conversation_fields(conversation)}
-        body |= present(response_format=conversation.response_format)
-        # It also renames this key, which `/tokenize` would ignore.
+        body |= without_none(response_format=conversation.response_format)
+        # The chat route also reads `reasoning_content` as `reasoning`. `/tokenize` would ignore it.
         body["messages"] = [
             {"reasoning": message["reasoning_content"], **message} if "reasoning_content" in message else message
             for message in conversation.messages
         ]
-        with stating_context(model.context_length):
+        with correcting_context_length(model.context_length):
             return await self.ask_ids(body, headers)
 
     def function_as_rendered(self, function: Json) -> Json:
         usual = {key: function.get(key) for key in ("name", "description", "parameters")}
-        return usual | present(strict=function.get("strict"), defer_loading=function.get("defer_loading"))
+        return usual | without_none(strict=function.get("strict"), defer_loading=function.get("defer_loading"))
 
     def send_completion(self, body: Json, generation: Generation, amend: Amend, interval: int = 1) -> Stream:
         if generation.interval > 1 and body.get("stream"):
-            body = body | {"stream_interval": (interval := generation.interval)}
+            interval = generation.interval
+            body = body | {"stream_interval": interval}
         return super().send_completion(body, generation, amend, interval)
 
     def conversation_fields(self, conversation: Conversation) -> Json:
@@ -92,10 +97,11 @@ class Vllm(Generic):
                 "response_format": conversation.response_format,
                 **conversation.template_kwargs,
             }
-        # Our own constraint takes the place of the one that the server makes for strict tools.
-        if conversation.tools and (not self._has_parser or (conversation.continue_final and generation.is_constrained)):
+        # Under `none` the server makes no constraint for strict tools, which would replace the one that we send.
+        sends_a_constraint = conversation.continue_final and generation.is_constrained
+        if conversation.tools and (sends_a_constraint or not self._has_parser):
             body["tool_choice"] = "none"
-        is_raw = writes_its_own_syntax(conversation, generation) and not generation.verbatim
+        is_raw = can_bypass_parser(conversation, generation) and not generation.needs_chat_route
         return body | {"return_token_ids": True} if is_raw else body
 
     def grammar_fields(self, grammar: str) -> Json:
@@ -107,3 +113,23 @@ class Vllm(Generic):
         # With no parser, only `none` is accepted. It still renders the tools, and leaves the output as it is.
         self._has_parser = False
         return body | {"tool_choice": "none"}
+
+
+class VllmCatalog(Catalog):
+    """vLLM lists one model under one or more names, and its LoRA adapters. A router in front may list several."""
+
+    async def default(self, entries: list[Json], headers: Headers) -> Json | None:
+        return base_entry(entries)
+
+    async def substitute(self, name: str, entries: list[Json], headers: Headers) -> Json | None:
+        return None if any(entry.get("parent") for entry in entries) else base_entry(entries)
+
+    def reply_name(self, entry: Json, entries: list[Json]) -> str | None:
+        base = base_entry(entries)
+        return base["id"] if base and base["id"] != entry["id"] and not entry.get("parent") else None
+
+
+def base_entry(entries: list[Json]) -> Json | None:
+    """The first entry of the base model, which is the one that is no LoRA adapter. None if there are several."""
+    bases = [entry for entry in entries if not entry.get("parent")]
+    return bases[0] if len({str(entry.get("root") or entry["id"]) for entry in bases}) == 1 else None

@@ -1,1 +1,1 @@
-"""HTTP, event streams and errors, as all servers have them. Nothing here knows a server by name."""
+"""The HTTP, event streams and errors that all adapters share. `transport` ties the other modules together."""

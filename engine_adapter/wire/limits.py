@@ -1,6 +1,6 @@
-"""Limits that every hop must share, or one would refuse what the one before it passed on."""
+"""Size limits that the proxy, the adapters and the bundled engine share, so none refuses what another passed on."""
 
 MAX_HEADER_BYTES = 2**16
-"""For one line. A signed token or a cookie can outgrow aiohttp's own 8 KB."""
+"""For one header line. A signed token or a cookie can be longer than aiohttp's default of 8 KB."""
 MAX_EVENT_BYTES = 16 * 2**20
-"""For one event of a stream, unless a setting says otherwise."""
+"""The default of --max-event-bytes. vLLM's first event repeats the prompt's ids: 7 MB for a million tokens."""

@@ -10,7 +10,7 @@ _PLAIN_TEXT = {"Accept": "text/plain; version=0.0.4", "Accept-Encoding": "identi
 
 
 async def scrape(transport: Transport, headers: Headers) -> bytes:
-    """Empty if there is no page. Of one that is too long, the first lines."""
+    """The page, or nothing if the server has none. A page that is too long is cut at the end of a line."""
     with transport.guard():
         async with asyncio.timeout(transport.timeouts.connect):
             for path in ("/metrics", "/metrics/"):  # LiteLLM redirects the first to the second.

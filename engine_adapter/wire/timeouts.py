@@ -1,31 +1,30 @@
-"""How long a server may be silent. A stream has a single timer, which no token touches."""
+"""How long a server may be silent. A stream has one timer, which is not reset for each token."""
 
 import asyncio
 from dataclasses import dataclass
 from time import monotonic
-
-import aiohttp
 
 from engine_adapter.wire.fast_path import ChunkFastPath
 
 
 @dataclass(frozen=True, slots=True)
 class Timeouts:
-    """In seconds."""
+    """How long to wait for a server, in seconds."""
 
     connect: float = 10
-    """Also covers the routes that answer at once: health, metrics and the list of models."""
+    """For a connection, and for the routes that answer at once: health, metrics and the list of models."""
     first_token: float = 900
-    """Covers queueing, loading a model and the prefill."""
+    """For the first token. This covers queueing, loading a model and the prefill."""
     stall: float = 300
+    """For each later token."""
 
 
 class Watchdog:
-    """Fails the read of `content` once `deadline` has passed. Its owner moves the deadline as tokens arrive."""
+    """Makes the read of `content` raise once `deadline` has passed. Its owner moves the deadline as tokens arrive."""
 
     __slots__ = ("_content", "_first_deadline", "_timeouts", "_timer", "deadline")
 
-    def __init__(self, content: aiohttp.StreamReader | ChunkFastPath, deadline: float, timeouts: Timeouts) -> None:
+    def __init__(self, content: ChunkFastPath, deadline: float, timeouts: Timeouts) -> None:
         self._content, self._timeouts = content, timeouts
         self.deadline = self._first_deadline = deadline
         self._sleep()
@@ -34,7 +33,7 @@ class Watchdog:
         self._timer.cancel()
 
     def _sleep(self) -> None:
-        # The deadline may move nearer, but never to less than one stall from now.
+        # The owner may move the deadline nearer, but never to less than `stall` from now, so waking by then is enough.
         seconds = min(self.deadline - monotonic(), self._timeouts.stall)
         self._timer = asyncio.get_running_loop().call_later(seconds, self._check)
 

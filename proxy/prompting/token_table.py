@@ -9,7 +9,7 @@ from contextlib import aclosing
 
 from cachetools import LRUCache
 
-from engine_adapter import MOST_HELD_TOKENS, PARTIAL_CHARACTER, End, EngineError, Step, Stream
+from engine_adapter import MAX_HELD_TOKENS, PARTIAL_CHARACTER, End, EngineError, Step, Stream
 from parsers import MarkerSet
 
 _IDS_A_REQUEST = 8192
@@ -51,7 +51,7 @@ class TokenTable:
         parts.append(id)
         if (text := self._characters.get(key := tuple(parts))) is None:
             text = self._characters[key] = await decode(parts)
-        if text.endswith(PARTIAL_CHARACTER) and len(parts) < MOST_HELD_TOKENS:
+        if text.endswith(PARTIAL_CHARACTER) and len(parts) < MAX_HELD_TOKENS:
             return ""
         parts.clear()
         return text

@@ -1,7 +1,7 @@
 """An adapter in front of a fake server, and the few things that tests of it keep asking."""
 
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from engine_adapter.contract import Conversation, EngineAdapter, Generation, ModelCard, Sampling, Step
 from engine_adapter.upstream import Upstream
@@ -41,10 +41,16 @@ class Connected:
         return self.engine.chat(Conversation([{"role": "user", "content": text}]), self.generation(**options))
 
 
+async def find(upstream, model, headers):
+    """The adapter for this model name, and a card that asks the server by the right name."""
+    served = await upstream.choose(model, headers)
+    return served.engine, served.card if served.name == served.card.id else replace(served.card, id=served.name)
+
+
 @asynccontextmanager
 async def connected(fake, **options):
     async with fake, opened(fake.url, **options) as upstream:
-        yield Connected(fake, upstream, *await upstream.find(fake.model, {}))
+        yield Connected(fake, upstream, *await find(upstream, fake.model, {}))
 
 
 @asynccontextmanager

@@ -14,7 +14,7 @@ from engine_adapter.upstream import Upstream
 from engine_adapter.wire.timeouts import Timeouts
 from proxy.settings import ServerKind
 from tests import fakes
-from tests.engine_adapter.connected import Connected, connected, opened, read
+from tests.engine_adapter.connected import Connected, connected, find, opened, read
 from tests.fakes import FakeLlamaCpp, FakeVllm, build_tokenizer
 
 pytestmark = pytest.mark.usefixtures("empty_model_cache")
@@ -24,7 +24,7 @@ KEY = {"authorization": "Bearer secret"}
 @pytest.fixture
 def nothing_trusted(monkeypatch):
     """As if a second had passed between any two calls."""
-    monkeypatch.setattr("engine_adapter.upstream._TRUSTED_FOR", 0)
+    monkeypatch.setattr("engine_adapter.upstream._LIST_TRUSTED_SECONDS", 0)
 
 
 @pytest.mark.parametrize(
@@ -85,9 +85,9 @@ async def test_the_bundled_engine_is_reached_over_its_socket(hermes_folder):
         fake = fakes.FakeBundled(hermes_folder, socket=f"{folder}/engine")
         async with opened("http://engine", socket=fake.socket) as upstream:
             with pytest.raises(EngineError, match="bundled engine is not running"):
-                await upstream.find(None, {})
+                await find(upstream, None, {})
             async with fake:
-                link = Connected(fake, upstream, *await upstream.find(None, {}))
+                link = Connected(fake, upstream, *await find(upstream, None, {}))
                 assert (await read(link.complete())).text == "Hello!"
 
 
@@ -104,10 +104,10 @@ async def test_a_folder_is_used_only_where_it_can_be_read(hermes_folder, empty_m
 
 async def test_a_lora_adapter_has_its_parents_tokenizer_and_context(hermes_folder):
     async with connected(FakeVllm(hermes_folder, adapters=["sql"], context_length=512)) as link:
-        _, card = await link.upstream.find("sql", {})
-        assert (await link.upstream.find(None, {}))[1] is link.card
+        _, card = await find(link.upstream, "sql", {})
+        assert (await find(link.upstream, None, {}))[1] is link.card
         with pytest.raises(EngineError) as caught:
-            await link.upstream.find("other", {})
+            await find(link.upstream, "other", {})
         assert (caught.value.status, caught.value.param) == (404, "model")
     assert (card.id, card.folder, card.context_length) == ("sql", str(hermes_folder), 512)
 
@@ -117,13 +117,13 @@ async def test_only_a_request_for_a_model_loads_it(hermes_folder, nothing_truste
         assert (await upstream.ready(), await upstream.metrics(), len(await upstream.models({}))) == (True, b"", 2)
         await upstream.authorize({})
         assert fake.loaded == set()
-        await upstream.find("b/c d", {})
+        await find(upstream, "b/c d", {})
         assert fake.loaded == {"b/c d"}
 
 
 async def test_a_burst_of_first_requests_discovers_once(hermes_folder):
     async with FakeVllm(hermes_folder) as fake, opened(fake.url) as upstream:
-        found = await asyncio.gather(*(upstream.find(None, {}) for _ in range(50)))
+        found = await asyncio.gather(*(find(upstream, None, {}) for _ in range(50)))
     assert len({(id(engine), id(card)) for engine, card in found}) == 1
     assert len(fake.requests) < 8
 
@@ -131,7 +131,7 @@ async def test_a_burst_of_first_requests_discovers_once(hermes_folder):
 @pytest.mark.parametrize("server", [fakes.FakeVllm, fakes.FakeSglang, fakes.FakeLlamaCpp, fakes.FakeOllama])
 async def test_the_objects_last_while_nothing_changes(hermes_folder, nothing_trusted, server):
     async with connected(server(hermes_folder)) as link:
-        engine, card = await link.upstream.find(None, {})
+        engine, card = await find(link.upstream, None, {})
     assert engine is link.engine and card is link.card
 
 
@@ -141,30 +141,30 @@ async def test_a_late_start_and_a_restart_as_another_server_are_picked_up(hermes
     async with opened(f"http://user:password@127.0.0.1:{first.port}") as upstream:
         assert (await upstream.ready(), await upstream.metrics()) == (False, b"")
         with pytest.raises(EngineError, match=rf"{first.url} \(Connection refused\).*--upstream") as caught:
-            await upstream.find(None, {})
+            await find(upstream, None, {})
         assert caught.value.status == 502
         async with first:
             assert await upstream.ready()
-            assert (await upstream.find(None, {}))[0].name == "vLLM"
+            assert (await find(upstream, None, {}))[0].name == "vLLM"
             first.healthy = False
             assert not await upstream.ready()
         assert not await upstream.ready()
         async with FakeLlamaCpp(hermes_folder, model="next", port=first.port):
-            engine, card = await upstream.find(None, {})
+            engine, card = await find(upstream, None, {})
             assert (engine.name, card.id) == ("llama.cpp", "next")
 
 
 async def test_a_restart_that_nobody_saw_is_picked_up(hermes_folder, tmp_path, nothing_trusted):
     async with FakeLlamaCpp(hermes_folder) as first, opened(first.url) as upstream:
-        assert (await upstream.find(None, {}))[1].renders_tools
+        assert (await find(upstream, None, {}))[1].renders_tools
         first.vocabulary = fakes.Vocabulary(build_tokenizer(tmp_path / "plain"))
-        assert (await upstream.find(None, {}))[1].template == fakes.CHATML
+        assert (await find(upstream, None, {}))[1].template == fakes.CHATML
 
 
 async def test_something_else_at_the_address_is_named(hermes_folder):
     async with FakeVllm(hermes_folder) as fake, opened(fake.url + "/wrong") as upstream:
         with pytest.raises(EngineError, match=r"/wrong has no /v1/models\. Check"):
-            await upstream.find(None, {})
+            await find(upstream, None, {})
         assert not await upstream.ready()
 
 
@@ -187,7 +187,7 @@ async def test_our_key_does_not_load_or_list_models_for_a_caller_with_none(herme
         opened(fake.url, key="secret") as upstream,
     ):
         with pytest.raises(EngineError, match="Unauthorized"):
-            await upstream.find("b", {})
+            await find(upstream, "b", {})
         assert fake.loaded == set()
     async with connected(FakeVllm(hermes_folder, key="secret"), key="secret") as link:
         with pytest.raises(EngineError, match="Unauthorized"):
@@ -198,9 +198,9 @@ async def test_our_key_does_not_load_or_list_models_for_a_caller_with_none(herme
 async def test_with_no_key_of_our_own_a_callers_key_does_the_discovery(hermes_folder, server):
     async with server(hermes_folder, key="secret") as fake, opened(fake.url) as upstream:
         with pytest.raises(EngineError, match="--upstream-key") as caught:
-            await upstream.find(None, {})
+            await find(upstream, None, {})
         assert (caught.value.status, await upstream.ready()) == (401, True)
-        assert (await upstream.find(None, KEY))[1].id == fake.model
+        assert (await find(upstream, None, KEY))[1].id == fake.model
 
 
 async def test_a_server_too_busy_to_list_its_models_still_generates(hermes_folder, nothing_trusted):
@@ -211,7 +211,7 @@ async def test_a_server_too_busy_to_list_its_models_still_generates(hermes_folde
 
     async with connected(Busy(hermes_folder), timeouts=Timeouts(connect=0.5)) as link:
         await read(link.complete())
-        assert await link.upstream.find(None, {}) == (link.engine, link.card)
+        assert await find(link.upstream, None, {}) == (link.engine, link.card)
 
 
 async def test_protected_metrics_need_the_scrapers_own_key(hermes_folder):
@@ -237,4 +237,4 @@ async def test_one_callers_list_does_not_choose_anothers_model(hermes_folder):
 
     async with Gateway(hermes_folder) as fake, opened(fake.url) as upstream:
         for name in ("small", "large", "small"):
-            assert (await upstream.find(name, {"authorization": f"Bearer {name}"}))[1].id == name
+            assert (await find(upstream, name, {"authorization": f"Bearer {name}"}))[1].id == name

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from engine_adapter.wire.faults import error_from_response
+from engine_adapter.wire.error_replies import error_from_response
 
 
 @pytest.mark.parametrize(

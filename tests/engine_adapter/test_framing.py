@@ -6,14 +6,14 @@ import random
 import pytest
 
 from engine_adapter.errors import EngineError
-from engine_adapter.wire.framing import Framer
+from engine_adapter.wire.event_splitter import EventSplitter
 
 LIMIT = 4096
 
 
 def frames(pieces, limit=LIMIT):
-    framer = Framer(limit)
-    return [event for piece in pieces for event in framer.feed(piece)] + framer.close()
+    splitter = EventSplitter(limit)
+    return [event for piece in pieces for event in splitter.feed(piece)] + splitter.close()
 
 
 def cut(data, rng):
@@ -93,11 +93,11 @@ def test_what_servers_really_send(data, payloads):
 
 @pytest.mark.parametrize("piece", [b"x" * 100, b"data: x\n"], ids=["one line", "many lines"])
 def test_an_endless_event_is_refused_at_the_limit(piece):
-    framer, fed = Framer(LIMIT), 0
+    splitter, fed = EventSplitter(LIMIT), 0
     with pytest.raises(EngineError, match=f"more than {LIMIT} bytes"):
         while fed < 2 * LIMIT:
             fed += len(piece)
-            framer.feed(piece)
+            splitter.feed(piece)
     assert fed > LIMIT
 
 

@@ -13,7 +13,7 @@ from proxy.settings import Settings
 from tests import fakes
 from tests.bodies import CLOCK, WEATHER
 from tests.engine_adapter.asking import asking
-from tests.engine_adapter.connected import CALL, connected, opened
+from tests.engine_adapter.connected import CALL, connected, find, opened
 from tests.fakes.llama_swap import FakeLlamaSwap
 from tests.fakes.server import SEEN, Refused
 from tests.replies import PATHS
@@ -96,7 +96,7 @@ async def test_no_other_refusal_brings_another_model(hermes_folder, listed, refu
 
 
 async def test_a_refusal_is_not_believed_for_long(hermes_folder, monkeypatch):
-    monkeypatch.setattr("engine_adapter.catalog.Catalog.refusal_seconds", 0.5)
+    monkeypatch.setattr("engine_adapter.servers.catalog.Catalog.refusal_seconds", 0.5)
     async with Reticent(hermes_folder, ["one"]) as fake, asking(fake.url) as ask:
         await ask(model="any")
         await asyncio.sleep(0.5)
@@ -130,7 +130,7 @@ async def test_a_server_that_lists_all_its_models_is_not_ready_with_none(hermes_
     async with Empty(hermes_folder) as fake, opened(fake.url) as upstream:
         assert not await upstream.ready()
         with pytest.raises(EngineError, match="serves no model"):
-            await upstream.find("any", {})
+            await find(upstream, "any", {})
 
 
 @pytest.mark.parametrize(
@@ -145,7 +145,7 @@ async def test_ollama_says_which_names_it_takes(hermes_folder, name, sent):
 
 async def test_sglang_is_asked_for_an_adapter_in_its_own_way(hermes_folder):
     async with connected(fakes.FakeSglang(hermes_folder, adapters=["sql"], context_length=512)) as link:
-        _, card = await link.upstream.find("fake-model:sql", {})
+        _, card = await find(link.upstream, "fake-model:sql", {})
     assert (card.id, card.context_length) == ("fake-model:sql", 512)
 
 
@@ -178,10 +178,10 @@ async def test_behind_llama_swap_the_template_gives_the_format(hermes_folder):
 
 
 async def test_llama_swap_with_a_new_command_has_a_new_model(hermes_folder, tmp_path, monkeypatch):
-    monkeypatch.setattr("engine_adapter.upstream._TRUSTED_FOR", 0)
+    monkeypatch.setattr("engine_adapter.upstream._LIST_TRUSTED_SECONDS", 0)
     async with connected(FakeLlamaSwap(hermes_folder, context_length=512)) as link:
         assert (link.engine.name, link.card.context_length) == ("llama-swap", 512)
-        assert (await link.upstream.find(None, {}))[1] is link.card
+        assert (await find(link.upstream, None, {}))[1] is link.card
         link.fake.vocabulary = fakes.Vocabulary(fakes.build_tokenizer(tmp_path / "plain"))
         link.fake.command = "llama-server -m second.gguf"
-        assert (await link.upstream.find(None, {}))[1].template == fakes.CHATML
+        assert (await find(link.upstream, None, {}))[1].template == fakes.CHATML

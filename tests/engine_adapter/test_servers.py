@@ -160,7 +160,7 @@ async def test_new_ollama_does_not_reload_a_model_that_others_use_too(hermes_fol
 async def test_ollama_writes_no_call_by_a_route_that_drops_its_markers(hermes_folder, version, markers, schema, route):
     async with connected(FakeOllama(hermes_folder, version=version)) as link:
         generation = Generation(link.card, markers=markers, json_schema=schema)
-        await read(link.engine.chat(Conversation(QUESTION, TOOLS, begun="<tool_call>"), generation))
+        await read(link.engine.chat(Conversation(QUESTION, TOOLS, output_so_far="<tool_call>"), generation))
     assert link.fake.generations[0].path == route
 
 

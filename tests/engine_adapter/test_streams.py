@@ -12,7 +12,7 @@ from aiohttp.test_utils import RawTestServer
 
 from engine_adapter.contract import CallPiece, Conversation, End, Generation, ModelCard, Sampling
 from engine_adapter.errors import EngineError
-from engine_adapter.servers.generic import Generic
+from engine_adapter.servers.generic import GenericAdapter
 from engine_adapter.servers.llamacpp import LlamaCpp
 from engine_adapter.servers.ollama import Ollama
 from engine_adapter.wire.timeouts import Timeouts
@@ -25,7 +25,7 @@ STOP = b'data: {"choices":[{"delta":{},"finish_reason":"stop"}]}\n\n'
 
 
 @asynccontextmanager
-async def answering(handler, adapter=Generic, **options):
+async def answering(handler, adapter=GenericAdapter, **options):
     async with RawTestServer(handler) as server, opened(str(server.make_url("")), **options) as upstream:
         yield adapter(upstream.transport)
 
@@ -57,7 +57,7 @@ def complete(engine):
         ),
         ("llamacpp-completion-stop-word.sse", LlamaCpp, complete, "Hello! How ", End("stop", 20, 5, 19)),
         ("llamacpp-completion-midstream-error.sse", LlamaCpp, complete, "Hello! How can I help you today?", 500),
-        ("llamacpp-v1-completions-length.sse", Generic, complete, "Hello! How", End("length", 20, 3, 19)),
+        ("llamacpp-v1-completions-length.sse", GenericAdapter, complete, "Hello! How", End("length", 20, 3, 19)),
         ("llamacpp-v1-chat.sse", LlamaCpp, chat, "Hello! How", End("length", 33, 3, 0)),
         ("ollama-generate-raw.ndjson", Ollama, chat, "Hello! How can I help you today?", End("stop", 20, 10)),
         ("ollama-generate-repeat-abort.ndjson", Ollama, chat, '"' + "0" * 31, 502),
@@ -93,7 +93,7 @@ async def test_a_lone_surrogate_or_a_huge_integer_does_not_fail_a_request(hermes
 
 
 @pytest.mark.parametrize(
-    ("adapter", "route"), [(Generic, chat), (Generic, complete), (LlamaCpp, complete), (Ollama, chat)]
+    ("adapter", "route"), [(GenericAdapter, chat), (GenericAdapter, complete), (LlamaCpp, complete), (Ollama, chat)]
 )
 async def test_events_of_any_shape_give_text_or_an_engine_error(adapter, route):
     rng, keys = random.Random(0), ["choices", "delta", "text", "content", "message", "tool_calls", "function", "error"]

@@ -5,7 +5,7 @@ import os
 import openai
 import pytest
 
-from tests.engine_adapter.connected import QUESTION, TOOLS, opened
+from tests.engine_adapter.connected import QUESTION, TOOLS, find, opened
 from tests.engine_adapter.drop_in import DropIn
 from tests.engine_adapter.real_servers import ask, calls_of, client_of
 from tests.outside import SMALL_MODEL
@@ -44,6 +44,6 @@ class TestTransformersServe(DropIn):
 
 async def test_it_is_taken_for_what_it_is(server):
     async with opened(server.url) as upstream:
-        engine, card = await upstream.find(None, {})
+        engine, card = await find(upstream, None, {})
     assert (engine.name, card.reasoning_key) == ("an OpenAI-compatible server", "reasoning_content")
     assert card.raw_obstacle and card.folder

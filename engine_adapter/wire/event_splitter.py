@@ -1,25 +1,32 @@
-"""Cuts a byte stream into events: server-sent events, and JSON on lines of its own, in any mix.
+"""Splits a byte stream into events. It reads server-sent events, and JSON on lines of its own, in any mix.
 
 The events never depend on where the bytes were cut, and no byte is scanned again when more arrive.
 """
 
+from engine_adapter.errors import upstream_error
 from engine_adapter.json_text import dumps_for_server
-from engine_adapter.wire.faults import broken
 
 _BYTE_ORDER_MARK = b"\xef\xbb\xbf"
 
 
-class Framer:
-    __slots__ = ("_after_cr", "_data", "_failed", "_idle", "_limit", "_line", "_size")
+class EventSplitter:
+    """Splits one response's body. An event of more than `limit` bytes is an error."""
+
+    __slots__ = ("_after_cr", "_data", "_idle", "_is_error", "_limit", "_line", "_size")
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
         self._line = bytearray()
+        """The start of a line whose end has not arrived."""
         self._data: list[bytes] = []
+        """The data lines of the unfinished event."""
         self._size = 0
-        self._failed = False
+        self._is_error = False
+        """The unfinished event is marked as an error."""
         self._after_cr = False
+        """The last chunk ended in CR, so an LF that starts the next one belongs to the same line break."""
         self._idle = True
+        """Nothing is left over from earlier chunks."""
 
     def feed(self, chunk: bytes) -> list[bytes]:
         """The payloads of the events that `chunk` completes."""
@@ -42,24 +49,24 @@ class Framer:
         self._line += unfinished
         events: list[bytes] = []
         for line in lines:
-            self._take(line, events)
-        self._check(len(self._line))
-        self._idle = not (self._line or self._data or self._failed or self._after_cr)
+            self._read_line(line, events)
+        self._check_size(len(self._line))
+        self._idle = not (self._line or self._data or self._is_error or self._after_cr)
         return events
 
     def close(self) -> list[bytes]:
-        """Some servers leave out the last line break."""
+        """The last event, if the server left out the line break after it."""
         return self.feed(b"\r\n\n")
 
-    def _take(self, line: bytes, events: list[bytes]) -> None:
-        self._check(len(line))
+    def _read_line(self, line: bytes, events: list[bytes]) -> None:
+        self._check_size(len(line))
         line = line.removeprefix(_BYTE_ORDER_MARK)
         if not line:
             if payload := b"\n".join(self._data):
                 events.append(
-                    dumps_for_server({"error": payload.decode(errors="replace")}) if self._failed else payload
+                    dumps_for_server({"error": payload.decode(errors="replace")}) if self._is_error else payload
                 )
-            self._data, self._size, self._failed = [], 0, False
+            self._data, self._size, self._is_error = [], 0, False
         elif line.startswith(b"{"):
             events.append(line)
         else:
@@ -68,8 +75,8 @@ class Framer:
             if name in (b"data", b"error"):  # Older builds of llama.cpp send a field named `error`.
                 self._data.append(value)
                 self._size += len(line)
-            self._failed |= name == b"error" or (name, value) == (b"event", b"error")
+            self._is_error |= name == b"error" or (name, value) == (b"event", b"error")
 
-    def _check(self, line_size: int) -> None:
+    def _check_size(self, line_size: int) -> None:
         if self._size + line_size > self._limit:
-            raise broken(f"The upstream sent an event of more than {self._limit} bytes (--max-event-bytes).")
+            raise upstream_error(f"The upstream sent an event of more than {self._limit} bytes (--max-event-bytes).")

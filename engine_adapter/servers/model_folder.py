@@ -5,7 +5,10 @@ from pathlib import Path
 
 
 def readable_folder(name: object) -> str | None:
-    """`name` is a path on the server's machine, or a hub id that a shared cache may hold. This reads the disk."""
+    """The folder with the model's tokenizer, if it is readable here. This blocks on the disk.
+
+    `name` is a path on the server's machine, or a Hugging Face id that a shared cache may hold.
+    """
     from huggingface_hub import try_to_load_from_cache  # Slow to import, and most servers never need it.
 
     if not isinstance(name, str):
