@@ -1,27 +1,31 @@
-"""Giving each id of a step the text that it adds, in whole characters."""
+"""Working out the text of each token in a step, so that the session can read a step token by token."""
 
 from collections.abc import Collection, Mapping, Sequence
 from itertools import pairwise
 from typing import Protocol
 
 from engine_adapter import PARTIAL_CHARACTER, IncrementalDetokenizer, Step, TokenDecoder, as_utf8
-from proxy.prompting.token_table import LONGEST_TOKEN, TokenTable
+from proxy.prompting.token_table import MAX_TOKEN_CHARACTERS, TokenTable
 
-_USUAL_TOKEN = 4
+_USUAL_TOKEN_CHARACTERS = 4
+"""The length that is assumed for a token when a long text must be split with no vocabulary."""
 
 
 class Detokenizer(Protocol):
-    def texts(self, step: Step) -> list[str]: ...
+    """Splits the steps of one generation into tokens."""
+
+    def texts(self, step: Step) -> list[str]:
+        """The text that each of the step's ids adds, in whole characters."""
 
     def split(self, text: str) -> Sequence[str]:
-        """Text that came without ids, token by token as far as that can be told."""
+        """Split text that came without ids into its tokens, as far as they can be told."""
 
     def flush(self) -> str:
-        """Whole characters that were still held when the turn ended."""
+        """The whole characters that were still held when the generation ended."""
 
 
 class ServerDetokenizer:
-    """The server gives a step's text. It is shared out among the ids whose own text we know."""
+    """Has no tokenizer. It divides the text that the server sent among the ids, by finding those that it knows."""
 
     def __init__(self, markers: Mapping[int, str], table: TokenTable | None = None) -> None:
         self._markers, self._table = markers, table
@@ -29,15 +33,18 @@ class ServerDetokenizer:
     def texts(self, step: Step) -> list[str]:
         if len(step.ids) == 1:
             return [step.text]
-        text, known = step.text, self._table.texts if self._table else ()
-        texts, start, unplaced = [""] * len(step.ids), 0, list[int]()
+        text = step.text
+        known = self._table.texts if self._table else ()
+        texts = [""] * len(step.ids)
+        start = 0
+        unplaced: list[int] = []  # The positions of the ids, since the last known one, whose text was not found.
         for at, id in enumerate(step.ids):
             own = self._markers.get(id) or (known[id] if id < len(known) else "")
-            reach = len(text) if id in self._markers else start + len(unplaced) * LONGEST_TOKEN + len(own)
+            reach = len(text) if id in self._markers else start + len(unplaced) * MAX_TOKEN_CHARACTERS + len(own)
             if not own or (found := text.find(own, start, reach)) < 0:
                 unplaced.append(at)
                 continue
-            # What lies between two known tokens goes to the first token there.
+            # The text between two known tokens all goes to the first token between them.
             texts[unplaced[0] if unplaced else at] = text[start:found]
             texts[at] += own
             start, unplaced = found + len(own), []
@@ -47,8 +54,8 @@ class ServerDetokenizer:
     def split(self, text: str) -> Sequence[str]:
         if self._table:
             return self._table.split(text)
-        # With nothing to go by, a step is one token, unless it is too long to be.
-        size = _USUAL_TOKEN if len(text) > LONGEST_TOKEN else LONGEST_TOKEN
+        # With no vocabulary, take the text for one token, unless it is too long to be one.
+        size = _USUAL_TOKEN_CHARACTERS if len(text) > MAX_TOKEN_CHARACTERS else MAX_TOKEN_CHARACTERS
         return [text[at : at + size] for at in range(0, len(text), size)]
 
     def flush(self) -> str:
@@ -79,5 +86,6 @@ class LocalDetokenizer:
 
     def flush(self) -> str:
         text = self._stream.held_text()
+        # The model may have written U+FFFD itself. Otherwise it stands for a character that was cut off.
         really_written = self._tokenizer.encode(text, add_special_tokens=False).ids == self._stream.held
         return text if really_written else text.rstrip(PARTIAL_CHARACTER)

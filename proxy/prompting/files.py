@@ -1,4 +1,4 @@
-"""A model's tokenizer and chat template, read from a folder or from the hub."""
+"""A model's tokenizer and chat template, read from a folder or from the Hugging Face hub."""
 
 import json
 from collections.abc import Mapping
@@ -15,10 +15,14 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class ModelFiles:
+    """What we use of a model's files."""
+
     folder: str
     tokenizer: "Tokenizer"
     templates: Mapping[str, str]
+    """By name. A model with one template has it under `default`."""
     special_tokens: Mapping[str, Any]
+    """Template variables, such as `bos_token`."""
     stop_ids: frozenset[int]
     model_type: str | None
 
@@ -32,36 +36,47 @@ class ModelFiles:
 
 
 def files_in(folder: str, trust_remote_code: bool) -> ModelFiles:
-    """One copy serves an engine's restarts and a model's adapters, until a file changes."""
+    """`load_files`, cached until a file changes. An engine's restarts and a model's LoRA adapters share one copy."""
     version = frozenset((path.name, path.stat().st_mtime_ns) for path in Path(folder).glob("*") if path.is_file())
-    return _files_at(folder, version, trust_remote_code)
+    return _cached_files(folder, version, trust_remote_code)
 
 
 @lru_cache(maxsize=2)
-def _files_at(folder: str, version: object, trust_remote_code: bool) -> ModelFiles:
+def _cached_files(folder: str, version: object, trust_remote_code: bool) -> ModelFiles:
+    """`version` is only part of the cache's key."""
     return load_files(folder, trust_remote_code)
 
 
 def load_files(source: str, trust_remote_code: bool) -> ModelFiles:
-    """Blocks for a second or more."""
+    """`source` is a folder or a Hugging Face id. This blocks for a second or more."""
     import transformers
-    from transformers.utils.hub import cached_file
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import EntryNotFoundError, HFValidationError, RepositoryNotFoundError
 
     def find(name: str) -> str | None:
-        return cached_file(source, name, _raise_exceptions_for_missing_entries=False)
+        """The path of one of the model's files, downloaded if need be. None if the model has no such file."""
+        if Path(source).is_dir():
+            return str(path) if (path := Path(source, name)).is_file() else None
+        try:
+            return hf_hub_download(source, name)
+        except EntryNotFoundError:
+            return None
+        except (HFValidationError, RepositoryNotFoundError) as error:
+            advice = "A gated or private model needs HF_TOKEN."
+            raise OSError(f"it is neither a folder nor a Hugging Face model that we can read. {advice}") from error
 
     def read(name: str) -> dict[str, Any]:
         return dict(json.loads(Path(path).read_bytes())) if (path := find(name)) else {}
 
     try:
-        # The automatic class imports torch wherever that is installed, which costs seconds and 250 MB.
+        # `AutoTokenizer` imports torch if that is installed, which costs seconds and 250 MB.
         loader: Any = transformers.PreTrainedTokenizerFast if find("tokenizer.json") else transformers.AutoTokenizer
         wrapper = loader.from_pretrained(source, trust_remote_code=trust_remote_code)
         tokenizer = wrapper.backend_tokenizer
         config, generation = read("config.json"), read("generation_config.json")
         folder = Path(find("tokenizer_config.json") or source)
     except Exception as error:
-        # transformers raises many kinds, with many lines of advice.
+        # transformers raises many kinds of exception, each with many lines of advice.
         cause = str(error).strip().partition("\n")[0]
         raise ApiError(500, f"Cannot load a tokenizer from {source}: {cause}") from error
     tokenizer.no_truncation()

@@ -7,16 +7,17 @@ from proxy.request import Message
 
 NO_RESULT = "The call was not run."
 
-Place = tuple[int, int]
-"""Of a message in the history, and of a call in that message."""
+_CallPlace = tuple[int, int]
+"""The index of a message in the history, and of a call in that message."""
 
 
-def paired(messages: Sequence[Message]) -> Iterator[Message]:
-    """A message with calls is followed by one result for each. A result that answers no call keeps its place."""
-    results: dict[Place, Message] = {}
+def pair_results(messages: Sequence[Message]) -> Iterator[Message]:
+    """The messages, with one result after each call. A result that answers no call keeps its place."""
+    results: dict[_CallPlace, Message] = {}
     others: dict[int, Message] = {}
-    # A result with no id answers a call of the latest message. An id that is used again means its latest call.
-    waiting: dict[str, deque[Place]] = {}
+    # The calls that each id may answer. An id that is used again means its latest call, and "" stands for a result
+    # with no id, which answers a call of the latest message that has calls.
+    waiting: dict[str, deque[_CallPlace]] = {}
     for at, message in enumerate(messages):
         if message.calls:
             waiting |= {id: deque() for id in ("", *(call.id for call in message.calls))}
@@ -36,7 +37,7 @@ def paired(messages: Sequence[Message]) -> Iterator[Message]:
         yield message
         for number in range(len(message.calls)):
             result = results.get((at, number))
-            # Some clients make up ids. A result that stands right after the calls answers one that has none.
+            # Some clients make up ids. So a call with no result takes an unmatched one that comes right after it.
             if result is None and rest and rest[0][1].role == "tool":
                 result = rest.popleft()[1]
             yield result or Message("tool", NO_RESULT)

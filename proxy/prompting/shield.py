@@ -1,7 +1,7 @@
 """Keeping a request's text from turning into control tokens.
 
-Before a template sees a string, each control token in it is broken up by a secret word. The codec takes that word out
-again, and spells what it finds there in ordinary tokens.
+Before a template sees a string, the shield breaks up each control token in it with a secret word, the seal. After
+rendering, the codec takes the seal out again, and spells that stretch in ordinary tokens.
 """
 
 import secrets
@@ -13,11 +13,12 @@ from proxy.budget import reserve
 from proxy.offload import cancellation_point
 
 SEAL = "Z" + secrets.token_hex(8)
-"""Letters and digits, which no template escapes."""
-_BYTES_A_SEAL = 2048
-"""It may come back from a server's renderer as a score of ids, which we decode and tokenise again."""
+"""It has only letters and digits, which no template escapes."""
+_BYTES_PER_SEAL = 2048
+"""The memory to reserve for a seal. A server's renderer returns it as some 20 ids, which we decode and encode."""
 
 _WORDS_THAT_TEMPLATES_READ = {"", "function", "name", "description", "parameters", "type", "properties", "text"}
+"""Keys and values that templates look for. They must stay as they are, even if `<name>` is a token."""
 
 Shield = Callable[[str], str]
 
@@ -27,11 +28,13 @@ def unshielded(text: str) -> str:
 
 
 def shield_against(tokens: Collection[str]) -> Shield:
+    """A shield that seals each of these tokens, and each part of one that a template could complete."""
     found = MarkerSet(tokens)
-    # A template may put a string between brackets, or next to another, and so complete a token.
+    # A template may put a string next to another, or between brackets, and so complete a token. So a string is also
+    # sealed if it starts with a token's tail, is the inside of a token, or ends with a token's start.
     ends = {token[2:] for token in tokens if token.startswith("</")} | {token[1:] for token in tokens}
-    tails, insides = MarkerSet({end for end in ends if len(end) > 1}), {end[:-1] for end in ends if end[-1] in ">]"}
-    insides -= _WORDS_THAT_TEMPLATES_READ
+    tails = MarkerSet({end for end in ends if len(end) > 1})
+    insides = {end[:-1] for end in ends if end[-1] in ">]"} - _WORDS_THAT_TEMPLATES_READ
     longest = max(map(len, tokens), default=0)
 
     def shield(text: str) -> str:
@@ -47,6 +50,7 @@ def shield_against(tokens: Collection[str]) -> Shield:
 
 
 def shield_json(value: Any, shield: Shield) -> Any:
+    """Shield every string in a JSON value, keys included."""
     cancellation_point()
     if isinstance(value, str):
         return shield(value)
@@ -57,5 +61,5 @@ def shield_json(value: Any, shield: Shield) -> Any:
 
 def _sealed(text: str) -> str:
     cancellation_point()
-    reserve(_BYTES_A_SEAL)
+    reserve(_BYTES_PER_SEAL)
     return text[0] + SEAL + text[1:]

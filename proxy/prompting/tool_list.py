@@ -1,4 +1,4 @@
-"""The tools that a template is given: the client's own, changed only where it would refuse one or leave part out."""
+"""The tools that a template is given. They are the client's own, unless the template would refuse or shorten one."""
 
 import json
 import re
@@ -12,25 +12,30 @@ from proxy.prompting.history import SYSTEM_ROLES
 from proxy.prompting.renderers import Renderer, unless_refused
 from proxy.request import Message
 
-_SWITCH = re.compile(r"/(?<!\S/)[a-z_]{2,32}(?!\S)")
-_MOST_SWITCHES, _MOST_REMEMBERED = 64, 256
+_COMMAND = re.compile(r"/(?<!\S/)[a-z_]{2,32}(?!\S)")
+_MAX_COMMANDS = 64
+_MAX_REMEMBERED = 256
 
 
 def tool_list(tools: Sequence[Json], traits: TemplateTraits) -> list[Json]:
     if not (traits.shows_tools and traits.bare_tools):
-        tools = [tool | {"function": filled(tool["function"])} for tool in tools]
+        tools = [tool | {"function": with_empty_defaults(tool["function"])} for tool in tools]
     if traits.shows_tools and traits.hidden_parameters:
-        tools = [tool | {"function": _spelled_out(tool["function"], traits.hidden_parameters)} for tool in tools]
+        tools = [
+            tool | {"function": _with_schema_in_description(tool["function"], traits.hidden_parameters)}
+            for tool in tools
+        ]
     return list(tools)
 
 
-def filled(function: Json) -> Json:
-    """Some templates read a description and parameters without looking whether they are there."""
+def with_empty_defaults(function: Json) -> Json:
+    """Add an empty description and schema where they are missing. Some templates fail without them."""
     parameters = function.get("parameters") or {"type": "object", "properties": {}}
     return function | {"description": function.get("description") or "", "parameters": parameters}
 
 
-def _spelled_out(function: Json, hidden: Collection[str]) -> Json:
+def _with_schema_in_description(function: Json, hidden: Collection[str]) -> Json:
+    """If the template would skip one of the tool's parameters, put the whole schema in the description."""
     if not _has_a_property(function.get("parameters"), hidden):
         return function
     note = f"All of its parameters, as a JSON Schema: {json.dumps(function['parameters'], ensure_ascii=False)}"
@@ -45,25 +50,26 @@ def _has_a_property(schema: object, names: Collection[str]) -> bool:
     return any(name in properties for name in names) or any(_has_a_property(each, names) for each in inner)
 
 
-class Switches:
-    """Some templates take orders from the system message, in words like `/no_think`. One may hide the tools."""
+class SlashCommands:
+    """Finds out whether a command in the system message, in the style of `/no_think`, makes the template hide tools."""
 
     def __init__(self, renderer: Renderer, variables: Mapping[str, Any]) -> None:
         self._renderer, self._variables = renderer, variables
         self._hides: dict[str, bool] = {}
 
-    async def hide(self, tools: Sequence[Json], messages: Sequence[Message], headers: Headers) -> bool:
+    async def hide_tools(self, tools: Sequence[Json], messages: Sequence[Message], headers: Headers) -> bool:
+        """Whether the model would not see these tools. Each new set of commands is tried on a probe."""
         leading = takewhile(lambda message: message.role in SYSTEM_ROLES, messages)
         system = "\n".join(message.content for message in leading if isinstance(message.content, str))
-        switches = " ".join(sorted({found[0] for found in islice(_SWITCH.finditer(system), _MOST_SWITCHES)}))
-        if not switches:
+        commands = " ".join(sorted({found[0] for found in islice(_COMMAND.finditer(system), _MAX_COMMANDS)}))
+        if not commands:
             return False
-        if (hides := self._hides.get(switches)) is None:
-            chat = [{"role": "system", "content": switches}, *PROBES["question"]]
+        if (hides := self._hides.get(commands)) is None:
+            chat = [{"role": "system", "content": commands}, *PROBES["question"]]
             asked = Conversation(chat, PROBE_TOOLS, template_kwargs=self._variables)
             prompt = await unless_refused(self._renderer.render_text(asked, headers))
-            if len(self._hides) >= _MOST_REMEMBERED:
+            if len(self._hides) >= _MAX_REMEMBERED:
                 self._hides.clear()
-            hides = self._hides[switches] = prompt is not None and PROBE_DESCRIPTION not in prompt
-        # Whoever turns the template's list off may have written their own.
+            hides = self._hides[commands] = prompt is not None and PROBE_DESCRIPTION not in prompt
+        # A client that turns the template's list off may have listed the tools in the system message itself.
         return hides and not all(f'"{tool["function"]["name"]}"' in system for tool in tools)

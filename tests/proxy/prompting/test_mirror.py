@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from proxy.prompting import mirror
+from proxy.prompting import checked_renderer
 from proxy.request import Message, ToolCall
 from tests.fakes import FakeVllm
 from tests.proxy.rig import CLOCK, WEATHER, rig, tokenizer_for
@@ -24,7 +24,7 @@ class Operators(FakeVllm):
 
 @pytest.fixture
 async def proxy(tmp_path, monkeypatch):
-    monkeypatch.setattr(mirror, "CANARY_SECONDS", 1000)
+    monkeypatch.setattr(checked_renderer, "CANARY_SECONDS", 1000)
     async with rig(tokenizer_for(tmp_path), Operators) as proxy:
         await proxy.ask("Hi")
         yield proxy
@@ -63,20 +63,20 @@ async def test_what_is_new_is_checked_once(proxy, fields):
 
 
 async def test_so_is_a_sample_and_the_first_of_a_day(proxy, monkeypatch):
-    assert sum([await checks(proxy) for _ in range(2 * mirror.SAMPLE_PERIOD)]) == 2
+    assert sum([await checks(proxy) for _ in range(2 * checked_renderer.SAMPLE_PERIOD)]) == 2
 
     class Tomorrow(datetime.date):
         @classmethod
         def today(cls):
             return datetime.date.today() + datetime.timedelta(1)
 
-    monkeypatch.setattr(mirror, "date", Tomorrow)
+    monkeypatch.setattr(checked_renderer, "date", Tomorrow)
     assert [await checks(proxy), await checks(proxy)] == [1, 0]
 
 
 async def test_a_server_that_changed_during_a_pause_is_noticed_before_any_wrong_prompt(proxy, monkeypatch, caplog):
     proxy.fake.edit = lambda prompt, _: f"Today is Monday.{prompt}"
-    monkeypatch.setattr(mirror, "CANARY_SECONDS", 0)
+    monkeypatch.setattr(checked_renderer, "CANARY_SECONDS", 0)
     for _ in range(2):
         await proxy.ask("Hi")
         assert proxy.fake.generations[0].prompt.startswith("Today is Monday.")
@@ -84,7 +84,7 @@ async def test_a_server_that_changed_during_a_pause_is_noticed_before_any_wrong_
 
 
 async def test_new_requests_do_not_take_the_place_of_the_sample(proxy, monkeypatch):
-    monkeypatch.setattr(mirror, "SAMPLE_PERIOD", 5)
+    monkeypatch.setattr(checked_renderer, "SAMPLE_PERIOD", 5)
     known = 0
     for number in range(10):
         assert await checks(proxy, messages=[Message("system", f"Rule {number}."), ASK]) == 1
@@ -104,17 +104,17 @@ async def test_a_new_default_for_what_a_request_lacks_is_noticed_after_a_pause(p
         return prompt if has_it else f"House rules.{prompt}"
 
     proxy.fake.edit = with_a_default
-    monkeypatch.setattr(mirror, "CANARY_SECONDS", 0)
+    monkeypatch.setattr(checked_renderer, "CANARY_SECONDS", 0)
     await proxy.ask("Hi", **fields)
     assert proxy.fake.generations[0].prompt.startswith("House rules.")
 
 
 async def test_a_text_that_we_cannot_cut_cleanly_is_left_to_the_server(proxy, monkeypatch):
-    monkeypatch.setattr("proxy.prompting.local_codec._SLICE", 301)
+    monkeypatch.setattr("proxy.prompting.local_codec._SLICE_CHARACTERS", 301)
     unbroken = {"messages": [Message("user", "Hello" * 200)]}
     assert [await checks(proxy, **unbroken), await checks(proxy, **unbroken)] == [1, 1]
     monkeypatch.undo()
-    monkeypatch.setattr(mirror, "CANARY_SECONDS", 1000)
+    monkeypatch.setattr(checked_renderer, "CANARY_SECONDS", 1000)
     assert await checks(proxy) == 0
 
 

@@ -271,7 +271,7 @@ async def test_a_long_text_is_tokenised_in_slices_to_the_same_ids(make):
     hostile = await codec.encode(shield(control[1].content * 20_000), {})
     assert control[0] not in hostile and tokenizer.decode(hostile) == control[1].content * 20_000
     with pytest.raises(ApiError, match="too long: about"):
-        await codec.encode(text * 100, {}, most=1000)
+        await codec.encode(text * 100, {}, max_tokens=1000)
 
 
 async def test_neither_a_normaliser_nor_a_merge_makes_a_control_token():

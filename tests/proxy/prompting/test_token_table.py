@@ -72,6 +72,6 @@ async def test_a_chat_routes_ids_give_the_text_that_its_parser_hid(words):
         return words.decode(ids)
 
     table = TokenTable(await texts_of(words), words.special)
-    *steps, end = [item async for items in table.unparsed(parsed(), decode) for item in items]
+    *steps, end = [item async for items in table.with_raw_text(parsed(), decode) for item in items]
     assert ("".join(step.text for step in steps), end) == (text, End("stop"))
     assert not any(step.parsed or step.reasoning for step in steps) and len(asked) == len(set(asked))

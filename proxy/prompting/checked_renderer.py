@@ -1,8 +1,11 @@
-"""Rendering and tokenising here what a server's renderer has been seen to do alike.
+"""Rendering and tokenising a prompt here, where that has been checked to give the same ids as the server's renderer.
 
-A server tokenises the whole history on every turn, where we tokenise only what is new. But only the server knows the
-operator's template and defaults, and a wrong prompt is worse than a slow one. So whatever is new about a request is
-checked against the server first, and one difference ends the mirroring for good.
+A server tokenises the whole history on every turn, while we tokenise only what is new. But only the server knows the
+operator's template and defaults, and a wrong prompt is worse than a slow one. So a request with anything new about it
+is rendered by both and compared. After one difference, the server renders every later prompt.
+
+"New" is judged by two things. A request's context is its tools, variables and system messages. Its features are coarse
+facts about its messages, such as their order and size.
 """
 
 import logging
@@ -27,75 +30,84 @@ from proxy.prompting.shield import SEAL
 log = logging.getLogger(__name__)
 
 SAMPLE_PERIOD = 50
-"""Of the requests about which nothing is new, one in so many is checked all the same."""
+"""Of the requests that have nothing new about them, one in this many is still compared."""
 CANARY_SECONDS = 2.0
-"""After so long with no check, a short one comes first: the server may have restarted, or be in another day."""
-_MOST_CONTEXTS, _MOST_TRAITS = 1024, 512
+"""After this long with no comparison, a short probe is compared first, in case the server has restarted."""
+_MAX_CONTEXTS = 1024
+_MAX_FEATURES_PER_CONTEXT = 512
 _RESHAPED_PROBES = {"parts", "result in parts", "bare tool"}
+"""The probes that a server changes before its template sees them, so that ours may differ harmlessly."""
 _SIGNS_IN_JSON = (*"\\<>&'[", ": {", "null", "true", "false")
+"""Parts of a call's arguments that templates escape or print in different ways. So are the numbers below."""
 _NUMBERS_IN_JSON = [re.compile(pattern) for pattern in (r"\d\.", r"\de", r"\d{16}")]
 
-_Shape = tuple[bool, bool]
-"""Whether there is a system message, and whether there are tools. A template may have defaults for either."""
+_CanaryKey = tuple[bool, bool]
+"""Whether there is a system message, and whether there are tools. A template may have a default for either."""
 
 
-class Mirror:
-    """A local template and tokenizer that stand in for one server's renderer."""
+class CheckedRenderer:
+    """Renders with the local template in place of the server, for the kinds of request on which the two agreed."""
 
     def __init__(self, server: ServerRenderer, local: LocalRenderer, codec: Codec) -> None:
         self._server, self._local, self._codec = server, local, codec
         self.is_trusted = True
-        self._checked = LRUCache[bytes, set[Hashable]](_MOST_CONTEXTS)
-        """For each context, the traits of messages that have been seen to render alike in it."""
-        self._checked_at: dict[_Shape, float] = {}
-        self._day, self._known_requests = date.today(), 0
+        self._checked = LRUCache[bytes, set[Hashable]](_MAX_CONTEXTS)
+        """For each context, the features that have been seen to render alike in it."""
+        self._checked_at: dict[_CanaryKey, float] = {}
+        self._day = date.today()
+        self._known_requests = 0
 
     @staticmethod
-    def fits(server: ServerRenderer, local: LocalRenderer) -> bool:
-        """Whether the probes come out alike, but for those that a server reshapes before its template sees them."""
-        rendered = server.probes.keys() & local.probes.keys() - _RESHAPED_PROBES
+    def probes_agree(server: ServerRenderer, local: LocalRenderer) -> bool:
+        """Whether both renderers give the same text for every probe that can be compared."""
+        rendered = (server.probes.keys() & local.probes.keys()) - _RESHAPED_PROBES
         rendered = {name for name in rendered if not _ends_in_an_answer(PROBES[name])}
         return "question" in rendered and all(server.probes[name] == local.probes[name] for name in rendered)
 
     async def render(self, conversation: Conversation, headers: Headers) -> EncodedPrompt:
-        """Our text where that is known to be right, and else the server's ids."""
+        """Our own text where that is known to be right, and otherwise the server's prompt."""
         if not self.is_trusted or _ends_in_an_answer(conversation.messages):
             return await self._server.render(conversation, headers)
-        if self._day != date.today():
+        if self._day != date.today():  # A template may print the date.
             self._day = date.today()
             self._checked.clear()
-        messages, ours = conversation.messages, await self._render_here(conversation)
+        messages = conversation.messages
+        ours = await self._render_here(conversation)
         if ours and await self._codec.may_split_a_token(ours):
             return await self._server.render(conversation, headers)
-        context, traits = await offloaded(
-            lambda: (_context(conversation), set(_traits(messages))), size=len(ours or ""), messages=len(messages) // 4
+        context, features = await offloaded(
+            lambda: (_context(conversation), set(_features(messages))),
+            size=len(ours or ""),
+            messages=len(messages) // 4,
         )
-        if ours and traits <= self._checked.get(context, set()):
+        if ours and features <= self._checked.get(context, set()):
             self._known_requests += 1
-            if self._known_requests % SAMPLE_PERIOD and await self._is_as_before(conversation, headers):
+            is_sampled = self._known_requests % SAMPLE_PERIOD == 0
+            if not is_sampled and await self._still_agrees(conversation, headers):
                 return ours
-        prompt = await self._check(conversation, ours, headers)
-        if len(known := self._checked.get(context, set()) | traits) <= _MOST_TRAITS:
+        prompt = await self._compare(conversation, ours, headers)
+        if len(known := self._checked.get(context, set()) | features) <= _MAX_FEATURES_PER_CONTEXT:
             self._checked[context] = known
         return prompt
 
-    async def _is_as_before(self, conversation: Conversation, headers: Headers) -> bool:
-        """After a pause, a short conversation of the same shape is checked."""
-        shape = has_system, has_tools = _shape(conversation)
-        if monotonic() - self._checked_at.get(shape, 0) > CANARY_SECONDS:
-            messages = [*PROBES["system"][:has_system], *PROBES["thought and answer" if has_tools else "answer"]]
+    async def _still_agrees(self, conversation: Conversation, headers: Headers) -> bool:
+        """Whether the server still agrees with us. After a pause, a short probe is compared to find out."""
+        key = has_system, has_tools = _canary_key(conversation)
+        if monotonic() - self._checked_at.get(key, 0) > CANARY_SECONDS:
+            system = PROBES["system"][:1] if has_system else []
+            messages = [*system, *PROBES["thought and answer" if has_tools else "answer"]]
             canary = replace(conversation, messages=messages, tools=PROBE_TOOLS if has_tools else ())
-            if await unless_refused(self._check(canary, await self._render_here(canary), headers)) is None:
+            if await unless_refused(self._compare(canary, await self._render_here(canary), headers)) is None:
                 return False
         return self.is_trusted
 
-    async def _check(self, conversation: Conversation, before: str | None, headers: Headers) -> EncodedPrompt:
-        """The server's prompt, once it has been compared with the one that we rendered `before`."""
+    async def _compare(self, conversation: Conversation, ours: str | None, headers: Headers) -> EncodedPrompt:
+        """Get the server's prompt and compare it with `ours`, which is ours. A difference ends our rendering."""
         theirs = await self._server.render(conversation, headers)
-        # A template that prints the time may have been rendered on either side of a tick.
-        is_alike = await self._is_alike(before, theirs, headers)
+        # A template may print the time, which may have moved on since we rendered. So a mismatch is rendered again.
+        is_alike = await self._is_alike(ours, theirs, headers)
         is_alike = is_alike or await self._is_alike(await self._render_here(conversation), theirs, headers)
-        self._checked_at[_shape(conversation)] = monotonic()
+        self._checked_at[_canary_key(conversation)] = monotonic()
         if self.is_trusted and not is_alike:
             self.is_trusted = False
             log.warning(
@@ -106,6 +118,7 @@ class Mirror:
         return theirs
 
     async def _render_here(self, conversation: Conversation) -> str | None:
+        """Our text for the conversation as the server would hand it to the template. None if the template refuses."""
         reshaped = self._server.engine.function_as_rendered
         tools = [{"type": "function", "function": reshaped(tool["function"])} for tool in conversation.tools]
         return await unless_refused(self._local.render(replace(conversation, tools=tools), {}))
@@ -113,28 +126,28 @@ class Mirror:
     async def _is_alike(self, ours: str | None, theirs: EncodedPrompt, headers: Headers) -> bool:
         if ours is None:
             return False
-        # We tokenise a prompt with shielded text ourselves in any case, so there only its text must agree.
+        # We always tokenise a prompt with a seal in it ourselves, so only its text has to agree.
         if SEAL in ours:
             return await self._codec.decode(theirs, headers) == ours
         return await self._codec.encode(ours, headers) == theirs
 
 
-def _shape(conversation: Conversation) -> _Shape:
+def _canary_key(conversation: Conversation) -> _CanaryKey:
     return any(message["role"] == "system" for message in conversation.messages[:1]), bool(conversation.tools)
 
 
 def _ends_in_an_answer(messages: Sequence[Json]) -> bool:
-    """SGLang renders such a last message as the user's."""
+    """SGLang renders a final assistant message as the user's, so such a conversation is left to the server."""
     return bool(messages) and messages[-1]["role"] == "assistant"
 
 
 def _context(conversation: Conversation) -> bytes:
-    """What a template may read to decide how it writes everything else."""
+    """A hash of what a template may read to decide how it writes everything else."""
     system = list(takewhile(lambda message: message["role"] == "system", conversation.messages))
     return sha256(dumps([conversation.tools, conversation.variables, system])).digest()
 
 
-def _traits(messages: Sequence[Json]) -> Iterator[Hashable]:
+def _features(messages: Sequence[Json]) -> Iterator[Hashable]:
     """The kinds of message, where they stand, and what a template or a tokenizer might treat specially in them."""
     last_question = max((at for at, message in enumerate(messages) if message["role"] == "user"), default=0)
     kinds = [(message["role"], *message, len(message.get("tool_calls", ())) > 1) for message in messages]
@@ -142,11 +155,12 @@ def _traits(messages: Sequence[Json]) -> Iterator[Hashable]:
     yield len(messages).bit_length()
     for at, (kind, message) in enumerate(zip(kinds, messages, strict=True)):
         yield kind, at < last_question, bool(message["content"])
-        for trait in _traits_of(message):
-            yield message["role"], trait
+        for feature in _features_of(message):
+            yield message["role"], feature
 
 
-def _traits_of(message: Mapping[str, Any]) -> Iterator[Hashable]:
+def _features_of(message: Mapping[str, Any]) -> Iterator[Hashable]:
+    """The features of one message's text and arguments. Sizes are rounded to a power of four."""
     for key in ("content", "reasoning_content"):
         if text := message.get(key):
             yield key, "size", len(text).bit_length() // 2
