@@ -1,4 +1,4 @@
-"""The whole proxy in front of a server, and one question at a time."""
+"""The whole proxy in front of a server, and a function that sends it one request."""
 
 from contextlib import asynccontextmanager
 

@@ -1,3 +1,5 @@
+"""Fixtures for the adapters' tests."""
+
 import pytest
 
 from tests.engine_adapter.connected import MARKERS
@@ -15,6 +17,7 @@ def hermes_folder(tmp_path_factory):
 
 @pytest.fixture
 def empty_model_cache(monkeypatch, tmp_path):
+    """Hides this machine's Hugging Face cache, so that no model's folder is found there."""
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     return tmp_path / "hub"

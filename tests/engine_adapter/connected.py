@@ -1,4 +1,4 @@
-"""An adapter in front of a fake server, and the few things that tests of it keep asking."""
+"""An adapter in front of a fake server, with sample requests and a reader for its streams."""
 
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
@@ -25,6 +25,8 @@ CALL = '<tool_call>\n{"name": "get_weather", "arguments": {"city": "Paris"}}\n</
 
 @dataclass
 class Connected:
+    """A fake server, and the adapter and model card that discovery found for it."""
+
     fake: FakeServer
     upstream: Upstream
     engine: EngineAdapter
@@ -55,6 +57,7 @@ async def connected(fake, **options):
 
 @asynccontextmanager
 async def opened(url, **options):
+    """An `Upstream` that is closed on exit."""
     upstream = Upstream(url, **options)
     try:
         yield upstream
@@ -63,7 +66,7 @@ async def opened(url, **options):
 
 
 class Reply:
-    """A whole stream. What had arrived stays readable when `read` raises."""
+    """Collects a whole stream. What had arrived stays readable when `read` raises."""
 
     def __init__(self):
         self.steps, self.end = [], None

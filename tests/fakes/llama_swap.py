@@ -7,7 +7,7 @@ from tests.fakes.server import SEEN, Refused
 
 
 class FakeLlamaSwap(FakeLlamaCpp):
-    """`hidden` are the names that work and are not listed. `command` is what it runs for every model."""
+    """llama-swap. `hidden` are names that work but are not listed, and `command` is what it runs for every model."""
 
     public = ("/health",)
 

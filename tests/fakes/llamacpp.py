@@ -1,4 +1,4 @@
-"""llama.cpp, for faults and outputs that the real one cannot be made to give."""
+"""A fake llama.cpp, for errors and outputs that the real one cannot be made to give."""
 
 from aiohttp import web
 
@@ -7,7 +7,7 @@ from tests.fakes.server import SEEN, Refused
 
 
 class FakeLlamaCpp(FakeOpenAi):
-    """With `others`, it is a router, and `loaded` names the models that a request has made it load."""
+    """llama.cpp. With `others` it is a router, and `loaded` names the models that requests have made it load."""
 
     owner = "llamacpp"
     public = ("/health", "/v1/models")
@@ -33,13 +33,13 @@ class FakeLlamaCpp(FakeOpenAi):
 
     async def properties(self, request):
         self.loaded.update(request.query.getall("model", ()))
-        words = self.vocabulary
+        vocabulary = self.vocabulary
         return web.json_response(
             {
-                "chat_template": words.template,
-                "chat_template_caps": {"supports_tools": "tools" in words.template},
-                "bos_token": words.bos or "",
-                "eos_token": words.eos,
+                "chat_template": vocabulary.template,
+                "chat_template_caps": {"supports_tools": "tools" in vocabulary.template},
+                "bos_token": vocabulary.bos or "",
+                "eos_token": vocabulary.eos,
             }
         )
 
@@ -72,12 +72,12 @@ class FakeLlamaCpp(FakeOpenAi):
         return await self.generate_chat(request, self.render(body), keep_special=True, parses=parses)
 
     async def completion(self, request):
-        body, words = request[SEEN].body, self.vocabulary
+        body, vocabulary = request[SEEN].body, self.vocabulary
         prompt_ids = (
-            words.encode(body["prompt"], add_special=True) if isinstance(body["prompt"], str) else body["prompt"]
+            vocabulary.encode(body["prompt"], add_special=True) if isinstance(body["prompt"], str) else body["prompt"]
         )
         self.check_fit(prompt_ids, None)
-        hidden = words.special.keys() - body.get("preserved_tokens", [])
+        hidden = vocabulary.special.keys() - body.get("preserved_tokens", [])
 
         def events(output):
             chunks = []

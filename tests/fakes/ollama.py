@@ -1,4 +1,4 @@
-"""Ollama 0.30 and later: lines of JSON, no control tokens in raw output, and a long prompt cut unless told not to."""
+"""A fake Ollama. It streams JSON lines, cuts a long prompt unless told not to, and from 0.30 drops control tokens."""
 
 import json
 from contextlib import suppress
@@ -11,7 +11,7 @@ from tests.fakes.server import SEEN, Refused
 
 
 class FakeOllama(FakeOpenAi):
-    """`parser` gives the model the `tools` and `thinking` capabilities."""
+    """Ollama. `parser` gives the model the `tools` and `thinking` capabilities."""
 
     owner = "library"
     content_type = "application/x-ndjson"
@@ -56,12 +56,12 @@ class FakeOllama(FakeOpenAi):
         return web.json_response({"version": self.version})
 
     async def show(self, request):
-        words, facts = self.vocabulary, {}
+        vocabulary, facts = self.vocabulary, {}
         if self.body(request).get("verbose"):
-            tokens = [words.tokenizer.id_to_token(id) for id in range(words.tokenizer.get_vocab_size())]
-            facts = {"tokens": tokens, "token_type": [3 if token in words.special else 1 for token in tokens]}
-        facts |= {"eos_token_id": words.eos_id, "bos_token_id": words.special.get(words.bos, 0)}
-        facts |= {"add_bos_token": bool(words.bos)}
+            tokens = [vocabulary.tokenizer.id_to_token(id) for id in range(vocabulary.tokenizer.get_vocab_size())]
+            facts = {"tokens": tokens, "token_type": [3 if token in vocabulary.special else 1 for token in tokens]}
+        facts |= {"eos_token_id": vocabulary.eos_id, "bos_token_id": vocabulary.special.get(vocabulary.bos, 0)}
+        facts |= {"add_bos_token": bool(vocabulary.bos)}
         return web.json_response(
             {
                 "template": "{{ .Prompt }}",

@@ -15,7 +15,7 @@ CHAT_FIELDS = {
 
 
 class FakeOpenAi(FakeServer):
-    """With `parser`, the server takes Hermes calls and reasoning out of the text itself."""
+    """A server with only OpenAI's chat route. With `parser`, it takes Hermes calls and reasoning out of the text."""
 
     owner = "acme"
     reasoning_key = "reasoning_content"

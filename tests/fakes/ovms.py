@@ -10,6 +10,8 @@ from tests.fakes.sglang import offered_tools
 
 
 class FakeOvms(FakeOpenAi):
+    """OpenVINO Model Server. Its parser is off when it is asked to keep special tokens."""
+
     owner = "OVMS"
     public = ("/v1/models", "/v3/models", "/health", "/metrics")
 

@@ -4,13 +4,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 ALL = 10**9
+"""As `per_chunk`, it puts the whole output in one chunk."""
 
 
 @dataclass
 class Script:
+    """One scripted reply: what the model writes, at what pace, and how the stream ends."""
+
     output: str | Sequence[int | str] = ""
     """Text, ids, or a mix. The limit and the stop ids of the request cut it, as they would cut a model."""
     per_chunk: int = 1
+    """Tokens in each event."""
     finish: str = "stop"
     """`stop` adds the model's EOS. Any other reason is sent as it is."""
     delay: float = 0

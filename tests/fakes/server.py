@@ -1,4 +1,4 @@
-"""What every fake server shares: scripts, records, keys, faults, and a pretend model."""
+"""What every fake server shares: scripts, a record of requests, keys, errors, and a pretend model."""
 
 import asyncio
 import json
@@ -16,7 +16,7 @@ from tests.fakes.vocabulary import Vocabulary
 
 @dataclass
 class Seen:
-    """One request. The fields after `body` are filled in for a generation."""
+    """One request that the server received. The fields after `body` are filled in only for a generation."""
 
     path: str
     headers: dict
@@ -44,19 +44,22 @@ class Output:
 
 
 class Refused(Exception):
+    """Raised by a route to answer with an HTTP error, in the server's own shape."""
+
     def __init__(self, status, message, **details):
         self.status, self.message, self.details = status, message, details
 
 
 class FakeServer:
-    """Use it with `async with`, or with `in_thread`. Started again, it takes the same port.
+    """The base of every fake. Run it with `async with`, or with `in_thread`. If restarted, it takes the same port.
 
-    `requests` holds every request as a `Seen`, and `generations` those that reached the model.
-    With a `key`, the routes that the real server protects need it as a bearer token.
+    `requests` holds every request as a `Seen`, and `generations` those that reached the model. With a `key`, the routes
+    that the real server protects need it as a bearer token.
     """
 
     content_type = "text/event-stream"
     public = ("/health", "/metrics")
+    """The routes that need no key."""
 
     def __init__(self, folder, *, model="fake-model", context_length=8192, key=None, port=0, socket=None):
         self.vocabulary = Vocabulary(folder)
@@ -146,7 +149,7 @@ class FakeServer:
             return web.json_response(body, status=refused.status)
 
     async def generate(self, request, prompt_ids, events, *, limit=None, stop_ids=()):
-        """Play the next script. `events` turns an `Output` into the server's events for chunks, and those that end."""
+        """Play the next script. `events` turns an `Output` into two lists of events: the chunks, and the ending."""
         seen = request[SEEN]
         seen.prompt_ids, seen.prompt = prompt_ids, self.vocabulary.decode(prompt_ids)
         self.generations.append(seen)
@@ -166,19 +169,19 @@ class FakeServer:
             raise asyncio.CancelledError from None
 
     def _run_model(self, script, prompt_tokens, limit, stop_ids):
-        words = self.vocabulary
+        vocabulary = self.vocabulary
         parts = [script.output] if isinstance(script.output, str) else script.output
-        ids = [id for part in parts for id in (words.encode(part) if isinstance(part, str) else [part])]
+        ids = [id for part in parts for id in (vocabulary.encode(part) if isinstance(part, str) else [part])]
         finish = script.finish
         if finish == "stop" and not script.fault:
-            ids.append(words.eos_id)
-        stop = next((at for at, id in enumerate(ids) if id == words.eos_id or id in stop_ids), None)
+            ids.append(vocabulary.eos_id)
+        stop = next((at for at, id in enumerate(ids) if id == vocabulary.eos_id or id in stop_ids), None)
         if stop is not None:
             ids, finish = ids[: stop + 1], "stop"
         room = min(limit or self.context_length, self.context_length - prompt_tokens)
         if len(ids) > room:
             ids, finish = ids[:room], "length"
-        return Output(script, list(zip(ids, words.pieces(ids), strict=True)), finish, prompt_tokens)
+        return Output(script, list(zip(ids, vocabulary.pieces(ids), strict=True)), finish, prompt_tokens)
 
     async def _send(self, request, script, chunks, ending):
         response = web.StreamResponse(headers={"Content-Type": self.content_type})

@@ -1,4 +1,4 @@
-"""SGLang."""
+"""A fake SGLang."""
 
 from aiohttp import web
 
@@ -7,7 +7,7 @@ from tests.fakes.vllm import FakeVllm
 
 
 class FakeSglang(FakeVllm):
-    """`reserved` is the room that speculation keeps for itself, and `sampling_defaults` is the launch flag."""
+    """SGLang. `reserved` is the room that speculative decoding keeps, and `sampling_defaults` is the launch flag."""
 
     owner = "sglang"
     reasoning_key = "reasoning_content"
@@ -78,7 +78,7 @@ class FakeSglang(FakeVllm):
         return await self.generate_chat(request, prompt, keep_special=keep_special, parses=parses)
 
     def _check_conversation(self, body):
-        """It continues a message with no `add_generation_prompt`."""
+        """Unlike vLLM, SGLang continues a message whatever `add_generation_prompt` says."""
 
 
 def offered_tools(body):

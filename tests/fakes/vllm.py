@@ -111,6 +111,8 @@ def as_vllm_shows(function):
 
 
 class FakeTensorRt(FakeMinimal):
+    """TensorRT-LLM, which refuses fields that it does not know."""
+
     owner = "tensorrt_llm"
 
     def routes(self):

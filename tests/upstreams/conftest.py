@@ -1,3 +1,5 @@
+"""Fixtures for the tests against real servers, which `setup.sh` installs."""
+
 import pytest
 
 from tests.outside import ROOT

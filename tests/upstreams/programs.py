@@ -1,4 +1,4 @@
-"""Running the servers that setup.sh installs, each kept to this machine, and asking them or the proxy one thing."""
+"""Running the servers that setup.sh installs, on this machine only, and sending one request to them or the proxy."""
 
 import pytest
 
@@ -25,7 +25,7 @@ def chat(server, headers=None, **fields):
 
 
 def gist(response):
-    """What must be the same directly and through the proxy."""
+    """The part of a reply that must be the same directly and through the proxy."""
     if not response.is_success:
         return response.status_code
     reply = response.json()

@@ -1,4 +1,4 @@
-"""The framer against streams that are built from known events, then cut and damaged at random."""
+"""The event splitter, on streams that are built from known events and then cut and damaged at random."""
 
 import json
 import random

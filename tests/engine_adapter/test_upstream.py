@@ -1,4 +1,4 @@
-"""`Upstream`: which server, which model, whose key, and what happens when any of them changes."""
+"""`Upstream`: which server, which model and whose key, and what happens when any of them changes."""
 
 import asyncio
 import shutil

@@ -1,4 +1,4 @@
-"""Reading a stream: real servers' bytes, odd and damaged events, time-outs and load."""
+"""Reading a stream over HTTP: real servers' bytes, odd and damaged events, timeouts and load."""
 
 import asyncio
 import json

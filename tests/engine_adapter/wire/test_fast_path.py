@@ -1,4 +1,4 @@
-"""The bytes that we read never depend on which of them took the shortcut."""
+"""The bytes that we read never depend on which of them took the fast path."""
 
 import asyncio
 import random
@@ -44,7 +44,7 @@ async def client_of(*replies):
 
 
 async def read_all(client, dawdles=lambda: False):
-    """The body, and how many reads took the shortcut."""
+    """The body, and how many reads took the fast path."""
     async with client.get("/") as response:
         content, body, quick = ChunkFastPath(response), b"", 0
         while True:
@@ -57,7 +57,7 @@ async def read_all(client, dawdles=lambda: False):
                 await asyncio.sleep(0.005)
 
 
-def test_whole_chunks_take_it_and_the_connection_is_kept(run):
+def test_whole_chunks_take_the_fast_path_and_the_connection_is_kept(run):
     async def check():
         reply = [HEAD, *[chunk(b"token")] * 20, END]
         async with client_of(reply, reply) as client:
@@ -125,3 +125,18 @@ def test_a_connection_that_returns_to_the_pool_is_left_to_aiohttp(run):
             assert transport.get_protocol() is theirs
 
     run(check())
+
+
+def test_every_callback_that_aiohttp_needs_is_forwarded():
+    """A new version of aiohttp may define another. `eof_received` only stops a read timeout, which we do not set."""
+
+    def callbacks(protocol):
+        names = [name for name in dir(asyncio.Protocol) if not name.startswith("_")]
+        return {name for name in names if getattr(protocol, name) is not getattr(asyncio.Protocol, name)}
+
+    async def check():
+        async with client_of([HEAD, *[chunk(b"token")] * 20, END]) as client, client.get("/") as response:
+            theirs = type(response.connection.transport.get_protocol())
+            assert callbacks(theirs) - callbacks(ChunkFastPath) == {"connection_made", "eof_received"}
+
+    asyncio.run(check())
