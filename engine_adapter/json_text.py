@@ -66,31 +66,40 @@ def same_json(one: str, other: str) -> bool:
     return bool(json.loads(one, parse_int=str.encode) == json.loads(other, parse_int=str.encode))
 
 
-def _dumps(value: object, write_scalar: Callable[[str | int], str]) -> bytes:
+def _dumps(value: object, write_string: Callable[[str], str]) -> bytes:
     try:
         return orjson.dumps(value, default=_as_builtin)
     except orjson.JSONEncodeError:
-        return _write_piecewise(value, write_scalar)
+        return _write_piecewise(value, write_string)
 
 
 def _as_builtin(collection: Any) -> Any:
     return dict(collection) if isinstance(collection, Mapping) else list(collection)
 
 
-def _write_piecewise(value: object, write_scalar: Callable[[str | int], str]) -> bytes:
-    """Strings and integers go through `write_scalar`. `json.dumps` alone could not embed a `verbatim_json`."""
-    if isinstance(value, str | int):
-        return write_scalar(value).encode()
+def _write_piecewise(value: object, write_string: Callable[[str], str]) -> bytes:
+    """Write what orjson refused. `json.dumps` alone could not embed a `verbatim_json`.
+
+    The loops are not comprehensions, which before Python 3.12 would halve the depth that the stack allows.
+    """
+    if type(value) is int:  # First, since a prompt may have a million of them.
+        return b"%d" % value
+    if isinstance(value, str):
+        return write_string(value).encode()
+    members = []
     if isinstance(value, Mapping):
-        pairs = [(write_scalar(str(key)).encode(), _write_piecewise(item, write_scalar)) for key, item in value.items()]
-        return b"{%b}" % b",".join(map(b":".join, pairs))
+        for key, item in value.items():
+            members.append(write_string(str(key)).encode() + b":" + _write_piecewise(item, write_string))
+        return b"{%b}" % b",".join(members)
     if isinstance(value, Collection):
-        return b"[%b]" % b",".join([_write_piecewise(item, write_scalar) for item in value])
+        for item in value:
+            members.append(_write_piecewise(item, write_string))
+        return b"[%b]" % b",".join(members)
     return orjson.dumps(value)
 
 
-def _without_lone_surrogates(value: str | int) -> str:
-    return json.dumps(value, ensure_ascii=False).encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+def _without_lone_surrogates(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False).encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
 def _refuse(constant: str) -> NoReturn:

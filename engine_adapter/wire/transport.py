@@ -32,7 +32,7 @@ _SMALL_ANSWER_BYTES = 2**16
 _MEMORY_PER_ANSWER_BYTE = 12
 """A large answer is a list of ids, which takes about this many times its size once it is parsed."""
 _NETWORK_ERRORS = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, TimeoutError)
-_UNREADABLE = (ValueError, TypeError, LookupError, AttributeError, OverflowError)
+_UNREADABLE = (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError)
 """What a reader raises on an event of an unexpected shape."""
 _NO_ANSWER = "The upstream did not answer in time (--connect-timeout for its probes, --first-token-timeout otherwise)."
 

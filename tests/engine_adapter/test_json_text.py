@@ -69,7 +69,7 @@ def test_a_lone_surrogate_in_verbatim_text_is_escaped():
 
 @both_writers
 @pytest.mark.parametrize(("opener", "closer"), [("[", "]"), ('{"a":', "}")])
-@pytest.mark.parametrize("depth", [300])
+@pytest.mark.parametrize("depth", [300, 800])
 def test_what_could_be_read_is_written_however_deep_it_is(write, opener, closer, depth):
     text = f"{opener * depth}1{closer * depth}"
     value = loads_exactly(text)

@@ -85,6 +85,14 @@ async def test_a_lone_surrogate_or_a_huge_integer_does_not_fail_a_reply():
     assert (reply.text, reply.calls) == ("a\ud83e", [CallPiece(0, None, "f", f'{{"n":{huge}}}')])
 
 
+async def test_an_event_too_deep_to_write_again_is_an_engine_error():
+    """orjson reads 1,024 levels, which is more than Python's stack has room for."""
+    body = b'data: {"error":{"message":%b}}\n\n' % (b"[" * 1000 + b"]" * 1000)
+    async with answering(with_bytes(body)) as engine:
+        with pytest.raises(EngineError, match="cannot be read"):
+            await read(chat(engine))
+
+
 async def test_a_lone_surrogate_or_a_huge_integer_does_not_fail_a_request(hermes_folder):
     async with connected(FakeVllm(hermes_folder)) as link:
         await read(link.chat("a\ud83e 🦩", extra={"trace": 10**30}))
