@@ -1,5 +1,8 @@
 """One contract for every decode engine, an adapter for each server, and the bundled engine.
 
+Read `contract` first. `upstream` finds the adapter and the model for a request, `servers/` has the adapters, `wire/`
+has their HTTP, and `local/` is the bundled engine. The other modules are small helpers that the proxy uses too.
+
 This is the package's public face. The proxy imports only from here, which `make lint` checks.
 """
 

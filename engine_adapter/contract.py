@@ -17,6 +17,7 @@ from engine_adapter.extra_fields import chat_only_fields, client_constraint
 from engine_adapter.json_text import Json
 
 Headers = Mapping[str, str]
+"""HTTP headers for a request to the server. They carry the caller's credential."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,7 +41,7 @@ class Abilities:
     grammar: bool = False
     """`complete` obeys `Generation.grammar`, from the first token on."""
     waits_for_reasoning: bool = False
-    """The server may not enforce a schema until the prompt or the output has closed reasoning."""
+    """The server might start to enforce a schema only once the prompt or the output has closed reasoning."""
     chat: bool = True
     """`chat` works."""
     continues_chat: bool = False
@@ -80,7 +81,7 @@ class ModelCard:
     enforced_calls: Literal["strict", "required", "all"] = "strict"
     """The calls on which the server's own chat route enforces the tool's schema.
 
-    They are calls to strict tools; those and also calls that `tool_choice` requires; or all calls.
+    `strict` means calls to strict tools. `required` means those, and any call that `tool_choice` requires.
     """
     reply_name: str | None = None
     """The model's name in the server's replies, if that is not `id`."""
@@ -121,7 +122,10 @@ class Constraint:
     openers: Sequence[Sequence[int]] = ()
     """The sequences of token ids that open reasoning."""
     closers: Sequence[Sequence[int]] = ()
-    """The sequences that end it. The engine writes the first for a model that spends `budget` or keeps stopping."""
+    """The sequences of token ids that end reasoning.
+
+    The engine writes the first one itself if the model spends its `budget`, or keeps trying to stop before the grammar.
+    """
     budget: int | None = None
     """The reasoning budget, in tokens."""
 
@@ -138,6 +142,7 @@ class Conversation:
     messages: Sequence[Json]
     tools: Sequence[Json] = ()
     tool_choice: str | Json = "auto"
+    """`auto`, `none`, `required`, or OpenAI's object that names one function."""
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     """Variables for the chat template."""
     reasoning_effort: str | None = None
@@ -197,6 +202,7 @@ class Generation:
     outline: Json | None = None
     """The fixed text that a call is likely to contain, for drafting. It changes the speed, and never the output."""
     json_schema: Json | None = None
+    """A schema that the whole output must meet."""
     grammar: str | None = None
     """A grammar in GBNF, whose start rule is `root`."""
     stop: Sequence[str] = ()
@@ -212,14 +218,13 @@ class Generation:
     interval: int = 1
     """How many tokens the server may put in one step, which saves CPU time. Used only where ids come back."""
     extra: Mapping[str, Any] = field(default_factory=dict)
-    """The fields of the client's request that are not OpenAI's, such as `priority`. They go on to the server."""
+    """The extra fields of the client's request, such as `priority`. They go on to the server."""
     needs_chat_route: bool = False
     """The request asks for something that only the server's chat route does, such as `echo`.
 
-    The adapter then calls that route as the client would have, and does not bypass the server's parsers.
+    The adapter then calls that route as nearly as it can in the way that the client would have.
     """
     headers: Headers = field(default_factory=dict)
-    """The HTTP headers to send, the caller's credential among them."""
     reply_info: ReplyInfo = field(default_factory=ReplyInfo)
     """An output: the adapter fills it in."""
 
@@ -271,6 +276,7 @@ class Step:
     """The server's own parser may have split the output into `text`, `reasoning` and `calls`. `ids` are still raw."""
     reasoning: str = ""
     calls: Sequence[CallPiece] = ()
+    """Pieces of the calls that the server's own parser found."""
 
 
 @dataclass(slots=True)

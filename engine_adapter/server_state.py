@@ -37,7 +37,7 @@ class CachedCard:
 
 
 class ServerState:
-    """One run of one server."""
+    """What we know about one server, from when it is identified until it is restarted or replaced."""
 
     def __init__(self, kind: UpstreamKind, engine: GenericAdapter, owners: set[str]) -> None:
         self.kind = kind
@@ -46,7 +46,7 @@ class ServerState:
         self.owners = owners
         """The `owned_by` values in the list of models. If they change, another kind of server has the address."""
         self.outages = engine.transport.outages
-        """The transport's count of outages when this run began."""
+        """The transport's count of outages when the server was identified."""
         self.entries: list[Json] = []
         self.listed_at = -math.inf
         self._listed_for: str | None = None
@@ -77,6 +77,8 @@ class ServerState:
         if not name:
             entry = await catalog.default(entries, headers)
         elif not (entry := listed_entry(name, entries)):
+            # For an unlisted name, try in turn: the server's word that it has that model, the only model in its
+            # place, and sending the name as it is.
             is_denied = self._denials.get(_denial_key(name, headers), 0) > monotonic()
             if not is_denied and (entry := await self._look_up(name, entries, headers)):
                 return entry, name

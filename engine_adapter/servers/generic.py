@@ -1,7 +1,7 @@
 """The adapter for any OpenAI-compatible server, which is also the base of every other adapter.
 
 Its chat requests carry only OpenAI's fields and the client's, since some servers reject any other. Its completions
-requests are in vLLM's dialect. Nothing shows whether an unknown server takes those, so the operator must say so with
+requests are in vLLM's shape. Nothing shows whether an unknown server takes those, so the operator must say so with
 --tokenizer.
 """
 
@@ -166,7 +166,7 @@ class GenericAdapter(EngineAdapter):
         if isinstance(body.get("tool_choice"), dict) and "tool_choice" in error.message:
             return body | {"tool_choice": "required"}
         optional = ["stream_options", *HINT_FIELDS]
-        if "tool_choice" in body:  # This is a retry, whose result the proxy checks anyway.
+        if "tool_choice" in body:  # We send one only where the proxy will check the result anyway.
             optional += ["tool_choice", "chat_template_kwargs"]
         return without(body, *(name for name in optional if name in error.message))
 
@@ -204,9 +204,8 @@ class GenericAdapter(EngineAdapter):
             body["response_format"] = {"type": "json_schema", "json_schema": schema}
         if generation.grammar is not None:
             body |= self.grammar_fields(generation.grammar)
-        if not generation.streams and (
-            _LOAD_REPORT_HEADER in generation.headers or HANDOVER_FIELDS.intersection(extra)
-        ):
+        is_answered_only_unstreamed = _LOAD_REPORT_HEADER in generation.headers or HANDOVER_FIELDS.intersection(extra)
+        if is_answered_only_unstreamed and not generation.streams:
             return body
         return body | {"stream": True, "stream_options": {"include_usage": True}}
 

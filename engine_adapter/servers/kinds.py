@@ -86,7 +86,7 @@ async def identify(transport: Transport, entries: list[Json], headers: Headers) 
         except EngineError as error:
             if error.code in (UPSTREAM_TIMEOUT, UPSTREAM_UNREACHABLE):
                 raise  # A server that did not answer must not be remembered as an unknown kind.
-            return b"" if error.status == 500 else None
+            return b"" if error.status == 500 else None  # A route that fails does exist.
 
     async def fits(kind: UpstreamKind) -> bool:
         if kind.signature is None:

@@ -14,6 +14,7 @@ from engine_adapter.errors import EngineError
 from engine_adapter.json_text import Json
 from engine_adapter.servers.catalog import UNLISTED, Catalog
 from engine_adapter.servers.generic import GenericAdapter
+from engine_adapter.servers.llamacpp import with_properties
 from engine_adapter.servers.model_folder import readable_folder
 from engine_adapter.wire.transport import Transport, parse_object
 
@@ -42,14 +43,8 @@ class LlamaSwap(GenericAdapter):
         if entry.get("owned_by") != "llamacpp":
             return card
         properties = await self.ask_optional(f"{_upstream_path(model)}/props", headers)
-        return replace(
-            card,
-            context_length=self.context_length or (properties.get("default_generation_settings") or {}).get("n_ctx"),
-            template=properties.get("chat_template") or None,
-            special_tokens={key: properties[key] for key in ("bos_token", "eos_token") if properties.get(key)},
-            renders_tools=(properties.get("chat_template_caps") or {}).get("supports_tools"),
-            enforced_calls="all",
-        )
+        context_length = self.context_length or (properties.get("default_generation_settings") or {}).get("n_ctx")
+        return with_properties(replace(card, context_length=context_length), properties)
 
     async def revision(self, entry: Json, headers: Headers) -> object:
         """How often the model's command has changed. Asking its own server could load it twice for one request."""

@@ -31,15 +31,8 @@ class LlamaCpp(GenericAdapter):
         properties = await self._properties(model, headers)
         slot = properties.get("default_generation_settings") or {}
         meta = (await self.entry(model, headers)).get("meta") or {}
-        return ModelCard(
-            model,
-            self.context_length or meta.get("n_ctx") or slot.get("n_ctx"),
-            template=properties.get("chat_template") or None,
-            special_tokens={key: properties[key] for key in ("bos_token", "eos_token") if properties.get(key)},
-            renders_tools=(properties.get("chat_template_caps") or {}).get("supports_tools"),
-            reasoning_key="reasoning_content",
-            enforced_calls="all",
-        )
+        context_length = self.context_length or meta.get("n_ctx") or slot.get("n_ctx")
+        return with_properties(ModelCard(model, context_length, reasoning_key="reasoning_content"), properties)
 
     async def revision(self, entry: Json, headers: Headers) -> object:
         """The list of models stays the same after a restart with another template or file, but these change."""
@@ -107,6 +100,17 @@ class LlamaCpp(GenericAdapter):
 
     async def detokenize(self, model: ModelCard, ids: Sequence[int], headers: Headers) -> str:
         return await self.ask_text("/detokenize", {"model": model.id, "tokens": ids}, "content", headers)
+
+
+def with_properties(card: ModelCard, properties: Json) -> ModelCard:
+    """The card, with what llama.cpp's `/props` says about the model's template."""
+    return replace(
+        card,
+        template=properties.get("chat_template") or None,
+        special_tokens={key: properties[key] for key in ("bos_token", "eos_token") if properties.get(key)},
+        renders_tools=(properties.get("chat_template_caps") or {}).get("supports_tools"),
+        enforced_calls="all",
+    )
 
 
 def _with_connection_close(generation: Generation) -> Generation:

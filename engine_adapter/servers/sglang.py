@@ -1,4 +1,4 @@
-"""SGLang. It speaks vLLM's dialect, with two traps.
+"""SGLang. Its API is like vLLM's, with two traps.
 
 Its completions route ignores the model's sampling defaults, and no route shows them. Its streaming tool parser
 completes broken JSON. We avoid both by sending a prompt of ids to the chat route, which then keeps the defaults and

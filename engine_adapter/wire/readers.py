@@ -16,9 +16,9 @@ from engine_adapter.errors import upstream_error
 from engine_adapter.json_text import Json, dumps_for_server, loads, loads_exactly
 from engine_adapter.wire.error_replies import error_from_json
 
-_FinishReason = Literal["stop", "length"]
+_EndReason = Literal["stop", "length"]
 
-_REASONS: dict[str, _FinishReason] = {
+_REASONS: dict[str, _EndReason] = {
     **dict.fromkeys(("stop", "eos", "eos_token", "word", "stop_sequence", "tool_calls", "function_call"), "stop"),
     **dict.fromkeys(("length", "limit", "model_length", "repetition", "content_filter"), "length"),
 }
@@ -42,7 +42,7 @@ class EventReader(ABC):
         self.top = top
         """How many of the likeliest tokens to keep, or None for all. Servers may send more than were asked for."""
         self.reply_info = reply_info or ReplyInfo()
-        self.reason: _FinishReason | None = None
+        self.reason: _EndReason | None = None
         self.stopped_at: str | int | None = None
         self.cut_off_by: str | None = None
         self.usage: tuple[int | None, int | None, int | None] = (None, None, None)

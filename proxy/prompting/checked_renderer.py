@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 SAMPLE_PERIOD = 50
 """Of the requests that have nothing new about them, one in this many is still compared."""
 CANARY_SECONDS = 2.0
-"""After this long with no comparison, a short probe is compared first, in case the server has restarted."""
+"""After this long with no comparison, a short probe (the canary) is compared, in case the server has restarted."""
 _MAX_CONTEXTS = 1024
 _MAX_FEATURES_PER_CONTEXT = 512
 _RESHAPED_PROBES = {"parts", "result in parts", "bare tool"}
@@ -102,7 +102,7 @@ class CheckedRenderer:
         return self.is_trusted
 
     async def _compare(self, conversation: Conversation, ours: str | None, headers: Headers) -> EncodedPrompt:
-        """Get the server's prompt and compare it with `ours`, which is ours. A difference ends our rendering."""
+        """Get the server's prompt, and compare it with ours. After a difference, we render no more prompts here."""
         theirs = await self._server.render(conversation, headers)
         # A template may print the time, which may have moved on since we rendered. So a mismatch is rendered again.
         is_alike = await self._is_alike(ours, theirs, headers)

@@ -76,38 +76,39 @@ async def build_conversation(
     if codec is None and not model.engine.abilities.renders:
         effort = Effort(effort.level)  # This server's chat route may refuse template variables.
     traits = model.traits
+    # If a command in the system message hides the template's list of tools, our own tools prompt replaces it.
     may_hide = tools and traits.shows_tools and model.format_is_known and model.format.calls
     if may_hide and model.slash_commands and await model.slash_commands.hide_tools(tools, request.messages, headers):
         traits = replace(traits, shows_tools=False)
 
-    def shape_now(shield: Shield) -> Conversation:
+    def conversation_with(shield: Shield) -> Conversation:
         shielded = shield_json(tool_list(tools, traits), shield)
         response_format = shield_json(_response_format(request), shield)
-        note = response_format and _schema_prompt(model.format, response_format)
+        schema_prompt = response_format and _schema_prompt(model.format, response_format)
         asked = replace(effort, level=effort.level and shield(effort.level))
         return Conversation(
-            chat_messages(request.messages, shielded, model.format, traits, shield, note, request.prefill),
+            chat_messages(request.messages, shielded, model.format, traits, shield, schema_prompt, request.prefill),
             shielded if traits.shows_tools else (),
             template_kwargs=asked.template_variables(settings.chat_template_kwargs) | shield_json(variables, shield),
             reasoning_effort=asked.level,
             continue_final=request.prefill,
-            response_format=None if note else response_format,
+            response_format=None if schema_prompt else response_format,
         )
 
     size = sum(message.size for message in request.messages) + len(dumps(variables))
     counts = {"messages": len(request.messages), "tools": len(tools), "values": request.values_in_calls}
 
-    async def shape(shield: Shield) -> Conversation:
-        return await offloaded(lambda: shape_now(shield), size=size, **counts)
+    async def build(shield: Shield) -> Conversation:
+        return await offloaded(lambda: conversation_with(shield), size=size, **counts)
 
     codec = codec or Codec()
-    conversation, shield = await codec.shielded(shape, headers)
+    conversation, shield = await codec.shielded(build, headers)
     if traits.thought_in_content and any(message.reasoning for message in request.messages):
         # With thinking off, such a template gives each past turn empty reasoning, which ours would contradict.
         ending = await prompt_ending(model, _before_prefill(conversation), headers)
         if not model.may_reason_after(ending):
             traits = replace(traits, thought_in_content=False)
-            return await codec.shielded(shape, headers)
+            return await codec.shielded(build, headers)
     return conversation, shield
 
 

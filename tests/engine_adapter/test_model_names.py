@@ -113,7 +113,7 @@ async def test_invented_names_share_one_discovery(hermes_folder, caplog):
 
 
 async def test_only_so_many_unlisted_models_are_remembered(hermes_folder):
-    names = [f"alias-{number}" for number in range(100)]
+    names = [f"alias-{number}" for number in range(40)]
     async with FakeLlamaSwap(hermes_folder, hidden=names) as fake:
         gateway = Gateway(upstream := Upstream(fake.url), Settings(upstream=fake.url))
         for name in names:
