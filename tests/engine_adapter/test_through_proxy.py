@@ -87,17 +87,19 @@ async def test_a_cut_off_call_is_not_delivered(setup):
 
 
 @pytest.mark.parametrize("name", ["vllm", "vllm in chat mode", "sglang", "llama.cpp", "ollama", "ovms", "openai"])
-async def test_every_fault_is_an_error_in_the_clients_dialect(hermes_folder, name):
+async def test_every_server_failure_is_an_error_in_the_clients_dialect(hermes_folder, name):
     server, settings = SETUPS[name]
-    faults = {
+    failures = {
         "broke": Script("Hello", fault="reset"),
         "finish": Script("Hello", fault="end"),
         "The engine fell over": Script("Hello", fault="error"),
         "stalled": Script("Hello", fault="stall"),
         "web page": Refusal(502, html="<h1>Bad Gateway</h1>"),
     }
-    async with server(hermes_folder) as fake, asking(fake.url, stall_timeout=0.2, **settings) as ask:
-        for words, script in faults.items():
+    # A paced stream may stall 64 times as long, but no longer than the wait for its first token.
+    timeouts = {"stall_timeout": 0.2, "first_token_timeout": 3}
+    async with server(hermes_folder) as fake, asking(fake.url, **timeouts, **settings) as ask:
+        for words, script in failures.items():
             fake.script(script)
             cases = [(path, stream) for path in PATHS for stream in (False, True)]
             for reply in await asyncio.gather(*(ask(path, stream=stream) for path, stream in cases)):

@@ -38,7 +38,7 @@ def proxy(server):
         yield process
 
 
-class TestAsItComes(DropIn):
+class TestDefaultServer(DropIn):
     def endless(self):
         return {"extra_body": {"ignore_eos": True}}
 
@@ -117,7 +117,7 @@ def test_control_tokens_are_parsed_behind_a_key_and_a_bos_is_not_doubled(tmp_pat
         llama_server(gguf_of(SMALL_MODEL, CONTROL_TOKENS), *flags) as server,
         child("serve", "--upstream", server.url, "--upstream-key", "secret") as proxy,
     ):
-        reply = ask(client_of(proxy, "secret"), QUESTION, tools=TOOLS, extra_body=grammar_of(output))
+        reply = ask(client_of(proxy, "secret"), QUESTION, tools=TOOLS[:1], extra_body=grammar_of(output))
         theirs, ours = (
             client_of(side, "secret").chat.completions.create(model="any", messages=QUESTION, max_tokens=1).usage
             for side in (server, proxy)

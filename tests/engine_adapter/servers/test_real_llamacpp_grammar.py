@@ -34,7 +34,7 @@ def complete(server, prompt, grammar, **options):
 
 
 @pytest.mark.parametrize("name", ["hermes", "qwen-xml", "glm", "gemma4", "pythonic"])
-def test_a_model_that_would_write_30_is_held_to_the_range(server, name):
+def test_a_model_that_would_write_30_is_constrained_to_the_range(server, name):
     format = parsers.FORMATS[name]
     forcing = forced(format, {"book": WEEK})
     reply = complete(server, f"Book 30 days.\n{forcing.lead}", forcing.grammar, n_predict=60)

@@ -30,7 +30,7 @@ async def test_sglang_needs_a_folder_if_its_chat_route_takes_no_ids(hermes_folde
     assert link.fake.generations[0].body["temperature"] == 0.6
 
 
-async def test_sglang_binds_by_the_completions_route_where_its_chat_route_would_wait(tmp_path):
+async def test_sglang_enforces_a_grammar_on_the_completions_route_where_its_chat_route_would_wait(tmp_path):
     class AlwaysReasoning(FakeSglang):
         async def model_info(self, _):
             return web.json_response({"model_path": "/models/elsewhere", "reasoning_parser": "deepseek-r1"})

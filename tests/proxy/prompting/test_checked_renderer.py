@@ -13,7 +13,7 @@ from tests.proxy.rig import CLOCK, WEATHER, rig, tokenizer_for
 ASK = Message("user", "Weather in Oslo?")
 
 
-class Operators(FakeVllm):
+class FakeVllmWithEdits(FakeVllm):
     """A server whose prompt is not quite that of the model's files."""
 
     edit = staticmethod(lambda prompt, body: prompt)
@@ -25,7 +25,7 @@ class Operators(FakeVllm):
 @pytest.fixture
 async def proxy(tmp_path, monkeypatch):
     monkeypatch.setattr(checked_renderer, "CANARY_SECONDS", 1000)
-    async with rig(tokenizer_for(tmp_path), Operators) as proxy:
+    async with rig(tokenizer_for(tmp_path), FakeVllmWithEdits) as proxy:
         await proxy.ask("Hi")
         yield proxy
 
@@ -55,14 +55,14 @@ def step(result="Sunny.", arguments='{"city": "Oslo"}'):
 )
 async def test_what_is_new_is_checked_once(proxy, fields):
     assert [await checks(proxy), await checks(proxy, **fields), await checks(proxy, **fields)] == [0, 1, 0]
-    mirrored = proxy.fake.generations[0].prompt_ids
+    rendered_here = proxy.fake.generations[0].prompt_ids
     async with rig(proxy.fake.vocabulary.folder, render="server") as plain:
         await plain.ask("Hi")
         assert await checks(plain, **fields) == 1
-        assert plain.fake.generations[0].prompt_ids == mirrored
+        assert plain.fake.generations[0].prompt_ids == rendered_here
 
 
-async def test_so_is_a_sample_and_the_first_of_a_day(proxy, monkeypatch):
+async def test_a_sample_and_the_first_request_of_a_day_are_checked(proxy, monkeypatch):
     assert sum([await checks(proxy) for _ in range(2 * checked_renderer.SAMPLE_PERIOD)]) == 2
 
     class Tomorrow(datetime.date):
@@ -133,7 +133,7 @@ async def test_a_text_that_we_cannot_cut_cleanly_is_left_to_the_server(proxy, mo
 async def test_a_template_that_differs_only_now_and_then_never_gets_a_wrong_prompt(proxy, edit, caplog):
     proxy.fake.edit, rng = edit, random.Random(0)
     results, values = ["Sunny."] * 9 + ["x" * 1000, "Tromsø", "Dry.  "], ['"Oslo"'] * 9 + ["1.5", "null"]
-    async with rig(proxy.fake.vocabulary.folder, Operators, render="server") as plain:
+    async with rig(proxy.fake.vocabulary.folder, FakeVllmWithEdits, render="server") as plain:
         plain.fake.edit = edit
         for turn in range(40):
             steps = (step(rng.choice(results), f'{{"city": {rng.choice(values)}}}') for _ in range(turn // 4))

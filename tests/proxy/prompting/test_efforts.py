@@ -78,21 +78,20 @@ async def test_an_effort_costs_a_request_no_further_rendering(tmp_path, server):
 
 @WAYS
 @pytest.mark.parametrize(
-    ("name", "effort", "shown"),
+    ("name", "shown"),
     [
-        ("more/ollama-qwen38", "high", "effort is set to xhigh"),
-        ("more/ollama-qwen38", "minimal", "effort is set to low"),
-        ("more/ollama-qwen38", "none", "<think>\n\n</think>"),
-        ("more/tencent-Hy3", "none", "reasoning_effort:no_think"),
-        ("more/tencent-Hy3", "medium", "reasoning_effort:high"),
-        ("more/mistral-v15_think", "none", '"reasoning_effort": "none"'),
-        ("more/mistral-v15_think", "low", '"reasoning_effort": "high"'),
-        ("more/Kimi-K3", "low", "thinking_effort=low"),
-        ("openai-gpt-oss-120b", "none", "Reasoning: low"),
-        ("openai-gpt-oss-120b", "xhigh", "Reasoning: high"),
-        ("ovms-onyx", "none", "Reasoning strength: low"),
+        (
+            "more/ollama-qwen38",
+            {"high": "effort is set to xhigh", "minimal": "effort is set to low", "none": "<think>\n\n</think>"},
+        ),
+        ("more/tencent-Hy3", {"none": "reasoning_effort:no_think", "medium": "reasoning_effort:high"}),
+        ("more/mistral-v15_think", {"none": '"reasoning_effort": "none"', "low": '"reasoning_effort": "high"'}),
+        ("more/Kimi-K3", {"low": "thinking_effort=low"}),
+        ("openai-gpt-oss-120b", {"none": "Reasoning: low", "xhigh": "Reasoning: high"}),
+        ("ovms-onyx", {"none": "Reasoning strength: low"}),
     ],
 )
-async def test_real_templates(tmp_path, server, mode, name, effort, shown):
+async def test_real_templates(tmp_path, server, mode, name, shown):
     async with rig_for(tmp_path, shared_text(f"templates/{name}.jinja"), server, mode=mode) as raw:
-        assert shown in await prompt_at(raw, effort)
+        for effort, text in shown.items():
+            assert text in await prompt_at(raw, effort), effort
