@@ -78,7 +78,7 @@ async def build_conversation(
     traits = model.traits
     # If a command in the system message hides the template's list of tools, our own tools prompt replaces it.
     may_hide = tools and traits.shows_tools and model.format_is_known and model.format.calls
-    if may_hide and model.slash_commands and await model.slash_commands.hide_tools(tools, request.messages, headers):
+    if may_hide and model.slash_commands and await model.slash_commands.would_hide(tools, request.messages, headers):
         traits = replace(traits, shows_tools=False)
 
     def conversation_with(shield: Shield) -> Conversation:

@@ -57,7 +57,7 @@ class SlashCommands:
         self._renderer, self._variables = renderer, variables
         self._hides: dict[str, bool] = {}
 
-    async def hide_tools(self, tools: Sequence[Json], messages: Sequence[Message], headers: Headers) -> bool:
+    async def would_hide(self, tools: Sequence[Json], messages: Sequence[Message], headers: Headers) -> bool:
         """Whether the model would not see these tools. Each new set of commands is tried on a probe."""
         leading = takewhile(lambda message: message.role in SYSTEM_ROLES, messages)
         system = "\n".join(message.content for message in leading if isinstance(message.content, str))
