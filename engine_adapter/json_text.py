@@ -14,7 +14,7 @@ Json = dict[str, Any]
 
 
 def dumps(value: object) -> bytes:
-    """Takes any mapping or collection. A lone surrogate is written as an escape."""
+    """Write compact JSON. Any mapping or collection is taken, and a lone surrogate is written as an escape."""
     return _dumps(value, json.dumps)
 
 
@@ -23,13 +23,13 @@ def dumps_for_server(value: object) -> bytes:
     return _dumps(value, _without_lone_surrogates)
 
 
-def verbatim(json_text: str) -> orjson.Fragment:
-    """JSON text for `dumps` to embed as it is."""
+def verbatim_json(json_text: str) -> orjson.Fragment:
+    """Wrap text that is already JSON, so that `dumps` embeds it as it is."""
     return orjson.Fragment(json_text.encode(errors="backslashreplace"))
 
 
 def loads(data: bytes) -> Any:
-    """For what a server sends. An integer past 64 bits becomes a float. Raises only `ValueError`."""
+    """Parse what a server sent. An integer past 64 bits may become a float. Raises only `ValueError`."""
     try:
         return orjson.loads(data)
     except orjson.JSONDecodeError:
@@ -41,7 +41,7 @@ class NestedTooDeeply(ValueError):
 
 
 def loads_exactly(data: bytes | str, object_hook: Callable[[Json], Json] | None = None) -> Any:
-    """Slower than `loads`, but keeps every integer exact, and takes a byte-order mark. Raises only `ValueError`."""
+    """Slower than `loads`, but it keeps integers exact and takes a byte-order mark. Raises only `ValueError`."""
     try:
         return json.loads(data, object_hook=object_hook)
     except RecursionError as error:
@@ -49,7 +49,7 @@ def loads_exactly(data: bytes | str, object_hook: Callable[[Json], Json] | None 
 
 
 def loads_utf8(text: str) -> Any:
-    """For a library that takes only UTF-8 and standard JSON. Applies `as_utf8`, and refuses NaN and the infinities."""
+    """Parse for a library that takes only UTF-8 and standard JSON: apply `as_utf8`, and refuse NaN and infinity."""
     value = json.loads(text, parse_constant=_refuse)
     if "\\ud" in text or "\\uD" in text or not text.isascii():
         return json.loads(as_utf8(json.dumps(value, ensure_ascii=False)))
@@ -66,31 +66,40 @@ def same_json(one: str, other: str) -> bool:
     return bool(json.loads(one, parse_int=str.encode) == json.loads(other, parse_int=str.encode))
 
 
-def _dumps(value: object, write_scalar: Callable[[str | int], str]) -> bytes:
+def _dumps(value: object, write_string: Callable[[str], str]) -> bytes:
     try:
         return orjson.dumps(value, default=_as_builtin)
     except orjson.JSONEncodeError:
-        return _write_piecewise(value, write_scalar)
+        return _write_piecewise(value, write_string)
 
 
 def _as_builtin(collection: Any) -> Any:
     return dict(collection) if isinstance(collection, Mapping) else list(collection)
 
 
-def _write_piecewise(value: object, write_scalar: Callable[[str | int], str]) -> bytes:
-    """Strings and integers go through `write_scalar`. The standard encoder alone could not embed `verbatim` text."""
-    if isinstance(value, str | int):
-        return write_scalar(value).encode()
+def _write_piecewise(value: object, write_string: Callable[[str], str]) -> bytes:
+    """Write what orjson refused. `json.dumps` alone could not embed a `verbatim_json`.
+
+    The loops are not comprehensions, which before Python 3.12 would halve the depth that the stack allows.
+    """
+    if type(value) is int:  # First, since a prompt may have a million of them.
+        return b"%d" % value
+    if isinstance(value, str):
+        return write_string(value).encode()
+    members = []
     if isinstance(value, Mapping):
-        pairs = [(write_scalar(str(key)).encode(), _write_piecewise(item, write_scalar)) for key, item in value.items()]
-        return b"{%b}" % b",".join(map(b":".join, pairs))
+        for key, item in value.items():
+            members.append(write_string(str(key)).encode() + b":" + _write_piecewise(item, write_string))
+        return b"{%b}" % b",".join(members)
     if isinstance(value, Collection):
-        return b"[%b]" % b",".join([_write_piecewise(item, write_scalar) for item in value])
+        for item in value:
+            members.append(_write_piecewise(item, write_string))
+        return b"[%b]" % b",".join(members)
     return orjson.dumps(value)
 
 
-def _without_lone_surrogates(value: str | int) -> str:
-    return json.dumps(value, ensure_ascii=False).encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+def _without_lone_surrogates(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False).encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
 def _refuse(constant: str) -> NoReturn:

@@ -1,7 +1,7 @@
-"""An adapter in front of a fake server, and the few things that tests of it keep asking."""
+"""An adapter in front of a fake server, with sample requests and a reader for its streams."""
 
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from engine_adapter.contract import Conversation, EngineAdapter, Generation, ModelCard, Sampling, Step
 from engine_adapter.upstream import Upstream
@@ -25,6 +25,8 @@ CALL = '<tool_call>\n{"name": "get_weather", "arguments": {"city": "Paris"}}\n</
 
 @dataclass
 class Connected:
+    """A fake server, and the adapter and model card that discovery found for it."""
+
     fake: FakeServer
     upstream: Upstream
     engine: EngineAdapter
@@ -41,14 +43,21 @@ class Connected:
         return self.engine.chat(Conversation([{"role": "user", "content": text}]), self.generation(**options))
 
 
+async def find(upstream, model, headers):
+    """The adapter for this model name, and a card that asks the server by the right name."""
+    served = await upstream.choose(model, headers)
+    return served.engine, served.card if served.name == served.card.id else replace(served.card, id=served.name)
+
+
 @asynccontextmanager
 async def connected(fake, **options):
     async with fake, opened(fake.url, **options) as upstream:
-        yield Connected(fake, upstream, *await upstream.find(fake.model, {}))
+        yield Connected(fake, upstream, *await find(upstream, fake.model, {}))
 
 
 @asynccontextmanager
 async def opened(url, **options):
+    """An `Upstream` that is closed on exit."""
     upstream = Upstream(url, **options)
     try:
         yield upstream
@@ -57,7 +66,7 @@ async def opened(url, **options):
 
 
 class Reply:
-    """A whole stream. What had arrived stays readable when `read` raises."""
+    """Collects a whole stream. What had arrived stays readable when `read` raises."""
 
     def __init__(self):
         self.steps, self.end = [], None

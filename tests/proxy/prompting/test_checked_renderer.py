@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from proxy.prompting import mirror
+from proxy.prompting import checked_renderer
 from proxy.request import Message, ToolCall
 from tests.fakes import FakeVllm
 from tests.proxy.rig import CLOCK, WEATHER, rig, tokenizer_for
@@ -13,7 +13,7 @@ from tests.proxy.rig import CLOCK, WEATHER, rig, tokenizer_for
 ASK = Message("user", "Weather in Oslo?")
 
 
-class Operators(FakeVllm):
+class FakeVllmWithEdits(FakeVllm):
     """A server whose prompt is not quite that of the model's files."""
 
     edit = staticmethod(lambda prompt, body: prompt)
@@ -24,8 +24,8 @@ class Operators(FakeVllm):
 
 @pytest.fixture
 async def proxy(tmp_path, monkeypatch):
-    monkeypatch.setattr(mirror, "CANARY_SECONDS", 1000)
-    async with rig(tokenizer_for(tmp_path), Operators) as proxy:
+    monkeypatch.setattr(checked_renderer, "CANARY_SECONDS", 1000)
+    async with rig(tokenizer_for(tmp_path), FakeVllmWithEdits) as proxy:
         await proxy.ask("Hi")
         yield proxy
 
@@ -55,28 +55,28 @@ def step(result="Sunny.", arguments='{"city": "Oslo"}'):
 )
 async def test_what_is_new_is_checked_once(proxy, fields):
     assert [await checks(proxy), await checks(proxy, **fields), await checks(proxy, **fields)] == [0, 1, 0]
-    mirrored = proxy.fake.generations[0].prompt_ids
+    rendered_here = proxy.fake.generations[0].prompt_ids
     async with rig(proxy.fake.vocabulary.folder, render="server") as plain:
         await plain.ask("Hi")
         assert await checks(plain, **fields) == 1
-        assert plain.fake.generations[0].prompt_ids == mirrored
+        assert plain.fake.generations[0].prompt_ids == rendered_here
 
 
-async def test_so_is_a_sample_and_the_first_of_a_day(proxy, monkeypatch):
-    assert sum([await checks(proxy) for _ in range(2 * mirror.SAMPLE_PERIOD)]) == 2
+async def test_a_sample_and_the_first_request_of_a_day_are_checked(proxy, monkeypatch):
+    assert sum([await checks(proxy) for _ in range(2 * checked_renderer.SAMPLE_PERIOD)]) == 2
 
     class Tomorrow(datetime.date):
         @classmethod
         def today(cls):
             return datetime.date.today() + datetime.timedelta(1)
 
-    monkeypatch.setattr(mirror, "date", Tomorrow)
+    monkeypatch.setattr(checked_renderer, "date", Tomorrow)
     assert [await checks(proxy), await checks(proxy)] == [1, 0]
 
 
 async def test_a_server_that_changed_during_a_pause_is_noticed_before_any_wrong_prompt(proxy, monkeypatch, caplog):
     proxy.fake.edit = lambda prompt, _: f"Today is Monday.{prompt}"
-    monkeypatch.setattr(mirror, "CANARY_SECONDS", 0)
+    monkeypatch.setattr(checked_renderer, "CANARY_SECONDS", 0)
     for _ in range(2):
         await proxy.ask("Hi")
         assert proxy.fake.generations[0].prompt.startswith("Today is Monday.")
@@ -84,7 +84,7 @@ async def test_a_server_that_changed_during_a_pause_is_noticed_before_any_wrong_
 
 
 async def test_new_requests_do_not_take_the_place_of_the_sample(proxy, monkeypatch):
-    monkeypatch.setattr(mirror, "SAMPLE_PERIOD", 5)
+    monkeypatch.setattr(checked_renderer, "SAMPLE_PERIOD", 5)
     known = 0
     for number in range(10):
         assert await checks(proxy, messages=[Message("system", f"Rule {number}."), ASK]) == 1
@@ -104,17 +104,17 @@ async def test_a_new_default_for_what_a_request_lacks_is_noticed_after_a_pause(p
         return prompt if has_it else f"House rules.{prompt}"
 
     proxy.fake.edit = with_a_default
-    monkeypatch.setattr(mirror, "CANARY_SECONDS", 0)
+    monkeypatch.setattr(checked_renderer, "CANARY_SECONDS", 0)
     await proxy.ask("Hi", **fields)
     assert proxy.fake.generations[0].prompt.startswith("House rules.")
 
 
 async def test_a_text_that_we_cannot_cut_cleanly_is_left_to_the_server(proxy, monkeypatch):
-    monkeypatch.setattr("proxy.prompting.local_codec._SLICE", 301)
+    monkeypatch.setattr("proxy.prompting.local_codec._SLICE_CHARACTERS", 301)
     unbroken = {"messages": [Message("user", "Hello" * 200)]}
     assert [await checks(proxy, **unbroken), await checks(proxy, **unbroken)] == [1, 1]
     monkeypatch.undo()
-    monkeypatch.setattr(mirror, "CANARY_SECONDS", 1000)
+    monkeypatch.setattr(checked_renderer, "CANARY_SECONDS", 1000)
     assert await checks(proxy) == 0
 
 
@@ -133,7 +133,7 @@ async def test_a_text_that_we_cannot_cut_cleanly_is_left_to_the_server(proxy, mo
 async def test_a_template_that_differs_only_now_and_then_never_gets_a_wrong_prompt(proxy, edit, caplog):
     proxy.fake.edit, rng = edit, random.Random(0)
     results, values = ["Sunny."] * 9 + ["x" * 1000, "Tromsø", "Dry.  "], ['"Oslo"'] * 9 + ["1.5", "null"]
-    async with rig(proxy.fake.vocabulary.folder, Operators, render="server") as plain:
+    async with rig(proxy.fake.vocabulary.folder, FakeVllmWithEdits, render="server") as plain:
         plain.fake.edit = edit
         for turn in range(40):
             steps = (step(rng.choice(results), f'{{"city": {rng.choice(values)}}}') for _ in range(turn // 4))
