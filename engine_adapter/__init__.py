@@ -67,7 +67,7 @@ from engine_adapter.wire.limits import MAX_EVENT_BYTES, MAX_HEADER_BYTES
 from engine_adapter.wire.readers import text_of
 
 if TYPE_CHECKING:
-    from engine_adapter.local.server import serve_engine
+    from engine_adapter.local.serve import serve_engine
     from engine_adapter.local.supervisor import Supervisor
     from engine_adapter.upstream import ServedModel, Upstream
     from engine_adapter.wire.fast_path import ChunkFastPath
@@ -75,7 +75,7 @@ if TYPE_CHECKING:
 else:
     # These load aiohttp or asyncio, which would double the time of `tokensieve --help`. Each is imported at first use.
     _LAZY = {
-        "serve_engine": "engine_adapter.local.server",
+        "serve_engine": "engine_adapter.local.serve",
         "Supervisor": "engine_adapter.local.supervisor",
         "ServedModel": "engine_adapter.upstream",
         "Upstream": "engine_adapter.upstream",

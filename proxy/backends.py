@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 
 from engine_adapter import Headers, Json, Timeouts, Upstream
 from proxy.budget import reserve
-from proxy.dialects.wire import quoted
+from proxy.dialects.request_objects import quoted
 from proxy.errors import ApiError
 from proxy.gateway import Gateway
 from proxy.settings import Settings

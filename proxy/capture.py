@@ -60,7 +60,7 @@ class CapturedChoice(BaseModel):
         calls = [event.call for event in report.events if isinstance(event, CallEnded)]
         result = parsers.collect(event for event in report.events if isinstance(event, Content | Reasoning))
         result["tool_calls"] = [{"name": call.name, "arguments": call.arguments} for call in calls]
-        attempts = [CapturedGeneration.of(generation) for generation in report.attempts]
+        attempts = [CapturedGeneration.of(generation) for generation in report.generations]
         return cls(
             attempts=attempts, result=result, finish=report.finish, repairs=report.repairs, dropped=report.dropped
         )

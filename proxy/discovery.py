@@ -24,13 +24,13 @@ from parsers import (
 )
 from proxy.errors import ApiError
 from proxy.model import Model
-from proxy.prompting.codec import Codec, unlike_prose
-from proxy.prompting.efforts import study_efforts
+from proxy.prompting.checked_renderer import CheckedRenderer
+from proxy.prompting.codec import Codec, without_html_lookalikes
+from proxy.prompting.efforts import probe_efforts
 from proxy.prompting.files import ModelFiles
-from proxy.prompting.mirror import Mirror
 from proxy.prompting.renderers import LocalRenderer, Renderer, ServerRenderer
 from proxy.prompting.server_codec import ServerCodec, token_shapes
-from proxy.prompting.tool_list import Switches
+from proxy.prompting.tool_list import SlashCommands
 from proxy.settings import FormatName, Settings
 
 
@@ -82,18 +82,20 @@ class Discovery:
         if renderer is None:
             return model
         defaults = self.settings.chat_template_kwargs
-        efforts = await study_efforts(renderer, format.efforts, defaults, self.headers)
-        mirror = await self._mirror(renderer, codec) if not chat_mode_reason else None
-        return replace(model, efforts=efforts, switches=Switches(renderer, defaults), mirror=mirror)
+        efforts = await probe_efforts(renderer, format.efforts, defaults, self.headers)
+        checked_renderer = await self._checked_renderer(renderer, codec) if not chat_mode_reason else None
+        return replace(
+            model, efforts=efforts, slash_commands=SlashCommands(renderer, defaults), checked_renderer=checked_renderer
+        )
 
-    async def _mirror(self, renderer: Renderer, codec: Codec) -> Mirror | None:
-        if not (isinstance(renderer, ServerRenderer) and codec.exact and self.settings.render == "auto"):
+    async def _checked_renderer(self, renderer: Renderer, codec: Codec) -> CheckedRenderer | None:
+        if not (isinstance(renderer, ServerRenderer) and codec.has_tokenizer and self.settings.render == "auto"):
             return None
         # A template that the server reports is the one that it runs with, so it is tried first.
         for template in filter(None, dict.fromkeys([self.card.template, self._template])):
             with suppress(ApiError):
-                if Mirror.fits(renderer, local := await self._local_renderer(template)):
-                    return Mirror(renderer, local, codec)
+                if CheckedRenderer.probes_agree(renderer, local := await self._local_renderer(template)):
+                    return CheckedRenderer(renderer, local, codec)
         return None
 
     @property
@@ -104,7 +106,7 @@ class Discovery:
         """The renderer, or else why there is none."""
         defaults = self.settings.chat_template_kwargs
         asks_server = self.engine.abilities.renders and self.operator_template is None
-        if asks_server and (renderer := await ServerRenderer.study(self.engine, self.card, defaults, self.headers)):
+        if asks_server and (renderer := await ServerRenderer.probe(self.engine, self.card, defaults, self.headers)):
             return renderer, None
         if not self._template:
             return None, "no chat template can be reached (name one with --tokenizer or --chat-template)"
@@ -119,7 +121,7 @@ class Discovery:
         special_tokens = {**self.card.special_tokens, **(files.special_tokens if files else {})}
         without_tools = files.templates.get("default") if files and template == files.template else None
         variables = special_tokens | self.settings.chat_template_kwargs
-        return await asyncio.to_thread(LocalRenderer.study, template, without_tools, variables)
+        return await asyncio.to_thread(LocalRenderer.probe, template, without_tools, variables)
 
     async def _format(self, probes: RenderedProbes, clues: list[str]) -> Format | None:
         if isinstance(self.settings.format, FormatName):
@@ -151,7 +153,7 @@ class Discovery:
         ends, texts = format.ends, markers_of(format).texts - {""}
         if files is None:
             codec = ServerCodec(self.engine, self.card)
-            await codec.learn(texts, ends, self.headers)
+            await codec.learn_markers(texts, ends, self.headers)
             if self.engine.abilities.returns_ids:
                 await codec.learn_table(probes.get("answer", "").partition(PROBE_QUESTION)[2], self.headers)
             return codec
@@ -167,7 +169,7 @@ def _foreign_tokens(format: Format, codec: Codec, files: ModelFiles | None, prob
     if not own:
         return frozenset()  # The operator has asked for the output as it is.
     turns = [prompt.partition(PROBE_QUESTION)[2] for prompt in probes.values()]
-    shapes = unlike_prose(token_shapes(" ".join([*turns, *(files.added_tokens if files else ())])))
+    shapes = without_html_lookalikes(token_shapes(" ".join([*turns, *(files.added_tokens if files else ())])))
     tokens = {*shapes, *codec.control_texts, *THINK_TAGS}
     return frozenset(token for token in tokens if not any(token in marker for marker in own))
 

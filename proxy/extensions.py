@@ -5,12 +5,12 @@ from typing import Annotated, Any
 from pydantic import ConfigDict, Field
 
 from engine_adapter import Fields, Json, without
-from proxy.dialects.wire import Integer, Wire
+from proxy.dialects.request_objects import Integer, RequestObject
 
 _INLINING = ("separate_reasoning", "reasoning_format")
 
 
-class Extensions(Wire):
+class Extensions(RequestObject):
     """The fields of `Request.extra` that we act on. They still go to the server. As on servers, `1` may mean true."""
 
     model_config = ConfigDict(strict=False)

@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 from engine_adapter import (
-    PREFILL,
+    PREFILL_FIELDS,
     EngineError,
     Headers,
     Json,
@@ -17,9 +17,9 @@ from engine_adapter import (
     ServedModel,
     Upstream,
     base_models,
+    client_constraint,
     is_handed_over,
     listed_entry,
-    own_constraint,
     without,
 )
 from proxy.discovery import Discovery
@@ -72,7 +72,7 @@ class Gateway:
         settings = self._settings
         if settings.chat_template and self._template is None:
             self._template = await asyncio.to_thread(settings.chat_template.read_text, "utf-8-sig")
-            await asyncio.to_thread(LocalRenderer.study, self._template, None, settings.chat_template_kwargs)
+            await asyncio.to_thread(LocalRenderer.probe, self._template, None, settings.chat_template_kwargs)
         if settings.tokenizer and self._files is None:
             self._files = await asyncio.to_thread(load_files, settings.tokenizer, settings.trust_remote_code)
 
@@ -100,7 +100,7 @@ class Gateway:
         model = await self.model(request.model, headers)
         policy.check_format(model.format)
         extensions = Extensions.read(request.extra)
-        chat_only = model.engine.chat_only(without(request.extra, *(PREFILL if request.prefill else ())))
+        chat_only = model.engine.chat_only(without(request.extra, *(PREFILL_FIELDS if request.prefill else ())))
         as_sent = bool(chat_only) or _leaves_grammar_to_the_server(request, model)
         context = RequestContext(model, request, policy, extensions, self._settings, headers)
         mode: Mode
@@ -151,7 +151,7 @@ class Gateway:
             # An empty context keeps the discovery out of this request's lease and trace.
             task = asyncio.create_task(self._discover(served, headers), context=Context())
             for id, (other, discovery) in list(self._models.items()):
-                if discovery.done() and not self._upstream.holds(other):
+                if discovery.done() and not self._upstream.is_current(other):
                     del self._models[id]
             self._models[card.id] = card, task
         # If this client leaves, the discovery must go on for the other requests that wait for it.
@@ -197,4 +197,4 @@ def _leaves_grammar_to_the_server(request: Request, model: Model) -> bool:
     """We apply a client's own grammar in a second generation, after the reasoning. Some requests allow only one."""
     is_short = (request.sampling.max_tokens or math.inf) <= _TOO_FEW_TO_REASON
     has_no_room = is_short or request.prefill or is_handed_over(request.extra)
-    return bool(has_no_room and model.can_reason and own_constraint(request.extra))
+    return bool(has_no_room and model.can_reason and client_constraint(request.extra))

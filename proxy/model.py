@@ -6,12 +6,12 @@ from functools import cached_property
 
 from engine_adapter import EngineAdapter, ModelCard
 from parsers import Format, Position, TemplateTraits, markers_of, position_after
+from proxy.prompting.checked_renderer import CheckedRenderer
 from proxy.prompting.codec import Codec
 from proxy.prompting.efforts import Effort
-from proxy.prompting.mirror import Mirror
 from proxy.prompting.renderers import Renderer
 from proxy.prompting.server_codec import token_shapes
-from proxy.prompting.tool_list import Switches
+from proxy.prompting.tool_list import SlashCommands
 from proxy.turns.pacing import StreamPacer
 
 
@@ -33,8 +33,8 @@ class Model:
     """The model may open reasoning of its own accord."""
     efforts: Mapping[str, Effort] = field(default_factory=dict)
     """What to send for each effort that a client may ask for. Any other word is sent as it is."""
-    switches: Switches | None = None
-    mirror: Mirror | None = None
+    slash_commands: SlashCommands | None = None
+    checked_renderer: CheckedRenderer | None = None
     pacer: StreamPacer = field(default_factory=StreamPacer)
     base_name: str = ""
     """The name under which it was discovered. `card.id` is the one that a request asks for, such as an adapter's."""
@@ -60,7 +60,7 @@ class Model:
             return
         traits = self.traits
         yield f"It is taken for a model that {'reasons' if self.can_reason else 'does not reason'}."
-        if self.mirror:
+        if self.checked_renderer:
             yield "The model's own files give the same prompts, so we render those of a kind that has been checked."
         shown = {"tools": traits.shows_tools, "past calls": traits.shows_calls, "results": traits.shows_results}
         dropped = [what for what, is_shown in shown.items() if self.format.calls and not is_shown]

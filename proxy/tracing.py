@@ -13,7 +13,7 @@ from contextvars import ContextVar
 from importlib.metadata import entry_points
 from typing import TYPE_CHECKING, Any
 
-from engine_adapter import Headers, present
+from engine_adapter import Headers, without_none
 from proxy.errors import ApiError
 
 if TYPE_CHECKING:
@@ -85,7 +85,7 @@ class Trace:
 
     def set(self, attributes: Mapping[str, Any]) -> None:
         if self._span:
-            self._span.set_attributes(present(**attributes))
+            self._span.set_attributes(without_none(**attributes))
 
     def fail(self, kind: str) -> None:
         """An error's message may quote the conversation, so only its kind is kept."""

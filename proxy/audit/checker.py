@@ -65,7 +65,7 @@ class Checker:
     def __init__(self, request: Request, model: Model, settings: Settings) -> None:
         self.model = model
         self.policy = Policy(request, settings)
-        self.policy.check_against(model.format)
+        self.policy.check_format(model.format)
         self._extensions = Extensions.read(request.extra)
         self._is_prefilled = request.prefill
         prefill = request.messages[-1].content if request.prefill else ""
@@ -87,8 +87,8 @@ class Checker:
 
     def _is_quick(self, choice: ReceivedChoice) -> bool:
         """Whether every schema that applies to the choice can be checked in this process, in bounded time."""
-        validations = [(self.policy.check_for(call.name), call.arguments) for call in choice.calls.values()]
-        validations.append((self.policy.check_answer, choice.text))
+        validations = [(self.policy.validator_of(call.name), call.arguments) for call in choice.calls.values()]
+        validations.append((self.policy.answer_validator, choice.text))
         return all(validator is None or validator.is_quick(text) for validator, text in validations)
 
     def _findings(self, reply: Reply) -> Findings:
@@ -104,7 +104,7 @@ class Checker:
 
     def _faults_in_text(self, choice: ReceivedChoice) -> Iterator[tuple[FaultKind, str]]:
         policy, text = self.policy, choice.text
-        answer_validator = None if choice.calls or choice.has_other_output else policy.check_answer
+        answer_validator = None if choice.calls or choice.has_other_output else policy.answer_validator
         violation = _schema_violation(answer_validator, text)
         if answer_validator and not violation:
             return  # Markup inside an answer that fits its schema is only data.
@@ -164,7 +164,7 @@ class Checker:
                 yield "forbidden_call", f"{call.name}: {cause}"
             elif not _is_an_object(call.arguments):
                 yield "invalid_call", f"{call.name}: the arguments are not a JSON object"
-            elif violation := _schema_violation(policy.check_for(call.name), call.arguments):
+            elif violation := _schema_violation(policy.validator_of(call.name), call.arguments):
                 yield "invalid_call", f"{call.name}: {violation}"
 
 

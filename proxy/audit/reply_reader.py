@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 
-from engine_adapter import EngineError, Framer, Json, dumps, error_from_json, loads, text_of
+from engine_adapter import EngineError, EventSplitter, Json, dumps, error_from_json, loads, text_of
 from proxy.audit.received import ReceivedCall, ReceivedChoice, Reply
 from proxy.audit.request_reader import CHAT, MESSAGES, RESPONSES
-from proxy.dialects.flat_tools import Origin, custom_arguments
+from proxy.dialects.flat_tools import ClientTool, custom_arguments
 
 _STOP_REASONS = {
     "tool_use": "tool_calls",
@@ -27,7 +27,7 @@ class ReplyReader:
     def __init__(self, route: str, content_type: str, max_event_bytes: int) -> None:
         self.reply = Reply()
         self._read = _READERS[route]
-        self._framer = Framer(max_event_bytes) if content_type.startswith("text/event-stream") else None
+        self._framer = EventSplitter(max_event_bytes) if content_type.startswith("text/event-stream") else None
         self._unstreamed = bytearray()
 
     def feed(self, chunk: bytes) -> None:
@@ -135,7 +135,7 @@ def _add_call_item(choice: ReceivedChoice, item: Json) -> None:
     kind = item.get("type")
     if kind in ("function_call", "custom_tool_call"):
         arguments = _json_text(item.get("arguments")) if kind == "function_call" else custom_arguments(item["input"])
-        name = Origin(text_of(item.get("name")), item.get("namespace")).flat_name
+        name = ClientTool(text_of(item.get("name")), item.get("namespace")).flat_name
         choice.calls[len(choice.calls)] = ReceivedCall(name, [arguments])
     elif kind not in ("message", "reasoning"):
         choice.has_other_output = True

@@ -25,7 +25,7 @@ async def read_request(route: str, body: Json, size: int, settings: Settings) ->
         items = [_STAND_IN if _is_reference(item) else item for item in given] if isinstance(given, list) else given
         body = without(body, "previous_response_id") | {"input": items}
     no_store = open_store(settings.model_copy(update={"store": "off"}))
-    return (await responses.read(body, size, responses.Archive(no_store, {}, settings.max_body_bytes))).request
+    return (await responses.read(body, size, responses.StoredResponses(no_store, {}, settings.max_body_bytes))).request
 
 
 def refers_to_stored(body: Json) -> bool:

@@ -60,7 +60,7 @@ def serve(settings: Settings) -> None:
 
     logs.configure(settings.log_level)
     if settings.workers > 1:
-        run(lifecycle.until_signalled(workers.supervising(settings)))
+        run(lifecycle.until_signalled(workers.serving_with_workers(settings)))
     else:
         run(lifecycle.serve(settings))
 

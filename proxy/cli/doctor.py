@@ -29,7 +29,7 @@ def doctor(settings: DoctorSettings) -> None:
         raise click.UsageError(f"--{useless[0]} needs --requests FILE.")
     import uvloop
 
-    from proxy.doctor import run
+    from proxy.doctor.main import run
     from proxy.server import logs
 
     logs.configure("error")

@@ -14,7 +14,7 @@ from rich.text import Text
 
 import parsers
 from parsers import Call, Content, Damaged, Event, Note, Reasoning
-from proxy.capture import Attempt, Capture
+from proxy.capture import Capture, CapturedGeneration
 from proxy.cli.parse import named_format, session_tools
 from proxy.terminal import visible, visible_json, visible_lines
 
@@ -74,7 +74,7 @@ def _describe_error(error: Exception) -> str:
     return f"{'.'.join(map(str, first['loc']))} {first['msg']}".strip()
 
 
-def _rows(session: parsers.Session, generation: Attempt) -> Iterator[_ReplayRow]:
+def _rows(session: parsers.Session, generation: CapturedGeneration) -> Iterator[_ReplayRow]:
     """A new row starts where the type of event changes. A token that gives no event goes with the next that does."""
     steps = [(piece, session.feed_written(piece)) for piece in generation.pieces]
     steps.append(("", session.finalize("stop" if generation.finish == "stop" else "length")))

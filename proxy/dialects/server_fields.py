@@ -6,7 +6,7 @@ servers ignore a field on a route, so do we. Chat needs no list, since it passes
 
 from collections.abc import Set
 
-from engine_adapter import HANDOVERS, Json
+from engine_adapter import HANDOVER_FIELDS, Json
 from proxy.reply import Finished
 
 PASSED_ON_MESSAGES = frozenset(
@@ -47,4 +47,4 @@ def server_fields(data: Json, names: Set[str]) -> Json:
 
 def handover_fields(finished: Finished) -> Json:
     """The reply's fields that a router carries from the server that read the prompt to the one that decodes."""
-    return server_fields(finished.reply_info.reply, HANDOVERS)
+    return server_fields(finished.reply_info.reply, HANDOVER_FIELDS)

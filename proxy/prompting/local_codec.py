@@ -85,7 +85,9 @@ class LocalCodec(Codec):
     async def decode(self, tokens: EncodedPrompt, headers: Headers) -> str:
         assert not isinstance(tokens, str)
         # The batch call releases the interpreter's lock.
-        return str((await offloaded(lambda: self._tokenizer.decode_batch([tokens], False), tokenised=len(tokens)))[0])
+        return str(
+            (await offloaded(lambda: self._tokenizer.decode_batch([tokens], False), chars_to_tokenize=len(tokens)))[0]
+        )
 
     def detokenizer(self) -> Detokenizer:
         return LocalDetokenizer(self._decoder, self.vocabulary.stop_ids, self._single_tokens)
@@ -99,9 +101,9 @@ class LocalCodec(Codec):
             spelled = [(first, self._spell(first))] if continues else []
             return [*spelled, *((piece, self._cache.get(piece)) for piece in pieces)]
 
-        pieces = await offloaded(look_up, size=len(text), tokenised=len(text) if continues else 0)
+        pieces = await offloaded(look_up, size=len(text), chars_to_tokenize=len(text) if continues else 0)
         new = sum(len(piece) for piece, ids in pieces if ids is None)
-        return await offloaded(lambda: self._all_ids(pieces, max_tokens), size=len(text), tokenised=new)
+        return await offloaded(lambda: self._all_ids(pieces, max_tokens), size=len(text), chars_to_tokenize=new)
 
     def _all_ids(self, pieces: list[PromptPiece], max_tokens: int | None) -> "array[int]":
         """All the pieces' ids. New pieces are tokenised in batches, so that a huge prompt can be refused early."""

@@ -225,7 +225,7 @@ def _has_seal(conversation: Conversation) -> bool:
 
 async def prompt_ending(model: Model, conversation: Conversation, headers: Headers) -> str:
     """The end of the prompt that a chat route will render. Empty if we cannot tell, or the model never reasons."""
-    if not (model.renderer and model.reasons):
+    if not (model.renderer and model.can_reason):
         return ""
     messages = [
         message | {"content": _text_of(message["content"])} for message in _messages_for_ending(conversation.messages)

@@ -137,7 +137,7 @@ class ServerCodec(Codec):
     async def encode(
         self, text: str, headers: Headers, continues: bool = False, max_tokens: int | None = None
     ) -> list[int]:
-        first, *rest = await offloaded(lambda: self._cut(text), tokenised=len(text))
+        first, *rest = await offloaded(lambda: self._cut(text), chars_to_tokenize=len(text))
         ids = list(await (self._ids_after_text if continues else self._ids)(first, headers))
         for piece in await _in_batches(lambda piece: self._ids_after_text(piece, headers), rest):
             ids += piece

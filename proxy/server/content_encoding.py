@@ -12,7 +12,7 @@ from typing import Any
 from aiohttp import web
 
 from proxy.budget import reserve
-from proxy.dialects.wire import quoted
+from proxy.dialects.request_objects import quoted
 from proxy.errors import ApiError
 from proxy.offload import in_thread
 

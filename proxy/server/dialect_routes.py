@@ -15,7 +15,7 @@ from aiohttp import web
 from engine_adapter import Headers, Json
 from proxy.backends import Backend, Backends
 from proxy.dialects import chat, messages, responses
-from proxy.dialects.writer import Translation, Writer, joined
+from proxy.dialects.writer import TranslatedRequest, Writer, join_text_events
 from proxy.errors import CONTEXT_LENGTH_EXCEEDED, ApiError, TurnFailure
 from proxy.job import Job
 from proxy.offload import offloaded
@@ -100,8 +100,8 @@ class _DialectRoutes:
         await self._archive(http_request).delete(response_id)
         return json_response({"id": response_id, "object": "response.deleted", "deleted": True})
 
-    def _archive(self, http_request: web.Request) -> responses.Archive:
-        return responses.Archive(self._store, http_request.headers, self._settings.max_body_bytes)
+    def _archive(self, http_request: web.Request) -> responses.StoredResponses:
+        return responses.StoredResponses(self._store, http_request.headers, self._settings.max_body_bytes)
 
     async def _authorize(self, http_request: web.Request) -> None:
         """Ask the upstream whether it accepts the caller, since the route will not call the upstream otherwise.
@@ -113,19 +113,23 @@ class _DialectRoutes:
             backend = await self._backends.find(None)
             await backend.upstream.authorize(backend.headers(http_request[request_keys.CALLER_HEADERS]))
 
-    async def _translate(self, http_request: web.Request, read: Callable[[Json], Translation]) -> Translation:
+    async def _translate(
+        self, http_request: web.Request, read: Callable[[Json], TranslatedRequest]
+    ) -> TranslatedRequest:
         data = await body.read_json(http_request, self._settings)
         cost = http_request[body.COST]
         return await offloaded(lambda: read(data), size=cost.size, values=cost.values)
 
-    async def _translate_response(self, http_request: web.Request) -> tuple[Translation, Translation | None]:
+    async def _translate_response(
+        self, http_request: web.Request
+    ) -> tuple[TranslatedRequest, TranslatedRequest | None]:
         """The second translation is for a retry with the prompt truncated, if the request allows that."""
         data = await body.read_json(http_request, self._settings)
         archive = self._archive(http_request)
         cost = http_request[body.COST]
         translation = await responses.read(data, cost.once_parsed, archive)
         http_request[body.COST] = cost.with_stored(archive.bytes_read)
-        return translation, responses.truncating(data, translation)
+        return translation, responses.with_truncation(data, translation)
 
     async def _resolve_backend(self, http_request: web.Request, request: Request) -> tuple[Backend, Request, Headers]:
         """The backend for the request's model, and the request and headers as that backend needs them."""
@@ -142,7 +146,7 @@ class _DialectRoutes:
             await backend.upstream.authorize(headers)
         return await backend.gateway.count_tokens(request, headers)
 
-    async def _answer(self, http_request: web.Request, translation: Translation) -> web.StreamResponse:
+    async def _answer(self, http_request: web.Request, translation: TranslatedRequest) -> web.StreamResponse:
         backend, request, headers = await self._resolve_backend(http_request, translation.request)
 
         async def prepare_and_run() -> web.StreamResponse:
@@ -152,7 +156,7 @@ class _DialectRoutes:
                 return await _stream(http_request, job, translation.make_writer(job), backend.settings.keep_alive)
             return await _collect(http_request, job, translation.make_writer(job), request.n)
 
-        return await backend.gateway.or_by_the_only_model(request, headers, prepare_and_run)
+        return await backend.gateway.with_model_fallback(request, headers, prepare_and_run)
 
 
 @contextmanager
@@ -175,8 +179,8 @@ async def _collect(http_request: web.Request, job: Job, writer: Writer, n: int) 
         await job.run(emit)
     except TurnFailure as failure:
         http_request[request_keys.ERROR] = failure
-        return json_response(await writer.failed([joined(events) for events in choices], failure))
-    return json_response(await writer.whole([joined(events) for events in choices]))
+        return json_response(await writer.failed([join_text_events(events) for events in choices], failure))
+    return json_response(await writer.whole([join_text_events(events) for events in choices]))
 
 
 async def _stream(http_request: web.Request, job: Job, writer: Writer, keep_alive: float) -> web.StreamResponse:

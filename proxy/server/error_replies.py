@@ -6,7 +6,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from engine_adapter import Json, dumps
-from proxy.dialects.errors import anthropic_error, openai_error
+from proxy.dialects.error_bodies import anthropic_error, openai_error
 from proxy.errors import ApiError, TurnFailure
 from proxy.server import request_keys
 

@@ -10,7 +10,7 @@ from time import monotonic
 
 from aiohttp import web
 
-from proxy.dialects.writer import Writer, joined
+from proxy.dialects.writer import Writer, join_text_events
 from proxy.reply import ReplyEvent
 from proxy.server.chunked import CHUNK, start_response
 
@@ -31,7 +31,7 @@ class EventStream:
     async def emit(self, choice: int, events: list[ReplyEvent]) -> None:
         """Send the events in one write. Waits while the client's socket is full, and raises if the client has left."""
         opening = b"" if self.is_open else await self._open()
-        data = opening + self._writer.write(choice, joined(events) if len(events) > 1 else events)
+        data = opening + self._writer.write(choice, join_text_events(events) if len(events) > 1 else events)
         if not data:
             return
         self._last_write = monotonic()

@@ -106,7 +106,11 @@ class _PassthroughRoutes:
         if self._settings.shadow:
             return edited
         fills_the_cache = request.path == "/v1/completions" or request.path in _GENERATING_ROUTES
-        if fills_the_cache and SALT_HEADER in headers and (await backend.upstream.engine(headers)).abilities.salts:
+        if (
+            fills_the_cache
+            and SALT_HEADER in headers
+            and (await backend.upstream.engine(headers)).abilities.takes_cache_salt
+        ):
             return salted(edited or fields or await body.read_json(request, self._settings, is_rendered=False), headers)
         return edited
 

@@ -58,7 +58,7 @@ class ChatMode(Mode):
             and model.format_is_known
             and not (model.format.messages or request.prefill or self._as_sent)
         )
-        self._can_append = abilities.appends and model.renderer is not None and not conversation.has_media
+        self._can_append = abilities.takes_output_so_far and model.renderer is not None and not conversation.has_media
 
     @property
     def resumes_under_schema(self) -> bool:
@@ -74,7 +74,7 @@ class ChatMode(Mode):
         if not self._as_sent:
             return generation
         return replace(
-            generation, verbatim=True, streams=self.request.stream, stop=self.request.stop, stop_is_final=True
+            generation, needs_chat_route=True, streams=self.request.stream, stop=self.request.stop, stop_is_final=True
         )
 
     async def start_first(self, generation: Generation) -> StartedGeneration:
@@ -115,7 +115,7 @@ class ChatMode(Mode):
         """Whether reasoning in a final message reaches the prompt. A server that appends skips the template."""
         traits, span = self.model.traits, reasoning_span(self.model.format)
         is_inline = traits.keeps_inline_thought and span is not None and span.opener.strip() == "<think>"
-        return (traits.shows_last_thought or is_inline) and not self.model.engine.abilities.appends
+        return (traits.shows_last_thought or is_inline) and not self.model.engine.abilities.takes_output_so_far
 
     def _ending_after_prefill(self) -> str:
         format, text = self.model.format, self.request.messages[-1].content
@@ -135,7 +135,7 @@ class ChatMode(Mode):
         format, ending = self.model.format, self.prompt_ending
         text = retry.trim_closer(closed_reasoning(format, ending, reasoning))
         text += empty_answer(format, ending + text) if retry.forces_a_call else answer_opener(format, ending + text)
-        return replace(conversation, begun=text + call_prefix), ending + text
+        return replace(conversation, output_so_far=text + call_prefix), ending + text
 
     def _append_as_message(
         self, conversation: Conversation, retry: Retry, reasoning: str, call_prefix: str
@@ -175,7 +175,7 @@ class ChatMode(Mode):
         return (await self._beams)[index]
 
     def _chat(self, conversation: Conversation, start: GenerationStart, generation: Generation) -> StartedGeneration:
-        stream = self.model.codec.unparsed(self.model.engine.chat(conversation, generation), self.context.headers)
+        stream = self.model.codec.with_raw_text(self.model.engine.chat(conversation, generation), self.context.headers)
         return stream, replace(start, is_constrained=generation.has_our_constraint)
 
 

@@ -6,15 +6,15 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 from engine_adapter import (
-    CONSTRAINTS,
+    CONSTRAINT_FIELDS,
     Generation,
     Headers,
     Json,
     ReplyInfo,
     Stream,
+    client_constraint,
     for_one_generation,
     loads_utf8,
-    own_constraint,
     without,
 )
 from parsers import CallPrefix, WrittenCall, expressible_schema, force_call, reasoning_span
@@ -96,7 +96,7 @@ class Mode(ABC):
 
     @cached_property
     def filter_rules(self) -> FilterRules:
-        policy, server_enforces = self.policy, self.model.card.holds_tools
+        policy, server_enforces = self.policy, self.model.card.enforced_calls
         # A schema that the server's own chat route would enforce is enforced through us too.
         as_directly = server_enforces == "all" or (server_enforces == "required" and policy.required)
         return FilterRules(policy.strict_tools or as_directly, self.resumes_under_schema, self._reasons_first())
@@ -106,7 +106,7 @@ class Mode(ABC):
 
         A grammar that spells the end of reasoning, as text or by its id, was written for the whole turn.
         """
-        constraint, span = own_constraint(self.request.extra), reasoning_span(self.model.format)
+        constraint, span = client_constraint(self.request.extra), reasoning_span(self.model.format)
         if not (constraint and span and self.may_reason and self.resumes_under_schema):
             return False
         closer, markers = span.closer.strip(), self.model.codec.vocabulary.markers
@@ -130,7 +130,7 @@ class Mode(ABC):
             markers=self.model.kept_markers,
             streams=bool(request.stream or may_be_interrupted),
             interval=1 if may_be_interrupted else self._tokens_per_event(),
-            extra=without(extra, *CONSTRAINTS) if only_reasons else extra,
+            extra=without(extra, *CONSTRAINT_FIELDS) if only_reasons else extra,
             headers=propagated(self.context.headers),
             reply_info=self.reply_infos[index],
         )
@@ -188,4 +188,4 @@ def _constrained(generation: Generation, schema: Json | None, grammar: str | Non
     """A server takes one constraint at a time, so ours replaces the client's."""
     if schema is None and grammar is None:
         return generation
-    return replace(generation, json_schema=schema, grammar=grammar, extra=without(generation.extra, *CONSTRAINTS))
+    return replace(generation, json_schema=schema, grammar=grammar, extra=without(generation.extra, *CONSTRAINT_FIELDS))

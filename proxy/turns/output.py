@@ -91,9 +91,9 @@ class GenerationOutput:
     def read(self, step: Step) -> Iterator[list[Event]]:
         """Yield each token's events. If the caller stops early, the rest of the step is neither parsed nor counted."""
         # Ids are always raw. But without the model's own tokenizer, their text is known only if the step is unparsed.
-        if step.ids and not self._parsed and (self._codec.exact or not step.parsed):
+        if step.ids and not self._parsed and (self._codec.has_tokenizer or not step.parsed):
             return self._read_ids(step)
-        if self.ids and self._codec.exact:
+        if self.ids and self._codec.has_tokenizer:
             return iter(())  # Text that comes after its ids has been read from them already.
         if self._vocabulary and not self.ids:
             self._open_session_with(None)  # No ids came after all, so markers must be recognised by their text.

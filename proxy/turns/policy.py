@@ -4,10 +4,10 @@ import sys
 from collections import Counter
 from contextlib import suppress
 
-from engine_adapter import Json, present
+from engine_adapter import Json, without_none
 from parsers import Format
 from proxy.errors import ApiError
-from proxy.prompting.tool_list import filled
+from proxy.prompting.tool_list import with_empty_defaults
 from proxy.request import Request, Tool
 from proxy.settings import Settings
 from proxy.validation.request_schemas import check_schema
@@ -25,7 +25,7 @@ class Policy:
         choice = request.tool_choice
         self._listed = [tool.written or _as_chat_tool(tool) for tool in request.tools]
         """The tools as the client wrote them, for the prompt."""
-        self.tools = [{"type": "function", "function": filled(tool["function"])} for tool in self._listed]
+        self.tools = [{"type": "function", "function": with_empty_defaults(tool["function"])} for tool in self._listed]
         """The same tools for a session, each with a description and parameters."""
         self.schemas: dict[str, Json] = {tool.name: tool.enforced or _parameters(tool) for tool in request.tools}
         if unknown := sorted((choice.names or set()) - self.schemas.keys()):
@@ -127,5 +127,5 @@ def _parameters(tool: Tool) -> Json:
 
 
 def _as_chat_tool(tool: Tool) -> Json:
-    function = present(name=tool.name, description=tool.description, parameters=tool.parameters)
+    function = without_none(name=tool.name, description=tool.description, parameters=tool.parameters)
     return {"type": "function", "function": function | {"strict": True} if tool.strict else function}

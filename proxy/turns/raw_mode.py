@@ -139,7 +139,7 @@ class RawMode(Mode):
         Reusing the model's own ids keeps the server's cache valid, and keeps a spelled-out marker in ordinary tokens.
         """
         text, tokens = output.start.text, output.start.tokens
-        if isinstance(tokens, str) or not (output.ids and self.model.codec.exact):
+        if isinstance(tokens, str) or not (output.ids and self.model.codec.has_tokenizer):
             return GenerationStart(text, tokens), 0
         length = count = 0
         for seen, piece in enumerate(output.pieces, 1):

@@ -8,7 +8,7 @@ from array import array
 from dataclasses import replace
 
 from engine_adapter import (
-    MOST_HELD_TOKENS,
+    MAX_HELD_TOKENS,
     PARTIAL_CHARACTER,
     Generation,
     Headers,
@@ -36,10 +36,10 @@ def is_in_the_text(stop: str, output: GenerationOutput) -> bool:
 
 async def rest_of_last_token(output: GenerationOutput, codec: Codec, headers: Headers) -> str:
     """The part of the last token that follows the match. A server leaves it out of the text that it sends."""
-    if codec.exact:
+    if codec.has_tokenizer:
         return ""  # We decoded the whole token from its id.
     # The token's first character may have begun in earlier tokens.
-    for count in range(1, min(len(output.ids), MOST_HELD_TOKENS) + 1):
+    for count in range(1, min(len(output.ids), MAX_HELD_TOKENS) + 1):
         read = "".join(output.pieces[-count:])
         if read and not (written := await codec.decode(output.ids[-count:], headers)).startswith(PARTIAL_CHARACTER):
             return written.partition(read)[2]
@@ -51,5 +51,5 @@ def continue_without_stops(output: GenerationOutput, generation: Generation, mod
     prompt = output.start.tokens
     if generation.is_constrained or output.start.is_constrained or not output.ids or isinstance(prompt, str):
         return None
-    rest = replace(generation, stop=(), extra=for_one_generation(generation.extra, 0, is_further=True))
+    rest = replace(generation, stop=(), extra=for_one_generation(generation.extra, 0, is_retry=True))
     return model.engine.complete(prompt + array("I", output.ids), rest)

@@ -12,7 +12,7 @@ from llguidance import LLMatcher
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import parsers
-from engine_adapter.local.vocabulary import Vocabulary
+from engine_adapter.local.constraints.vocabulary import ModelVocabulary
 from parsers.detection.detect import spellings
 from parsers.events import Damaged
 from parsers.format_markers import markers_of
@@ -66,7 +66,7 @@ class Speller:
         self.tokenizer.add_special_tokens(tokens)
         self.ids = {token: self.tokenizer.token_to_id(token) for token in tokens}
         self.size = self.tokenizer.get_vocab_size()
-        self.guidance = Vocabulary(self.tokenizer, self.size).for_grammars
+        self.guidance = ModelVocabulary(self.tokenizer, self.size).for_grammars
 
     def matcher(self, demand):
         matcher = LLMatcher(self.guidance, build_grammar(self.format, demand, self.ids), log_level=0)

@@ -56,7 +56,7 @@ async def test_a_template_that_takes_for_ever_is_stopped():
     template = (
         "{% for a in messages %}{% for b in messages %}{% for c in messages %}{% endfor %}{% endfor %}.{% endfor %}"
     )
-    renderer, budget = LocalRenderer.study(template, None, {}), Budget(Settings())
+    renderer, budget = LocalRenderer.probe(template, None, {}), Budget(Settings())
     CURRENT_LEASE.set(lease := budget.open())
     task = asyncio.create_task(renderer.render(Conversation([{"role": "user", "content": "Hi"}] * 2000), {}))
     await asyncio.sleep(0.1)

@@ -9,8 +9,8 @@ from contextlib import contextmanager
 import pytest
 
 from engine_adapter.wire.limits import MAX_EVENT_BYTES
-from proxy.audit.checker import KINDS
-from proxy.audit.reading import ReplyReader
+from proxy.audit.checker import FAULT_KINDS
+from proxy.audit.reply_reader import ReplyReader
 from tests.bodies import WEATHER, request_body
 from tests.replies import CHAT, MESSAGES, PATHS, RESPONSES
 from tests.servers.comparison import ROUTES, proxy_for
@@ -83,7 +83,9 @@ def counted(shadow, replies):
 
     before, new = counts(), Counter()
     yield new
-    shadow.wait_until(lambda: sum(n for label, n in (counts() - before).items() if label not in KINDS) == replies, 30)
+    shadow.wait_until(
+        lambda: sum(n for label, n in (counts() - before).items() if label not in FAULT_KINDS) == replies, 30
+    )
     new.update(counts() - before)
 
 
@@ -139,8 +141,10 @@ def test_the_real_models_replies_are_kept_and_its_faults_are_those_that_doctor_f
     (tmp_path / "requests.jsonl").write_text("\n".join(json.dumps({"url": url, "body": body}) for url, body in bodies))
     flags = ["--upstream", server.url, "--requests", tmp_path / "requests.jsonl", "--repeats", "1"]
     printed = subprocess.run([TOKENSIEVE, "doctor", *flags], env=environment(), capture_output=True, text=True).stdout
-    found = Counter({kind: int(count) for kind, count in re.findall(rf"(?m)^ *({'|'.join(KINDS)}) +(\d+)", printed)})
-    assert +found == Counter({kind: counts[kind] for kind in KINDS})
+    found = Counter(
+        {kind: int(count) for kind, count in re.findall(rf"(?m)^ *({'|'.join(FAULT_KINDS)}) +(\d+)", printed)}
+    )
+    assert +found == Counter({kind: counts[kind] for kind in FAULT_KINDS})
     assert re.search(rf"Sound replies +{counts['sound']} of", printed) and printed.endswith(" 0 worse.\n")
     assert counts["faulty"] or server.name != "vllm"
 

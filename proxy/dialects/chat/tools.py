@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from engine_adapter import Json, present
+from engine_adapter import Json, without_none
 from proxy.dialects.flat_tools import FlatTools
 from proxy.dialects.request_objects import quoted, type_of, unsupported, with_paths
 from proxy.dialects.tool_shapes import AllowedTools, NamedTool, OpenAiToolChoice, add_chat_tool
@@ -23,8 +23,8 @@ def with_original_entries(tools: Sequence[Tool], entries: Sequence[Json]) -> lis
     Beside `function`, only `type` and `defer_loading` are kept. No server shows a template any other key.
     """
     by_name = {
-        entry["function"]["name"]: present(
-            type="function", function=present(**entry["function"]), defer_loading=entry.get("defer_loading")
+        entry["function"]["name"]: without_none(
+            type="function", function=without_none(**entry["function"]), defer_loading=entry.get("defer_loading")
         )
         for entry in entries
         if (entry.get("type") or "function") == "function"

@@ -8,7 +8,7 @@ import time
 from collections.abc import Sequence
 from functools import cached_property
 
-from engine_adapter import Json, ReplyInfo, dumps, present, without
+from engine_adapter import Json, ReplyInfo, dumps, without, without_none
 from proxy.dialects.error_bodies import openai_error
 from proxy.dialects.flat_tools import FlatTools, custom_input
 from proxy.dialects.writer import JobInfo, Writer, new_id, openai_logprob
@@ -60,7 +60,9 @@ class ChatWriter(Writer):
             return b"%b{%b:%b}%b" % (self._text_chunk_starts[choice], key, dumps(event.text), _TEXT_CHUNK_END)  # type: ignore[union-attr]
         pieces: list[Json] = [{"delta": delta} for event in events if (delta := self._delta(choice, event))]
         logprobs = _logprobs_in(events)
-        token_fields = present(logprobs={"content": logprobs} if logprobs else None, token_ids=_token_ids_in(events))
+        token_fields = without_none(
+            logprobs={"content": logprobs} if logprobs else None, token_ids=_token_ids_in(events)
+        )
         if token_fields:
             # The tokens' fields go with the last delta, or with an empty one.
             pieces.append((pieces.pop() if pieces else {"delta": {}}) | token_fields)
@@ -71,7 +73,7 @@ class ChatWriter(Writer):
         if events and isinstance(last := events[-1], Finished):
             self._final_usages[choice] = self._usages_so_far[choice] = last.usage
             ending = last.reply_info.choice | {
-                "delta": present(**last.reply_info.message),
+                "delta": without_none(**last.reply_info.message),
                 "finish_reason": _finish_reason(last),
             }
             chunks.append(self._chunk(choice, ending, self._server_fields(last.reply_info)))
@@ -114,7 +116,9 @@ class ChatWriter(Writer):
         # A keep-alive may go out before the server has answered. Its headers show that it has.
         if not self._has_sent_prompt_fields and self._job.reply_info.headers:
             self._has_sent_prompt_fields = True
-            chunk |= present(**{name: self._job.reply_info.reply.get(name) for name in self._requested_prompt_fields})
+            chunk |= without_none(
+                **{name: self._job.reply_info.reply.get(name) for name in self._requested_prompt_fields}
+            )
         if self._request.reports_progress:
             chunk["usage"] = _usage_of([self._usages_so_far[choice]], {})
         return b"data: %b\n\n" % dumps(chunk)
@@ -160,7 +164,7 @@ class ChatWriter(Writer):
         tokens = _logprobs_in(events)
         logprobs = {"content": tokens} if tokens or self._request.sampling.logprobs is not None else None
         written = {"index": choice, "message": message, "logprobs": logprobs, "finish_reason": _finish_reason(finished)}
-        return written | finished.reply_info.choice | present(token_ids=_token_ids_in(events))
+        return written | finished.reply_info.choice | without_none(token_ids=_token_ids_in(events))
 
     def _whole_call(self, call: ToolCall) -> Json:
         if self._tools.client_tool(call.name).is_custom:

@@ -5,7 +5,7 @@ A `tool_use` block is stopped only when its call is complete, because clients ru
 
 from dataclasses import replace
 
-from engine_adapter import Json, dumps, verbatim
+from engine_adapter import Json, dumps, verbatim_json
 from proxy.dialects.error_bodies import anthropic_error
 from proxy.dialects.server_fields import handover_fields
 from proxy.dialects.writer import JobInfo, Writer, new_id
@@ -129,7 +129,7 @@ def _block(event: ReplyEvent) -> Json:
 
 
 def _tool_use(call_id: str, name: str, arguments: str) -> Json:
-    return {"type": "tool_use", "id": call_id, "name": name, "input": verbatim(arguments)}
+    return {"type": "tool_use", "id": call_id, "name": name, "input": verbatim_json(arguments)}
 
 
 def _stop_fields(finished: Finished) -> Json:

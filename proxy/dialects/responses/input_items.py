@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 
 from pydantic import ConfigDict, Field
 
-from engine_adapter import Json, present
+from engine_adapter import Json, without_none
 from proxy.dialects.parts import as_json_text
 from proxy.dialects.request_objects import RequestObject, invalid, quoted
 from proxy.dialects.responses.stored_responses import StoredResponses
@@ -93,4 +93,4 @@ def _full_parts(content: str | list[Json], text_type: str) -> list[Json]:
 
 
 def _with_defaults(data: Json, kind: str) -> Json:
-    return _DEFAULTS.get(kind, {}) | present(**data) | {"type": kind}
+    return _DEFAULTS.get(kind, {}) | without_none(**data) | {"type": kind}

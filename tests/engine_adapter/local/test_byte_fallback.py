@@ -3,7 +3,7 @@
 import pytest
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
-from engine_adapter.detokenizer import MOST_HELD_TOKENS
+from engine_adapter.detokenizer import MAX_HELD_TOKENS
 from engine_adapter.local.constraints.grammars import compile_grammar
 from engine_adapter.local.constraints.vocabulary import ModelVocabulary
 from engine_adapter.local.http.choice_writer import ChoiceWriter
@@ -34,7 +34,7 @@ def texts(tokenizer, pieces):
 
 def test_the_first_word_keeps_its_space_and_a_stray_byte_spoils_nothing_else(tokenizer):
     assert texts(tokenizer, ["▁a", "<0xC3>", "<0xA9>", "<0xFF>", "b"]) == [" a", "", "é", "", "\ufffdb"]
-    assert texts(tokenizer, ["<0xFF>"] * MOST_HELD_TOKENS)[-1] == "\ufffd" * MOST_HELD_TOKENS
+    assert texts(tokenizer, ["<0xFF>"] * MAX_HELD_TOKENS)[-1] == "\ufffd" * MAX_HELD_TOKENS
 
 
 def test_forced_text_gains_no_space_and_uses_added_whitespace_but_no_other_added_token(tokenizer):

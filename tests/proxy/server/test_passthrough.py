@@ -24,7 +24,7 @@ async def proxied(handler, **settings):
         raise web.HTTPNotFound
 
     app = web.Application()
-    signs = [web.get(kind.sign[0], absent) for kind in KINDS.values() if kind.sign]
+    signs = [web.get(kind.signature[0], absent) for kind in KINDS.values() if kind.signature]
     app.add_routes([web.get("/v1/models", models), *signs, web.route("*", "/{_:.*}", handler)])
     async with (
         TestServer(app) as server,

@@ -11,7 +11,7 @@ import pytest
 import parsers
 from parsers.writing.scalars import FORMATS
 from parsers.writing.schemas import expressible_schema
-from proxy.dialects.flat_tools import FlatTools, Grammar
+from proxy.dialects.flat_tools import FlatTools, ToolGrammar
 from proxy.errors import ApiError
 from proxy.request import Tool
 from proxy.validation.cost import cost_of
@@ -100,7 +100,7 @@ def test_an_invalid_schema_is_refused(schema):
 
 def custom(definition, syntax="lark"):
     toolbox = FlatTools()
-    toolbox.add_custom("edit", None, Grammar(syntax=syntax, definition=definition))
+    toolbox.add_custom("edit", None, ToolGrammar(syntax=syntax, definition=definition))
     (tool,) = toolbox.tools
     assert "x-lark" not in str(tool.parameters)
     check = checking(tool.enforced or tool.parameters)
