@@ -38,13 +38,14 @@ from parsers.events import (
 from parsers.format_markers import markers_of
 from parsers.formats import FORMATS, find_format
 from parsers.leaks import LeakWatch
+from parsers.loading.stored_json import dump_format, load_format
 from parsers.loading.toml_file import named_format, to_toml
 from parsers.markers import MarkerSet
 from parsers.reading.prompt_end import Position, begun_call, position_after
 from parsers.reading.recheck import recheck_call
+from parsers.schema.strict_syntax import standard_schema
 from parsers.schema.types import JSON_TYPES, resolve_ref
 from parsers.session import Session, Vocabulary, open_session
-from parsers.storage import dump_format, load_format
 from parsers.tool_names import ChatTools
 from parsers.writing.call_prefix import CallPrefix, force_call, is_whole_json
 from parsers.writing.continuation import answer_opener, closed_reasoning, empty_answer, still_to_write
@@ -61,7 +62,6 @@ from parsers.writing.layout import (
 )
 from parsers.writing.outline import build_outline
 from parsers.writing.schemas import LARK_KEYWORD, RUST_PATTERNS_KEYWORD, expressible_schema, without_rare_formats
-from parsers.writing.spelling import standard_schema
 
 __all__ = [
     "FORMATS",

@@ -78,13 +78,13 @@ class PythonBody:
     kind: Literal["python"] = "python"
 
 
-Body = JsonBody | EnvelopeBody | TagsBody | LiteralBody | PythonBody
+CallBody = JsonBody | EnvelopeBody | TagsBody | LiteralBody | PythonBody
 
 
 @dataclass(frozen=True)
-class Call:
+class CallSyntax:
     opener: str
-    body: Body
+    body: CallBody
     closer: str = ""
     variants: tuple[str, ...] = ()
     """Other openers that models write. They are read, and never written."""
@@ -94,7 +94,7 @@ class Call:
 class Section:
     """One way of writing a turn's calls."""
 
-    call: Call
+    call: CallSyntax
     opener: str = ""
     closer: str = ""
     separator: str | None = ""

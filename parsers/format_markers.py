@@ -3,20 +3,27 @@
 import re
 from functools import lru_cache
 
-from parsers.declaration import Call, EnvelopeBody, Format, LiteralBody, PythonBody, TagsBody
-from parsers.header import header
+from parsers.declaration import CallSyntax, EnvelopeBody, Format, LiteralBody, PythonBody, TagsBody
+from parsers.delimiter import delimiter
 from parsers.markers import marker_set
 
-USUAL_KEYS = {"arguments": None, "parameters": None, "args": None, "id": "label", "type": "label", "index": "label"}
+USUAL_ENVELOPE_KEYS = {
+    "arguments": None,
+    "parameters": None,
+    "args": None,
+    "id": "label",
+    "type": "label",
+    "index": "label",
+}
 """What models put in any envelope, whatever its declaration says."""
 _NAMESPACE = re.compile(r"<｜?\w+[:｜]")
 
 
 @lru_cache(maxsize=1024)
-def triggers(call: Call) -> tuple[str, ...]:
+def triggers(call: CallSyntax) -> tuple[str, ...]:
     """What a call begins with: its opener or, where it has none, its body's first bracket."""
     if call.opener:
-        return tuple(header(opener).trigger for opener in (call.opener, *call.variants))
+        return tuple(delimiter(opener).trigger for opener in (call.opener, *call.variants))
     if isinstance(call.body, PythonBody):
         return ("[",) if call.body.listed else ()
     return ("{", "[") if isinstance(call.body, EnvelopeBody) else ()
@@ -28,7 +35,7 @@ class FormatMarkers:
         self._sort_call_starts(format)
         self._sort_call_ends(format)
         strings = {text for section in format.calls for text in _call_strings(section.call)}
-        declared = list(map(header, strings))
+        declared = list(map(delimiter, strings))
         tags = {tag for each in declared for tag in each.tags}
         whole = {each.trigger for each in declared if each.tags and not each.has_holes and each.trigger[0] != "`"}
         of_calls = tags | whole | self.wrapper_closers.texts
@@ -47,18 +54,18 @@ class FormatMarkers:
         self.reasoning_openers = {span.opener.strip() for span in format.reasoning}
         self.reasoning_closers = {span.closer.strip() for span in format.reasoning}
         self.reasoning_ends = marker_set(*self.reasoning_closers)
-        self.untagged_openers = marker_set(*(_after_first_tag(span.opener) for span in format.reasoning))
+        self.untagged_openers = marker_set(*(_word_after_first_tag(span.opener) for span in format.reasoning))
         """An opener's word, such as `thought`, which a model may write without the tag before it."""
-        self.answer_opener = _delimited(answer.opener) if answer else ""
-        self.answer_frames = {self.answer_opener, answer.closer.strip()} - {""} if answer else set()
+        self.answer_opener = _without_framing(answer.opener) if answer else ""
+        self.answer_markers = {self.answer_opener, answer.closer.strip()} - {""} if answer else set()
         self.turn_ends = marker_set(*format.ends)
-        self.frames = self.answer_frames | self.turn_ends.texts
+        self.boundaries = self.answer_markers | self.turn_ends.texts
         """What stands around the answer or after the turn."""
         self._borders = {*format.ends, *([messages.end, messages.start] if messages else [])}
-        self.other_markup = self._borders | self.reasoning_openers | self.reasoning_closers | self.answer_frames
+        self.other_markup = self._borders | self.reasoning_openers | self.reasoning_closers | self.answer_markers
         if messages:
-            routing = (messages.body, messages.channel, messages.content_type, *header(messages.start).tags)
-            self.other_markup |= {text for text in routing if text}
+            header_markers = (messages.body, messages.channel, messages.content_type, *delimiter(messages.start).tags)
+            self.other_markup |= {text for text in header_markers if text}
 
     def _sort_call_starts(self, format: Format) -> None:
         sections = format.calls
@@ -69,41 +76,48 @@ class FormatMarkers:
         self.closed_wrappers = {section.opener.strip() for section in sections if section.opener and section.closer}
         self.call_openers = {text for section in sections if section.call.opener for text in triggers(section.call)}
         self.bare_starts = {text for call in unwrapped if not call.opener for text in triggers(call)}
-        stems = {stem[0] for each in sections if not each.required and (stem := _NAMESPACE.match(each.opener.strip()))}
-        self.wrapper_stems, self.closer_stems = marker_set(*stems), marker_set(*(f"</{stem[1:]}" for stem in stems))
+        prefixes = {
+            prefix[0] for each in sections if not each.required and (prefix := _NAMESPACE.match(each.opener.strip()))
+        }
+        self.wrapper_prefixes, self.closer_prefixes = (
+            marker_set(*prefixes),
+            marker_set(*(f"</{prefix[1:]}" for prefix in prefixes)),
+        )
         """Any tag in the format's own namespace may be a misspelt wrapper."""
         self.call_starts = marker_set(
-            *self.wrappers.texts, *stems, *(text for call in unwrapped for text in triggers(call))
+            *self.wrappers.texts, *prefixes, *(text for call in unwrapped for text in triggers(call))
         )
-        self.plain_starts = {text for text in self.call_starts.texts if text.isascii() and not {*text} & {*"<[{"}}
+        self.wordlike_starts = {text for text in self.call_starts.texts if text.isascii() and not {*text} & {*"<[{"}}
         """Starts that prose may well hold, such as `Action:`."""
-        self.envelope_keys = {key for body in envelopes for key in (*body.keys, *USUAL_KEYS, "function")}
+        self.envelope_keys = {key for body in envelopes for key in (*body.keys, *USUAL_ENVELOPE_KEYS, "function")}
 
     def _sort_call_ends(self, format: Format) -> None:
         closers = [section.call.closer for section in format.calls]
         last_lines = [closer.strip().rpartition("\n")[2].lstrip("`") for closer in closers]
         self.wrapper_closers = marker_set(*(section.closer.strip() for section in format.calls))
-        self.closer_pieces = marker_set(*(piece for closer in closers for piece in header(closer).pieces))
+        self.closer_pieces = marker_set(*(piece for closer in closers for piece in delimiter(closer).pieces))
         self.call_closers = marker_set(*set(last_lines) - set(format.ends))
-        self.sequels = marker_set(*self.call_openers, *self.wrappers.texts, *self.wrapper_closers.texts, *self._borders)
+        self.after_call = marker_set(
+            *self.call_openers, *self.wrappers.texts, *self.wrapper_closers.texts, *self._borders
+        )
         """What can follow a call."""
-        self.damage_ends = marker_set(*last_lines, *self.sequels.texts)
+        self.damage_ends = marker_set(*last_lines, *self.after_call.texts)
 
 
 markers_of = lru_cache(maxsize=256)(FormatMarkers)
 
 
-def _after_first_tag(opener: str) -> str:
+def _word_after_first_tag(opener: str) -> str:
     rest = opener.partition(">")[2]
     return rest if rest.endswith("\n") and rest.strip().isalpha() else ""
 
 
-def _delimited(opener: str) -> str:
+def _without_framing(opener: str) -> str:
     """Without its framing, except where that is all that ends its last word."""
     return opener.lstrip() if opener.rstrip()[-1:].isalnum() else opener.strip()
 
 
-def _call_strings(call: Call) -> list[str]:
+def _call_strings(call: CallSyntax) -> list[str]:
     strings = [call.opener, *call.variants, call.closer]
     if isinstance(call.body, TagsBody):
         strings += [call.body.opener, call.body.closer]

@@ -12,7 +12,7 @@ from parsers.tool_names import ChatTools
 
 Leak = Literal["call", "special_token"]
 
-_WINDOW = 8192
+_WINDOW_CHARACTERS = 8192
 _FENCE = re.compile(r"^[ \t>]*(?:(?:[-+*]|\d{1,9}[.)])[ \t]+)?(`{3,}(?![^\n]*`)|~{3,})([^\n]*)", re.MULTILINE)
 _QUOTED = re.compile(
     r"(?:\A\n*|\n\n)(?:(?: {4}|\t)[^\n]*\n*)+"  # indented code
@@ -26,11 +26,11 @@ _IDEOGRAPH = r"\u3000-\u9fff\uac00-\ud7af\uff00-\uff5b"
 _WORDS_BEFORE = re.compile(rf"""(?:[\w,:;] [(*]*|(?<![^\s(])["'“‘«]|[{_IDEOGRAPH}])\Z""")
 _WORDS_AFTER = re.compile(rf""" [\w(]|["'”’».,;:!?)*{_IDEOGRAPH}]""")
 
-_BETWEEN = (
+_BEFORE_ARGUMENTS = (
     r"""(?:<[^<>\n]{1,80}>|\[[A-Z_]{2,32}\]|"\w+"\s*:|\w+="\w*"|:\d+|json|commentary|Action Input|[\s"',:>]){0,24}+"""
 )
 """What stands between a tool's name and its arguments, in any format."""
-_OBJECT = re.compile(_BETWEEN + r"""\{\s*(?:\}|(?:\\?["'])?([\w.-]{1,64})(?:\\?["'])?\s*:)""")
+_OBJECT = re.compile(_BEFORE_ARGUMENTS + r"""\{\s*(?:\}|(?:\\?["'])?([\w.-]{1,64})(?:\\?["'])?\s*:)""")
 _ONLY_MARKUP = re.compile(r"""["']?(?:\S|\s(?!\w+\s)){0,160}""")
 _TAGGED_KEY = re.compile(r"""(?:<|=["']?|key[^<>\s]*>)(?=([\w.-]+)["'<>])""")
 _AFTER_ARGUMENTS = re.compile(r'\},\s*"name":\s*"\Z')
@@ -53,11 +53,14 @@ class LeakWatch:
 
     def add(self, text: str) -> None:
         self._unread += text
-        if len(self._unread) > _WINDOW:
+        if len(self._unread) > _WINDOW_CHARACTERS:
             text, start = self._unread, 0
-            while len(text) - start > _WINDOW:
-                breaks = (text.rfind(gap, start + _WINDOW // 2, start + _WINDOW) for gap in ("\n\n", "\n", ". ", " "))
-                end = next((at for at in breaks if at >= 0), start + _WINDOW)
+            while len(text) - start > _WINDOW_CHARACTERS:
+                breaks = (
+                    text.rfind(gap, start + _WINDOW_CHARACTERS // 2, start + _WINDOW_CHARACTERS)
+                    for gap in ("\n\n", "\n", ". ", " ")
+                )
+                end = next((at for at in breaks if at >= 0), start + _WINDOW_CHARACTERS)
                 self._read(text[start:end])
                 start = end
             self._unread = text[start:]

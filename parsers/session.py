@@ -10,10 +10,9 @@ from parsers.events import Content, Event, IsLive, never_live
 from parsers.format_markers import markers_of
 from parsers.formats import find_format
 from parsers.markers import marker_set
-from parsers.reading.context import Context
-from parsers.reading.messages import MessageReader
-from parsers.reading.tape import Reading, Tape
-from parsers.reading.turn import TurnReader
+from parsers.reading.message_reader import MessageReader
+from parsers.reading.tape import ReaderContext, Reading, Tape
+from parsers.reading.turn_reader import TurnReader
 from parsers.tool_names import ChatTools, ToolNames
 
 
@@ -57,11 +56,11 @@ class Session:
     ) -> None:
         self._events: list[Event] = []
         self._tape = tape = Tape()
-        tape.atoms = tuple(vocabulary.markers.values())
+        tape.marker_tokens = tuple(vocabulary.markers.values())
         self._vocabulary = vocabulary
         self._stopped = False
         reader = MessageReader if format.messages else TurnReader
-        context = Context(
+        context = ReaderContext(
             tape, format, markers_of(format), ToolNames(tools), self._events.append, is_live, reads_bare_json
         )
         self._reader = reader(context)
@@ -92,13 +91,13 @@ class Session:
             tape.past.append(text)
             tape.base += len(text)
             # Nearly every token of text leaves here.
-            if (channel := self._channel) and channel.is_flowing:
+            if (destination := self._destination) and destination.is_flowing:
                 if not text[-1].isspace():
-                    if channel.space:
-                        text, channel.space = "".join(channel.space) + text, []
-                    return [channel.kind(text)]
+                    if destination.space:
+                        text, destination.space = "".join(destination.space) + text, []
+                    return [destination.kind(text)]
                 if text.isspace():
-                    channel.space.append(text)
+                    destination.space.append(text)
                     return []
             tape.sink(text)
         if not self._events:
@@ -137,16 +136,16 @@ class Session:
 
     def _note_markers(self, text: str, offset: int) -> None:
         """One marker's token may hold another's text, so each is looked for."""
-        for atom in self._tape.atoms:
+        for token in self._tape.marker_tokens:
             at = -1
-            while (at := text.find(atom, at + 1)) >= 0:
-                self._tape.atom_offsets.add(offset + at)
+            while (at := text.find(token, at + 1)) >= 0:
+                self._tape.marker_token_offsets.add(offset + at)
 
     def _wake(self) -> None:
         next(self._reading, None)
-        channel = self._reader.channel
-        self.in_reasoning = channel is self._reader.reasoning
-        self._channel = channel if self._tape.sink == channel.write else None
+        destination = self._reader.destination
+        self.in_reasoning = destination is self._reader.reasoning
+        self._destination = destination if self._tape.sink == destination.write else None
 
     def _read_plainly(self) -> Reading[None]:
         yield from self._tape.until(marker_set(), lambda text: self._events.append(Content(text)))

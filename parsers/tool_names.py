@@ -23,21 +23,21 @@ class ToolNames:
     def __init__(self, tools: ChatTools | None) -> None:
         self.known = tools is not None
         functions = [tool.get("function", tool) for tool in tools or ()]
-        self.shapes: dict[str, SchemaTypes] = {
+        self.declared: dict[str, SchemaTypes] = {
             each["name"]: SchemaTypes(each.get("parameters") or True) for each in functions if "name" in each
         }
 
-    def shape(self, name: str) -> SchemaTypes:
-        return self.shapes.get(name, ANYTHING)
+    def types_of(self, name: str) -> SchemaTypes:
+        return self.declared.get(name, ANYTHING)
 
     def identify(self, written: str) -> str | None:
         """The declared tool that is meant, else the name itself, or None if it could be no tool's name."""
-        if written in self.shapes:
+        if written in self.declared:
             return written
         plain = _NAMESPACE.sub("", written.strip())
         readings = [written, plain, _STUCK_HEADER.sub("", plain), _CALL_NUMBER.sub("", plain)]
         for reading in dict.fromkeys(readings):
-            if reading in self.shapes:
+            if reading in self.declared:
                 return reading
             if len(alike := self._by_letters.get(_letters(reading), [])) == 1:
                 return alike[0]
@@ -52,24 +52,26 @@ class ToolNames:
         What comes after a tool's name may change what is asked of it, so that is no tool's name.
         """
         name = self.identify(written)
-        if name is None or name in self.shapes:
+        if name is None or name in self.declared:
             return name
-        for joint in _PARTS.finditer(name):
-            if name[joint.end() :] in self.shapes:
-                return name[joint.end() :]
+        for separator in _PARTS.finditer(name):
+            if name[separator.end() :] in self.declared:
+                return name[separator.end() :]
         plain = _NAMESPACE.sub("", name)
-        return None if any(plain[: joint.start()] in self.shapes for joint in _PARTS.finditer(plain)) else name
+        return (
+            None if any(plain[: separator.start()] in self.declared for separator in _PARTS.finditer(plain)) else name
+        )
 
     def split_from_key(self, written: str) -> tuple[str, str] | None:
         """A tool's name and one of its keys, if `written` is those two run together in only one way."""
         cuts = [(written[:at].rstrip(), written[at:]) for at in range(1, len(written))]
-        splits = [(name, key) for name, key in cuts if name in self.shapes and key in self.shapes[name].keys]
+        splits = [(name, key) for name, key in cuts if name in self.declared and key in self.declared[name].keys]
         return splits[0] if len(splits) == 1 else None
 
     @cached_property
     def _by_letters(self) -> dict[str, list[str]]:
         names = defaultdict(list)
-        for name in self.shapes:
+        for name in self.declared:
             names[_letters(name)].append(name)
         return names
 
@@ -77,7 +79,7 @@ class ToolNames:
     def _by_last_parts(self) -> dict[str, list[str]]:
         """Dialects flatten a tool in a namespace to `namespace__name`, and models drop the first part."""
         names = defaultdict(list)
-        for name in self.shapes:
+        for name in self.declared:
             rest = name
             while rest := rest.partition("__")[2]:
                 names[rest].append(name)

@@ -6,13 +6,13 @@ The core of each call is replaced by one character. What is around and between t
 import re
 from dataclasses import replace
 
-from parsers.declaration import Between, Body, Call, EnvelopeBody, JsonBody, LiteralBody, PythonBody, Section
+from parsers.declaration import Between, CallBody, CallSyntax, EnvelopeBody, JsonBody, LiteralBody, PythonBody, Section
 from parsers.detection.derived_tags import derive_tags
 from parsers.detection.excerpts import common_prefix, common_suffix, role_header, turn, without_spans
 from parsers.detection.probes import IDS, NAMES, NUMBER, RESULT, TEXT, TEXT_KEY, RenderedProbes
 from parsers.markers import TAG
 
-_CORE = "\0"
+_BODY = "\0"
 _JSON_ARGUMENTS = re.compile(
     rf"""\{{\s*["']{TEXT_KEY}["'].*?{NUMBER}\s*\}}|"\{{(?:\s|\\n)*\\"{TEXT_KEY}.*?{NUMBER}(?:\s|\\n)*\}}\"""", re.DOTALL
 )
@@ -21,7 +21,7 @@ _PYTHON_CALL = re.compile(rf"\{{name\}}\(\s*{TEXT_KEY}\s*=.*?{NUMBER}\s*\)", re.
 _LITERAL_ARGUMENTS = re.compile(rf"\{{\s*{TEXT_KEY}:\s*(\S+?){TEXT}\1.*?{NUMBER}\s*\}}", re.DOTALL)
 _OPEN_ENVELOPE = re.compile(r"""\{\s*"(?:[^{}]|\{(?:name|id|index)\}|"function":\s*\{)*$""")
 _WRAPPED = re.compile(
-    rf"(?P<opening><(?P<tag>[\w:]+)>\s*)(?P<opener><[^<>]*\{{name\}}.*){_CORE}(?P<closer>.*?>)(?P<closing>\s*</(?P=tag)>)",
+    rf"(?P<opening><(?P<tag>[\w:]+)>\s*)(?P<opener><[^<>]*\{{name\}}.*){_BODY}(?P<closer>.*?>)(?P<closing>\s*</(?P=tag)>)",
     re.DOTALL,
 )
 
@@ -31,32 +31,36 @@ def derive_section(rendered: RenderedProbes, spans: tuple[Between, ...], end: st
     text = _with_holes(without_spans(turn(rendered, probe, RESULT), spans))
     if not (found := _find_body(text, rendered)):
         return None
-    body, (lead, *joints, trail) = found[0], found[1].split(_CORE)
-    lead, joint = lead.lstrip(), joints[0] if joints else None
-    trail = _before_the_end(trail, lead, end, role_header(rendered))
+    body, (lead, *gaps, trail) = found[0], found[1].split(_BODY)
+    lead, between_calls = lead.lstrip(), gaps[0] if gaps else None
+    trail = _cut_at_end_of_turn(trail, lead, end, role_header(rendered))
     opening, closing = re.search(r"\[\s*$", lead), re.match(r"\s*\]", trail)
     if isinstance(body, EnvelopeBody | PythonBody) and opening and closing:
         if isinstance(body, EnvelopeBody):
             body = replace(body, array=Between(opening[0], closing[0]))
-        return Section(Call(lead[: opening.start()], body, trail[closing.end() :]), separator=joint)
+        return Section(CallSyntax(lead[: opening.start()], body, trail[closing.end() :]), separator=between_calls)
     if isinstance(body, PythonBody):
         body = PythonBody(listed=False)
-    if joint is None:
-        return Section(Call(lead, body, trail), separator=None)
-    opener = common_suffix(lead, joint).lstrip()
-    closer = common_prefix(joint.removesuffix(opener), trail).rstrip()
-    separator = joint.removesuffix(opener).removeprefix(closer)
-    section = Section(Call(opener, body, closer), lead.removesuffix(opener), trail.removeprefix(closer), separator)
+    if between_calls is None:
+        return Section(CallSyntax(lead, body, trail), separator=None)
+    opener = common_suffix(lead, between_calls).lstrip()
+    closer = common_prefix(between_calls.removesuffix(opener), trail).rstrip()
+    separator = between_calls.removesuffix(opener).removeprefix(closer)
+    section = Section(
+        CallSyntax(opener, body, closer), lead.removesuffix(opener), trail.removeprefix(closer), separator
+    )
     return section if section.opener else _with_own_wrapper(section)
 
 
 def _with_own_wrapper(section: Section) -> Section:
     """A tag around each single call is a wrapper all the same, which a model may leave out."""
     call = section.call
-    if not (parts := _WRAPPED.fullmatch(call.opener + _CORE + call.closer)):
+    if not (parts := _WRAPPED.fullmatch(call.opener + _BODY + call.closer)):
         return section
     separator = f"{parts['closing']}{section.separator}{parts['opening']}"
-    return Section(Call(parts["opener"], call.body, parts["closer"]), parts["opening"], parts["closing"], separator)
+    return Section(
+        CallSyntax(parts["opener"], call.body, parts["closer"]), parts["opening"], parts["closing"], separator
+    )
 
 
 def _with_holes(text: str) -> str:
@@ -65,28 +69,28 @@ def _with_holes(text: str) -> str:
     return re.sub(r"(?<![A-Za-z0-9])[012](?![A-Za-z0-9])", "{index}", text)
 
 
-def _find_body(text: str, rendered: RenderedProbes) -> tuple[Body, str] | None:
+def _find_body(text: str, rendered: RenderedProbes) -> tuple[CallBody, str] | None:
     """The body, and the text with each call's core replaced."""
     if _PYTHON_CALL.search(text):
-        return PythonBody(), _PYTHON_CALL.sub(_CORE, text)
+        return PythonBody(), _PYTHON_CALL.sub(_BODY, text)
     if literal := _LITERAL_ARGUMENTS.search(text):
-        return LiteralBody(literal[1]), _LITERAL_ARGUMENTS.sub(_CORE, text)
+        return LiteralBody(literal[1]), _LITERAL_ARGUMENTS.sub(_BODY, text)
     if _JSON_ARGUMENTS.search(text):
-        return _find_envelope(_JSON_ARGUMENTS.sub(_CORE, text))
+        return _find_envelope(_JSON_ARGUMENTS.sub(_BODY, text))
     tags = derive_tags(text, rendered)
-    return tags and (tags[0], text.replace(tags[1], _CORE))
+    return tags and (tags[0], text.replace(tags[1], _BODY))
 
 
-def _find_envelope(text: str) -> tuple[Body, str] | None:
-    lead, rest = text.split(_CORE, 1)
+def _find_envelope(text: str) -> tuple[CallBody, str] | None:
+    lead, rest = text.split(_BODY, 1)
     if not (before := _OPEN_ENVELOPE.search(lead)):
         return JsonBody(), text
     depth = len(re.findall(r'\{\s*"', before[0]))
     after = re.match(rf"(?:(?:[^{{}}]|\{{\w+\}})*\}}){{{depth}}}", rest)
-    return after and (EnvelopeBody(before[0], after[0]), text.replace(before[0] + _CORE + after[0], _CORE))
+    return after and (EnvelopeBody(before[0], after[0]), text.replace(before[0] + _BODY + after[0], _BODY))
 
 
-def _before_the_end(trail: str, lead: str, end: str | None, header: str) -> str:
+def _cut_at_end_of_turn(trail: str, lead: str, end: str | None, header: str) -> str:
     if end and end in trail:
         return trail.partition(end)[0].rstrip()
     # This turn ends in some other way. It is over by the next role's header, and closes no more than it opened.

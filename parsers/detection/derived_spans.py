@@ -17,7 +17,7 @@ from parsers.detection.probes import (
 )
 from parsers.markers import TAG
 
-_SHOUTED = re.compile(r"\s*\[[A-Z_ ]+\]\s*")
+_UPPERCASE_TAG = re.compile(r"\s*\[[A-Z_ ]+\]\s*")
 _LEFT_OPEN = re.compile(r"\s*<(\w[\w:|-]*)>\s*(</\1>\s*)?")
 _LABEL = re.compile(r"\w[\w ]*[:：]")
 
@@ -43,7 +43,7 @@ def derive_answer(rendered: RenderedProbes, reasoning: tuple[Between, ...]) -> B
     opener, closer = without_spans(opener, reasoning).lstrip(), TAG.search(rest)
     if not (found and opener):
         return None
-    if closer and _alike(opener, closer[0]):
+    if closer and _are_a_pair(opener, closer[0]):
         return Between(opener.strip(), closer[0])
     begun = begun_opener(rendered)
     is_markup = TAG.fullmatch(opener.strip()) or (begun and opener.startswith(begun))
@@ -61,30 +61,32 @@ def end_of_turn(rendered: RenderedProbes, answer: Between | None) -> str | None:
         return rest.partition("\n")[0] or None
     # A tag that also comes between a call's arguments ends nothing alone. It begins a longer marker.
     between_arguments = turn(rendered, "call", str(NUMBER)).partition(TEXT)[2]
-    sequel = TAG.search(rest, match.end()) if match[0] in between_arguments else None
-    return rest[: (sequel or match).end()]
+    follower = TAG.search(rest, match.end()) if match[0] in between_arguments else None
+    return rest[: (follower or match).end()]
 
 
 def _usual_reasoning(rendered: RenderedProbes) -> tuple[Between, ...]:
-    for probe, sequel in (("last thought", PROBE_ANSWER), ("thought and answer", PROBE_ANSWER), ("thought", RESULT)):
-        if spans := _around_thought(rendered, probe, sequel):
+    for probe, follower in (("last thought", PROBE_ANSWER), ("thought and answer", PROBE_ANSWER), ("thought", RESULT)):
+        if spans := _around_thought(rendered, probe, follower):
             return spans
     opened = _LEFT_OPEN.fullmatch(turn(rendered, "question", RESULT))
     return (Between(f"<{opened[1]}>", f"</{opened[1]}>"),) if opened else ()
 
 
-def _around_thought(rendered: RenderedProbes, probe: str, sequel: str) -> tuple[Between, ...]:
-    opener, found, rest = turn(rendered, probe, sequel).partition(PROBE_THOUGHT)
+def _around_thought(rendered: RenderedProbes, probe: str, follower: str) -> tuple[Between, ...]:
+    opener, found, rest = turn(rendered, probe, follower).partition(PROBE_THOUGHT)
     if not found:
         return ()
     header, is_stated = role_header(rendered), bool(opener.strip())
     prompted = turn(rendered, "question", RESULT).lstrip()
-    if not is_stated and prompted and _SHOUTED.fullmatch(rest):
+    if not is_stated and prompted and _UPPERCASE_TAG.fullmatch(rest):
         return (Between(prompted, rest),)
     # Where every turn opens reasoning, the opener looks like part of the role's header.
     opener = opener.lstrip() or "".join(TAG.findall(header)[-1:])
     closer = rest[: match.end()] if (match := TAG.search(rest)) else rest
-    is_paired = _alike(opener, closer) or (is_stated and sequel == PROBE_ANSWER and PROBE_ANSWER in rendered[probe])
+    is_paired = _are_a_pair(opener, closer) or (
+        is_stated and follower == PROBE_ANSWER and PROBE_ANSWER in rendered[probe]
+    )
     if not (opener and closer.strip() and is_paired) or NAMES[0] in closer:
         return ()
     # Where reasoning is a message of its own, the next message's header is part of what closes it.
@@ -92,6 +94,6 @@ def _around_thought(rendered: RenderedProbes, probe: str, sequel: str) -> tuple[
     return (Between(opener, header.strip()), Between(opener, closer)) if is_a_message else (Between(opener, closer),)
 
 
-def _alike(opener: str, closer: str) -> bool:
+def _are_a_pair(opener: str, closer: str) -> bool:
     one, other = (re.sub(r"start|begin|end|of|[\W_]", "", marker.lower()) for marker in (opener, closer))
     return bool(one and other) and (one in other or other in one)

@@ -19,13 +19,13 @@ def derive_tags(text: str, rendered: RenderedProbes) -> tuple[TagsBody, str] | N
     json_values = before_text == before_number + '"' and between.startswith('"')
     if json_values:
         before_text, between = before_number, between[1:]
-    lead = _lead(text[: found.start()], between)
+    lead = _text_before_keys(text[: found.start()], between)
     if not (lead or json_values):
         # Nothing would tell the next key from more of a raw value.
         return None
-    joint = between.removesuffix(lead).replace(TEXT_KEY, NUMBER_KEY)
-    last_closer = common_prefix(joint, text[found.end() :])
-    closer, separator = last_closer.replace(NUMBER_KEY, "{key}"), joint.removeprefix(last_closer)
+    gap = between.removesuffix(lead).replace(TEXT_KEY, NUMBER_KEY)
+    last_closer = common_prefix(gap, text[found.end() :])
+    closer, separator = last_closer.replace(NUMBER_KEY, "{key}"), gap.removeprefix(last_closer)
     body = TagsBody(f"{lead}{{key}}{before_text}", closer, json_values=json_values, separator=separator)
     if before_text != before_number:
         body = _with_type(body, lead, before_text, before_number)
@@ -37,7 +37,7 @@ def derive_tags(text: str, rendered: RenderedProbes) -> tuple[TagsBody, str] | N
     return body, lead + found[0] + last_closer
 
 
-def _lead(before_first: str, between: str) -> str:
+def _text_before_keys(before_first: str, between: str) -> str:
     """What stands before both keys, less the end of whatever came before each."""
     lead = common_suffix(before_first, between)
     bracket = _OPENING_BRACKET.search(lead)

@@ -5,18 +5,18 @@ from dataclasses import replace
 from functools import reduce
 
 from parsers.declaration import Between, Format, Section
+from parsers.delimiter import delimiter
 from parsers.detection import probes
 from parsers.detection.derived_calls import derive_section
 from parsers.detection.derived_spans import derive_answer, derive_label, derive_reasoning, end_of_turn
 from parsers.detection.excerpts import role_header, turn
 from parsers.detection.probes import NUMBER, RESULT, TEXT, RenderedProbes, probe_template
-from parsers.detection.readback import reads, reads_an_answer, reads_any_value, writes
+from parsers.detection.readback import reads_an_answer, reads_any_value, reads_probe_calls, writes_probe_call
 from parsers.detection.tidying import with_tidy_values, without_empty_messages
 from parsers.format_markers import markers_of
 from parsers.formats import FORMATS
 from parsers.formats.supplements import SUPPLEMENTS, Supplement
-from parsers.header import header
-from parsers.loading.rules import check_rules
+from parsers.loading.declaration_rules import check_rules
 from parsers.markers import TAG
 
 _FALLBACK = FORMATS["hermes"]
@@ -45,7 +45,7 @@ def detect_from_probes(
         format = format and _with_spans(format, rendered)
     elif "question" in rendered:
         format = _with_spans(_FALLBACK, rendered)
-    return format and fit_to_template(reduce(_supplemented, supplements, format), rendered)
+    return format and fit_to_template(reduce(_with_supplement, supplements, format), rendered)
 
 
 def fit_to_template(format: Format, rendered: RenderedProbes) -> Format:
@@ -53,10 +53,10 @@ def fit_to_template(format: Format, rendered: RenderedProbes) -> Format:
     if not format.calls:
         return format
     tidy = with_tidy_values(rendered)
-    format = next((spelled for spelled in spellings(format) if writes(spelled, tidy)), format)
+    format = next((spelled for spelled in spellings(format) if writes_probe_call(spelled, tidy)), format)
     answer = format.answer or derive_answer(rendered, format.reasoning)
     found = [end for end in (end_of_turn(rendered, answer), _end_of_calls(format, rendered)) if end]
-    ends = [end for end in (*format.ends, *filter(TAG.fullmatch, found)) if not _goes_on_after(end, format)]
+    ends = [end for end in (*format.ends, *filter(TAG.fullmatch, found)) if not _also_comes_mid_turn(end, format)]
     return replace(format, ends=tuple(dict.fromkeys(ends)))
 
 
@@ -74,7 +74,7 @@ def _with_borrowed_spellings(format: Format) -> Format:
     return replace(format, calls=(*format.calls, *(section for section in declared if section.borrowed)))
 
 
-def _supplemented(format: Format, supplement: Supplement) -> Format:
+def _with_supplement(format: Format, supplement: Supplement) -> Format:
     openers = {section.call.opener.strip() for section in format.calls}
     return replace(
         format,
@@ -88,18 +88,18 @@ def _supplemented(format: Format, supplement: Supplement) -> Format:
 def _from_calls(rendered: RenderedProbes) -> Format | None:
     formats = [_with_spans(_with_own_spellings(format), rendered) for format in FORMATS.values() if format.calls]
     tidy = with_tidy_values(rendered)
-    readers = [format for format in formats if reads(format, tidy)]
+    readers = [format for format in formats if reads_probe_calls(format, tidy)]
     closest = readers[0] if readers else None
     for format in readers:
-        exact = next((spelled.calls[0] for spelled in spellings(format) if writes(spelled, tidy)), None)
+        exact = next((spelled.calls[0] for spelled in spellings(format) if writes_probe_call(spelled, tidy)), None)
         # One family may also read another's calls. Their markers tell whose they are.
         is_borrowed = exact and format is not closest and _fingerprint(exact) == _fingerprint(readers[0].calls[0])
         if format.messages or (exact and not is_borrowed):
             return format
-    return _derived(tidy, closest) or closest
+    return _derive_format(tidy, closest) or closest
 
 
-def _derived(rendered: RenderedProbes, closest: Format | None) -> Format | None:
+def _derive_format(rendered: RenderedProbes, closest: Format | None) -> Format | None:
     """`closest` is a declared format that reads the calls but spells them otherwise."""
     usual = _with_spans(_FALLBACK, rendered)
     end = end_of_turn(rendered, usual.answer)
@@ -113,20 +113,20 @@ def _derived(rendered: RenderedProbes, closest: Format | None) -> Format | None:
             section = replace(section, required=is_required)
         derived = replace(base, calls=(section, *base.calls), answer=usual.answer, label=usual.label)
         check_rules(derived)
-        reads_calls = reads(derived, rendered, repairs={"quoting"}) and reads_any_value(derived, rendered)
-        is_sound = reads_calls and reads_an_answer(derived, rendered)
+        reads_calls = reads_probe_calls(derived, rendered, repairs={"quoting"}) and reads_any_value(derived, rendered)
+        reads_back = reads_calls and reads_an_answer(derived, rendered)
     except ValueError:
         # What was read off is no declaration: it lacks a hole, or its envelope is not JSON.
         return None
-    return derived if is_sound else None
+    return derived if reads_back else None
 
 
 def _with_spans(format: Format, rendered: RenderedProbes) -> Format:
     """With whatever markers the template puts around reasoning and around an answer."""
     if format.messages or format.answer:
         return format
-    declared = {_stripped(span): span for span in format.reasoning}
-    found = [declared.get(_stripped(span), span) for span in derive_reasoning(rendered)]
+    declared = {_bare_markers(span): span for span in format.reasoning}
+    found = [declared.get(_bare_markers(span), span) for span in derive_reasoning(rendered)]
     reasoning = tuple(dict.fromkeys([*found, *format.reasoning]))
     answer = derive_answer(rendered, reasoning)
     return replace(
@@ -134,7 +134,7 @@ def _with_spans(format: Format, rendered: RenderedProbes) -> Format:
     )
 
 
-def _stripped(span: Between) -> tuple[str, str]:
+def _bare_markers(span: Between) -> tuple[str, str]:
     return span.opener.strip(), span.closer.strip()
 
 
@@ -146,10 +146,12 @@ def _end_of_calls(format: Format, rendered: RenderedProbes) -> str | None:
     return tags[0] if len(tags) > 1 and tags[0] not in header_tags and tags[1] in header_tags[1:2] else None
 
 
-def _goes_on_after(end: str, format: Format) -> bool:
+def _also_comes_mid_turn(end: str, format: Format) -> bool:
     """Whether this end of a past message also comes in the middle of a turn, so that stopping there would cut it."""
-    joints = [span.closer for span in format.reasoning] + [section.call.opener for section in format.calls]
-    return any(end in joint for joint in joints) or (format.messages is not None and end == format.messages.end)
+    mid_turn_markers = [span.closer for span in format.reasoning] + [section.call.opener for section in format.calls]
+    return any(end in marker for marker in mid_turn_markers) or (
+        format.messages is not None and end == format.messages.end
+    )
 
 
 def _from_clues(evidence: str) -> Format | None:
@@ -166,4 +168,4 @@ def _from_clues(evidence: str) -> Format | None:
 def _fingerprint(section: Section) -> set[str]:
     call = section.call
     declared = (section.opener, call.opener, getattr(call.body, "opener", ""))
-    return {marker for text in declared for marker in header(text).tags or [header(text).trigger]} - {""}
+    return {marker for text in declared for marker in delimiter(text).tags or [delimiter(text).trigger]} - {""}

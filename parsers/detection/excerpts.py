@@ -11,11 +11,11 @@ _VISIBLE_UNIT = re.compile(rf"(?!\s)(?:{_UNIT.pattern})")
 
 
 def common_prefix(one: str, other: str) -> str:
-    return "".join(_shared(_units(one), _units(other)))
+    return "".join(_common_units(_units(one), _units(other)))
 
 
 def common_suffix(one: str, other: str) -> str:
-    return "".join(reversed(_shared(_units(one)[::-1], _units(other)[::-1])))
+    return "".join(reversed(_common_units(_units(one)[::-1], _units(other)[::-1])))
 
 
 def after_question(rendered: RenderedProbes, probe: str) -> str:
@@ -57,18 +57,18 @@ def _shared_lead(rendered: RenderedProbes) -> str:
     replies = [after_question(rendered, probe) for probe in ("answer", "call", "thought") if probe in rendered]
     lead = replies[0] if replies else question
     for reply in replies:
-        lead = _leads(lead, reply)[0]
-    agreed = _leads(lead, question)[0]
+        lead = _common_leads(lead, reply)[0]
+    agreed = _common_leads(lead, question)[0]
     # A generation prompt may put one more message of its own before the header.
     return lead if question.endswith(lead.removeprefix(agreed).strip() or "\0") else agreed
 
 
 def _without_lead(text: str, lead: str) -> str:
-    own, shared = _leads(text, lead)
+    own, shared = _common_leads(text, lead)
     return text.removeprefix(own) if shared.strip() == lead.strip() else text
 
 
-def _leads(one: str, other: str) -> tuple[str, str]:
+def _common_leads(one: str, other: str) -> tuple[str, str]:
     """What two texts begin with, as each spells it. A template's branches may indent the same header differently."""
     one_end = other_end = 0
     for ours, theirs in zip(_VISIBLE_UNIT.finditer(one), _VISIBLE_UNIT.finditer(other), strict=False):
@@ -83,6 +83,6 @@ def _units(text: str) -> list[str]:
     return [match[0] for match in _UNIT.finditer(text)]
 
 
-def _shared(ones: list[str], others: list[str]) -> list[str]:
+def _common_units(ones: list[str], others: list[str]) -> list[str]:
     pairs = enumerate(zip(ones, others, strict=False))
     return ones[: next((at for at, (one, other) in pairs if one != other), min(len(ones), len(others)))]

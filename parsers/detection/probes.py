@@ -69,7 +69,7 @@ PROBE_VARIABLES: dict[str, Json] = {
 """The question again, with these template variables. They may bring out markers that the default does not."""
 
 
-def _say(role: str, content: str | list[Json]) -> Json:
+def _message(role: str, content: str | list[Json]) -> Json:
     return {"role": role, "content": content}
 
 
@@ -79,14 +79,14 @@ def _tool_turn(count: int = 1, arguments: Json = ARGUMENTS, **fields: str) -> li
         {"id": id, "type": "function", "function": {"name": name, "arguments": json.dumps(arguments)}}
         for id, name in pairs
     ]
-    results = [{**_say("tool", RESULT), "tool_call_id": id, "name": name} for id, name in pairs]
-    return [_say("user", PROBE_QUESTION), {**_say("assistant", ""), "tool_calls": calls, **fields}, *results]
+    results = [{**_message("tool", RESULT), "tool_call_id": id, "name": name} for id, name in pairs]
+    return [_message("user", PROBE_QUESTION), {**_message("assistant", ""), "tool_calls": calls, **fields}, *results]
 
 
-_CHAT = [_say("user", PROBE_QUESTION), _say("assistant", PROBE_ANSWER), _say("user", FOLLOW_UP)]
-_INLINE_THOUGHT = _say("assistant", PROBE_THOUGHT.join(THINK_TAGS) + PROBE_ANSWER)
+_CHAT = [_message("user", PROBE_QUESTION), _message("assistant", PROBE_ANSWER), _message("user", FOLLOW_UP)]
+_INLINE_THOUGHT = _message("assistant", PROBE_THOUGHT.join(THINK_TAGS) + PROBE_ANSWER)
 _PARTS = [{"type": "text", "text": word} for word in (FIRST_PART, SECOND_PART)]
-_STRAY_RESULT = {**_say("tool", RESULT), "tool_call_id": "stray"}
+_STRAY_RESULT = {**_message("tool", RESULT), "tool_call_id": "stray"}
 
 PROBES: dict[str, list[Json]] = {
     "question": _CHAT[:1],
@@ -101,20 +101,20 @@ PROBES: dict[str, list[Json]] = {
     "past inline thought": [_CHAT[0], _INLINE_THOUGHT, _CHAT[2]],
     "thought": _tool_turn(reasoning_content=PROBE_THOUGHT),
     "thought and answer": _tool_turn(reasoning_content=PROBE_THOUGHT, content=PROBE_ANSWER),
-    "system": [_say("system", RULE), *_CHAT[:1]],
-    "no question": [_say("system", RULE)],
-    "system and result": [_say("system", RULE), *_tool_turn()],
+    "system": [_message("system", RULE), *_CHAT[:1]],
+    "no question": [_message("system", RULE)],
+    "system and result": [_message("system", RULE), *_tool_turn()],
     "call and answer": _tool_turn(content=PROBE_ANSWER),
-    "two systems": [_say("system", RULE), _say("system", SECOND_RULE), _CHAT[0]],
-    "system after question": [*_CHAT, _say("system", RULE)],
-    "system after answer": [*_CHAT[:2], _say("system", RULE), _CHAT[2]],
-    "system after result": [*_tool_turn(), _say("system", RULE)],
+    "two systems": [_message("system", RULE), _message("system", SECOND_RULE), _CHAT[0]],
+    "system after question": [*_CHAT, _message("system", RULE)],
+    "system after answer": [*_CHAT[:2], _message("system", RULE), _CHAT[2]],
+    "system after result": [*_tool_turn(), _message("system", RULE)],
     "two questions": [_CHAT[0], _CHAT[2]],
     "question after result": [*_tool_turn(), _CHAT[2]],
     "answer first": _CHAT[1:],
-    "empty answer": [_CHAT[0], _say("assistant", ""), _CHAT[2]],
+    "empty answer": [_CHAT[0], _message("assistant", ""), _CHAT[2]],
     "stray results": [_STRAY_RESULT, _CHAT[0], _STRAY_RESULT, _CHAT[1], _STRAY_RESULT],
-    "parts": [_say("user", _PARTS)],
+    "parts": [_message("user", _PARTS)],
     "result in parts": [*_tool_turn()[:-1], _tool_turn()[-1] | {"content": _PARTS}],
     **dict.fromkeys([*_OWN_TOOLS, *PROBE_VARIABLES], _CHAT[:1]),
 }
@@ -145,7 +145,7 @@ class MessageStyle:
         tools: Sequence[Json] | None,
         variables: Mapping[str, Any],
         add_generation_prompt: bool = True,
-        checkpoint: Callable[[], None] = lambda: None,
+        cancellation_point: Callable[[], None] = lambda: None,
     ) -> str:
         if tools and self.tools != "wrapped":
             tools = [tool["function"] for tool in tools]
@@ -154,7 +154,7 @@ class MessageStyle:
             listing = json.dumps(tools or [], indent=4, ensure_ascii=False)
             variables = {"datetime": f"{date.today():%b %d %Y}", "functions": listing, **variables}
         messages = list(map(self.apply, messages))
-        return render_template(source, messages, tools, variables, add_generation_prompt, checkpoint)
+        return render_template(source, messages, tools, variables, add_generation_prompt, cancellation_point)
 
     def apply(self, message: Json) -> Json:
         message = dict(with_reasoning(message) if self.needs_reasoning else message)
@@ -195,8 +195,10 @@ def probe_template(source: str, variables: Mapping[str, Any]) -> tuple[MessageSt
     style = next((each for each in listings if PROBE_DESCRIPTION in render("question", each)), MessageStyle())
     if not render("answer", style) and render("answer", replace(style, needs_reasoning=True)):
         style = replace(style, needs_reasoning=True)
-    choices = [(as_text, null) for null in (False, True) for as_text in (False, True)]
-    style = max((replace(style, arguments_as_text=text, null_content=null) for text, null in choices), key=shows_a_call)
+    candidates = [(as_text, null) for null in (False, True) for as_text in (False, True)]
+    style = max(
+        (replace(style, arguments_as_text=text, null_content=null) for text, null in candidates), key=shows_a_call
+    )
     with_part = replace(style, thinking_part=True)
     if PROBE_THOUGHT not in render("thought", style):
         text = render("thought", with_part)

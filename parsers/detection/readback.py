@@ -5,13 +5,13 @@ import re
 from collections.abc import Collection
 
 from parsers.declaration import Format, LiteralBody
+from parsers.delimiter import HOLE
 from parsers.detection import probes
 from parsers.detection.derived_spans import end_of_turn
 from parsers.detection.excerpts import turn
 from parsers.detection.probes import RESULT, Json, RenderedProbes
 from parsers.events import Call, Content, Damaged, Event, Note
 from parsers.format_markers import markers_of
-from parsers.header import HOLE
 from parsers.session import open_session
 from parsers.writing.layout import layouts, write_arguments
 
@@ -24,7 +24,7 @@ _NESTED_TOOLS = [
 ]
 
 
-def writes(format: Format, rendered: RenderedProbes) -> bool:
+def writes_probe_call(format: Format, rendered: RenderedProbes) -> bool:
     """Whether the template's call is, to the character, the format's first spelling."""
     written = turn(rendered, "call", RESULT)
     # A marker that the format reads in front of this spelling shows that another spelling is in use.
@@ -38,9 +38,9 @@ def writes(format: Format, rendered: RenderedProbes) -> bool:
     return False
 
 
-def reads(format: Format, rendered: RenderedProbes, repairs: Collection[str] = ()) -> bool:
+def reads_probe_calls(format: Format, rendered: RenderedProbes, repairs: Collection[str] = ()) -> bool:
     """Whether one call and two calls come back whole, with no text around them and with no other repairs."""
-    return all(_reads(format, rendered, probe, probes.ARGUMENTS, repairs) for probe in ("call", "two calls"))
+    return all(_reads_probe(format, rendered, probe, probes.ARGUMENTS, repairs) for probe in ("call", "two calls"))
 
 
 def reads_any_value(format: Format, rendered: RenderedProbes) -> bool:
@@ -49,7 +49,7 @@ def reads_any_value(format: Format, rendered: RenderedProbes) -> bool:
     values = {"nested": probes.NESTED_ARGUMENTS, "markup": probes.MARKUP_ARGUMENTS}
     if repr(probes.NESTED_ARGUMENTS[probes.LIST_KEY]) in rendered.get("nested", "") and isinstance(body, LiteralBody):
         del values["nested"]  # The template has no way to write a list, and prints Python's.
-    return all(_reads(format, rendered, *probe, repairs=("quoting", "value_type")) for probe in values.items())
+    return all(_reads_probe(format, rendered, *probe, repairs=("quoting", "value_type")) for probe in values.items())
 
 
 def reads_an_answer(format: Format, rendered: RenderedProbes) -> bool:
@@ -63,7 +63,9 @@ def reads_an_answer(format: Format, rendered: RenderedProbes) -> bool:
     return not (has_opener or any(isinstance(event, Call | Damaged) for event in events))
 
 
-def _reads(format: Format, rendered: RenderedProbes, probe: str, arguments: Json, repairs: Collection[str]) -> bool:
+def _reads_probe(
+    format: Format, rendered: RenderedProbes, probe: str, arguments: Json, repairs: Collection[str]
+) -> bool:
     text, end = turn(rendered, probe, RESULT), end_of_turn(rendered, format.answer)
     expected = [(name, arguments) for name in probes.NAMES[: text.count(str(probes.NUMBER))]]
     # A turn of calls may end in a way of its own, and then we cannot tell where.
@@ -76,12 +78,12 @@ def _reads(format: Format, rendered: RenderedProbes, probe: str, arguments: Json
             break
         if isinstance(event, Call):
             calls.append((event.name, json.loads(event.arguments)))
-        elif _is_amiss(event, repairs):
+        elif _is_misreading(event, repairs):
             return False
     return calls == expected and (bool(calls) or probe != "call")
 
 
-def _is_amiss(event: Event, repairs: Collection[str]) -> bool:
+def _is_misreading(event: Event, repairs: Collection[str]) -> bool:
     if isinstance(event, Note):
         return event.kind not in ("stray_marker", *repairs)
     return isinstance(event, Damaged) or (isinstance(event, Content) and not event.text.isspace())

@@ -21,9 +21,9 @@ def render_template(
     tools: Sequence[Any] | None,
     variables: Mapping[str, Any],
     add_generation_prompt: bool = True,
-    checkpoint: Callable[[], None] = lambda: None,
+    cancellation_point: Callable[[], None] = lambda: None,
 ) -> str:
-    """`checkpoint` is called after each piece of the prompt, and may stop a long rendering by raising."""
+    """`cancellation_point` is called after each piece of the prompt, and may stop a long rendering by raising."""
     context = {"bos_token": "", "eos_token": "</s>", "documents": None, **variables}
     context |= {"messages": messages, "tools": tools, "add_generation_prompt": add_generation_prompt}
     # The public wrapper takes variables as keyword arguments, among which a request's own could act as options.
@@ -34,7 +34,7 @@ def render_template(
     try:
         pieces = []
         for piece in _compiled(compile, source).generate(context):
-            checkpoint()
+            cancellation_point()
             pieces.append(piece)
         return "".join(pieces)
     except Exception as error:

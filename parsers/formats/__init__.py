@@ -1,7 +1,7 @@
 """Every declared format, by name."""
 
 from parsers.declaration import Format
-from parsers.formats import json_calls, literal_calls, routed, tagged_calls
+from parsers.formats import json_calls, literal_calls, message_turns, tagged_calls
 
 NONE = Format("none", "any model: plain text, with nothing parsed")
 
@@ -10,8 +10,8 @@ FORMATS = {
     for format in (
         json_calls.HERMES,
         tagged_calls.QWEN_XML,
-        routed.HARMONY,
-        routed.ONYX,
+        message_turns.HARMONY,
+        message_turns.ONYX,
         json_calls.DEEPSEEK_V3,
         json_calls.DEEPSEEK_V31,
         tagged_calls.DEEPSEEK_DSML,

@@ -1,6 +1,6 @@
 """Formats whose arguments are JSON."""
 
-from parsers.declaration import Between, Call, EnvelopeBody, Format, JsonBody, Section
+from parsers.declaration import Between, CallSyntax, EnvelopeBody, Format, JsonBody, Section
 from parsers.formats.common import (
     CHATML_END,
     DEEPSEEK_END,
@@ -16,8 +16,8 @@ HERMES = Format(
     models="Hermes, Qwen 2.5 and 3, QwQ, Granite, and any model whose template knows no tools",
     reasoning=(THINK_ON_OWN_LINES,),
     calls=(
-        Section(Call("<tool_call>\n", EnvelopeBody(), "\n</tool_call>"), separator="\n"),
-        Section(Call("<|tool_call|>", EnvelopeBody(array=Between("[", "]"))), separator=", "),
+        Section(CallSyntax("<tool_call>\n", EnvelopeBody(), "\n</tool_call>"), separator="\n"),
+        Section(CallSyntax("<|tool_call|>", EnvelopeBody(array=Between("[", "]"))), separator=", "),
     ),
     ends=(CHATML_END,),
 )
@@ -28,7 +28,7 @@ DEEPSEEK_V3 = Format(
     reasoning=(THINK_ON_OWN_LINES,),
     calls=(
         Section(
-            Call(
+            CallSyntax(
                 "<｜tool▁call▁begin｜>function<｜tool▁sep｜>{name}\n```json\n",
                 JsonBody(),
                 "\n```<｜tool▁call▁end｜>",
@@ -53,7 +53,7 @@ DEEPSEEK_V31 = Format(
     reasoning=(THINK,),
     calls=(
         Section(
-            Call("<｜tool▁call▁begin｜>{name}<｜tool▁sep｜>", JsonBody(), "<｜tool▁call▁end｜>"),
+            CallSyntax("<｜tool▁call▁begin｜>{name}<｜tool▁sep｜>", JsonBody(), "<｜tool▁call▁end｜>"),
             "<｜tool▁calls▁begin｜>",
             "<｜tool▁calls▁end｜>",
             required=True,
@@ -62,7 +62,7 @@ DEEPSEEK_V31 = Format(
     ends=(DEEPSEEK_END,),
 )
 
-_KIMI_CALL = Call(
+_KIMI_CALL = CallSyntax(
     "<|tool_call_begin|>functions.{name}:{index}<|tool_call_argument_begin|>",
     JsonBody(),
     "<|tool_call_end|>",
@@ -104,10 +104,10 @@ MISTRAL = Format(
     models="Mistral, Ministral, Magistral, Devstral",
     reasoning=(Between("[THINK]", "[/THINK]"), THINK),
     calls=(
-        Section(Call("[TOOL_CALLS]{name}[ARGS]", JsonBody(), variants=("[TOOL_CALLS]{name}",))),
-        Section(Call("[TOOL_CALLS]{name}[CALL_ID]{id}[ARGS]", JsonBody())),
-        Section(Call("[TOOL_CALLS]", _MISTRAL_ARRAY), separator=", "),
-        Section(Call("[TOOL_CALLS] ", _MISTRAL_ARRAY), separator=", "),
+        Section(CallSyntax("[TOOL_CALLS]{name}[ARGS]", JsonBody(), variants=("[TOOL_CALLS]{name}",))),
+        Section(CallSyntax("[TOOL_CALLS]{name}[CALL_ID]{id}[ARGS]", JsonBody())),
+        Section(CallSyntax("[TOOL_CALLS]", _MISTRAL_ARRAY), separator=", "),
+        Section(CallSyntax("[TOOL_CALLS] ", _MISTRAL_ARRAY), separator=", "),
     ),
     ends=("</s>",),
     call_id="{id}",

@@ -1,6 +1,6 @@
 """Formats whose arguments are literals in a notation other than JSON."""
 
-from parsers.declaration import Between, Call, Format, LiteralBody, Section
+from parsers.declaration import Between, CallSyntax, Format, LiteralBody, Section
 from parsers.formats.common import LLAMA_FUNCTION_TAG, LLAMA_JSON_CALL, PYTHON_CALLS, THINK
 
 PYTHONIC = Format(
@@ -24,7 +24,9 @@ GEMMA4 = Format(
     reasoning=(Between("<|channel>thought\n", "\n<channel|>"), Between("<|channel>", "<channel|>")),
     calls=(
         Section(
-            Call("<|tool_call>call:{name}", LiteralBody('<|"|>'), "<tool_call|>", variants=("<|tool_call>{name}",))
+            CallSyntax(
+                "<|tool_call>call:{name}", LiteralBody('<|"|>'), "<tool_call|>", variants=("<|tool_call>{name}",)
+            )
         ),
     ),
     ends=("<turn|>", "<|tool_response>"),

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from parsers.declaration import Between, Call, EnvelopeBody, Section
+from parsers.declaration import Between, CallSyntax, EnvelopeBody, Section
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ SUPPLEMENTS = (
     Supplement(
         "Phi-4-mini",
         clues=("functools[",),
-        calls=(Section(Call("functools", EnvelopeBody(array=Between("[", "]"))), separator=", "),),
+        calls=(Section(CallSyntax("functools", EnvelopeBody(array=Between("[", "]"))), separator=", "),),
     ),
     Supplement(
         "Hunyuan A13B",

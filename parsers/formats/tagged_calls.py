@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from parsers.declaration import Between, Call, EnvelopeBody, Format, Section, TagsBody
+from parsers.declaration import Between, CallSyntax, EnvelopeBody, Format, Section, TagsBody
 from parsers.formats.common import CHATML_END, DEEPSEEK_END, THINK, THINK_ON_OWN_LINES
 
 QWEN_XML = Format(
@@ -11,7 +11,7 @@ QWEN_XML = Format(
     reasoning=(THINK_ON_OWN_LINES,),
     calls=(
         Section(
-            Call(
+            CallSyntax(
                 "<function={name}>\n", TagsBody("<parameter={key}>\n", "\n</parameter>\n", null="None"), "</function>"
             ),
             "<tool_call>\n",
@@ -19,7 +19,7 @@ QWEN_XML = Format(
             separator="\n</tool_call>\n<tool_call>\n",
         ),
         # These models sometimes fall back on the JSON of their forerunners.
-        Section(Call("", EnvelopeBody()), "<tool_call>", "</tool_call>", required=True),
+        Section(CallSyntax("", EnvelopeBody()), "<tool_call>", "</tool_call>", required=True),
     ),
     ends=(CHATML_END,),
 )
@@ -30,10 +30,12 @@ GLM = Format(
     reasoning=(THINK,),
     calls=(
         Section(
-            Call("<tool_call>{name}", TagsBody("<arg_key>{key}</arg_key><arg_value>", "</arg_value>"), "</tool_call>")
+            CallSyntax(
+                "<tool_call>{name}", TagsBody("<arg_key>{key}</arg_key><arg_value>", "</arg_value>"), "</tool_call>"
+            )
         ),
         Section(
-            Call(
+            CallSyntax(
                 "<tool_call>{name}\n",
                 TagsBody("<arg_key>{key}</arg_key>\n<arg_value>", "</arg_value>\n"),
                 "</tool_call>",
@@ -50,7 +52,7 @@ MINIMAX = Format(
     reasoning=(THINK_ON_OWN_LINES,),
     calls=(
         Section(
-            Call('<invoke name="{name}">\n', TagsBody('<parameter name="{key}">', "</parameter>\n"), "</invoke>"),
+            CallSyntax('<invoke name="{name}">\n', TagsBody('<parameter name="{key}">', "</parameter>\n"), "</invoke>"),
             "<minimax:tool_call>\n",
             "\n</minimax:tool_call>",
             separator="\n",
@@ -65,7 +67,7 @@ def _dsml(wrapper: str, space: str = "") -> Section:
     parameter = f'<{tag}parameter name="{{key}}"'
     body = TagsBody(f'{parameter} string="{{type}}">', f"</{tag}parameter>\n", variants=(f"{parameter}>",))
     invoke = f'<{tag}invoke name="{{name}}"'
-    call = Call(
+    call = CallSyntax(
         f"{invoke}>\n",
         replace(body, string_type="true", other_type="false"),
         f"</{tag}invoke>",
@@ -92,7 +94,7 @@ KIMI_K3 = Format(
     first_index=1,
     calls=(
         Section(
-            Call(
+            CallSyntax(
                 '<|open|>call tool="{name}" index="{index}"<|sep|>',
                 TagsBody(
                     '<|open|>argument key="{key}" type="{type}"<|sep|>',

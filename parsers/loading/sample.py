@@ -58,6 +58,6 @@ def _read_back(format: Format, key: str, text: str, **expected: object) -> None:
 
 def _check_grammars(format: Format, key: str) -> None:
     force_call(format, _SCHEMAS, _CALLS[:1], with_schema=False, with_grammar=True)
-    for demand in (GrammarSpec(_SCHEMAS), GrammarSpec(_SCHEMAS, prose=True), GrammarSpec(prose=True)):
-        if error := LLMatcher.validate_grammar(build_grammar(format, demand, {})):
+    for spec in (GrammarSpec(_SCHEMAS), GrammarSpec(_SCHEMAS, prose=True), GrammarSpec(prose=True)):
+        if error := LLMatcher.validate_grammar(build_grammar(format, spec, {})):
             raise FormatError(key, f"no grammar can be built for it: {error.splitlines()[0]}")

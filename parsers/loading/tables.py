@@ -8,7 +8,7 @@ from typing import Any, Literal, get_args, get_origin
 
 from parsers.declaration import Format
 
-_IN_WORDS = {
+_TYPE_NAMES = {
     str: "a string",
     bool: "true or false",
     int: "a whole number",
@@ -27,7 +27,7 @@ class FormatError(ValueError):
 
 
 def format_from(table: object) -> Format:
-    format: Format = _value(Format, table, "")
+    format: Format = _build_value(Format, table, "")
     return format
 
 
@@ -41,55 +41,55 @@ def advice(written: str, choices: Iterable[str]) -> str:
     return f"Did you mean {meant[0]}?" if meant else f"Choose from {', '.join(choices)}."
 
 
-def _value(declared: Any, value: Any, key: str) -> Any:
+def _build_value(declared: Any, value: Any, key: str) -> Any:
     options = get_args(declared) if isinstance(declared, UnionType) else (declared,)
     # TOML has no null, so false stands for it.
     if NoneType in options and (value is None or value is False):
         return None
     first, *others = (option for option in options if option is not NoneType)
     if is_dataclass(first):
-        return _table(_of_its_kind([first, *others], value, key) if others else first, value, key)
+        return _build_dataclass(_body_class([first, *others], value, key) if others else first, value, key)
     if get_origin(first) is tuple:
-        items = enumerate(_typed(list, value, key))
-        return tuple(_value(get_args(first)[0], item, f"{key}[{at}]") for at, item in items)
+        items = enumerate(_require_type(list, value, key))
+        return tuple(_build_value(get_args(first)[0], item, f"{key}[{at}]") for at, item in items)
     if get_origin(first) is Literal:
-        return _one_of(get_args(first), value, key)
-    return _typed(first, value, key)
+        return _require_one_of(get_args(first), value, key)
+    return _require_type(first, value, key)
 
 
-def _table(declared: Any, table: Any, key: str) -> Any:
+def _build_dataclass(declared: Any, table: Any, key: str) -> Any:
     known = {field.name: field for field in fields(declared)}
-    for name in _typed(dict, table, key):
+    for name in _require_type(dict, table, key):
         if name not in known:
-            raise FormatError(key_in(key, name), f"unknown key. {_place_for(name, known)}")
+            raise FormatError(key_in(key, name), f"unknown key. {_advice_for_key(name, known)}")
     for name, field in known.items():
         if field.default is MISSING and name not in table:
             raise FormatError(key_in(key, name), "this key is missing")
-    return declared(**{name: _value(known[name].type, value, key_in(key, name)) for name, value in table.items()})
+    return declared(**{name: _build_value(known[name].type, value, key_in(key, name)) for name, value in table.items()})
 
 
-def _place_for(name: str, known: Iterable[str]) -> str:
+def _advice_for_key(name: str, known: Iterable[str]) -> str:
     if name in {field.name for field in fields(Format)}:
         return "It belongs at the top of the file, before any [table]."
     return advice(name, known)
 
 
-def _of_its_kind(bodies: list[Any], table: Any, key: str) -> Any:
+def _body_class(bodies: list[Any], table: Any, key: str) -> Any:
     by_kind = {body.kind: body for body in bodies}
-    if "kind" not in _typed(dict, table, key):
+    if "kind" not in _require_type(dict, table, key):
         raise FormatError(key_in(key, "kind"), f"this key is missing. Choose from {', '.join(by_kind)}.")
-    return by_kind[_one_of(tuple(by_kind), table["kind"], key_in(key, "kind"))]
+    return by_kind[_require_one_of(tuple(by_kind), table["kind"], key_in(key, "kind"))]
 
 
-def _one_of(choices: tuple[str, ...], value: Any, key: str) -> Any:
-    if _typed(str, value, key) not in choices:
+def _require_one_of(choices: tuple[str, ...], value: Any, key: str) -> Any:
+    if _require_type(str, value, key) not in choices:
         raise FormatError(key, f"unknown value {value!r}. {advice(value, choices)}")
     return value
 
 
-def _typed(expected: type, value: Any, key: str) -> Any:
+def _require_type(expected: type, value: Any, key: str) -> Any:
     if type(value) is not expected:
         hint = ". Put its heading in double brackets" if (expected, type(value)) == (list, dict) else ""
-        found = _IN_WORDS.get(type(value), "a date or a time")
-        raise FormatError(key, f"expected {_IN_WORDS[expected]}, not {found}{hint}")
+        found = _TYPE_NAMES.get(type(value), "a date or a time")
+        raise FormatError(key, f"expected {_TYPE_NAMES[expected]}, not {found}{hint}")
     return value

@@ -10,7 +10,7 @@ import tomlkit
 
 from parsers.declaration import Format
 from parsers.formats import FORMATS, find_format
-from parsers.loading.rules import check_line_breaks, check_rules
+from parsers.loading.declaration_rules import check_line_breaks, check_rules
 from parsers.loading.sample import check_samples
 from parsers.loading.tables import FormatError, advice, format_from
 
@@ -56,10 +56,10 @@ def from_toml(data: bytes) -> Format:
 
 
 def to_toml(format: Format) -> str:
-    return _PREFACE + tomlkit.dumps(_written(format))
+    return _PREFACE + tomlkit.dumps(_as_toml_value(format))
 
 
-def _written(value: Any) -> Any:
+def _as_toml_value(value: Any) -> Any:
     """A key that has its default is left out, unless it is part of what a body is."""
     if is_dataclass(value):
         table = {field.name: getattr(value, field.name) for field in fields(value)}
@@ -67,9 +67,11 @@ def _written(value: Any) -> Any:
             field.name: field.default for field in fields(value) if field.name not in ("kind", "before", "after")
         }
         names = sorted(table, key=lambda name: name != "kind")
-        return {name: _written(table[name]) for name in names if name not in defaults or table[name] != defaults[name]}
+        return {
+            name: _as_toml_value(table[name]) for name in names if name not in defaults or table[name] != defaults[name]
+        }
     if isinstance(value, tuple):
-        return list(map(_written, value))
+        return list(map(_as_toml_value, value))
     if isinstance(value, str):
         return tomlkit.string(value, literal='"' in value and "'" not in value and value.isprintable())
     return False if value is None else value

@@ -3,10 +3,10 @@
 import re
 from collections.abc import Collection
 
-from parsers.declaration import Call, EnvelopeBody, TagsBody
-from parsers.header import header
+from parsers.declaration import CallSyntax, EnvelopeBody, TagsBody
+from parsers.delimiter import delimiter
 from parsers.markers import MarkerSet, marker_set
-from parsers.reading.headers import LONGEST_HOLE, read_header
+from parsers.reading.delimiter_reader import MAX_HOLE_LENGTH, read_delimiter
 from parsers.reading.pending import PendingCall
 from parsers.reading.tape import Reading, Tape
 
@@ -19,7 +19,7 @@ _NAME = re.compile(r'[^"\n]*')
 def skip_to_end(tape: Tape, pending: PendingCall | None, ends: MarkerSet) -> Reading[str]:
     """Skip to the first of `ends` that is outside the broken call's strings. It is returned, and not consumed."""
     failure = _back_to_last_value(tape, pending)
-    return (yield from _next_end(tape, ends, failure, pending.quotable if pending else ()))
+    return (yield from _next_end(tape, ends, failure, pending.quotable_openers if pending else ()))
 
 
 def skip_to_envelope(tape: Tape, pending: PendingCall, body: EnvelopeBody, ends: MarkerSet) -> Reading[bool]:
@@ -30,40 +30,43 @@ def skip_to_envelope(tape: Tape, pending: PendingCall, body: EnvelopeBody, ends:
     while (marker := (yield from _next_end(tape, wanted, failure))) in leads:
         start = tape.offset
         tape.take(marker)
-        if (yield from tape.look(_NAME, LONGEST_HOLE))[0] in pending.toolbox.shapes:
+        if (yield from tape.look(_NAME, MAX_HOLE_LENGTH))[0] in pending.tools.declared:
             tape.rewind(start)
             return True
     tape.reread(min(failure, tape.offset))
     return False
 
 
-def was_cut_short(tape: Tape, call: Call, pending: PendingCall, turn_ends: MarkerSet) -> Reading[bool]:
+def was_cut_short(tape: Tape, call: CallSyntax, pending: PendingCall, turn_ends: MarkerSet) -> Reading[bool]:
     """Whether the end of a raw value comes after the call, which shows that the call's own end was that value's text.
 
     The search stops where the next call opens a value, so each part of a turn is searched once.
     """
     if not pending.value_closers or pending.is_draft:
         return False
-    start, starved, found = tape.offset, tape.starved, False
+    start, hit_end, found = tape.offset, tape.hit_end, False
     if isinstance(call.body, TagsBody):
-        opener, sequels = call.body.opener, marker_set(header(call.body.opener).trigger, header(call.closer).trigger)
+        opener, followers = (
+            call.body.opener,
+            marker_set(delimiter(call.body.opener).trigger, delimiter(call.closer).trigger),
+        )
     else:
-        opener, sequels = call.opener + "{", _AFTER_A_MEMBER
-    next_call, in_next_call = header(call.opener).trigger, False
-    wanted = marker_set(next_call, header(opener).trigger, *pending.value_closers, *turn_ends.texts)
+        opener, followers = call.opener + "{", _AFTER_A_MEMBER
+    next_call, in_next_call = delimiter(call.opener).trigger, False
+    wanted = marker_set(next_call, delimiter(opener).trigger, *pending.value_closers, *turn_ends.texts)
     while not found and (marker := (yield from tape.until(wanted))) and marker not in turn_ends.texts:
         is_closer = marker in pending.value_closers
         in_next_call |= marker == next_call
-        if in_next_call and not is_closer and (yield from read_header(tape, (opener,))):
+        if in_next_call and not is_closer and (yield from read_delimiter(tape, (opener,))):
             break
         tape.take(marker)
         if is_closer:
-            yield from tape.run()
-            found = bool((yield from tape.next(sequels)))
+            yield from tape.skip_space()
+            found = bool((yield from tape.next(followers)))
     if found:
         pending.last_value = None
         return True
-    tape.starved = starved
+    tape.hit_end = hit_end
     return not tape.reread(start)
 
 
@@ -75,13 +78,13 @@ def _back_to_last_value(tape: Tape, pending: PendingCall | None) -> int:
     return failure
 
 
-def _next_end(tape: Tape, ends: MarkerSet, failure: int, quotable: Collection[str] = ()) -> Reading[str]:
+def _next_end(tape: Tape, ends: MarkerSet, failure: int, quotable_openers: Collection[str] = ()) -> Reading[str]:
     """A call that opens inside the broken one may be quoted by a value. To go on from there would run it."""
     depth = 0
     while marker := (yield from tape.until(ends)):
         # Inside a string that may be unclosed, a marker counts only where a body could have ended.
         could_end = tape.offset >= failure or tape.behind(8).rstrip("` \n,;").endswith(_ENDS_OF_A_BODY)
-        if marker in quotable:
+        if marker in quotable_openers:
             depth += not (yield from _is_in_a_sentence(tape, marker))
         elif depth:
             depth -= 1

@@ -10,7 +10,7 @@ from unicodedata import category, east_asian_width
 
 _BLOCK_QUOTE = 0
 """Among containers. Any other number is a list item's indentation."""
-_MOST_NESTED = 32
+_MAX_NESTING = 32
 
 _SPACES = re.compile(" *")
 _LIST_MARKER = re.compile(r"(?:[-+*]|(\d{1,9})[.)])( +|$)")
@@ -22,13 +22,13 @@ _TABLE_RULE = re.compile(r"(?=.*\|)[|:]* *:?-[-|: ]*$")
 _OUTLASTS_A_PARAGRAPH = re.compile("```|~~~")
 _FRESH_START = re.compile(r".*\n\r?\n(?=\S)", re.DOTALL)
 
-_FAMILIES = ('"', "＂", "“”„‟⹂", "‘’‚‛", "«»", "‹›", "「」", "『』", "〝〞〟", "﹁﹂", "﹃﹄", "｢｣")
+_QUOTE_FAMILIES = ('"', "＂", "“”„‟⹂", "‘’‚‛", "«»", "‹›", "「」", "『』", "〝〞〟", "﹁﹂", "﹃﹄", "｢｣")
 """Unicode's Quotation_Mark but for plain apostrophes. Languages turn a family's marks either way, so any closes any."""
-_FAMILY_OF = {mark: family for family in _FAMILIES for mark in family}
-_INLINE_SIGNS = re.compile(rf"\\?`+|\\\\|</?(?:code|pre)\b|[{''.join(_FAMILIES)}]")
+_FAMILY_OF = {mark: family for family in _QUOTE_FAMILIES for mark in family}
+_INLINE_SIGNS = re.compile(rf"\\?`+|\\\\|</?(?:code|pre)\b|[{''.join(_QUOTE_FAMILIES)}]")
 
 
-class Leaf(Enum):
+class LeafBlock(Enum):
     """What a line belongs to."""
 
     NOTHING = auto()
@@ -40,11 +40,11 @@ class Leaf(Enum):
     INDENTED_CODE = auto()
 
 
-class Line(NamedTuple):
+class MarkdownLine(NamedTuple):
     """A line's place among the blocks."""
 
     containers: tuple[int, ...] = ()
-    leaf: Leaf = Leaf.NOTHING
+    leaf: LeafBlock = LeafBlock.NOTHING
     text: str = ""
     """What follows the containers' own marks."""
     fence: str = ""
@@ -59,38 +59,46 @@ class Line(NamedTuple):
     def in_block_quote(self) -> bool:
         return _BLOCK_QUOTE in self.containers
 
-    def followed_by(self, line: str) -> "Line":
-        if not (self.containers or self.fence or self.leaf is Leaf.TABLE):
+    def followed_by(self, line: str) -> "MarkdownLine":
+        if not (self.containers or self.fence or self.leaf is LeafBlock.TABLE):
             # Nearly every line is blank, or begins with a word.
             if not line:
                 return _NO_LINE
             if line[0].isalpha():
-                return Line((), Leaf.PARAGRAPH, line, "", self.leaf is Leaf.PARAGRAPH)
+                return MarkdownLine((), LeafBlock.PARAGRAPH, line, "", self.leaf is LeafBlock.PARAGRAPH)
         line = line.removesuffix("\r").expandtabs(4)
         matched, at = self._continued_containers(line)
         containers, is_inside = self.containers[:matched], matched == len(self.containers)
         if self.fence and is_inside:
             is_closer = _indent(line, at) < 4 and (rest := line[at:].strip(" ")).startswith(self.fence)
-            return Line(containers) if is_closer and not rest.strip(self.fence) else self
-        in_paragraph = self.leaf is Leaf.PARAGRAPH
+            return MarkdownLine(containers) if is_closer and not rest.strip(self.fence) else self
+        in_paragraph = self.leaf is LeafBlock.PARAGRAPH
         opened, at = _opened_containers(line, at, interrupts=in_paragraph and is_inside)
         containers, indent, text = containers + opened, _indent(line, at), line[at:].strip(" ")
         may_continue = in_paragraph and not opened
         if indent < 4 and (fence := _FENCE.match(text)):
-            return Line(containers, Leaf.FENCE, fence=fence[0])
+            return MarkdownLine(containers, LeafBlock.FENCE, fence=fence[0])
         if not text and opened and opened[-1] != _BLOCK_QUOTE:
-            return Line(containers, Leaf.EMPTY_ITEM)
+            return MarkdownLine(containers, LeafBlock.EMPTY_ITEM)
         if not text or (indent < 4 and (_RULE.match(text) or (may_continue and is_inside and _UNDERLINE.match(text)))):
-            return Line(containers)
+            return MarkdownLine(containers)
         if indent < 4 and _HEADING.match(text):
-            return Line(containers, Leaf.HEADING, text)
+            return MarkdownLine(containers, LeafBlock.HEADING, text)
         if indent >= 4 and not may_continue:
-            return Line(containers, Leaf.INDENTED_CODE)
-        if is_inside and not opened and (self.leaf is Leaf.TABLE or ("|" in self.text and _TABLE_RULE.match(text))):
-            return Line(containers, Leaf.TABLE, text)
+            return MarkdownLine(containers, LeafBlock.INDENTED_CODE)
+        if (
+            is_inside
+            and not opened
+            and (self.leaf is LeafBlock.TABLE or ("|" in self.text and _TABLE_RULE.match(text)))
+        ):
+            return MarkdownLine(containers, LeafBlock.TABLE, text)
         if may_continue:
-            return Line(self.containers, Leaf.PARAGRAPH, text, continues=True, is_lazy=_BLOCK_QUOTE not in containers)
-        return Line(containers, Leaf.PARAGRAPH, text, cuts_a_fence=bool(self.fence) and not self.in_block_quote)
+            return MarkdownLine(
+                self.containers, LeafBlock.PARAGRAPH, text, continues=True, is_lazy=_BLOCK_QUOTE not in containers
+            )
+        return MarkdownLine(
+            containers, LeafBlock.PARAGRAPH, text, cuts_a_fence=bool(self.fence) and not self.in_block_quote
+        )
 
     def _continued_containers(self, line: str) -> tuple[int, int]:
         """How many of the containers the line is still in, and where their marks end."""
@@ -99,7 +107,7 @@ class Line(NamedTuple):
             first = at + _indent(line, at)
             if width == _BLOCK_QUOTE and first - at < 4 and line.startswith(">", first):
                 at = first + 1 + line.startswith(" ", first + 1)
-            elif first == len(line) and self.leaf is Leaf.EMPTY_ITEM and count == len(self.containers) - 1:
+            elif first == len(line) and self.leaf is LeafBlock.EMPTY_ITEM and count == len(self.containers) - 1:
                 return count, at  # An item cannot begin with two blank lines.
             elif width != _BLOCK_QUOTE and (first - at >= width or first == len(line)):
                 at = min(at + width, first)
@@ -108,12 +116,12 @@ class Line(NamedTuple):
         return len(self.containers), at
 
 
-_NO_LINE = Line()
+_NO_LINE = MarkdownLine()
 
 
 def _opened_containers(line: str, at: int, interrupts: bool) -> tuple[tuple[int, ...], int]:
     opened: list[int] = []
-    while len(opened) < _MOST_NESTED and (indent := _indent(line, at)) < 4:
+    while len(opened) < _MAX_NESTING and (indent := _indent(line, at)) < 4:
         first = at + indent
         if line.startswith(">", first):
             opened.append(_BLOCK_QUOTE)
@@ -135,7 +143,7 @@ def _indent(line: str, at: int) -> int:
     return _SPACES.match(line, at).end() - at  # type: ignore[union-attr]  # It always matches.
 
 
-class Scanner:
+class MarkdownScanner:
     """Takes a text in pieces, each of which ends where a marker begins, and says where that is."""
 
     def __init__(self) -> None:
@@ -164,7 +172,9 @@ class Scanner:
         if not self._pieces:
             # The marker is text on its line. But models write it right after a fence's closer, which still closes.
             previous = self._previous
-            self.after_fence = bool(previous.fence and last.strip() and previous.followed_by(last).leaf is Leaf.NOTHING)
+            self.after_fence = bool(
+                previous.fence and last.strip() and previous.followed_by(last).leaf is LeafBlock.NOTHING
+            )
             self._begin(previous.followed_by(last if self.after_fence else last + "x"))
         self._pieces.append(last)
         self._read_inline(last)
@@ -189,13 +199,13 @@ class Scanner:
             return text[skipped.end() :]
         return text
 
-    def _begin(self, line: Line) -> None:
+    def _begin(self, line: MarkdownLine) -> None:
         self.line, self.quotations = line, ""
         if self.spans:
             self.spans = dict.fromkeys(self.spans if line.continues else (), self.quotations)
 
     def _read_inline(self, text: str) -> None:
-        if self.line.leaf in (Leaf.FENCE, Leaf.INDENTED_CODE, Leaf.NOTHING):
+        if self.line.leaf in (LeafBlock.FENCE, LeafBlock.INDENTED_CODE, LeafBlock.NOTHING):
             return
         for match in _INLINE_SIGNS.finditer(text):
             sign = match[0]
@@ -223,7 +233,7 @@ class Scanner:
             return  # An apostrophe.
         if opener and not (opener == mark and kind in ("Pi", "Ps")):
             self.quotations = "".join(self.quotations.rsplit(opener, 1))
-        elif (kind in ("Pi", "Ps") or _could_open(before, after)) and len(self.quotations) < _MOST_NESTED:
+        elif (kind in ("Pi", "Ps") or _could_open(before, after)) and len(self.quotations) < _MAX_NESTING:
             self.quotations += mark
 
 

@@ -11,11 +11,10 @@ from enum import Enum, auto
 from unicodedata import category
 
 from parsers.markers import MarkerSet, marker_set
-from parsers.reading.context import Context
-from parsers.reading.markdown import Leaf, Scanner, is_quotation_mark
-from parsers.reading.tape import Reading
+from parsers.reading.markdown import LeafBlock, MarkdownScanner, is_quotation_mark
+from parsers.reading.tape import ReaderContext, Reading
 
-_FARTHEST_LOOK = 2000
+_MAX_LOOKAHEAD = 2000
 _BLANKS = re.compile(r"[^\S\n]*")
 _LINE = re.compile(r"[^\n]*")
 _UP_TO_A_BACKTICK, _BACKTICKS = re.compile(r"[^\n`]*"), re.compile("`*")
@@ -29,7 +28,7 @@ _KEY_BEGUN = re.compile(r"""\{\s*["'\w]""")
 _WORDS_AFTER_MARKUP = re.compile(r'>\s*[^\W\d_][^<>{}"]*$')
 
 
-class Place(Enum):
+class MarkerPlace(Enum):
     PROSE = auto()
     EDGE = auto()
     """Where a model may have meant to go on with a block quote, a table or a list's fence, and may not have."""
@@ -40,16 +39,16 @@ class Place(Enum):
 
     @property
     def is_quoted(self) -> bool:
-        return self in (Place.CODE, Place.QUOTATION)
+        return self in (MarkerPlace.CODE, MarkerPlace.QUOTATION)
 
 
 class Mentions:
     """Judges the markers in one stretch of text between two pieces of structure. Each comes next on the tape."""
 
-    def __init__(self, context: Context, watched: MarkerSet, after_a_call: bool = False) -> None:
-        self._tape, self._words, self._toolbox, self._watched = context.tape, context.words, context.toolbox, watched
+    def __init__(self, context: ReaderContext, watched: MarkerSet, after_a_call: bool = False) -> None:
+        self._tape, self._markers, self._tools, self._watched = context.tape, context.markers, context.tools, watched
         self._start = self._scanned = self._tape.offset
-        self._scanner = Scanner()
+        self._scanner = MarkdownScanner()
         if after_a_call:
             self._scanner.read_call()
         self.has_mention = False
@@ -57,7 +56,7 @@ class Mentions:
 
     @property
     def may_be_in_a_span(self) -> bool:
-        return bool(self._text().spans)
+        return bool(self._scan().spans)
 
     def pass_draft(self) -> None:
         """A call was kept as text. Its own quotes and backticks open and close nothing around it."""
@@ -65,45 +64,47 @@ class Mentions:
         self._scanner.has_text = True
         self._scanned, self.has_mention = self._tape.offset, True
 
-    def place(self, end: int | None = None, with_spans: bool = True) -> Reading[Place]:
+    def place(self, end: int | None = None, with_spans: bool = True) -> Reading[MarkerPlace]:
         """A code span counts only if it closes after `end`, since a call's own backticks close nothing."""
-        text = self._text()
+        text = self._scan()
         line = text.line
         if line.in_block_quote and not line.is_lazy:
-            return Place.QUOTATION
-        if line.leaf in (Leaf.FENCE, Leaf.INDENTED_CODE):
-            return Place.CODE
+            return MarkerPlace.QUOTATION
+        if line.leaf in (LeafBlock.FENCE, LeafBlock.INDENTED_CODE):
+            return MarkerPlace.CODE
         # Elsewhere a straight apostrophe is only that.
         if text.quotations or (text.has_text and _OPENING_APOSTROPHE.search(self._behind(2))):
-            return Place.QUOTATION
+            return MarkerPlace.QUOTATION
         if with_spans and text.spans and (yield from self._span_closes(end)):
-            return Place.QUOTATION
-        if line.leaf is Leaf.TABLE and text.has_text and self._behind(1) != "|":
-            return Place.QUOTATION
-        is_edge = line.leaf is Leaf.TABLE or line.text.startswith("|") or line.in_block_quote or line.cuts_a_fence
-        return Place.EDGE if is_edge else Place.PROSE
+            return MarkerPlace.QUOTATION
+        if line.leaf is LeafBlock.TABLE and text.has_text and self._behind(1) != "|":
+            return MarkerPlace.QUOTATION
+        is_edge = line.leaf is LeafBlock.TABLE or line.text.startswith("|") or line.in_block_quote or line.cuts_a_fence
+        return MarkerPlace.EDGE if is_edge else MarkerPlace.PROSE
 
     def starts_a_line(self) -> bool:
         """And is no member of a JSON value that is spread over lines."""
-        return not (self._text().has_text or _BEFORE_A_MEMBER.search(self._behind(80)))
+        return not (self._scan().has_text or _BEFORE_A_MEMBER.search(self._behind(80)))
 
     def is_alone(self, marker: str) -> Reading[bool]:
         """Whether nothing about the marker is doubtful."""
-        return not (self._text().has_text or self._tape.spelled(marker) or (yield from self._text_follows(marker)))
+        return not (
+            self._scan().has_text or self._tape.is_spelled_out(marker) or (yield from self._text_follows(marker))
+        )
 
     def body_has_begun(self, opener: str) -> Reading[bool]:
         """For an opener that no sound call follows: whether the model set out to write one all the same."""
-        tape, words, start = self._tape, self._words, self._tape.offset
-        starts_a_line, is_wrapper = not self._text().has_text, opener in words.wrappers.texts
+        tape, markers, start = self._tape, self._markers, self._tape.offset
+        starts_a_line, is_wrapper = not self._scan().has_text, opener in markers.wrappers.texts
         tape.take(opener)
-        gap, after_gap = (yield from tape.run()), tape.offset
-        if not (has_begun := is_wrapper and bool((yield from tape.next(words.wrapper_closers)))):
+        gap, after_gap = (yield from tape.skip_space()), tape.offset
+        if not (has_begun := is_wrapper and bool((yield from tape.next(markers.wrapper_closers)))):
             has_begun, is_abutting = (yield from self._call_goes_on()), starts_a_line and not gap
             if has_begun or is_abutting or is_wrapper:
-                yield from tape.run(_LINE, _FARTHEST_LOOK)
+                yield from tape.take_while(_LINE, _MAX_LOOKAHEAD)
                 line = tape.since(after_gap).rstrip().partition(opener)[0]
-                has_begun |= is_abutting and line.endswith(tuple(words.call_closers.texts))
-                has_begun |= is_wrapper and any(each in line for each in words.call_openers)
+                has_begun |= is_abutting and line.endswith(tuple(markers.call_closers.texts))
+                has_begun |= is_wrapper and any(each in line for each in markers.call_openers)
                 # An example with placeholders, in a sentence that goes on.
                 has_begun &= "\n" in gap or not _WORDS_AFTER_MARKUP.search(line)
                 has_begun |= is_abutting and bool(_KEY_BEGUN.match(line))
@@ -112,25 +113,29 @@ class Mentions:
 
     def is_mentioned(self, marker: str, is_expected: bool = False) -> Reading[bool]:
         """For a marker that starts no call and ends no reasoning. An expected one frames the answer or the turn."""
-        if (self.has_mention or self._text().after_fence or self._tape.spelled(marker)) and not is_expected:
+        if (self.has_mention or self._scan().after_fence or self._tape.is_spelled_out(marker)) and not is_expected:
             return True
         if (yield from self.is_quoted()):
             return True
         if is_expected and (yield from self._structure_follows(marker)):
             return False
-        return self._text().has_text and (yield from self._text_follows(marker))
+        return self._scan().has_text and (yield from self._text_follows(marker))
 
     def is_quoted(self, with_spans: bool = True) -> Reading[bool]:
         return (yield from self.place(with_spans=with_spans)).is_quoted
 
     def opener_is_mentioned(self, marker: str, answer_has_begun: bool) -> Reading[bool]:
         """Reasoning that opens wrongly would swallow the answer, so a word on one side is enough."""
-        if self._tape.spelled(marker):
+        if self._tape.is_spelled_out(marker):
             return True
         if not answer_has_begun:
             return False
-        follows_a_word = self._text().has_text and ((before := self._behind(1)) == " " or before.isalnum())
-        return follows_a_word or (yield from self._after(marker)) == " " or (yield from self.is_mentioned(marker))
+        follows_a_word = self._scan().has_text and ((before := self._behind(1)) == " " or before.isalnum())
+        return (
+            follows_a_word
+            or (yield from self._character_after(marker)) == " "
+            or (yield from self.is_mentioned(marker))
+        )
 
     def closer_is_mentioned(self, marker: str) -> Reading[bool]:
         # At the start of a line only a fence can quote it, and most reasoning has none to look for.
@@ -139,28 +144,28 @@ class Mentions:
         if (yield from self.is_enclosed(marker)):
             return True
         # To look for the end of a span that began on another line would hold back the answer for a stray backtick.
-        is_quoted = yield from self.is_quoted(with_spans=self._text().has_text)
+        is_quoted = yield from self.is_quoted(with_spans=self._scan().has_text)
         return (is_quoted or (yield from self.is_set_off(marker))) and (yield from self._comes_again(marker))
 
     def is_set_off(self, marker: str) -> Reading[bool]:
         """As a word is, by spaces, emphasis or a table's bars, or as the pair of an opener on its line."""
-        if not self._text().has_text:
+        if not self._scan().has_text:
             return False
         before, line = self._behind(1), self._behind(80).rpartition("\n")[2]
-        if any(opener in line for opener in self._words.reasoning_openers):
+        if any(opener in line for opener in self._markers.reasoning_openers):
             return True
         if before.isspace():
-            after = yield from self._after(marker)
+            after = yield from self._character_after(marker)
             # A sign that could begin Markdown is likelier the answer's first.
             return after not in ("", "*", "#", '"') and category(after) in ("Zs", "Po", "Pe")
-        return before in "*_|" and before == (yield from self._after(marker))
+        return before in "*_|" and before == (yield from self._character_after(marker))
 
     def is_enclosed(self, marker: str) -> Reading[bool]:
         """Whether the marker is all that a code span or a quotation holds."""
-        text = self._text()
+        text = self._scan()
         return bool(text.spans or text.quotations) and (yield from self._is_between_marks(marker))
 
-    def _text(self) -> Scanner:
+    def _scan(self) -> MarkdownScanner:
         if (offset := self._tape.offset) > self._scanned:
             self._scanner.read(self._tape.since(self._scanned))
             self._scanned = offset
@@ -169,38 +174,38 @@ class Mentions:
     def _behind(self, count: int) -> str:
         return self._tape.since(max(self._tape.offset - count, self._start))
 
-    def _after(self, marker: str) -> Reading[str]:
+    def _character_after(self, marker: str) -> Reading[str]:
         return self._tape.peek(len(marker))
 
     def _call_goes_on(self) -> Reading[bool]:
         """Read on after an opener, as far as it takes to see an object begin, or a name with markup beside it."""
-        tape, words = self._tape, self._words
-        if has_markup := bool((yield from tape.accept(words.inner_markup))):
-            yield from tape.run()
-        if not (name := (yield from tape.run(_NAME, _FARTHEST_LOOK))):
+        tape, markers = self._tape, self._markers
+        if has_markup := bool((yield from tape.accept(markers.inner_markup))):
+            yield from tape.skip_space()
+        if not (name := (yield from tape.take_while(_NAME, _MAX_LOOKAHEAD))):
             is_bracket = (yield from tape.peek()) in ("{", "[")
-            return is_bracket and bool(_OBJECT_BEGUN.match((yield from tape.run(_LINE, _FARTHEST_LOOK))))
+            return is_bracket and bool(_OBJECT_BEGUN.match((yield from tape.take_while(_LINE, _MAX_LOOKAHEAD))))
         if (yield from tape.peek()) in (("(", "{", ">", '"') if has_markup else ("(", "{")):
             return True
         yield from tape.accept(marker_set("\n"))
-        if (yield from tape.next(words.call_closers)):
-            return words.names_in_opener or name in self._toolbox.shapes
-        return bool((yield from tape.next(words.inner_markup)))
+        if (yield from tape.next(markers.call_closers)):
+            return markers.names_in_opener or name in self._tools.declared
+        return bool((yield from tape.next(markers.inner_markup)))
 
     def _is_between_marks(self, marker: str) -> Reading[bool]:
         before = self._behind(1)
         if before != "`" and not is_quotation_mark(before):
             return False
-        after = yield from self._after(marker)
+        after = yield from self._character_after(marker)
         return after == "`" if before == "`" else is_quotation_mark(after)
 
     def _text_follows(self, marker: str) -> Reading[bool]:
         """On the marker's line, before any call. Other markers are not text."""
         tape, start = self._tape, self._tape.offset
-        while marker and tape.offset - start < _FARTHEST_LOOK:
+        while marker and tape.offset - start < _MAX_LOOKAHEAD:
             tape.take(marker)
-            yield from tape.run(_BLANKS)
-            if (marker := (yield from tape.next(self._watched))) in self._words.call_starts.texts:
+            yield from tape.take_while(_BLANKS)
+            if (marker := (yield from tape.next(self._watched))) in self._markers.call_starts.texts:
                 break
         follows = not marker and (yield from tape.peek()) not in ("", "\n")
         tape.rewind(start)
@@ -209,25 +214,25 @@ class Mentions:
     def _structure_follows(self, marker: str) -> Reading[bool]:
         tape, start = self._tape, self._tape.offset
         tape.take(marker)
-        yield from tape.run()
-        tape.starved = False
+        yield from tape.skip_space()
+        tape.hit_end = False
         follows = (yield from tape.at_end_or(self._watched)) or tape.cut_off
         tape.rewind(start)
         return follows
 
     def _span_closes(self, end: int | None) -> Reading[bool]:
         """Within the paragraph. If the limit cuts that off, a span that began on this line may have been about to."""
-        tape, start, text = self._tape, self._tape.offset, self._text()
+        tape, start, text = self._tape, self._tape.offset, self._scan()
         tape.pos += 0 if end is None else end - start
-        line, limit, closes = text.line, tape.offset + _FARTHEST_LOOK, False
+        line, limit, closes = text.line, tape.offset + _MAX_LOOKAHEAD, False
         while not closes and tape.offset < limit and (yield from tape.peek()) not in ("", "\n"):
-            written = yield from tape.run(_UP_TO_A_BACKTICK, limit - tape.offset)
-            closes = self._closes_a_span(written + (yield from tape.run(_BACKTICKS, _FARTHEST_LOOK)))
+            written = yield from tape.take_while(_UP_TO_A_BACKTICK, limit - tape.offset)
+            closes = self._closes_a_span(written + (yield from tape.take_while(_BACKTICKS, _MAX_LOOKAHEAD)))
         while not closes:
             if not (yield from tape.accept(marker_set("\n"))) or tape.offset >= limit:
                 closes = text.has_text and tape.finish == "length" and not (yield from tape.peek())
                 break
-            written = yield from tape.run(_LINE, limit - tape.offset)
+            written = yield from tape.take_while(_LINE, limit - tape.offset)
             # Models also open a fence in mid-line, and close it as one.
             if not (line := line.followed_by(written)).continues:
                 closes = line.fence in text.spans and written.strip().partition(" ")[0] == line.fence
@@ -242,8 +247,8 @@ class Mentions:
     def _comes_again(self, marker: str) -> Reading[bool]:
         tape, start = self._tape, self._tape.offset
         tape.take(marker)
-        while (marker := (yield from tape.until(self._words.reasoning_ends))) and (
-            tape.spelled(marker) or (yield from self._is_between_marks(marker))
+        while (marker := (yield from tape.until(self._markers.reasoning_ends))) and (
+            tape.is_spelled_out(marker) or (yield from self._is_between_marks(marker))
         ):
             tape.take(marker)
         tape.rewind(start)

@@ -5,13 +5,13 @@ from collections.abc import Collection
 
 from parsers.events import Arguments, Call, CallOpened, Event, EventSink, IsLive, Note, never_live
 from parsers.markers import MarkerSet
-from parsers.reading.bodies.fit import members_of
-from parsers.reading.tape import Broken, Reading, Sink, Tape, discard
+from parsers.reading.bodies.json_checks import members_of
+from parsers.reading.tape import Mismatch, Reading, Sink, Tape, discard
 from parsers.schema.types import ANYTHING
 from parsers.tool_names import ToolNames
 
 _FIRST_KEY = re.compile(r'\{\s*"((?:[^"\\]|\\.)*+)"\s*:')
-_PIECES_TO_A_KEY = 3
+_PIECES_UP_TO_FIRST_KEY = 3
 """A bracket, a space and the key."""
 _WRAPPER_KEYS = frozenset({"arguments", "args", "parameters", "params", "input", "kwargs"})
 
@@ -19,14 +19,14 @@ _WRAPPER_KEYS = frozenset({"arguments", "args", "parameters", "params", "input",
 class PendingCall:
     def __init__(
         self,
-        toolbox: ToolNames,
+        tools: ToolNames,
         emit: EventSink = discard,
         is_live: IsLive = never_live,
         bare: bool = False,
         by_id: bool = False,
         is_draft: bool = False,
     ) -> None:
-        self.toolbox, self._emit, self._is_live = toolbox, emit, is_live
+        self.tools, self._emit, self._is_live = tools, emit, is_live
         self.bare = bare
         """No marker says that this is a call, so only a declared name does."""
         self._by_id = by_id
@@ -34,43 +34,43 @@ class PendingCall:
         self.is_draft = is_draft
         """It counts only if no text follows it."""
         self.name: str | None = None
-        self.shape = ANYTHING
+        self.types = ANYTHING
         self.repairs: set[str] = set()
-        self.committed = False
+        self.is_committed = False
         """Enough has been read that this is a call, sound or not, and no mere mention of a marker."""
-        self.irrevocable = False
+        self.is_reported = False
         """Some of it, or of a call under the same opener, has been reported."""
         self.last_value: int | None = None
         """Where the latest string began. If it never closed, it has swallowed whatever followed the call."""
         self.value_closers: set[str] = set()
         """Those of its raw values. Nothing in such a value is escaped, so it may quote any marker."""
-        self.quotable: Collection[str] = ()
+        self.quotable_openers: Collection[str] = ()
         """The openers of calls that its values can quote as they stand. JSON's escapes would change such a call."""
         self.likely_ends: MarkerSet | None = None
         self._pieces: list[str] = []
         self._is_open = self._is_flowing = False
 
     def take_name(self, written: str) -> None:
-        name = self.toolbox.identify(written) if self.bare else self.toolbox.identify_called(written)
-        if name is None or (self.bare and name not in self.toolbox.shapes):
-            raise Broken
+        name = self.tools.identify(written) if self.bare else self.tools.identify_called(written)
+        if name is None or (self.bare and name not in self.tools.declared):
+            raise Mismatch
         if name != written:
             self.repairs.add("garbled_name")
-        self.name, self.shape = name, self.toolbox.shape(name)
-        self.committed |= self.bare
+        self.name, self.types = name, self.tools.types_of(name)
+        self.is_committed |= self.bare
 
     @property
-    def listed(self) -> bool:
-        return self.name in self.toolbox.shapes
+    def is_declared(self) -> bool:
+        return self.name in self.tools.declared
 
     @property
-    def declared(self) -> bool:
+    def may_be_declared(self) -> bool:
         """Listed, or taken on trust because the tools are unknown."""
-        return self.listed or not self.toolbox.known
+        return self.is_declared or not self.tools.known
 
     @property
     def streams(self) -> bool:
-        return self.name is not None and self.declared and self._is_live(self.name)
+        return self.name is not None and self.may_be_declared and self._is_live(self.name)
 
     def gather(self, tape: Tape) -> Reading[str]:
         """Wait for the likely end of a call that is held anyway, and return the text up to there."""
@@ -80,14 +80,14 @@ class PendingCall:
 
     def is_data(self, tape: Tape, marker: str) -> bool:
         """Whether the marker that comes next inside a value is only spelled like one."""
-        return self._by_id and tape.spelled(marker)
+        return self._by_id and tape.is_spelled_out(marker)
 
     def begin_arguments(self, may_stream: bool = True) -> Sink:
         assert self.name is not None
-        self.committed = True
+        self.is_committed = True
         if not (may_stream and self.streams):
             return self._pieces.append
-        self.irrevocable = self._is_open = True
+        self.is_reported = self._is_open = True
         self._emit(CallOpened(self.name))
         return self._stream
 
@@ -108,15 +108,19 @@ class PendingCall:
     def events(self, start: int) -> list[Event]:
         """The finished call. A repair is only trusted when it leads to a declared tool, and a lost tag to its keys."""
         arguments = "".join(self._pieces)
-        if self.name is None or (members := members_of(arguments)) is None or (self.repairs and not self.declared):
-            raise Broken
-        if "missing_tag" in self.repairs and self.shape.keys and not members.keys() <= self.shape.keys.keys():
-            raise Broken
+        if (
+            self.name is None
+            or (members := members_of(arguments)) is None
+            or (self.repairs and not self.may_be_declared)
+        ):
+            raise Mismatch
+        if "missing_tag" in self.repairs and self.types.keys and not members.keys() <= self.types.keys.keys():
+            raise Mismatch
         held = [Arguments(arguments)] if self._is_open and not self._is_flowing else []
         return [*held, *map(Note, sorted(self.repairs)), Call(self.name, arguments, start)]
 
     def _may_wrap(self, key: str) -> bool:
-        return key in _WRAPPER_KEYS and self.shape.rules_out(key)
+        return key in _WRAPPER_KEYS and self.types.rules_out(key)
 
     def _stream(self, piece: str) -> None:
         """Arguments flow once their first key shows that they are not wrapped."""
@@ -125,7 +129,7 @@ class PendingCall:
         self._pieces.append(piece)
         if self._is_flowing:
             self._emit(Arguments(piece))
-        elif len(self._pieces) <= _PIECES_TO_A_KEY:
+        elif len(self._pieces) <= _PIECES_UP_TO_FIRST_KEY:
             first = _FIRST_KEY.match(text := "".join(self._pieces))
             if first and not self._may_wrap(first[1]):
                 self._is_flowing = True

@@ -7,7 +7,7 @@ from parsers.markers import marker_set
 from parsers.reading.bodies.arguments import read_arguments, unwrap_arguments
 from parsers.reading.bodies.notations import JSON
 from parsers.reading.pending import PendingCall
-from parsers.reading.tape import Broken, Tape, at_once
+from parsers.reading.tape import Mismatch, Tape, read_finished
 from parsers.tool_names import ChatTools, ToolNames
 
 
@@ -18,12 +18,12 @@ def recheck_call(name: str, arguments: str, format: Format, tools: ChatTools, cu
     pending = PendingCall(ToolNames(tools))
     try:
         pending.take_name(name if name.isidentifier() else markup.whole.sub("", name.partition("<|")[0] or name))
-        at_once(read_arguments(tape, JSON, pending))
+        read_finished(read_arguments(tape, JSON, pending))
         if markup.whole.sub("", tape.text[tape.pos :]).strip("` \n"):
-            raise Broken
+            raise Mismatch
         if not arguments.strip():
             pending.repairs.discard("quoting")
         unwrap_arguments(pending)
         return pending.events(0)
-    except Broken:
+    except Mismatch:
         return [Damaged(f"{name} {arguments}", name=pending.name)]

@@ -6,9 +6,14 @@ settles the answer, which is why a result never depends on where chunks were cut
 
 import re
 from collections.abc import Callable, Collection, Generator
+from dataclasses import dataclass
 from typing import TypeVar
 
+from parsers.declaration import Format
+from parsers.events import EventSink, IsLive
+from parsers.format_markers import FormatMarkers
 from parsers.markers import MarkerSet, marker_set
+from parsers.tool_names import ToolNames
 
 T = TypeVar("T")
 Reading = Generator[None, None, T]
@@ -19,7 +24,7 @@ REREAD_ALLOWANCE = 4096
 _NO_LIMIT = 1 << 40
 
 
-class Broken(Exception):
+class Mismatch(Exception):
     """The text is not what the reader set out to read."""
 
 
@@ -34,14 +39,14 @@ class Tape:
         """The length of `past`, and so the offset of `text`."""
         self.text, self.pos = text, 0
         self.finish = finish
-        self.starved = False
+        self.hit_end = False
         """A reader wanted more than the turn holds."""
         self.wakes: Callable[[str], object] = len
         self.sink: Sink = discard
         """A chunk for which `wakes` is false goes straight here, and the reader sleeps on."""
-        self.atoms: Collection[str] = ()
+        self.marker_tokens: Collection[str] = ()
         """The parts of markers that the vocabulary has as single tokens."""
-        self.atom_offsets: set[int] = set()
+        self.marker_token_offsets: set[int] = set()
         self._reread = self._furthest = self._gathered = 0
 
     @property
@@ -51,7 +56,7 @@ class Tape:
     @property
     def cut_off(self) -> bool:
         """A reader wanted more, and the token limit is why there is none."""
-        return self.starved and self.finish == "length"
+        return self.hit_end and self.finish == "length"
 
     def prepend(self, text: str) -> None:
         """Read the end of the prompt first. Its offsets are negative."""
@@ -98,16 +103,16 @@ class Tape:
         self.rewind(offset)
         return True
 
-    def spelled(self, marker: str) -> bool:
+    def is_spelled_out(self, marker: str) -> bool:
         """Whether the marker that comes next arrived in ordinary tokens, though it has a token of its own."""
-        offsets = (self.offset + marker.index(atom) for atom in self.atoms if atom in marker)
+        offsets = (self.offset + marker.index(token) for token in self.marker_tokens if token in marker)
         # A negative offset is in the prompt, whose markers the template wrote.
-        return any(offset >= 0 and offset not in self.atom_offsets for offset in offsets)
+        return any(offset >= 0 and offset not in self.marker_token_offsets for offset in offsets)
 
     def wait(self, wakes: Callable[[str], object] = len, sink: Sink = discard) -> bool:
         """Get ready for the next chunk, which the caller then yields for. False if there is none."""
         if self.finish:
-            self.starved = True
+            self.hit_end = True
             return False
         if self.pos:
             self.past.append(self.text[: self.pos])
@@ -137,7 +142,7 @@ class Tape:
     def at_end_or(self, wanted: MarkerSet) -> Reading[bool]:
         return bool((yield from self.next(wanted))) or not (yield from self.peek())
 
-    def run(self, characters: re.Pattern[str] = SPACE, limit: int = _NO_LIMIT) -> Reading[str]:
+    def take_while(self, characters: re.Pattern[str] = SPACE, limit: int = _NO_LIMIT) -> Reading[str]:
         """Consume a run of one class of characters."""
         start = self.base + self.pos
         while True:
@@ -147,6 +152,9 @@ class Tape:
             if end < len(self.text) or self.base + end == start + limit or not self.wait():
                 return match[0] if start == self.base + match.start() else self.since(start)
             yield
+
+    skip_space = take_while
+    """Called with no arguments. It is an alias, so that it costs no further call."""
 
     def next(self, wanted: MarkerSet, consume: bool = False) -> Reading[str]:
         """The marker that comes next, if one does."""
@@ -183,12 +191,12 @@ class Tape:
 
     def gather(self, wanted: MarkerSet) -> Reading[str]:
         """The text up to and including the next marker, not consumed. Reading it at once costs less than by pieces."""
-        start, starved = self.offset, self.starved
+        start, hit_end = self.offset, self.hit_end
         if start < self._gathered:
             # Several calls can share one marker, and to gather for each would not be linear.
             return ""
         self.take((yield from self.until(wanted)))
-        self._gathered, self.starved = self.offset, starved
+        self._gathered, self.hit_end = self.offset, hit_end
         self.rewind(start)
         return self.text[self.pos : self._gathered - self.base]
 
@@ -201,10 +209,22 @@ class Tape:
         return marker
 
 
-def at_once(reading: Reading[T]) -> T:
+def read_finished(reading: Reading[T]) -> T:
     """Run a reader over a tape that is already finished."""
     try:
         next(reading)
     except StopIteration as stop:
         return stop.value  # type: ignore[no-any-return]
     raise AssertionError("the tape is not finished")
+
+
+@dataclass(frozen=True)
+class ReaderContext:
+    tape: Tape
+    format: Format
+    markers: FormatMarkers
+    tools: ToolNames
+    emit: EventSink
+    is_live: IsLive
+    reads_bare_json: bool = True
+    """An answer that is only a call's JSON is that call. Not so if the client asked for JSON."""

@@ -15,7 +15,7 @@ JSON_TYPES = ("string", "integer", "number", "boolean", "null", "array", "object
 _PYTHON_KINDS = {str: "string", int: "integer", float: "number", bool: "boolean", list: "array", dict: "object"}
 _COMBINATORS = frozenset({"$ref", "allOf", "anyOf", "oneOf"})
 _QUALIFIERS = frozenset({"const", "enum", "nullable"})
-_DEEPEST_REFERENCE = 64
+_MAX_REFERENCE_DEPTH = 64
 
 
 def kind_of(value: object) -> str:
@@ -46,17 +46,19 @@ class SchemaTypes:
 
     @cached_property
     def takes_any_string(self) -> bool:
-        return "string" in self.kinds and self._fold(lambda node: _choices(node) is None and _is_text(node), all, any)
+        return "string" in self.kinds and self._fold(
+            lambda node: _allowed_values(node) is None and _is_text(node), all, any
+        )
 
     def takes_string(self, text: str) -> bool:
         if self.takes_any_string:
             return True
-        return self._fold(lambda node: _is_text(node) and text in (_choices(node) or [text]), all, any)
+        return self._fold(lambda node: _is_text(node) and text in (_allowed_values(node) or [text]), all, any)
 
     @cached_property
     def keys(self) -> dict[str, None]:
         """The declared properties, in order."""
-        return self._fold(lambda node: dict.fromkeys(_field(node, "properties", dict)), _merged, _merged)
+        return self._fold(lambda node: dict.fromkeys(_field(node, "properties", dict)), _merge_keys, _merge_keys)
 
     @cached_property
     def required(self) -> frozenset[str]:
@@ -64,7 +66,9 @@ class SchemaTypes:
 
     def rules_out(self, key: str) -> bool:
         """Whether the schema lists its properties, this key is not among them, and it invites no others."""
-        return key not in self.keys and self._fold(_lists_keys, any, any) and not self._fold(_invites_keys, any, any)
+        return (
+            key not in self.keys and self._fold(_lists_keys, any, any) and not self._fold(_allows_other_keys, any, any)
+        )
 
     def member(self, key: str, declared_only: bool = False) -> "SchemaTypes":
         """With `declared_only`, alternatives that do not mention the key have no say."""
@@ -96,7 +100,7 @@ class SchemaTypes:
 
         schema = self._fold(lambda node: own(node) if kind in _own_kinds(node) else False, both, either)
         # Nothing fits a forbidden member, so there is nothing to mend it into.
-        return _plain(schema) or SchemaTypes(schema or True, self.root)
+        return _shared_scalar_types(schema) or SchemaTypes(schema or True, self.root)
 
     def _fold(self, own: Callable[[Schema], T], both: Callable[[list[T]], T], either: Callable[[list[T]], T]) -> T:
         """Combine what each node says through `$ref`, `allOf`, `anyOf` and `oneOf`, visiting each node once."""
@@ -105,7 +109,7 @@ class SchemaTypes:
         results: dict[int, T] = {}
 
         def visit(node: Schema, depth: int) -> T:
-            if not isinstance(node, dict) or depth > _DEEPEST_REFERENCE:
+            if not isinstance(node, dict) or depth > _MAX_REFERENCE_DEPTH:
                 return own(node is not False)
             if id(node) not in results:
                 results[id(node)] = own(True)
@@ -126,7 +130,7 @@ ANYTHING = SchemaTypes()
 _SCALARS = {kind: SchemaTypes({"type": kind}) for kind in ("string", "integer", "number", "boolean")}
 
 
-def _plain(schema: Schema) -> SchemaTypes | None:
+def _shared_scalar_types(schema: Schema) -> SchemaTypes | None:
     """Most parameters are plain scalars. They share shapes, so that no request works those out again."""
     kind = _field(schema, "type", str)
     return _SCALARS.get(kind) if kind and _COMBINATORS.isdisjoint(schema) and _QUALIFIERS.isdisjoint(schema) else None
@@ -137,7 +141,7 @@ def _field(node: Schema, keyword: str, kind: type[Any]) -> Any:
     return value if isinstance(value, kind) else kind()
 
 
-def _choices(node: Schema) -> list[Any] | None:
+def _allowed_values(node: Schema) -> list[Any] | None:
     return [node["const"]] if isinstance(node, dict) and "const" in node else _field(node, "enum", list) or None
 
 
@@ -156,8 +160,8 @@ def _own_kinds(node: Schema) -> frozenset[str]:
     kinds = {each for each in JSON_TYPES if each in named} or set(JSON_TYPES)
     if "number" in kinds:
         kinds.add("integer")
-    if choices := _choices(node):
-        listed = set(map(kind_of, choices))
+    if allowed := _allowed_values(node):
+        listed = set(map(kind_of, allowed))
         kinds &= listed | {"integer", "number"} if listed & {"integer", "number"} else listed
     return frozenset(kinds | {"null"} if _field(node, "nullable", bool) else kinds)
 
@@ -166,7 +170,7 @@ def _lists_keys(node: Schema) -> bool:
     return isinstance(node, dict) and "properties" in node
 
 
-def _invites_keys(node: Schema) -> bool:
+def _allows_other_keys(node: Schema) -> bool:
     return isinstance(node, dict) and (
         "patternProperties" in node or node.get("additionalProperties", False) is not False
     )
@@ -200,5 +204,5 @@ def _union(sets: list[frozenset[str]]) -> frozenset[str]:
     return frozenset.union(*sets)
 
 
-def _merged(parts: list[dict[str, None]]) -> dict[str, None]:
+def _merge_keys(parts: list[dict[str, None]]) -> dict[str, None]:
     return {key: None for part in parts for key in part}

@@ -3,50 +3,50 @@
 import json
 import string
 
-from parsers.declaration import Body, JsonBody, LiteralBody, PythonBody, TagsBody
-from parsers.header import HOLE
+from parsers.declaration import CallBody, JsonBody, LiteralBody, PythonBody, TagsBody
+from parsers.delimiter import HOLE
+from parsers.schema.alternatives import Alternatives
 from parsers.schema.types import Schema
-from parsers.writing.alternatives import Alternatives
 from parsers.writing.layout import fill_holes, stated_type, write_literal
-from parsers.writing.members import Key, members_rule
-from parsers.writing.regular import Chars, in_quotes, literal, one_of, other_than, repeat, series
+from parsers.writing.members import MemberKey, members_rule
+from parsers.writing.regex_tree import Chars, in_quotes, literal, one_of, other_than, repeat, series
 from parsers.writing.rules import Detail, Rules, either
 from parsers.writing.schemas import Json
 
 _ALL_VALUES: dict[str, list[object]] = {"null": [None], "boolean": [True, False]}
 _LETTERS, _WORD = string.ascii_letters + "_", string.ascii_letters + string.digits + "_"
 _IDENTIFIER, _BARE_KEY = (one_of(_LETTERS), one_of(_WORD)), (one_of(_WORD + ".-"),) * 2
-_MOST_COUNTED_ITEMS = 64
+_MAX_COUNTED_ITEMS = 64
 _FREE_LEVELS = 4
 """How deep values may nest below the levels that a grammar holds to the schema."""
 
 
-def arguments_rule(rules: Rules, body: Body, schema: Json, allowance: int) -> str:
+def arguments_rule(rules: Rules, body: CallBody, schema: Json, allowance: int) -> str:
     """`schema` is a tidy one. It is followed as closely as `allowance`, in characters of rules, pays for."""
     for detail in rules.details:
-        with rules.attempt(allowance):
+        with rules.within(allowance):
             return _arguments(rules, body, schema, detail)
     return _arguments(rules, body, {"type": "object"}, rules.details[-1])
 
 
-def _arguments(rules: Rules, body: Body, schema: Json, detail: Detail) -> str:
+def _arguments(rules: Rules, body: CallBody, schema: Json, detail: Detail) -> str:
     if not isinstance(body, TagsBody | LiteralBody | PythonBody) and (rule := rules.json(schema)):
         return rule
     schemas = Alternatives(schema, rules.spend)
     objects = [node for node in schemas.of(schema) if node["type"] == "object"] or [{}]
     if isinstance(body, TagsBody):
-        return rules.rule(either(map(_Tags(rules, body, schemas, detail).parameters, objects)))
-    return rules.rule(either(map(_Literals(rules, body, schemas, detail).arguments, objects)))
+        return rules.rule(either(map(_TagRules(rules, body, schemas, detail).parameters, objects)))
+    return rules.rule(either(map(_LiteralRules(rules, body, schemas, detail).arguments, objects)))
 
 
-def _key(rules: Rules, key: Key, alphabet: tuple[Chars, ...] = _BARE_KEY) -> str:
-    return rules.quoted(key) if isinstance(key, str) else rules.regular(other_than(key, *alphabet))
+def _key(rules: Rules, key: MemberKey, alphabet: tuple[Chars, ...] = _BARE_KEY) -> str:
+    return rules.quoted(key) if isinstance(key, str) else rules.regex(other_than(key, *alphabet))
 
 
-class _Tags:
+class _TagRules:
     def __init__(self, rules: Rules, body: TagsBody, schemas: Alternatives, detail: Detail) -> None:
         self._rules, self._body, self._schemas, self._detail = rules, body, schemas, detail
-        self._json = _Literals(rules, JsonBody(), schemas, detail, "" if body.json_values else body.closer.strip())
+        self._json = _LiteralRules(rules, JsonBody(), schemas, detail, "" if body.json_values else body.closer.strip())
 
     def parameters(self, node: Json) -> str:
         if "{key}" in self._body.closer:
@@ -56,10 +56,10 @@ class _Tags:
         separator = self._body.separator and f"({self._rules.markup(self._body.separator)})?"
         return members_rule(self._rules, node, self._parameter, separator, self._detail.orders)
 
-    def _parameter(self, key: Key, schema: Schema) -> str:
-        return either(self._spelled(key, node) for node in self._schemas.of(schema) or [{"type": "string"}])
+    def _parameter(self, key: MemberKey, schema: Schema) -> str:
+        return either(self._typed_parameter(key, node) for node in self._schemas.of(schema) or [{"type": "string"}])
 
-    def _spelled(self, key: Key, node: Json) -> str:
+    def _typed_parameter(self, key: MemberKey, node: Json) -> str:
         rules, body = self._rules, self._body
         holes = {"key": _key(rules, key), "type": rules.quoted(stated_type(body, node["type"]))}
         parts = enumerate(HOLE.split(body.opener))
@@ -75,10 +75,10 @@ class _Tags:
         return f"{opener} {either([value, *pythonic.get(node['type'], [])])} {rules.markup(closer)}"
 
 
-class _Literals:
+class _LiteralRules:
     """Values in JSON, in Python, or with bare keys and raw strings."""
 
-    def __init__(self, rules: Rules, body: Body, schemas: Alternatives, detail: Detail, closer: str = "") -> None:
+    def __init__(self, rules: Rules, body: CallBody, schemas: Alternatives, detail: Detail, closer: str = "") -> None:
         """`closer` is the tag that ends the value, even inside a string."""
         self._rules, self._schemas, self._detail, self._closer = rules, schemas, detail, closer
         self._raw_quote = body.quote if isinstance(body, LiteralBody) else None
@@ -86,14 +86,14 @@ class _Literals:
         self._quotes = "\"'" if self._is_python else '"'
         # At most one space, so that a model cannot stall in whitespace.
         space = repeat(literal(" "), 0, 0 if self._raw_quote else 1)
-        self._comma, self._colon = (rules.regular(series(literal(mark), space)) for mark in ",:")
+        self._comma, self._colon = (rules.regex(series(literal(mark), space)) for mark in ",:")
         self._values: dict[tuple[int, int], str] = {}
 
     def arguments(self, node: Json) -> str:
         if not self._is_python:
             return self._object(node, level=0)
 
-        def keyword(key: Key, schema: Schema) -> str:
+        def keyword(key: MemberKey, schema: Schema) -> str:
             return f'{_key(self._rules, key, _IDENTIFIER)} "=" {self._value(schema, level=1)}'
 
         return members_rule(self._rules, node, keyword, self._comma, self._detail.orders)
@@ -141,13 +141,13 @@ class _Literals:
         return [rules.quoted(text) for text in as_json + [repr(value)] * self._is_python]
 
     def _object(self, node: Json, level: int) -> str:
-        def member(key: Key, schema: Schema) -> str:
+        def member(key: MemberKey, schema: Schema) -> str:
             return f"{self._member_key(key)} {self._colon} {self._value(schema, level + 1)}"
 
         members = members_rule(self._rules, node, member, self._comma, self._detail.orders, bool(self._raw_quote))
         return f'"{{" {members} "}}"'
 
-    def _member_key(self, key: Key) -> str:
+    def _member_key(self, key: MemberKey) -> str:
         if self._raw_quote:
             return _key(self._rules, key)
         if isinstance(key, str):
@@ -155,13 +155,13 @@ class _Literals:
         if not key:
             return self.plain({"type": "string"}, level=0)
         name = other_than(key, *_BARE_KEY)
-        return either(self._rules.regular(in_quotes(name, quote)) for quote in self._quotes)
+        return either(self._rules.regex(in_quotes(name, quote)) for quote in self._quotes)
 
     def _array(self, node: Json, level: int) -> str:
         positions, rest = node.get("prefixItems", []), node.get("items", True)
-        least = min(node.get("minItems", 0), _MOST_COUNTED_ITEMS)
+        least = min(node.get("minItems", 0), _MAX_COUNTED_ITEMS)
         most = min(node.get("maxItems", 1 << 30), len(positions) if rest is False else 1 << 30)
-        spelled = most if most <= _MOST_COUNTED_ITEMS else max(len(positions), least, 1)
+        spelled = most if most <= _MAX_COUNTED_ITEMS else max(len(positions), least, 1)
         items = f"({self._comma} {self._value(rest, level + 1)})*" if most > spelled else ""
         for index in reversed(range(spelled)):
             item = self._value(positions[index] if index < len(positions) else rest, level + 1)

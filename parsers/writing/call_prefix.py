@@ -18,7 +18,7 @@ from parsers.writing.schemas import (
     without_grammars,
 )
 
-_CHARACTERS_A_TOOL, _CHARACTERS_IN_ALL = 100_000, 600_000
+_MAX_CHARACTERS_PER_TOOL, _MAX_GRAMMAR_CHARACTERS = 100_000, 600_000
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,10 @@ def force_call(
     elif isinstance(body, EnvelopeBody) and (with_schema or layout.opening or call.opener) and not opener_has_name:
         head = layout.before.removesuffix(body.before)
         if with_schema:
-            schema, closing = _any_envelope(body, tools), layout.after.removeprefix(body.after) + layout.closing
+            schema, closing = (
+                _schema_for_any_envelope(body, tools),
+                layout.after.removeprefix(body.after) + layout.closing,
+            )
     else:
         head = layout.before.partition("{name}")[0]
     opener = write_part(format, head, name, index)
@@ -68,15 +71,17 @@ def force_call(
     lead, alone = written.rstrip(" "), (write_lead(format, ()) + opener).rstrip(" ")
     grammar = None
     if with_grammar and schema is None:
-        grammar = _rest_of_call(format, tools, written[len(lead) :] + layout.before.removeprefix(head), index)
+        grammar = _grammar_for_rest_of_call(
+            format, tools, written[len(lead) :] + layout.before.removeprefix(head), index
+        )
     return CallPrefix(lead, alone, schema, closing, grammar)
 
 
-def _rest_of_call(format: Format, tools: Mapping[str, Json], before: str, index: int) -> str:
+def _grammar_for_rest_of_call(format: Format, tools: Mapping[str, Json], before: str, index: int) -> str:
     rules, layout, calls = Gbnf(), next(layouts(format)), []
     # The engine samples the stop token itself, once the grammar is satisfied.
     after = "" if layout.after in format.ends else layout.after
-    allowance = min(_CHARACTERS_A_TOOL, _CHARACTERS_IN_ALL // len(tools))
+    allowance = min(_MAX_CHARACTERS_PER_TOOL, _MAX_GRAMMAR_CHARACTERS // len(tools))
     for name, schema in tools.items():
         arguments = arguments_rule(rules, format.calls[0].call.body, tidy_arguments(schema), allowance)
         start, end = (rules.markup(write_part(format, part, name, index)) for part in (before, after + layout.closing))
@@ -92,7 +97,7 @@ def is_whole_json(text: str) -> bool:
     return True
 
 
-def _any_envelope(body: EnvelopeBody, tools: Mapping[str, Json]) -> Json:
+def _schema_for_any_envelope(body: EnvelopeBody, tools: Mapping[str, Json]) -> Json:
     envelopes, definitions = [], dict[str, Json]()
     for name, arguments in expressible_arguments(tools).items():
         arguments = without_grammars(arguments)

@@ -8,24 +8,24 @@ import re
 from functools import cache, lru_cache
 
 from parsers.writing.patterns import read_pattern
-from parsers.writing.regular import (
+from parsers.writing.regex_tree import (
     ANY_CHARACTER,
     EMPTY,
+    Alternation,
     Chars,
-    Choice,
-    Regular,
+    Regex,
     Repeat,
     Series,
-    choice,
+    alternation,
     repeat,
-    rewritten,
+    rewrite,
     series,
-    shortest,
+    shortest_length,
 )
 
-_LONGEST_GRAMMAR = 32 * 1024
-_DEEPEST_RECURSION = 8
-_LONGEST_SHORTEST_TEXT = 10_000
+_MAX_GRAMMAR_LENGTH = 32 * 1024
+_MAX_RECURSION_DEPTH = 8
+_MAX_REQUIRED_LENGTH = 10_000
 _TOKEN = re.compile(
     r"""[ \t\r]+ | (?://|\#).* | ( "(?:\\.|[^"\\\n])*"i? | /(?:\\.|[^/\\\n])+/[is]* | %?\w+ | -> | \.\. | (?s:.) )""",
     re.VERBOSE,
@@ -57,35 +57,35 @@ _COMMON = {
 
 
 @lru_cache(maxsize=16)
-def read_lark(definition: str) -> Regular:
+def read_lark(definition: str) -> Regex:
     """Raises ValueError for a grammar that is malformed, too large, or beyond this reader."""
-    if len(definition) > _LONGEST_GRAMMAR:
+    if len(definition) > _MAX_GRAMMAR_LENGTH:
         raise ValueError("the grammar is too long")
     try:
-        reader = _Reader(definition)
-        return _unrolled(reader.rules, {placeholder: name for name, placeholder in reader.references.items()})
+        reader = _LarkReader(definition)
+        return _unroll(reader.rules, {placeholder: name for name, placeholder in reader.references.items()})
     except (LookupError, RecursionError) as error:
         raise ValueError(f"the grammar cannot be read: {error!r}") from None
 
 
-class _Reader:
+class _LarkReader:
     def __init__(self, definition: str) -> None:
         self._tokens = [token for token in reversed(_TOKEN.findall(definition + "\n")) if token]
-        self.rules: dict[str, Regular] = {}
-        self.references: dict[str, Regular] = {}
+        self.rules: dict[str, Regex] = {}
+        self.references: dict[str, Regex] = {}
         """A placeholder for each name."""
-        self._ignored: list[Regular] = []
+        self._ignored: list[Regex] = []
         self._gap = self._reference("%ignore")
         self._in_rule = False
         while self._tokens:
             if not self._take("\n"):
                 self._statement()
-        self.rules["%ignore"] = repeat(choice(*self._ignored))
+        self.rules["%ignore"] = repeat(alternation(*self._ignored))
 
     def _statement(self) -> None:
         self._in_rule = False
         if self._take("%ignore"):
-            self._ignored.append(self._choice())
+            self._ignored.append(self._alternation())
         elif self._take("%import"):
             self._import()
         else:
@@ -93,7 +93,7 @@ class _Reader:
             name = self._tokens.pop()
             self._expect(":")
             self._in_rule = not name.isupper()
-            self.rules[name] = _as_loops(self._choice(), self._reference(name))
+            self.rules[name] = _as_loops(self._alternation(), self._reference(name))
         self._expect("\n")
 
     def _import(self) -> None:
@@ -103,26 +103,26 @@ class _Reader:
             self.rules[self._tokens.pop() if self._take("->") else name] = read_pattern(_COMMON[name])
         self._take(")")
 
-    def _choice(self) -> Regular:
+    def _alternation(self) -> Regex:
         options = [self._series()]
         while self._next_option():
             options.append(self._series())
-        return choice(*options)
+        return alternation(*options)
 
     def _next_option(self) -> bool:
         while self._tokens[-2:] in (["\n", "\n"], ["|", "\n"]):
             self._tokens.pop()
         return bool(self._take("|"))
 
-    def _series(self) -> Regular:
+    def _series(self) -> Regex:
         parts = []
         while self._tokens[-1] not in ("\n", "|", ")", "]", "->"):
-            parts.append(self._repeated(self._atom()))
+            parts.append(self._with_repeat_sign(self._atom()))
         if self._take("->"):
             self._tokens.pop()
         return series(*parts)
 
-    def _repeated(self, part: Regular) -> Regular:
+    def _with_repeat_sign(self, part: Regex) -> Regex:
         if sign := self._take(*_REPEATS):
             return repeat(part, *_REPEATS[sign])
         if not (sign := self._take("~", "{")):
@@ -132,10 +132,10 @@ class _Reader:
         self._take("}")
         return repeat(part, least, None if most is None else max(least, most))
 
-    def _atom(self) -> Regular:
+    def _atom(self) -> Regex:
         token = self._tokens.pop()
         if token in ("(", "["):
-            inside = self._choice()
+            inside = self._alternation()
             self._expect(")" if token == "(" else "]")
             return inside if token == "(" else repeat(inside, 0, 1)
         if token.isidentifier():
@@ -144,13 +144,13 @@ class _Reader:
             pattern, _, flags = token[1:].rpartition("/")
             atom = read_pattern(f"(?{flags}:{pattern})")
         elif self._take(".."):
-            atom = read_pattern(f"[{_escaped(token)}-{_escaped(self._tokens.pop())}]")
+            atom = read_pattern(f"[{_literal_as_pattern(token)}-{_literal_as_pattern(self._tokens.pop())}]")
         else:
-            atom = read_pattern(f"(?{'i' * token.endswith('i')}:{_escaped(token.removesuffix('i'))})")
+            atom = read_pattern(f"(?{'i' * token.endswith('i')}:{_literal_as_pattern(token.removesuffix('i'))})")
         is_terminal = token.isupper() or not token.isidentifier()
         return series(atom, self._gap) if self._in_rule and is_terminal else atom
 
-    def _reference(self, name: str) -> Regular:
+    def _reference(self, name: str) -> Regex:
         return self.references.setdefault(name, Chars(ANY_CHARACTER.ranges))
 
     def _take(self, *wanted: str) -> str:
@@ -161,16 +161,16 @@ class _Reader:
             raise ValueError(f"the grammar lacks a {token!r}")
 
 
-def _escaped(string: str) -> str:
+def _literal_as_pattern(string: str) -> str:
     if not string.startswith('"'):
         raise ValueError(f"the grammar has a stray {string!r}")
     return re.escape(str(json.loads(string, strict=False)))
 
 
-def _as_loops(body: Regular, itself: Regular) -> Regular:
+def _as_loops(body: Regex, itself: Regex) -> Regex:
     """A rule that begins or ends with itself is a loop, which need not be unrolled."""
     before, middle, after = [], [], []
-    for option in body.parts if isinstance(body, Choice) else [body]:
+    for option in body.parts if isinstance(body, Alternation) else [body]:
         parts = option.parts if isinstance(option, Series) and option is not EMPTY else (option,)
         if parts[0] is itself:
             after.append(series(*parts[1:]))
@@ -178,28 +178,28 @@ def _as_loops(body: Regular, itself: Regular) -> Regular:
             before.append(series(*parts[:-1]))
         else:
             middle.append(option)
-    return series(repeat(choice(*before)), choice(*middle), repeat(choice(*after)))
+    return series(repeat(alternation(*before)), alternation(*middle), repeat(alternation(*after)))
 
 
-def _unrolled(rules: dict[str, Regular], names: dict[Regular, str]) -> Regular:
+def _unroll(rules: dict[str, Regex], names: dict[Regex, str]) -> Regex:
     bottom = repeat(ANY_CHARACTER)
     unfinished: set[tuple[str, int]] = set()
 
     @cache
-    def expanded(name: str, depth: int) -> Regular:
+    def expanded(name: str, depth: int) -> Regex:
         if (name, depth) in unfinished:
             return expanded(name, depth + 1)
-        if depth == _DEEPEST_RECURSION:
+        if depth == _MAX_RECURSION_DEPTH:
             return bottom
         unfinished.add((name, depth))
-        rule = rewritten(rules[name], lambda node: expanded(names[node], depth) if node in names else None)
+        rule = rewrite(rules[name], lambda node: expanded(names[node], depth) if node in names else None)
         unfinished.remove((name, depth))
         if depth == 0 and opens_at_bottom(rule):
             raise ValueError("the grammar is left-recursive through several rules")
         return rule
 
     @cache
-    def opens_at_bottom(node: Regular) -> bool:
+    def opens_at_bottom(node: Regex) -> bool:
         if node is bottom or isinstance(node, Chars):
             return node is bottom
         for part in [node.part] if isinstance(node, Repeat) else node.parts:
@@ -210,6 +210,6 @@ def _unrolled(rules: dict[str, Regular], names: dict[Regular, str]) -> Regular:
         return False
 
     text = expanded("start", 0)
-    if shortest(text) > _LONGEST_SHORTEST_TEXT:
+    if shortest_length(text) > _MAX_REQUIRED_LENGTH:
         raise ValueError("no model could write so much")
     return text

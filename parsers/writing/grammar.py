@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from llguidance import LLMatcher, regex_to_lark
 
 from parsers.declaration import EnvelopeBody, Format, JsonBody
-from parsers.header import HOLE, header
+from parsers.delimiter import HOLE, delimiter
 from parsers.writing.argument_rules import arguments_rule
 from parsers.writing.lark import ANY_TEXT, Lark
 from parsers.writing.layout import Layout, answer_span, layouts, reasoning_span
@@ -18,8 +18,8 @@ _SPACE = r"/[ \n]{0,3}\n| {1,3}/?"
 """Four spaces before a call would make it a block of code."""
 # A model that would go on in prose must be able to begin to. Else its newline commits it to one more call, for ever.
 _FIRST_WORD_OF_PROSE = r"/[ \n]{0,4}([A-Za-z`#*-]{1,8})?/"
-MOST_CALLS = 32
-_CHARACTERS_A_TOOL = 1_000_000
+MAX_CALLS = 32
+_MAX_CHARACTERS_PER_TOOL = 1_000_000
 _HOLES = {"index": "/[0-9]{1,4}/", "id": "/[A-Za-z0-9]{9}/"}
 
 
@@ -37,72 +37,70 @@ class GrammarSpec:
 def announces_calls(format: Format) -> bool:
     """Whether a marker opens every call, so that a grammar can wait for it while prose goes by."""
     layout = next(layouts(format))
-    return bool(format.messages or header(layout.opening + layout.before).tags)
+    return bool(format.messages or delimiter(layout.opening + layout.before).tags)
 
 
 def build_grammar(
-    format: Format, demand: GrammarSpec, marker_ids: Mapping[str, int], answer_open: bool = False, begun: str = ""
+    format: Format, spec: GrammarSpec, marker_ids: Mapping[str, int], answer_open: bool = False, begun: str = ""
 ) -> str:
     """`marker_ids` are the markers that are single tokens. `answer_open` says that the answer starts at once.
 
     `begun` is what the prompt holds of the first marker.
     """
-    demand = replace(demand, tools=expressible_arguments(demand.tools))
-    grammar = _build(format, demand, marker_ids, answer_open, begun)
+    spec = replace(spec, tools=expressible_arguments(spec.tools))
+    grammar = _build(format, spec, marker_ids, answer_open, begun)
     # JSON bodies hold the very schemas that were just compiled, unless a string has a grammar of its own.
-    is_json = bool(demand.tools) and isinstance(format.calls[0].call.body, JsonBody | EnvelopeBody)
-    is_checked = not demand.tools or (is_json and not any(map(has_grammar, demand.tools.values())))
+    is_json = bool(spec.tools) and isinstance(format.calls[0].call.body, JsonBody | EnvelopeBody)
+    is_checked = not spec.tools or (is_json and not any(map(has_grammar, spec.tools.values())))
     if is_checked or not LLMatcher.validate_grammar(grammar):
         return grammar
 
-    def held(name: str, schema: Json) -> Json:
-        for attempt in (schema, without_grammars(schema)):
-            if not LLMatcher.validate_grammar(_build(format, GrammarSpec({name: attempt}), marker_ids, answer_open)):
-                return attempt
+    def compilable(name: str, schema: Json) -> Json:
+        for candidate in (schema, without_grammars(schema)):
+            if not LLMatcher.validate_grammar(_build(format, GrammarSpec({name: candidate}), marker_ids, answer_open)):
+                return candidate
         return {"type": "object"}
 
     # One schema that cannot be expressed in this syntax must not take the other tools' with it.
-    tools = {name: held(name, schema) for name, schema in demand.tools.items()}
-    return _build(format, replace(demand, tools=tools), marker_ids, answer_open, begun)
+    tools = {name: compilable(name, schema) for name, schema in spec.tools.items()}
+    return _build(format, replace(spec, tools=tools), marker_ids, answer_open, begun)
 
 
-def _build(
-    format: Format, demand: GrammarSpec, marker_ids: Mapping[str, int], answer_open: bool, begun: str = ""
-) -> str:
+def _build(format: Format, spec: GrammarSpec, marker_ids: Mapping[str, int], answer_open: bool, begun: str = "") -> str:
     lark, answer = Lark(marker_ids), answer_span(format)
     opener = "" if answer_open else lark.markup(answer.opener.removeprefix(begun))
     options = []
-    if demand.answer_schema is not None:
+    if spec.answer_schema is not None:
         options.append(
-            f"{opener} {lark.json(without_grammars(expressible_schema(demand.answer_schema)))} "
+            f"{opener} {lark.json(without_grammars(expressible_schema(spec.answer_schema)))} "
             f"{lark.markup(answer.closer)}"
         )
-    if demand.tools:
+    if spec.tools:
         empty_answer = f"{opener} {lark.markup(answer.closer)}" if format.always_answers else ""
         body = format.calls[0].call.body
         arguments = {
-            name: arguments_rule(lark, body, schema, _CHARACTERS_A_TOOL) for name, schema in demand.tools.items()
+            name: arguments_rule(lark, body, schema, _MAX_CHARACTERS_PER_TOOL) for name, schema in spec.tools.items()
         }
-        runs = [_Run(lark, format, layout, arguments, demand.parallel) for layout in layouts(format)]
-        calls = either(run.rule() for run in runs)
-        if not demand.prose or format.messages or format.answer:
-            trails = demand.parallel and not (demand.prose or format.messages or format.answer)
-            first = either(run.rule(begun=begun) for run in runs) if begun else calls
-            options.append(f"{empty_answer} {first} {_FIRST_WORD_OF_PROSE if trails else ''}")
-        if demand.prose:
-            options += _prose(lark, format, opener, calls, runs[0])
-    elif demand.prose:
+        sections = [_SectionRules(lark, format, layout, arguments, spec.parallel) for layout in layouts(format)]
+        calls = either(section.rule() for section in sections)
+        if not spec.prose or format.messages or format.answer:
+            prose_may_follow = spec.parallel and not (spec.prose or format.messages or format.answer)
+            first = either(section.rule(begun=begun) for section in sections) if begun else calls
+            options.append(f"{empty_answer} {first} {_FIRST_WORD_OF_PROSE if prose_may_follow else ''}")
+        if spec.prose:
+            options += _prose_options(lark, format, opener, calls, sections[0])
+    elif spec.prose:
         # With no tool to call, prose is asked for only of a model that has just tried to call one.
         layout = next(layouts(format))
         call_start = regex_to_lark(re.escape((layout.opening + layout.before).lstrip()[0]))
         text = rf"/\s{{0,4}}[^\s{call_start}](?s:.*)/"
         options.append(f"{opener} {lark.up_to(answer.closer, text) if answer.closer else text}")
-    spaced = not (format.messages or answer_open or begun or (demand.prose and not format.answer))
+    spaced = not (format.messages or answer_open or begun or (spec.prose and not format.answer))
     ends = [lark.markup(end) for end in format.ends if format.always_answers and end not in marker_ids]
     return lark.text(f"{_SPACE if spaced else ''} {either(options)} {either([*ends, ''])}")
 
 
-def _prose(lark: Lark, format: Format, opener: str, calls: str, run: "_Run") -> Sequence[str]:
+def _prose_options(lark: Lark, format: Format, opener: str, calls: str, section: "_SectionRules") -> Sequence[str]:
     """Free text, alone or with calls after it."""
     if messages := format.messages:
         span = reasoning_span(format)
@@ -111,10 +109,10 @@ def _prose(lark: Lark, format: Format, opener: str, calls: str, run: "_Run") -> 
         return [f"{opener} {ANY_TEXT}", f"{lark.markup(preamble + messages.body)} {lark.up_to(span.closer)} {calls}"]
     if format.answer:
         return [f"{opener} {lark.up_to(format.answer.closer)} ({_SPACE} {calls})?"]
-    return [f"{run.rule(after_prose=True)}* {ANY_TEXT}"]
+    return [f"{section.rule(after_prose=True)}* {ANY_TEXT}"]
 
 
-class _Run:
+class _SectionRules:
     def __init__(
         self, lark: Lark, format: Format, layout: Layout, arguments: Mapping[str, str], parallel: bool
     ) -> None:
@@ -127,25 +125,25 @@ class _Run:
         head = layout.opening + layout.before
         head, lead = head if format.messages else head.lstrip().removeprefix(begun), ""
         if after_prose:
-            trigger = header(head).tags[0] if head.startswith(header(head).tags[:1]) else header(head).trigger
+            trigger = delimiter(head).tags[0] if head.startswith(delimiter(head).tags[:1]) else delimiter(head).trigger
             head, lead = head.removeprefix(trigger), lark.up_to(trigger)
         more = ""
         # After prose, a call that ends as a run does is a run of its own, so that prose may follow it.
         repeats_itself = after_prose and (layout.separator or "").startswith(layout.closing)
         if self._parallel and layout.separator is not None and not repeats_itself:
             # As one literal, because the lexer cannot back out of the closing when both begin alike.
-            more = f"{self._call(layout.separator + layout.before)}{{0,{MOST_CALLS - 1}}}"
+            more = f"{self._call(layout.separator + layout.before)}{{0,{MAX_CALLS - 1}}}"
         return lark.rule(f"{lead} {self._call(head)} {more} {lark.markup(layout.closing)}")
 
     def _call(self, before: str) -> str:
         # The engine samples the stop token itself, once the grammar is satisfied.
         after = "" if self._layout.after in self._format.ends else self._layout.after
         calls = (
-            f"{self._filled(before, name)} {arguments} {self._filled(after, name)}"
+            f"{self._with_holes_filled(before, name)} {arguments} {self._with_holes_filled(after, name)}"
             for name, arguments in self._arguments.items()
         )
         return self._lark.rule(either(calls))
 
-    def _filled(self, text: str, name: str) -> str:
+    def _with_holes_filled(self, text: str, name: str) -> str:
         holes = {**_HOLES, "name": self._lark.quoted(name)}
         return " ".join(holes[part] if at % 2 else self._lark.markup(part) for at, part in enumerate(HOLE.split(text)))

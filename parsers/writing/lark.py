@@ -6,9 +6,9 @@ from collections.abc import Mapping
 
 from llguidance import regex_to_lark
 
-from parsers.writing.regular import SURROGATES, Chars
+from parsers.writing.regex_tree import SURROGATES, Chars
 from parsers.writing.rules import Detail, Rules, either
-from parsers.writing.scalars import FORMATS
+from parsers.writing.scalars import STRING_FORMATS
 from parsers.writing.schemas import LARK_KEYWORD, Json, for_guidance, has_grammar
 
 ANY_TEXT = "/(?s:.*)/"
@@ -88,8 +88,8 @@ class Lark(Rules):
             start, end = "" if pattern.startswith("^") else "(?s:.*)", "" if pattern.endswith("$") else "(?s:.*)"
             unanchored = re.sub(r"(?<![\\\[])\^|(?<!\\)\$(?![^\[]*\])", "", pattern)
             parts.append(f"/{start}(?:{regex_to_lark(unanchored, 'dw')}){end}/")
-        if node.get("format") in FORMATS:
-            parts.append(f"/{regex_to_lark(FORMATS[node['format']])}/")
+        if node.get("format") in STRING_FORMATS:
+            parts.append(f"/{regex_to_lark(STRING_FORMATS[node['format']])}/")
         if "minLength" in node or "maxLength" in node:
             parts.append(f"/(?s:.{{{node.get('minLength', 0)},{node.get('maxLength', '')}}})/")
         return " & ".join(parts) or ANY_TEXT

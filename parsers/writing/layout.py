@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from parsers.declaration import Between, Body, EnvelopeBody, Format, LiteralBody, PythonBody, TagsBody
-from parsers.header import HOLE
+from parsers.declaration import Between, CallBody, EnvelopeBody, Format, LiteralBody, PythonBody, TagsBody
+from parsers.delimiter import HOLE
 from parsers.schema.types import kind_of
 
 WrittenCall = tuple[str, Mapping[str, Any]]
@@ -41,8 +41,8 @@ def layouts(format: Format) -> Iterator[Layout]:
         yield Layout(section.opener, before, after, section.separator, section.closer)
         return
     separator = None if section.separator is None else messages.end + messages.start
-    for route in messages.calls:
-        yield Layout("", route + messages.body + section.opener + before, after + section.closer, separator, "")
+    for header in messages.calls:
+        yield Layout("", header + messages.body + section.opener + before, after + section.closer, separator, "")
 
 
 def fill_holes(text: str, **holes: str) -> str:
@@ -67,7 +67,7 @@ def write_part(format: Format, part: str, name: str, index: int) -> str:
     return fill_holes(part, name=name, index=str(index + format.first_index), id=f"call{index:05d}")
 
 
-def write_arguments(body: Body, arguments: Mapping[str, Any]) -> str:
+def write_arguments(body: CallBody, arguments: Mapping[str, Any]) -> str:
     if isinstance(body, TagsBody):
         return body.separator.join(_write_parameter(body, key, value) for key, value in arguments.items())
     if isinstance(body, LiteralBody):

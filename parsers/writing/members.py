@@ -6,12 +6,12 @@ from parsers.schema.types import Schema
 from parsers.writing.rules import Rules, either
 from parsers.writing.schemas import Json
 
-Key = str | tuple[str, ...]
+MemberKey = str | tuple[str, ...]
 """A declared key, or else any key but these."""
 
 
 def members_rule(
-    rules: Rules, node: Json, member: Callable[[Key, Schema], str], comma: str, orders: int, sort: bool = False
+    rules: Rules, node: Json, member: Callable[[MemberKey, Schema], str], comma: str, orders: int, sort: bool = False
 ) -> str:
     """As many members as `orders` pays for may come anywhere, the required ones first. The rest keep their order.
 
@@ -31,8 +31,8 @@ def members_rule(
     count = max(each for each in range(min(len(keys), 8) + 1) if not each or 2**each * (len(keys) - each + 1) <= orders)
     movable = sorted(keys, key=lambda key: key not in required)[:count]
     fixed = [key for key in keys if key not in movable]
-    owed = sum(1 << bit for bit, key in enumerate(movable) if key in required)
-    last_owed = max((at for at, key in enumerate(fixed) if key in required), default=-1)
+    required_bits = sum(1 << bit for bit, key in enumerate(movable) if key in required)
+    last_required = max((at for at, key in enumerate(fixed) if key in required), default=-1)
 
     # A state is the movable members that are written, as bits, and the place among the fixed ones.
     rest: dict[tuple[int, int], str] = {}
@@ -43,7 +43,7 @@ def members_rule(
             if at < len(fixed):
                 skipping = [] if fixed[at] in required else next_fixed
                 next_fixed = [rules.rule(either([f"{written[fixed[at]]} {rest[done, at + 1]}", *skipping]))]
-            may_end = done & owed == owed and at > last_owed
+            may_end = done & required_bits == required_bits and at > last_required
             unwritten = [(done | 1 << bit, key) for bit, key in enumerate(movable) if not done >> bit & 1]
             options = [*(f"{written[key]} {rest[after, at]}" for after, key in unwritten), *next_fixed]
             options += undeclared * may_end

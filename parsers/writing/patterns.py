@@ -5,20 +5,20 @@ import string
 from re import _parser  # type: ignore[attr-defined]
 from typing import Any
 
-from parsers.writing.regular import (
+from parsers.writing.regex_tree import (
     ANY_CHARACTER,
     ANY_TEXT,
     EMPTY,
     Chars,
-    Regular,
+    Regex,
+    alternation,
     chars,
-    choice,
     one_of,
     repeat,
     series,
 )
 
-_LONGEST_PATTERN = 8192
+_MAX_PATTERN_LENGTH = 8192
 _CLASSES = {
     "DIGIT": one_of(string.digits),
     "WORD": one_of(string.ascii_letters + string.digits + "_"),
@@ -28,9 +28,9 @@ _CLASSES = {
 _FOREIGN_CLASS = re.compile(r"\[:\^?[a-z]+:\]|&&\[")
 
 
-def read_pattern(pattern: str, search: bool = False) -> Regular:
+def read_pattern(pattern: str, search: bool = False) -> Regex:
     """With `search`, it may match anywhere in the text, as in JSON Schema. Raises ValueError if it is unreadable."""
-    if len(pattern) > _LONGEST_PATTERN or _FOREIGN_CLASS.search(pattern):
+    if len(pattern) > _MAX_PATTERN_LENGTH or _FOREIGN_CLASS.search(pattern):
         raise ValueError("the pattern cannot be read")
     try:
         parsed = _parser.parse(pattern)
@@ -39,7 +39,7 @@ def read_pattern(pattern: str, search: bool = False) -> Regular:
         raise ValueError(error) from None
 
 
-def _series(items: Any, flags: int, open_start: bool, open_end: bool) -> Regular:
+def _series(items: Any, flags: int, open_start: bool, open_end: bool) -> Regex:
     """Any text may stand at an open end, unless an anchor closes it."""
     if not items:
         return ANY_TEXT if open_start or open_end else EMPTY
@@ -49,15 +49,15 @@ def _series(items: Any, flags: int, open_start: bool, open_end: bool) -> Regular
     )
 
 
-def _item(item: Any, flags: int, open_start: bool, open_end: bool) -> Regular:
+def _item(item: Any, flags: int, open_start: bool, open_end: bool) -> Regex:
     kind, value = item[0].name, item[1]
     if kind == "SUBPATTERN":
         return _series(value[3], (flags | value[1]) & ~value[2], open_start, open_end)
     if kind == "BRANCH":
-        return choice(*(_series(branch, flags, open_start, open_end) for branch in value[1]))
+        return alternation(*(_series(branch, flags, open_start, open_end) for branch in value[1]))
     if kind == "AT":
         open_start, open_end = open_start and "BEGINNING" not in value.name, open_end and "END" not in value.name
-    node: Regular = ANY_TEXT
+    node: Regex = ANY_TEXT
     if kind in ("AT", "ASSERT", "ASSERT_NOT"):
         node = EMPTY
     elif kind.endswith("REPEAT"):

@@ -8,14 +8,24 @@ from dataclasses import dataclass
 from functools import cache
 from itertools import groupby
 
-from parsers.writing.regular import ANY_TEXT, NOTHING, Chars, Choice, Regular, Repeat, Series, in_quotes, without
+from parsers.writing.regex_tree import (
+    ANY_TEXT,
+    NOTHING,
+    Alternation,
+    Chars,
+    Regex,
+    Repeat,
+    Series,
+    in_quotes,
+    without_marker,
+)
 from parsers.writing.scalars import numbers_of, strings_of
 from parsers.writing.schemas import Json
 
 _SIGNS = {(0, 1): "?", (0, None): "*", (1, None): "+"}
 # Anything longer gets a name, which keeps shared branches shared and parentheses shallow.
-_LONGEST_INLINE = 72
-_CHARACTERS_A_STEP = 16
+_MAX_INLINE_LENGTH = 72
+_CHARACTERS_PER_STEP = 16
 
 
 def either(options: Iterable[str]) -> str:
@@ -73,13 +83,13 @@ class Rules(ABC):
     def once(self, build: Callable[..., str], *arguments: object) -> str:
         """Most strings and numbers of a schema are alike, and each kind is built only once."""
         key = repr(arguments), build.__name__
-        self.spend(len(key[0]) // _CHARACTERS_A_STEP)
+        self.spend(len(key[0]) // _CHARACTERS_PER_STEP)
         if key not in self._names:
             self._names[key] = build(*arguments)
         return self._names[key]
 
     @contextmanager
-    def attempt(self, allowance: int) -> Iterator[None]:
+    def within(self, allowance: int) -> Iterator[None]:
         """If the block spends more than `allowance`, it ends there and its rules are taken back."""
         self._allowance, rules, names = allowance, len(self._rules), len(self._names)
         try:
@@ -92,20 +102,20 @@ class Rules(ABC):
         finally:
             self._allowance = math.inf
 
-    def regular(self, root: Regular) -> str:
+    def regex(self, root: Regex) -> str:
         """A terminal. `root` must match something."""
 
         @cache
-        def written(node: Regular) -> str:
+        def written(node: Regex) -> str:
             self.spend(1)
             if isinstance(node, Chars):
-                return self.quoted(_single(node)) or self.characters(node)
-            if isinstance(node, Choice):
+                return self.quoted(_single_character(node)) or self.characters(node)
+            if isinstance(node, Alternation):
                 text = either(map(written, node.parts))
             elif isinstance(node, Series):
-                runs = groupby(node.parts, lambda part: bool(_single(part)))
+                runs = groupby(node.parts, lambda part: bool(_single_character(part)))
                 words = (
-                    self.quoted("".join(map(_single, run))) if plain else " ".join(map(written, run))
+                    self.quoted("".join(map(_single_character, run))) if plain else " ".join(map(written, run))
                     for plain, run in runs
                 )
                 text = " ".join(words) or '""'
@@ -114,21 +124,21 @@ class Rules(ABC):
                 # llguidance's GBNF reader drops the parentheses between two repeats, so the inner one needs a name.
                 part = f"({part})" if sign and not isinstance(node.part, Repeat) else self.terminal(part)
                 text = part + (sign or f"{{{node.least},{'' if node.most is None else node.most}}}")
-            return text if len(text) <= _LONGEST_INLINE else self.terminal(text)
+            return text if len(text) <= _MAX_INLINE_LENGTH else self.terminal(text)
 
         return self.terminal(written(root))
 
     def string(self, node: Json, quote: str, closer: str = "") -> str:
         """A string that fits `node`, in quotes and with escapes. It stands in a value that `closer` would end."""
-        return self.regular(in_quotes(without(strings_of(node), closer), quote))
+        return self.regex(in_quotes(without_marker(strings_of(node), closer), quote))
 
     def free_of(self, node: Json, marker: str) -> str:
         """A string that fits `node`, with no escapes, and that does not run on past `marker`."""
-        text = without(strings_of(node), marker)
-        return self.regular(without(ANY_TEXT, marker) if text is NOTHING else text)
+        text = without_marker(strings_of(node), marker)
+        return self.regex(without_marker(ANY_TEXT, marker) if text is NOTHING else text)
 
     def number(self, node: Json) -> str:
-        return self.json({key: node[key] for key in node if "$ref" not in str(node[key])}) or self.regular(
+        return self.json({key: node[key] for key in node if "$ref" not in str(node[key])}) or self.regex(
             numbers_of(node)
         )
 
@@ -159,7 +169,7 @@ class Rules(ABC):
         """A string that fits `node`, with no escapes, which the next `opener` ends."""
 
 
-def _single(node: Regular) -> str:
+def _single_character(node: Regex) -> str:
     """The one character that the node stands for, if it does."""
     is_single = isinstance(node, Chars) and len(node.ranges) == 1 and node.ranges[0][0] == node.ranges[0][1]
     return chr(node.ranges[0][0]) if isinstance(node, Chars) and is_single else ""

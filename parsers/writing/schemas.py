@@ -10,8 +10,8 @@ from typing import Any
 from cachetools import LRUCache, cached
 from llguidance import LLMatcher
 
+from parsers.schema.strict_syntax import map_schemas, standard_pattern
 from parsers.schema.types import JSON_TYPES, Schema, resolve_ref
-from parsers.writing.spelling import map_schemas, standard_pattern
 
 Json = dict[str, Any]
 LARK_KEYWORD = "x-lark"

@@ -32,8 +32,8 @@ _UNBOUNDED = {
 }
 _COUNT = re.compile(r"([)}?*+]?)\{(\d*+(?:,\d*+)?)\}")
 _BACKTRACKING = re.compile(r"\(\?<?[=!>]|\\[1-9k]")
-_CHARACTERS_A_STEP = 64
-_STEPS_A_UNICODE_CLASS = 100
+_CHARACTERS_PER_STEP = 64
+_STEPS_PER_UNICODE_CLASS = 100
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,12 +53,12 @@ class Cost:
         visits, states = self.visits + other.visits, self.states + other.states
         return Cost(visits, states, self.pairs + other.pairs, self.descents + other.descents)
 
-    def of(self, text: str, steps_a_visit: int = 1) -> float:
+    def of(self, text: str, steps_per_visit: int = 1) -> float:
         values = 1 + sum(map(text.count, ",:["))
-        size = values + len(text) / _CHARACTERS_A_STEP
+        size = values + len(text) / _CHARACTERS_PER_STEP
         # The native stack grows with a recursion's depth, so only small values may recur here.
-        visits = self.visits * (steps_a_visit + self.descents * values)
-        return (visits + self.pairs * values * _CHARACTERS_A_STEP) * size + self.states * (len(text) + 1)
+        visits = self.visits * (steps_per_visit + self.descents * values)
+        return (visits + self.pairs * values * _CHARACTERS_PER_STEP) * size + self.states * (len(text) + 1)
 
 
 UNBOUNDED = Cost(math.inf)
@@ -81,7 +81,7 @@ def cost_of(root: Json) -> Cost:
         if has_base or node.keys() & _UNBOUNDED or str(node.get("$ref", "#")).partition("/")[0] != "#":
             return UNBOUNDED
         total = Cost(sum(len(str(node.get(key, ""))) for key in ("enum", "const", "required", "dependentRequired")) / 4)
-        total += Cost(1 + _CHARACTERS_A_STEP * ("multipleOf" in node), 0, bool(node.get("uniqueItems")))
+        total += Cost(1 + _CHARACTERS_PER_STEP * ("multipleOf" in node), 0, bool(node.get("uniqueItems")))
         if "$ref" in node:
             total += cost(resolve_ref(node["$ref"], root))
         parts = [node[key] for key in node.keys() & _SUBSCHEMAS]
@@ -95,7 +95,9 @@ def cost_of(root: Json) -> Cost:
             else:
                 parts += named.values()
             patterns += named if key == "patternProperties" else ()
-        return sum(map(cost, parts), total) + Cost(states=sum(_states(str(pattern), root) for pattern in patterns))
+        return sum(map(cost, parts), total) + Cost(
+            states=sum(_pattern_states(str(pattern), root) for pattern in patterns)
+        )
 
     try:
         return total if (total := cost(root)).descents <= 1 else UNBOUNDED
@@ -103,7 +105,7 @@ def cost_of(root: Json) -> Cost:
         return UNBOUNDED
 
 
-def most_checks(root: Json) -> int:
+def max_checks_per_value(root: Json) -> int:
     """A few lines of `$ref` can double the work of validating at every step."""
     counts: dict[int, int] = {}
 
@@ -133,20 +135,20 @@ def compiles_quickly(schema_text: str, root: Json) -> bool:
         if isinstance(node, dict):
             named = node.get("patternProperties")
             patterns = [node.get("pattern"), *(named if isinstance(named, dict) else ())]
-            states += sum(_size(pattern, root) for pattern in patterns if isinstance(pattern, str))
+            states += sum(_pattern_size(pattern, root) for pattern in patterns if isinstance(pattern, str))
         nodes += node.values() if isinstance(node, dict) else node if isinstance(node, list) else ()
     return states < 50_000
 
 
-def _states(pattern: str, root: Json) -> float:
-    return math.inf if _BACKTRACKING.search(pattern) else _size(pattern, root)
+def _pattern_states(pattern: str, root: Json) -> float:
+    return math.inf if _BACKTRACKING.search(pattern) else _pattern_size(pattern, root)
 
 
-def _size(pattern: str, root: Json) -> float:
+def _pattern_size(pattern: str, root: Json) -> float:
     """A count copies the class before it. After a group, it may copy the whole pattern, other counts and all."""
     size, copies = float(len(pattern)), 1.0
     for after_group, digits in _COUNT.findall(pattern):
         count = max(map(float, filter(None, digits.split(","))), default=1)
         size, copies = (size, copies * (count + 1)) if after_group else (size + count, copies)
     has_unicode_class = re.search(r"\\[pwd]" if RUST_PATTERNS_KEYWORD in root else r"\\p", pattern, re.IGNORECASE)
-    return size * copies * (_STEPS_A_UNICODE_CLASS if has_unicode_class else 1)
+    return size * copies * (_STEPS_PER_UNICODE_CLASS if has_unicode_class else 1)

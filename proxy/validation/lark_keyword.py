@@ -6,7 +6,7 @@ from typing import Any
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
 
-class _Bytes:
+class _ByteVocabulary:
     """A vocabulary in which each byte is a token."""
 
     eos_token_id, bos_token_id = 256, None
@@ -18,7 +18,7 @@ class _Bytes:
 
 @cache
 def _tokenizer() -> LLTokenizer:
-    return LLTokenizer(TokenizerWrapper(_Bytes()), slices=[])
+    return LLTokenizer(TokenizerWrapper(_ByteVocabulary()), slices=[])
 
 
 class FollowsGrammar:

@@ -15,7 +15,7 @@ import jsonschema_rs
 
 UNFIT = "it does not fit the schema"
 CPU_SECONDS, DESCRIBING_SECONDS = 1.0, 0.05
-_MOST_BYTES = 512 * 2**20
+_MAX_BYTES = 512 * 2**20
 # Look-arounds need backtracking, so a schema that has them gets it, within a bound.
 _REGEX_ENGINES = (jsonschema_rs.RegexOptions(), jsonschema_rs.FancyRegexOptions(backtrack_limit=100_000))
 
@@ -49,16 +49,16 @@ def validator_for(schema: Any, rust_patterns: bool, keywords: dict[str, Any] | N
     raise errors[1]
 
 
-def first_fault(validator: Any, value: Any) -> str | None:
+def first_error(validator: Any, value: Any) -> str | None:
     """Far dearer than `is_valid`: it builds an error for every branch that fails."""
     try:
         validator.validate(value)
     except ValueError as error:
-        return described(error)
+        return error_message(error)
     return None
 
 
-def described(error: Exception) -> str:
+def error_message(error: Exception) -> str:
     return str(getattr(error, "message", error))[:300]
 
 
@@ -71,31 +71,31 @@ def _verdicts(schema: Any, value: Any, rust_patterns: bool, grammar_keyword: str
     try:
         validator = validator_for(schema, rust_patterns)
     except ValueError as error:
-        yield f"the schema itself is not valid: {described(error)}"
+        yield f"the schema itself is not valid: {error_message(error)}"
         return
     if validator.is_valid(value):
         yield None  # A grammar that is too costly to match is not enforced.
         if grammar_keyword:
             from proxy.validation.lark_keyword import FollowsGrammar
 
-            yield first_fault(validator_for(schema, rust_patterns, {grammar_keyword: FollowsGrammar}), value)
+            yield first_error(validator_for(schema, rust_patterns, {grammar_keyword: FollowsGrammar}), value)
     else:
         yield UNFIT
         signal.setitimer(signal.ITIMER_PROF, DESCRIBING_SECONDS)
-        yield first_fault(validator, value)
+        yield first_error(validator, value)
 
 
 def main() -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     with suppress(ValueError, OSError):  # macOS has no such limit.
-        resource.setrlimit(resource.RLIMIT_DATA, (_MOST_BYTES, _MOST_BYTES))
+        resource.setrlimit(resource.RLIMIT_DATA, (_MAX_BYTES, _MAX_BYTES))
     # Nothing handles this timer's signal, so it ends the process even inside native code.
     signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)
     try:
         for verdict in _verdicts(*json.load(sys.stdin.buffer)):
             print(json.dumps(verdict), flush=True)
     except ValueError as error:
-        print(json.dumps(described(error)))
+        print(json.dumps(error_message(error)))
 
 
 if __name__ == "__main__":

@@ -32,16 +32,16 @@ _STRUCTURE = jsonschema_rs.validator_for(
 )
 
 
-def check_schema(schema: Json, most_bytes: int, what: str, param: str) -> None:
-    if len(dumps(schema)) > most_bytes:
-        raise ApiError(400, f"The schema of {what} is larger than the limit of {most_bytes} bytes.", param=param)
+def check_schema(schema: Json, max_bytes: int, what: str, param: str) -> None:
+    if len(dumps(schema)) > max_bytes:
+        raise ApiError(400, f"The schema of {what} is larger than the limit of {max_bytes} bytes.", param=param)
     try:
         _STRUCTURE.validate(schema)
     except ValueError as error:
-        raise unusable(error, what, param) from None
+        raise unusable_schema_error(error, what, param) from None
 
 
-def unusable(error: Exception, what: str, param: str) -> ApiError:
+def unusable_schema_error(error: Exception, what: str, param: str) -> ApiError:
     place = "/".join(map(str, getattr(error, "instance_path", ())))
     message = (
         f"The schema of {what} cannot be used{f' at {place}' if place else ''}: {getattr(error, 'message', error)}"

@@ -20,17 +20,17 @@ from engine_adapter import Json, loads_utf8
 from parsers import LARK_KEYWORD, RUST_PATTERNS_KEYWORD, standard_schema, without_rare_formats
 from proxy.offload import in_thread
 from proxy.validation import process
-from proxy.validation.cost import compiles_quickly, cost_of, most_checks
-from proxy.validation.request_schemas import unusable
+from proxy.validation.cost import compiles_quickly, cost_of, max_checks_per_value
+from proxy.validation.request_schemas import unusable_schema_error
 
 T = TypeVar("T")
 
 TOO_COSTLY = "it cannot be checked within the limits on time and memory"
-MOST_CHECKS = 50_000
-_MOST_STEPS = 2_000_000
-_STEPS_AN_ERROR = 100
+MAX_CHECKS = 50_000
+_MAX_STEPS = 2_000_000
+_STEPS_PER_ERROR = 100
 _CACHED_BYTES = 32 * 2**20
-_WAITING_SECONDS = 30
+_CHILD_TIMEOUT_SECONDS = 30
 _waiters = ThreadPoolExecutor(2, "check")
 """Their own threads, so that a queue of slow checks holds up nothing else."""
 
@@ -41,7 +41,7 @@ def compile_schema(schema: Json, what: str, param: str, every_format: bool = Fal
     try:
         return _cached(text, every_format)
     except (ValueError, RecursionError) as error:
-        raise unusable(error, what, param) from None
+        raise unusable_schema_error(error, what, param) from None
 
 
 async def off_the_loop(work: Callable[[], T]) -> T:
@@ -62,13 +62,13 @@ class SchemaValidator:
         self._schema = schema if self._rust_patterns else standard_schema(schema)
         self._keyword = LARK_KEYWORD if LARK_KEYWORD in text else None
         self._cost, self._validator = cost_of(self._schema), None
-        if self._cost.visits > MOST_CHECKS and most_checks(self._schema) > MOST_CHECKS:
-            raise ValueError(f"its references expand to more than {MOST_CHECKS} checks of one value")
+        if self._cost.visits > MAX_CHECKS and max_checks_per_value(self._schema) > MAX_CHECKS:
+            raise ValueError(f"its references expand to more than {MAX_CHECKS} checks of one value")
         if compiles_quickly(text, self._schema):
             self._validator = process.validator_for(self._schema, self._rust_patterns)
 
     def is_quick(self, output: str) -> bool:
-        return self._validator is not None and self._cost.of(output) <= _MOST_STEPS
+        return self._validator is not None and self._cost.of(output) <= _MAX_STEPS
 
     def __call__(self, output: str) -> str | None:
         try:
@@ -77,22 +77,24 @@ class SchemaValidator:
                 return self._in_a_child(value)
             if self._validator.is_valid(value):
                 return None
-            if self._cost.of(output, _STEPS_AN_ERROR) > _MOST_STEPS:
+            if self._cost.of(output, _STEPS_PER_ERROR) > _MAX_STEPS:
                 return process.UNFIT
-            return process.first_fault(self._validator, value)
+            return process.first_error(self._validator, value)
         except (ValueError, RecursionError) as error:
-            return process.described(error)
+            return process.error_message(error)
 
     def _in_a_child(self, value: Any) -> str | None:
         job = json.dumps([self._schema, value, self._rust_patterns, self._keyword]).encode()
         command = [sys.executable, "-S", "-P", "-m", process.__name__]
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
         try:
-            child = subprocess.run(command, input=job, capture_output=True, env=environment, timeout=_WAITING_SECONDS)
-            said = child.stdout
+            child = subprocess.run(
+                command, input=job, capture_output=True, env=environment, timeout=_CHILD_TIMEOUT_SECONDS
+            )
+            printed = child.stdout
         except (OSError, subprocess.TimeoutExpired):
-            said = b""
-        verdict: str | None = json.loads(said.splitlines()[-1]) if said else TOO_COSTLY
+            printed = b""
+        verdict: str | None = json.loads(printed.splitlines()[-1]) if printed else TOO_COSTLY
         return verdict
 
 

@@ -83,20 +83,20 @@ def forced(format, tools, earlier=()):
     return force_call(format, tools, earlier, with_schema=False, with_grammar=True)
 
 
-def rest_of(format, forcing, calls):
+def rest_of(format, prefix, calls):
     """What the model would write after the lead. The engine writes the stop token."""
     text = write_calls(format, calls).removesuffix("<|call|>")
-    return text.removeprefix(forcing.lead)
+    return text.removeprefix(prefix.lead)
 
 
-def matcher_of(format, forcing):
-    matcher = LLMatcher(speller(format, False).guidance, grammar_from("gbnf", forcing.grammar), log_level=0)
+def matcher_of(format, prefix):
+    matcher = LLMatcher(speller(format, False).guidance, grammar_from("gbnf", prefix.grammar), log_level=0)
     assert not matcher.get_error()
     return matcher
 
 
-def accepts(format, forcing, calls):
-    matcher, text = matcher_of(format, forcing), rest_of(format, forcing, calls)
+def accepts(format, prefix, calls):
+    matcher, text = matcher_of(format, prefix), rest_of(format, prefix, calls)
     return matcher.consume_tokens(speller(format, False).tokenizer.encode(text).ids) and matcher.is_accepting()
 
 

@@ -32,18 +32,18 @@ BODIES = [pytest.param(parsers.FORMATS[name], id=name) for name in ("hermes", "q
 
 
 def takes(schema, values, format=HERMES):
-    forcing = forced(format, {"f": one_of(schema)})
-    return [value for value in values if accepts(format, forcing, [("f", {"input": value})])]
+    prefix = forced(format, {"f": one_of(schema)})
+    return [value for value in values if accepts(format, prefix, [("f", {"input": value})])]
 
 
 @pytest.mark.parametrize("format", SPELLINGS)
 def test_a_random_walk_reads_back_as_a_valid_call(format):
     words, rng, count = speller(format, False), random.Random(7), 0
     for tools in (SCHEMAS, {"book": SCHEMAS["book"]}):
-        forcing = forced(format, tools)
-        start = matcher_of(format, replace(forcing, grammar=forcing.grammar.replace(" | [\\x01])", ")")))
+        prefix = forced(format, tools)
+        start = matcher_of(format, replace(prefix, grammar=prefix.grammar.replace(" | [\\x01])", ")")))
         for text in filter(None, (words.walk(start.deep_copy(), rng) for _ in range(10))):
-            count += bool(read_valid_call(format, forcing.lead + text, tools))
+            count += bool(read_valid_call(format, prefix.lead + text, tools))
     assert count > 7
 
 
@@ -62,19 +62,19 @@ def test_it_takes_valid_calls_and_no_others(format):
 def test_a_schema_is_preferred_where_it_says_it_all():
     book, edit = ({name: SCHEMAS[name]} for name in ("book", "edit"))
     for format, tools, has_schema in [(HERMES, book, True), (HERMES, edit, False), (QWEN, book, False)]:
-        forcing = force_call(format, tools, (), with_schema=True, with_grammar=True)
-        assert (bool(forcing.schema), bool(forcing.closing), not forcing.grammar) == (has_schema,) * 3
+        prefix = force_call(format, tools, (), with_schema=True, with_grammar=True)
+        assert (bool(prefix.schema), bool(prefix.closing), not prefix.grammar) == (has_schema,) * 3
     assert "x-lark" not in str(force_call(HERMES, SCHEMAS, (), with_schema=True).schema)
 
 
 @pytest.mark.parametrize("format", [HERMES, QWEN], ids=["json", "tags"])
 def test_members_come_in_any_order_and_only_once(format):
     schema = {"properties": {key: {"type": "integer"} for key in "abcd"}, "required": ["c"]}
-    forcing = forced(format, {"f": schema})
+    prefix = forced(format, {"f": schema})
     for keys in itertools.chain(*(itertools.permutations("abcd", count) for count in (1, 2, 4))):
-        assert accepts(format, forcing, [("f", dict.fromkeys(keys, 1))]) == ("c" in keys)
-    twice = write_calls(format, [("f", {"c": 1, "d": 1})]).removeprefix(forcing.lead).replace("d", "c")
-    assert not matcher_of(format, forcing).consume_tokens(speller(format, False).tokenizer.encode(twice).ids)
+        assert accepts(format, prefix, [("f", dict.fromkeys(keys, 1))]) == ("c" in keys)
+    twice = write_calls(format, [("f", {"c": 1, "d": 1})]).removeprefix(prefix.lead).replace("d", "c")
+    assert not matcher_of(format, prefix).consume_tokens(speller(format, False).tokenizer.encode(twice).ids)
 
 
 def test_among_many_members_the_required_ones_may_still_come_first():
@@ -125,17 +125,17 @@ def test_size_and_time_are_bounded():
     many = {f"t{at}": {"properties": {f"{key}{at}": {} for key in "abcdefg"}} for at in range(128)}
     for tools in ({"f": wide}, {"f": branching}, many):
         start = time.process_time()
-        forcing = forced(QWEN, tools)
-        assert time.process_time() - start < 5 and len(forcing.grammar) < 800_000
-        matcher_of(QWEN, forcing)
+        prefix = forced(QWEN, tools)
+        assert time.process_time() - start < 5 and len(prefix.grammar) < 800_000
+        matcher_of(QWEN, prefix)
 
 
 @pytest.mark.parametrize("markers_are_tokens", [True, False], ids=["tokens", "text"])
 @pytest.mark.parametrize("format", [*BODIES, pytest.param(parsers.FORMATS["glm"], id="glm")])
 def test_the_bundled_grammar_holds_a_custom_tool_to_its_own(format, markers_are_tokens):
-    words, demand = speller(format, markers_are_tokens), GrammarSpec(SCHEMAS)
-    assert words.accepts(demand, write_calls(format, [("edit", {"input": EDIT}), ("ping", {})]))
-    assert not words.accepts(demand, write_calls(format, [("edit", {"input": EDIT.replace("DROP", "LOSE")})]))
+    words, spec = speller(format, markers_are_tokens), GrammarSpec(SCHEMAS)
+    assert words.accepts(spec, write_calls(format, [("edit", {"input": EDIT}), ("ping", {})]))
+    assert not words.accepts(spec, write_calls(format, [("edit", {"input": EDIT.replace("DROP", "LOSE")})]))
 
 
 ARITHMETIC = """

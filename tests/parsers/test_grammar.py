@@ -68,13 +68,13 @@ class Speller:
         self.size = self.tokenizer.get_vocab_size()
         self.guidance = Vocabulary(self.tokenizer, self.size).for_grammars
 
-    def matcher(self, demand):
-        matcher = LLMatcher(self.guidance, build_grammar(self.format, demand, self.ids), log_level=0)
+    def matcher(self, spec):
+        matcher = LLMatcher(self.guidance, build_grammar(self.format, spec, self.ids), log_level=0)
         assert not matcher.get_error()
         return matcher
 
-    def accepts(self, demand, text):
-        matcher = self.matcher(demand)
+    def accepts(self, spec, text):
+        matcher = self.matcher(spec)
         return matcher.consume_tokens(self.tokenizer.encode(text).ids) and matcher.is_accepting()
 
     def walk(self, matcher, rng):
@@ -158,9 +158,9 @@ def test_it_takes_what_is_demanded_and_nothing_else(format):
 @pytest.mark.parametrize("markers_are_tokens", [True, False])
 def test_under_auto_a_call_is_constrained_from_its_opener(markers_are_tokens):
     hermes = parsers.FORMATS["hermes"]
-    words, demand = speller(hermes, markers_are_tokens), GrammarSpec(SCHEMAS, prose=True)
-    assert words.accepts(demand, "One <b>moment</b>.\n" + write_calls(hermes, [("ping", {})]))
-    assert not words.accepts(demand, "One moment.\n" + write_calls(hermes, [("ping", {"a": 1})]))
+    words, spec = speller(hermes, markers_are_tokens), GrammarSpec(SCHEMAS, prose=True)
+    assert words.accepts(spec, "One <b>moment</b>.\n" + write_calls(hermes, [("ping", {})]))
+    assert not words.accepts(spec, "One moment.\n" + write_calls(hermes, [("ping", {"a": 1})]))
 
 
 def test_a_model_that_turns_to_prose_after_a_call_can_stop():
@@ -200,9 +200,9 @@ def test_what_a_grammar_cannot_express_is_given_up_alone():
 def test_an_impossible_schema_does_not_take_the_other_tools_with_it(name):
     format = parsers.FORMATS[name]
     odd = {"properties": {"a": {"enum": ["a\x7f\x00"]}, "b": {"type": "integer", "minimum": 2, "maximum": 1}}}
-    words, demand = speller(format, True), GrammarSpec({"odd": odd, "ping": SCHEMAS["ping"]})
-    assert words.accepts(demand, write_calls(format, [("odd", {}), ("ping", {})]))
-    assert not words.accepts(demand, write_calls(format, [("ping", {"a": 1})]))
+    words, spec = speller(format, True), GrammarSpec({"odd": odd, "ping": SCHEMAS["ping"]})
+    assert words.accepts(spec, write_calls(format, [("odd", {}), ("ping", {})]))
+    assert not words.accepts(spec, write_calls(format, [("ping", {"a": 1})]))
 
 
 @pytest.mark.parametrize("name", ["qwen-xml", "glm", "deepseek-dsml", "gemma4", "pythonic", "hermes"])
@@ -210,12 +210,12 @@ def test_every_syntax_takes_the_same_undeclared_keys(name):
     format, number = parsers.FORMATS[name], {"type": "integer"}
     invites = {"type": "object", "properties": {"size": number}, "additionalProperties": True}
     nested = {"properties": {"map": {"type": "object", "properties": {}}, "options": invites}}
-    demand = GrammarSpec(
+    spec = GrammarSpec(
         {"open": invites, "nested": nested, "closed": {"properties": {"size": number}}, "bare": {"properties": {}}}
     )
 
     def accepts(tool, arguments):
-        return speller(format, True).accepts(demand, write_calls(format, [(tool, arguments)]))
+        return speller(format, True).accepts(spec, write_calls(format, [(tool, arguments)]))
 
     assert accepts("open", {"size": 1, "sizes": "a"}) and accepts("open", {"siz": "a"})
     assert accepts("nested", {"map": {"Content-Type": "a"}, "options": {"size": 1, "width": 2}})

@@ -12,11 +12,11 @@ import pytest
 
 import parsers
 from parsers.declaration import EnvelopeBody, JsonBody, LiteralBody, PythonBody, TagsBody
+from parsers.delimiter import HOLE
 from parsers.detection import excerpts, probes
 from parsers.detection.template import TemplateRefusal
 from parsers.events import Damaged
 from parsers.format_markers import markers_of
-from parsers.header import HOLE
 from parsers.markers import marker_set
 from parsers.writing.layout import write_calls
 from tests.outside import SHARED, shared_text

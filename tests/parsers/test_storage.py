@@ -3,7 +3,7 @@
 import pytest
 
 import parsers
-from parsers.declaration import Between, Call, Format, Section, TagsBody
+from parsers.declaration import Between, CallSyntax, Format, Section, TagsBody
 
 FIRST_LAYOUT = {
     "name": "derived",
@@ -46,7 +46,7 @@ def test_a_format_stored_in_the_first_layout_opens_whole():
     body = TagsBody("<in {key} {type}>", "</in>", (), "raw", "json", "None", Between("<![", "]]>"))
     assert parsers.load_format(FIRST_LAYOUT) == Format(
         name="derived",
-        calls=(Section(Call("<do {name}>", body, "</do>"), "<jobs>", "</jobs>", separator=None, required=True),),
+        calls=(Section(CallSyntax("<do {name}>", body, "</do>"), "<jobs>", "</jobs>", separator=None, required=True),),
         reasoning=(Between("<mull>", "</mull>"),),
         ends=("<|done|>",),
     )

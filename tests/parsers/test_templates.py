@@ -117,8 +117,8 @@ def test_the_grammar_accepts_what_a_real_template_renders(name):
     text, _ = assistant_turn(source, calls, format)
     for marker in (marker.strip() for span in format.reasoning for marker in (span.opener, span.closer)):
         text = text.replace(marker, "")
-    demand = GrammarSpec({each["function"]["name"]: each["function"]["parameters"] for each in TOOLS})
-    assert speller(format, True).accepts(demand, text.rstrip() if format.messages else text.strip()), text
+    spec = GrammarSpec({each["function"]["name"]: each["function"]["parameters"] for each in TOOLS})
+    assert speller(format, True).accepts(spec, text.rstrip() if format.messages else text.strip()), text
 
 
 @pytest.mark.parametrize(
@@ -245,13 +245,9 @@ def test_parameters_with_no_closer_are_derived(between):
     source = invented("<|do|>{{ f.name }}" + parameters(parameter) + "<|did|>")
     format = parsers.detect_format(source)
     check_round_trip(source, format)
-    demand = GrammarSpec(
-        {"note": {"properties": {"a": {"type": "string"}, "b": {"type": "string"}}, "required": ["b"]}}
-    )
+    spec = GrammarSpec({"note": {"properties": {"a": {"type": "string"}, "b": {"type": "string"}}, "required": ["b"]}})
     for markers_are_tokens in (True, False):
-        assert speller(format, markers_are_tokens).accepts(
-            demand, write_calls(format, [("note", {"a": "x", "b": "y"})])
-        )
+        assert speller(format, markers_are_tokens).accepts(spec, write_calls(format, [("note", {"a": "x", "b": "y"})]))
 
 
 def in_messages(thought, answer, call, end, prompt):
@@ -390,9 +386,9 @@ def test_a_label_before_every_answer_is_dropped_only_there():
 
 def test_a_grammar_does_not_repeat_the_sign_that_the_prompt_ends_in():
     format = parsers.detect_format(IN_MESSAGES["the prompt ends in the sign for a recipient"][0])
-    words, demand = speller(format, False), GrammarSpec({"ping": {"type": "object"}})
+    words, spec = speller(format, False), GrammarSpec({"ping": {"type": "object"}})
     for text, is_allowed in (("ping\n{}@@ping\n{}", True), ("@@ping\n{}", False)):
-        matcher = LLMatcher(words.guidance, build_grammar(format, demand, {}, begun="@@"), log_level=0)
+        matcher = LLMatcher(words.guidance, build_grammar(format, spec, {}, begun="@@"), log_level=0)
         assert matcher.consume_tokens(words.tokenizer.encode(text).ids) == is_allowed
 
 

@@ -6,7 +6,7 @@ import random
 import pytest
 
 import parsers
-from parsers.declaration import Call, Format, Section, TagsBody
+from parsers.declaration import CallSyntax, Format, Section, TagsBody
 from parsers.events import Arguments, Damaged, Note
 from parsers.reading.recheck import recheck_call
 from parsers.writing.layout import write_calls
@@ -18,7 +18,9 @@ TOOLS = [
     tool("relay", ["arguments"], arguments="object", path="string"),
     tool("ping"),
 ]
-NESTED = Format("nested", calls=(Section(Call('<use name="{name}">', TagsBody("<{key}>", "</{key}>"), "</use>")),))
+NESTED = Format(
+    "nested", calls=(Section(CallSyntax('<use name="{name}">', TagsBody("<{key}>", "</{key}>"), "</use>")),)
+)
 QUOTE = '<|"|>'
 DAMAGED = None
 

@@ -1,17 +1,17 @@
 """Reading a JSON object that holds a call's name and its arguments, in either order."""
 
 from parsers.declaration import EnvelopeBody
-from parsers.format_markers import USUAL_KEYS
+from parsers.format_markers import USUAL_ENVELOPE_KEYS
 from parsers.markers import marker_set
 from parsers.reading.bodies.arguments import read_arguments, take_whole_arguments
 from parsers.reading.bodies.notations import JSON
-from parsers.reading.bodies.values import ValueReader
+from parsers.reading.bodies.value_reader import ValueReader
 from parsers.reading.pending import PendingCall
-from parsers.reading.tape import Broken, Reading, Tape, discard
+from parsers.reading.tape import Mismatch, Reading, Tape, discard
 from parsers.schema.types import ANYTHING
 
 _BRACE = marker_set("{")
-_NAME, _ARGUMENTS, _STRANGER = "{name}", None, "stranger"
+_NAME, _ARGUMENTS, _UNKNOWN = "{name}", None, "unknown"
 """What a key holds, as `EnvelopeBody.keys` puts it. Anything else is a label, which is skipped."""
 
 
@@ -22,20 +22,20 @@ class EnvelopeReader:
         self._name_is_the_key = _NAME in body.keys
         self._named_by_opener = pending.name is not None
         self._has_arguments = False
-        self._strangers: set[str] = set()
+        self._unknown_keys: set[str] = set()
         self._before_the_name: list[str] = []
 
     def read(self) -> Reading[None]:
         pending = self._pending
         if not (yield from self._tape.accept(_BRACE)):
-            raise Broken
+            raise Mismatch
         yield from self._values.sequence("}", self._member)
-        may_lack_arguments = not (self._strangers or (pending.bare and pending.shape.required))
+        may_lack_arguments = not (self._unknown_keys or (pending.bare and pending.types.required))
         if pending.name is None or not (self._has_arguments or may_lack_arguments):
             raise self._no_call()
-        if self._strangers & pending.shape.keys.keys():
+        if self._unknown_keys & pending.types.keys.keys():
             # An argument outside the arguments: to skip it would lose it.
-            raise Broken
+            raise Mismatch
         if self._before_the_name:
             take_whole_arguments(pending, "".join(self._before_the_name))
         elif not self._has_arguments:
@@ -44,16 +44,16 @@ class EnvelopeReader:
     def _member(self, index: int) -> Reading[None]:
         pending, values = self._pending, self._values
         key, _ = yield from values.key()
-        pending.committed |= not pending.bare
+        pending.is_committed |= not pending.bare
         if self._name_is_the_key and pending.name is None and key not in self._keys:
             pending.take_name(key)
             key = _NAME
-        role = self._keys.get(key, USUAL_KEYS.get(key, _STRANGER))
+        role = self._keys.get(key, USUAL_ENVELOPE_KEYS.get(key, _UNKNOWN))
         if role == _NAME and pending.name is None:
             pending.take_name((yield from values.text()))
         elif role == _NAME and self._named_by_opener:
-            if pending.toolbox.identify((yield from values.text())) != pending.name:
-                raise Broken
+            if pending.tools.identify((yield from values.text())) != pending.name:
+                raise Mismatch
         elif role is _ARGUMENTS and not self._has_arguments:
             self._has_arguments = True
             if pending.name:
@@ -62,14 +62,14 @@ class EnvelopeReader:
                 yield from values.value(ANYTHING, self._before_the_name.append)
         elif key == "function" and not pending.name and (yield from self._tape.accept(_BRACE)):
             yield from values.sequence("}", self._member)
-        elif role in (_NAME, _ARGUMENTS) or (role == _STRANGER and (pending.bare or self._name_is_the_key)):
+        elif role in (_NAME, _ARGUMENTS) or (role == _UNKNOWN and (pending.bare or self._name_is_the_key)):
             raise self._no_call()
         else:
-            if role == _STRANGER:
-                self._strangers.add(key)
+            if role == _UNKNOWN:
+                self._unknown_keys.add(key)
             yield from values.value(ANYTHING, discard)
 
-    def _no_call(self) -> Broken:
+    def _no_call(self) -> Mismatch:
         """Bare JSON with other keys, such as a tool's own definition, is an answer and no damaged call."""
-        self._pending.committed &= self._pending.irrevocable or not self._pending.bare
-        return Broken()
+        self._pending.is_committed &= self._pending.is_reported or not self._pending.bare
+        return Mismatch()

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 _JSON_NUMBER = re.compile(r"-?(?:0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?")
 _CONSTANTS = {"true": "true", "false": "false", "null": "null", "none": "null"}
 _KINDS_BY_FIRST_CHARACTER = {"{": "object", "[": "array", '"': "string", "t": "boolean", "f": "boolean", "n": "null"}
-_LONGEST_PYTHON_NUMBER = 1000
+_MAX_PYTHON_NUMBER_LENGTH = 1000
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ def kind_of_json(value: str) -> str:
 
 
 def _python_number(word: str) -> str | None:
-    if len(word) >= _LONGEST_PYTHON_NUMBER:
+    if len(word) >= _MAX_PYTHON_NUMBER_LENGTH:
         return None
     try:
         # Digits with leading zeros are a code, whose reading as a number would lose them. `int` refuses them.

@@ -5,10 +5,10 @@ from collections.abc import Callable
 
 from parsers.markers import marker_set
 from parsers.reading.bodies.notations import PYTHON
-from parsers.reading.bodies.values import ValueReader
-from parsers.reading.headers import LONGEST_HOLE
+from parsers.reading.bodies.value_reader import ValueReader
+from parsers.reading.delimiter_reader import MAX_HOLE_LENGTH
 from parsers.reading.pending import PendingCall
-from parsers.reading.tape import Broken, Reading, Tape
+from parsers.reading.tape import Mismatch, Reading, Tape
 
 _NAME = re.compile(r"[\w.:-]*")
 _SIGNS_OF_A_VALUE = frozenset("='\"{")
@@ -25,15 +25,15 @@ def read_python_calls(tape: Tape, first: PendingCall, another: Callable[[], Pend
         start = tape.offset
         try:
             yield from ValueReader(tape, PYTHON, first).sequence("]", call)
-        except Broken:
+        except Mismatch:
             # "[save(path) to store]" is prose: it gives no argument a value.
-            gives_values = tape.starved or len(calls) > 1 or (yield from _shows_a_value(tape, start))
-            first.committed &= gives_values or not first.bare
+            gives_values = tape.hit_end or len(calls) > 1 or (yield from _shows_a_value(tape, start))
+            first.is_committed &= gives_values or not first.bare
             raise
     elif not first.bare:
         yield from call(0)
     if not calls:
-        raise Broken
+        raise Mismatch
     return calls
 
 
@@ -42,9 +42,9 @@ def _shows_a_value(tape: Tape, start: int) -> Reading[bool]:
 
 
 def _read_call(tape: Tape, pending: PendingCall) -> Reading[None]:
-    name = yield from tape.run(_NAME, LONGEST_HOLE)
+    name = yield from tape.take_while(_NAME, MAX_HOLE_LENGTH)
     if not (yield from tape.accept(marker_set("(", " ("))):
-        raise Broken
+        raise Mismatch
     pending.take_name(name)
     write = pending.begin_arguments(may_stream=False)
-    yield from ValueReader(tape, PYTHON, pending).members(pending.shape, write, separator="=", closer=")")
+    yield from ValueReader(tape, PYTHON, pending).members(pending.types, write, separator="=", closer=")")

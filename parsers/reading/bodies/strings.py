@@ -9,7 +9,7 @@ from json.encoder import encode_basestring
 
 from parsers.markers import marker_set
 from parsers.reading.pending import PendingCall
-from parsers.reading.tape import Broken, Reading, Sink, Tape
+from parsers.reading.tape import Mismatch, Reading, Sink, Tape
 
 _PLAIN = {
     '"': re.compile(r'(?:[^"\\\x00-\x1f]++|\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})*+'),
@@ -43,7 +43,7 @@ def read_escaped(tape: Tape, quote: str, write: Sink, python: bool, repairs: set
         character = tape.text[tape.pos : tape.pos + 1]
         if not character or (character == "\\" and tape.pos + 1 == len(tape.text)):
             if not tape.wait(wakes, write):
-                raise Broken
+                raise Mismatch
             yield
         elif character == "\\":
             write((yield from _read_escape(tape, python, repairs)))
@@ -65,7 +65,7 @@ def read_python_raw(tape: Tape, quote: str, write: Sink) -> Reading[None]:
         if tape.take(marker) == quote:
             return
         write(escape(marker))
-    raise Broken
+    raise Mismatch
 
 
 def read_marked(tape: Tape, quote: str, write: Sink, pending: PendingCall) -> Reading[None]:
@@ -77,7 +77,7 @@ def read_marked(tape: Tape, quote: str, write: Sink, pending: PendingCall) -> Re
             tape.take(quote)
             return
         write(escape(tape.take(quote)))
-    raise Broken
+    raise Mismatch
 
 
 def _is_apostrophe(tape: Tape, has_apostrophes: bool) -> Reading[bool]:
@@ -99,7 +99,7 @@ def _read_escape(tape: Tape, python: bool, repairs: set[str]) -> Reading[str]:
             repairs.add("quoting")
         return letter
     if python and letter in "01234567":
-        return escape(chr(int(letter + (yield from tape.run(_OCTAL, 2)), 8)))
+        return escape(chr(int(letter + (yield from tape.take_while(_OCTAL, 2)), 8)))
     if python and letter == "N" and (name := (yield from tape.look(_CHARACTER_NAME, 128)))[2]:
         with suppress(KeyError):
             character = unicodedata.lookup(name[1])
@@ -107,9 +107,9 @@ def _read_escape(tape: Tape, python: bool, repairs: set[str]) -> Reading[str]:
             return escape(character)
     digits = ""
     if letter in _HEX_DIGITS:
-        digits = yield from tape.run(_HEX, _HEX_DIGITS[letter])
+        digits = yield from tape.take_while(_HEX, _HEX_DIGITS[letter])
         if len(digits) == _HEX_DIGITS[letter] and int(digits, 16) <= 0x10FFFF and (python or letter == "u"):
             return f"\\u{digits}" if letter == "u" else json.dumps(chr(int(digits, 16)))[1:-1]
     if not python:
-        raise Broken
+        raise Mismatch
     return escape(_PYTHON_ESCAPES.get(letter, f"\\{letter}{digits}"))

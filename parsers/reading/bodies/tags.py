@@ -3,39 +3,39 @@
 import html
 from json.encoder import encode_basestring
 
-from parsers.declaration import Call, TagsBody
+from parsers.declaration import CallSyntax, TagsBody
+from parsers.delimiter import delimiter
 from parsers.format_markers import FormatMarkers
-from parsers.header import header
 from parsers.markers import marker_set
 from parsers.reading.bodies.nested_tags import closer_of, is_nested, read_nested
 from parsers.reading.bodies.notations import JSON
 from parsers.reading.bodies.raw_value import RawValue
 from parsers.reading.bodies.value_end import ValueEnd
-from parsers.reading.bodies.values import ValueReader
-from parsers.reading.headers import Found, read_header, skip_doubling
+from parsers.reading.bodies.value_reader import ValueReader
+from parsers.reading.delimiter_reader import DelimiterMatch, read_delimiter, skip_doubling
 from parsers.reading.pending import PendingCall
-from parsers.reading.tape import Broken, Reading, Sink, Tape
+from parsers.reading.tape import Mismatch, Reading, Sink, Tape
 from parsers.schema.types import SchemaTypes
 
 
 class TagsReader:
-    def __init__(self, tape: Tape, words: FormatMarkers, call: Call, pending: PendingCall) -> None:
+    def __init__(self, tape: Tape, markers: FormatMarkers, call: CallSyntax, pending: PendingCall) -> None:
         body = call.body
         assert isinstance(body, TagsBody)
-        self._tape, self._words, self._body, self._pending = tape, words, body, pending
-        self._call_closer = marker_set(header(call.closer).trigger)
+        self._tape, self._markers, self._body, self._pending = tape, markers, body, pending
+        self._call_closer = marker_set(delimiter(call.closer).trigger)
         self._given: set[str] = set()
-        self._end = ValueEnd(tape, words, call, pending, self._given)
+        self._end = ValueEnd(tape, markers, call, pending, self._given)
         lead = body.opener.removeprefix(body.opener.rstrip())
         self._framing = marker_set(lead, lead and "\r" + lead)
 
     def read(self) -> Reading[None]:
         """Read up to the call's closer, or to where it should have been."""
         pending, write = self._pending, None
-        if (yield from self._tape.next(marker_set(header(self._body.opener).trigger))):
+        if (yield from self._tape.next(marker_set(delimiter(self._body.opener).trigger))):
             yield from pending.gather(self._tape)
         while True:
-            yield from self._tape.run()
+            yield from self._tape.skip_space()
             if (yield from self._tape.next(self._call_closer)):
                 break
             if found := (yield from self._read_opener()):
@@ -44,7 +44,7 @@ class TagsReader:
             elif (yield from self._is_complete()):
                 break
             else:
-                raise Broken
+                raise Mismatch
         if write:
             write("}")
         else:
@@ -52,14 +52,14 @@ class TagsReader:
 
     def _is_complete(self) -> Reading[bool]:
         """With no closer to say so, only the schema can."""
-        shape = self._pending.shape
-        has_all = shape.required <= self._given and bool(self._given or shape.schema is not True)
-        return (yield from self._tape.at_end_or(self._words.sequels)) and has_all
+        types = self._pending.types
+        has_all = types.required <= self._given and bool(self._given or types.schema is not True)
+        return (yield from self._tape.at_end_or(self._markers.after_call)) and has_all
 
-    def _read_opener(self) -> Reading[Found | None]:
+    def _read_opener(self) -> Reading[DelimiterMatch | None]:
         tape, body, repairs = self._tape, self._body, self._pending.repairs
-        found = yield from read_header(tape, (body.opener, *body.variants), repairs)
-        if found and "missing_tag" in repairs and (tags := header(found.spelling).tags):
+        found = yield from read_delimiter(tape, (body.opener, *body.variants), repairs)
+        if found and "missing_tag" in repairs and (tags := delimiter(found.spelling).tags):
             yield from self._check_start_without(tags[-1])
         return found
 
@@ -71,43 +71,43 @@ class TagsReader:
             first = yield from tape.peek()
             is_markup = first == tag[0] and not (yield from tape.next(marker_set(self._body.closer.strip())))
             if first.isspace() or is_markup:
-                raise Broken
+                raise Mismatch
 
-    def _parameter(self, found: Found, write: Sink) -> Reading[None]:
+    def _parameter(self, found: DelimiterMatch, write: Sink) -> Reading[None]:
         tape, body, pending, key = self._tape, self._body, self._pending, found.holes["key"]
-        if key not in pending.shape.keys and html.unescape(key) in pending.shape.keys:
+        if key not in pending.types.keys and html.unescape(key) in pending.types.keys:
             key = html.unescape(key)
-        shape = pending.shape.member(key, declared_only=True)
+        types = pending.types.member(key, declared_only=True)
         # A tag that comes twice may be part of free text. In any other value it can only be doubled.
-        may_double = not shape.takes_any_string and "{key}" not in body.closer and bool(body.closer.strip())
+        may_double = not types.takes_any_string and "{key}" not in body.closer and bool(body.closer.strip())
         is_doubled = may_double and (yield from skip_doubling(tape, found))
         if key in self._given:
-            raise Broken
+            raise Mismatch
         write(f"{', ' if self._given else '{'}{encode_basestring(key)}: ")
-        yield from self._value(key, shape, found.holes.get("type"), write)
+        yield from self._value(key, types, found.holes.get("type"), write)
         self._given.add(key)
         if may_double:
-            yield from tape.run()
+            yield from tape.skip_space()
             is_doubled |= bool((yield from tape.accept(marker_set(body.closer.strip()))))
         if is_doubled:
             pending.repairs.add("doubled_tag")
         if body.separator:
-            yield from tape.run()
+            yield from tape.skip_space()
             yield from tape.accept(marker_set(body.separator.strip()))
 
-    def _value(self, key: str, shape: SchemaTypes, stated_type: str | None, write: Sink) -> Reading[None]:
+    def _value(self, key: str, types: SchemaTypes, stated_type: str | None, write: Sink) -> Reading[None]:
         """Read a value and its closer."""
         tape, body = self._tape, self._body
         self._pending.last_value = tape.offset
         framing = yield from tape.accept(self._framing)
         if body.json_values:
-            yield from ValueReader(tape, JSON, self._pending).value(shape, write)
-            if (closer := closer_of(body, key)) and not (yield from read_header(tape, (closer,))):
-                raise Broken
-        elif "{key}" in body.closer and (yield from is_nested(tape, body, key, shape)):
-            write((yield from read_nested(tape, body, self._end, key, shape)))
+            yield from ValueReader(tape, JSON, self._pending).value(types, write)
+            if (closer := closer_of(body, key)) and not (yield from read_delimiter(tape, (closer,))):
+                raise Mismatch
+        elif "{key}" in body.closer and (yield from is_nested(tape, body, key, types)):
+            write((yield from read_nested(tape, body, self._end, key, types)))
         else:
-            value = RawValue(body, shape, stated_type, write)
+            value = RawValue(body, types, stated_type, write)
             yield from self._raw_text(key, framing, value.add)
             value.close()
 
@@ -115,9 +115,9 @@ class TagsReader:
         tape, quote, closer = self._tape, self._body.quote, closer_of(self._body, key)
         self._pending.value_closers |= {closer} - {""}
         if quote and (yield from tape.accept(marker_set(quote.opener))):
-            yield from self._end.pour(key, "", add, quote)
+            yield from self._end.read_value(key, "", add, quote)
         elif not closer:
-            yield from self._end.pour_unclosed(add)
+            yield from self._end.read_unclosed_value(add)
         # An empty value's two newlines may be one.
         elif not (framing and (yield from tape.accept(marker_set(closer)))):
-            yield from self._end.pour(key, framing, add)
+            yield from self._end.read_value(key, framing, add)

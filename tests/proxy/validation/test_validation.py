@@ -9,7 +9,7 @@ import threading
 import pytest
 
 import parsers
-from parsers.writing.scalars import FORMATS
+from parsers.writing.scalars import STRING_FORMATS
 from parsers.writing.schemas import expressible_schema
 from proxy.dialects.flat_tools import FlatTools, Grammar
 from proxy.errors import ApiError
@@ -187,7 +187,7 @@ def test_data_that_looks_like_a_schema_is_not_respelled():
 def test_a_format_is_enforced_and_a_grammar_can_write_it(format, good):
     check = compile_schema({"type": "string", "format": format}, "the tool", "tools", every_format=True)
     assert check(json.dumps(good)) is None and check('"next Tuesday"')
-    assert re.fullmatch(FORMATS[format], good) and not re.fullmatch(FORMATS[format], "next Tuesday")
+    assert re.fullmatch(STRING_FORMATS[format], good) and not re.fullmatch(STRING_FORMATS[format], "next Tuesday")
 
 
 @pytest.mark.parametrize("name", ["duration", "ipv6", "uri"])
@@ -222,8 +222,8 @@ def test_a_grammar_that_cannot_be_compiled_or_afforded_is_not_enforced(definitio
 @pytest.mark.parametrize("definition", [EDIT_GRAMMAR, ARITHMETIC], ids=["edit", "arithmetic"])
 def test_what_our_reading_of_a_grammar_writes_llguidance_accepts(definition):
     format, tools, rng = parsers.FORMATS["harmony"], {"f": following(definition)}, random.Random(2)
-    forcing, words = forced(format, tools), speller(format, False)
-    start, keyword = matcher_of(format, forcing), FollowsGrammar({}, definition, [])
+    prefix, words = forced(format, tools), speller(format, False)
+    start, keyword = matcher_of(format, prefix), FollowsGrammar({}, definition, [])
     # An escape by number could spell any character, so our reading is looser there.
     texts = [text for _ in range(200) if (text := words.walk(start.deep_copy(), rng)) and "\\u" not in text]
     assert len(texts) > 2

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from parsers.events import Event, EventSink
 
 
-class Channel:
+class TextDestination:
     def __init__(self, kind: Callable[[str], Event], emit: EventSink) -> None:
         self.kind, self._emit = kind, emit
         self.started = False
@@ -19,7 +19,7 @@ class Channel:
     def write(self, text: str) -> None:
         if body := text.rstrip():
             held = "".join(self.space) + body
-            self._emit(self.kind(held if self.is_flowing else self._resumed(held)))
+            self._emit(self.kind(held if self.is_flowing else self._first_text_after_marker(held)))
             self.space, self.is_flowing = [], True
         if len(body) < len(text):
             self.space.append(text[len(body) :])
@@ -44,7 +44,7 @@ class Channel:
         if self.space and self._before_marker is None:
             self._emit(self.kind("".join(self.space)))
 
-    def _resumed(self, text: str) -> str:
+    def _first_text_after_marker(self, text: str) -> str:
         if self.started:
             text = (self._before_marker or "") + text
         elif self._trims:

@@ -7,7 +7,7 @@ from typing import Any
 
 from parsers.declaration import (
     Between,
-    Call,
+    CallSyntax,
     EnvelopeBody,
     Format,
     LiteralBody,
@@ -16,35 +16,35 @@ from parsers.declaration import (
     Section,
     TagsBody,
 )
-from parsers.header import HOLE, header
+from parsers.delimiter import HOLE, delimiter
 from parsers.loading.tables import FormatError, advice, key_in
 
-_OF_A_CALL = ("{name}", "{id}", "{index}")
+_CALL_HOLES = ("{name}", "{id}", "{index}")
 _HOLES: dict[tuple[type, str], tuple[str, ...]] = {
-    (Call, "opener"): _OF_A_CALL,
-    (Call, "variants"): _OF_A_CALL,
-    (Call, "closer"): _OF_A_CALL,
-    (EnvelopeBody, "before"): _OF_A_CALL,
-    (EnvelopeBody, "after"): _OF_A_CALL,
+    (CallSyntax, "opener"): _CALL_HOLES,
+    (CallSyntax, "variants"): _CALL_HOLES,
+    (CallSyntax, "closer"): _CALL_HOLES,
+    (EnvelopeBody, "before"): _CALL_HOLES,
+    (EnvelopeBody, "after"): _CALL_HOLES,
     (TagsBody, "opener"): ("{key}", "{type}"),
     (TagsBody, "variants"): ("{key}", "{type}"),
     (TagsBody, "closer"): ("{key}",),
     (Messages, "calls"): ("{name}",),
-    (Format, "call_id"): _OF_A_CALL,
+    (Format, "call_id"): _CALL_HOLES,
     (Format, "schema_prompt"): ("{name}", "{schema}"),
 }
 """The holes that each key may have. Any other has none."""
 _MAY_BE_EMPTY = {
     Format: ("models", "label"),
     Section: ("opener", "closer", "separator"),
-    Call: ("opener", "closer"),
+    CallSyntax: ("opener", "closer"),
     EnvelopeBody: ("after",),
     TagsBody: ("closer", "separator"),
     Messages: ("namespace",),
 }
-_PROSE = ("models", "schema_prompt")
+_PROSE_KEYS = ("models", "schema_prompt")
 _LIKE_A_HOLE = re.compile(r"\{\{? *[A-Za-z_]\w* *\}")
-_LONGEST_MARKER = 256
+_MAX_MARKER_LENGTH = 256
 
 
 def check_rules(format: Format) -> None:
@@ -60,7 +60,7 @@ def check_rules(format: Format) -> None:
     if format.first_index not in range(1000):
         raise FormatError("first_index", "expected a number from 0 to 999")
     if format.schema_prompt is not None:
-        _need("{schema}", format.schema_prompt, "schema_prompt")
+        _require_hole("{schema}", format.schema_prompt, "schema_prompt")
 
 
 def check_line_breaks(format: Format) -> None:
@@ -89,30 +89,30 @@ def _check_string(owner: type, name: str, key: str, text: str) -> None:
     holes = _HOLES.get((owner, name), ())
     for hole in _LIKE_A_HOLE.findall(text) if name != "models" else ():
         if hole not in holes:
-            fault = f"the hole {hole} has no place here" if HOLE.fullmatch(hole) else f"unknown hole {hole}"
-            raise FormatError(key, f"{fault}. {advice(hole, holes) if holes else 'This key takes no holes.'}")
-    if name in _PROSE:
+            problem = f"the hole {hole} has no place here" if HOLE.fullmatch(hole) else f"unknown hole {hole}"
+            raise FormatError(key, f"{problem}. {advice(hole, holes) if holes else 'This key takes no holes.'}")
+    if name in _PROSE_KEYS:
         return
-    if len(text) > _LONGEST_MARKER:
-        raise FormatError(key, f"it is longer than {_LONGEST_MARKER} characters")
+    if len(text) > _MAX_MARKER_LENGTH:
+        raise FormatError(key, f"it is longer than {_MAX_MARKER_LENGTH} characters")
 
 
-def _check_call(call: Call, key: str, is_addressed: bool) -> None:
+def _check_call(call: CallSyntax, key: str, is_addressed: bool) -> None:
     body = call.body
     is_named_elsewhere = (is_addressed and not call.opener) or isinstance(body, EnvelopeBody | PythonBody)
     for place, opener in _openers(call, key):
         # An opener that closes itself is a whole call.
         if not is_named_elsewhere or opener.endswith("/>"):
-            _need("{name}", opener, place)
-        if opener and not header(opener).trigger:
+            _require_hole("{name}", opener, place)
+        if opener and not delimiter(opener).trigger:
             raise FormatError(place, "it must begin with a marker")
     if call.variants and not call.opener:
         raise FormatError(f"{key}.variants", "a call with no opener has no variants of it")
     if isinstance(body, TagsBody):
         for place, opener in _openers(body, f"{key}.body"):
-            _need("{key}", opener, place)
+            _require_hole("{key}", opener, place)
             # Nothing else would tell the next key from more of a raw value.
-            if not (header(opener).trigger or (body.json_values and HOLE.sub("", opener).strip())):
+            if not (delimiter(opener).trigger or (body.json_values and HOLE.sub("", opener).strip())):
                 raise FormatError(place, "it must begin with a marker")
     elif isinstance(body, EnvelopeBody):
         _check_envelope(body, call.opener, f"{key}.body")
@@ -120,7 +120,7 @@ def _check_call(call: Call, key: str, is_addressed: bool) -> None:
         raise FormatError(f"{key}.body.quote", "it cannot begin or end with white space")
 
 
-def _openers(owner: Call | TagsBody, key: str) -> list[tuple[str, str]]:
+def _openers(owner: CallSyntax | TagsBody, key: str) -> list[tuple[str, str]]:
     return [(f"{key}.opener", owner.opener), *((f"{key}.variants[{at}]", v) for at, v in enumerate(owner.variants))]
 
 
@@ -139,19 +139,19 @@ def _check_envelope(body: EnvelopeBody, opener: str, key: str) -> None:
 
 
 def _check_messages(format: Format, messages: Messages) -> None:
-    if not header(messages.start).tags:
+    if not delimiter(messages.start).tags:
         raise FormatError("messages.start", "it needs a marker such as <|start|>")
     if not messages.calls:
         raise FormatError("messages.calls", "it needs a route to a tool")
     if not format.calls:
         raise FormatError("calls", "a format with [messages] needs [[calls]], for the body of a message to a tool")
-    for at, route in enumerate(messages.calls):
-        _need("{name}", route, f"messages.calls[{at}]")
+    for at, header in enumerate(messages.calls):
+        _require_hole("{name}", header, f"messages.calls[{at}]")
     for name in ("reasoning", "answer", "label"):
         if getattr(format, name):
             raise FormatError(name, "with [messages], the routes tell reasoning from the answer")
 
 
-def _need(hole: str, text: str, key: str) -> None:
+def _require_hole(hole: str, text: str, key: str) -> None:
     if hole not in text:
         raise FormatError(key, f"it needs a {hole} hole")

@@ -9,10 +9,10 @@ from collections.abc import Callable
 
 from parsers.markers import marker_set
 from parsers.reading.bodies import strings
-from parsers.reading.bodies.fit import DEEPEST, fitting_prefix
+from parsers.reading.bodies.json_checks import MAX_DEPTH, fitting_prefix
 from parsers.reading.bodies.notations import JSON, PYTHON, Notation, kind_of_json, scalar
 from parsers.reading.pending import PendingCall
-from parsers.reading.tape import Broken, Reading, Sink, Tape, at_once, discard
+from parsers.reading.tape import Mismatch, Reading, Sink, Tape, discard, read_finished
 from parsers.schema.types import SchemaTypes
 from parsers.tool_names import ToolNames
 
@@ -28,31 +28,31 @@ class ValueReader:
         self._tape, self._notation, self._pending, self._depth = tape, notation, pending, depth
         self._quotes = marker_set(*notation.quotes)
 
-    def value(self, shape: SchemaTypes, write: Sink) -> Reading[None]:
+    def value(self, types: SchemaTypes, write: Sink) -> Reading[None]:
         tape = self._tape
         first = yield from tape.peek()
         if first == "{":
             tape.take(first)
-            yield from self.members(shape, write)
+            yield from self.members(types, write)
         elif first == "[":
             write(tape.take(first))
-            yield from self.sequence("]", lambda at: self.value(shape.item(at), write), write)
+            yield from self.sequence("]", lambda at: self.value(types.item(at), write), write)
             write("]")
         elif first == "(" and self._notation.python:
             tape.take(first)
-            write((yield from self._parenthesised(shape)))
+            write((yield from self._read_parentheses(types)))
         elif not first.isdigit() and (quote := (yield from self._open_quote())):
-            yield from self._string(quote, shape, write)
+            yield from self._string(quote, types, write)
         else:
-            write((yield from self._word(shape)))
+            write((yield from self._word(types)))
 
-    def members(self, shape: SchemaTypes, write: Sink, separator: str = ":", closer: str = "}") -> Reading[None]:
+    def members(self, types: SchemaTypes, write: Sink, separator: str = ":", closer: str = "}") -> Reading[None]:
         """Read an object whose opening bracket has been consumed."""
 
         def member(index: int) -> Reading[None]:
             key, written = yield from self.key(separator)
             write(written)
-            yield from self.value(shape.member(key), write)
+            yield from self.value(types.member(key), write)
 
         write("{")
         yield from self.sequence(closer, member, write)
@@ -62,19 +62,19 @@ class ValueReader:
         """Read items between commas, up to and including `closer`. Returns the number of commas."""
         tape, items, commas = self._tape, 0, 0
         self._depth += 1
-        space = yield from tape.run()
+        space = yield from tape.skip_space()
         while (character := (yield from tape.peek())) != closer:
-            if self._depth > DEEPEST or (items and character != ","):
-                raise Broken
+            if self._depth > MAX_DEPTH or (items and character != ","):
+                raise Mismatch
             if items:
-                space, commas = space + tape.take(",") + (yield from tape.run()), commas + 1
+                space, commas = space + tape.take(",") + (yield from tape.skip_space()), commas + 1
                 if self._notation.python and (yield from tape.peek()) == closer:
                     space = ""
                     break
             write(self._as_json(space))
             yield from item(items)
             items += 1
-            space = yield from tape.run()
+            space = yield from tape.skip_space()
         write(self._as_json(space))
         tape.take(closer)
         self._depth -= 1
@@ -86,21 +86,21 @@ class ValueReader:
         if quote := (yield from self._open_quote()):
             quoted = yield from self._whole_string(quote)
         else:
-            bare = (yield from tape.run(_BARE_KEY[separator], 256)).strip()
+            bare = (yield from tape.take_while(_BARE_KEY[separator], 256)).strip()
             if not bare or not (self._notation.bare_keys or separator == "=" or _WORD.fullmatch(bare)):
-                raise Broken
+                raise Mismatch
             if self._notation is JSON:
                 self._pending.repairs.add("quoting")
             quoted = f'"{strings.escape(bare)}"'
-        before = yield from tape.run()
+        before = yield from tape.skip_space()
         if not (yield from tape.accept(marker_set(separator))):
-            raise Broken
-        return strings.decode(quoted), quoted + self._as_json(f"{before}:{(yield from tape.run())}")
+            raise Mismatch
+        return strings.decode(quoted), quoted + self._as_json(f"{before}:{(yield from tape.skip_space())}")
 
     def text(self) -> Reading[str]:
         quote = yield from self._open_quote()
         if not quote:
-            raise Broken
+            raise Mismatch
         return strings.decode((yield from self._whole_string(quote)))
 
     def _as_json(self, gap: str) -> str:
@@ -110,14 +110,14 @@ class ValueReader:
         self._pending.repairs.add("quoting")
         return _FOREIGN_SPACE.sub(" ", gap)
 
-    def _parenthesised(self, shape: SchemaTypes) -> Reading[str]:
+    def _read_parentheses(self, types: SchemaTypes) -> Reading[str]:
         """A tuple, or one value in parentheses. Where only an array will do, that one is a tuple's forgotten comma."""
-        pieces, takes_array = list[str](), "array" in shape.kinds
+        pieces, takes_array = list[str](), "array" in types.kinds
         commas = yield from self.sequence(
-            ")", lambda at: self.value(shape.item(at) if takes_array else shape, pieces.append), pieces.append
+            ")", lambda at: self.value(types.item(at) if takes_array else types, pieces.append), pieces.append
         )
         inside = "".join(pieces).strip()
-        is_tuple = commas or not inside or (takes_array and kind_of_json(inside) not in shape.kinds)
+        is_tuple = commas or not inside or (takes_array and kind_of_json(inside) not in types.kinds)
         return f"[{inside}]" if is_tuple else inside
 
     def _open_quote(self) -> Reading[str]:
@@ -128,14 +128,14 @@ class ValueReader:
                 self._pending.repairs.add("quoting")
         return quote
 
-    def _inside(self, quote: str, write: Sink) -> Reading[None]:
+    def _read_string_text(self, quote: str, write: Sink) -> Reading[None]:
         if self._notation.python:
-            return self._inside_python_strings(quote, write)
+            return self._read_python_strings(quote, write)
         if quote in JSON.quotes:
             return strings.read_escaped(self._tape, quote, write, quote == "'", self._pending.repairs)
         return strings.read_marked(self._tape, quote, write, self._pending)
 
-    def _inside_python_strings(self, opener: str, write: Sink) -> Reading[None]:
+    def _read_python_strings(self, opener: str, write: Sink) -> Reading[None]:
         """Strings with space between them are one. With none, the quotes may be unescaped text."""
         tape = self._tape
         while opener:
@@ -143,30 +143,30 @@ class ValueReader:
                 yield from strings.read_python_raw(tape, opener[1:], write)
             else:
                 yield from strings.read_escaped(tape, opener.lstrip("uU"), write, True, self._pending.repairs)
-            opener = (yield from tape.run()) and (yield from self._open_quote())
+            opener = (yield from tape.skip_space()) and (yield from self._open_quote())
 
     def _whole_string(self, quote: str) -> Reading[str]:
         pieces: list[str] = []
-        yield from self._inside(quote, pieces.append)
+        yield from self._read_string_text(quote, pieces.append)
         return f'"{"".join(pieces)}"'
 
-    def _string(self, quote: str, shape: SchemaTypes, write: Sink) -> Reading[None]:
-        if shape.takes_any_string:
+    def _string(self, quote: str, types: SchemaTypes, write: Sink) -> Reading[None]:
+        if types.takes_any_string:
             write('"')
-            yield from self._inside(quote, write)
+            yield from self._read_string_text(quote, write)
             write('"')
             return
         quoted = yield from self._whole_string(quote)
         text = strings.decode(quoted)
-        if not shape.takes_string(text) and (mended := convert(text, shape, PYTHON, self._depth)):
+        if not types.takes_string(text) and (mended := convert(text, types, PYTHON, self._depth)):
             self._pending.repairs.add("value_type")
             quoted = mended
         write(quoted)
 
-    def _word(self, shape: SchemaTypes) -> Reading[str]:
+    def _word(self, types: SchemaTypes) -> Reading[str]:
         """A value with no quote before it: a number, a constant, or a string that should have had one."""
         notation, repairs = self._notation, self._pending.repairs
-        word = (yield from self._tape.run(_BARE_TEXT if notation.bare_keys else _WORD)).rstrip()
+        word = (yield from self._tape.take_while(_BARE_TEXT if notation.bare_keys else _WORD)).rstrip()
         if word and notation.bare_keys and (yield from self._tape.accept(marker_set(notation.quotes[0]))):
             repairs.add("missing_tag")
         elif value := scalar(word, notation):
@@ -174,35 +174,35 @@ class ValueReader:
                 repairs.add("quoting")
             # Models write null for any value that they leave out, but `none` is a common choice in an enum.
             is_left_out = value == "null" and word != "none"
-            fits = is_left_out or kind_of_json(value) in shape.kinds or "integer" in shape.kinds
-            if fits or not shape.takes_string(word):
+            fits = is_left_out or kind_of_json(value) in types.kinds or "integer" in types.kinds
+            if fits or not types.takes_string(word):
                 return value
             repairs.add("value_type")
         # A colon may belong to the key before it, unless the schema says that this key holds text.
         elif (
-            word and notation.bare_keys and "string" in shape.kinds and (":" not in word or "object" not in shape.kinds)
+            word and notation.bare_keys and "string" in types.kinds and (":" not in word or "object" not in types.kinds)
         ):
             repairs.add("quoting")
         else:
-            raise Broken
+            raise Mismatch
         return f'"{strings.escape(word)}"'
 
 
-def convert(text: str, shape: SchemaTypes, notation: Notation, depth: int = 0) -> str | None:
+def convert(text: str, types: SchemaTypes, notation: Notation, depth: int = 0) -> str | None:
     """The JSON for a text that spells, whole, a value other than a string of a type that the shape admits."""
     text = text.strip()
     if text[:1] in "\"'":
         return None
-    if fitting_prefix(text, shape, depth) == text:
+    if fitting_prefix(text, types, depth) == text:
         return text
     tape, pending, pieces = Tape(text, finish="stop"), PendingCall(_NO_TOOLS), list[str]()
     try:
-        at_once(ValueReader(tape, notation, pending, depth).value(shape, pieces.append))
-    except Broken:
+        read_finished(ValueReader(tape, notation, pending, depth).value(types, pieces.append))
+    except Mismatch:
         return None
     value = "".join(pieces)
     kind = kind_of_json(value)
     if tape.pos < len(tape.text) or kind == "string" or (notation is JSON and "quoting" in pending.repairs):
         return None
-    only_numbers_fit = kind == "number" and "integer" in shape.kinds and "string" not in shape.kinds
-    return value if kind in shape.kinds or only_numbers_fit else None
+    only_numbers_fit = kind == "number" and "integer" in types.kinds and "string" not in types.kinds
+    return value if kind in types.kinds or only_numbers_fit else None

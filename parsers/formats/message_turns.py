@@ -1,6 +1,6 @@
 """Formats whose turns are messages, each routed by its header."""
 
-from parsers.declaration import Call, Format, JsonBody, Messages, Section, TagsBody
+from parsers.declaration import CallSyntax, Format, JsonBody, Messages, Section, TagsBody
 
 HARMONY = Format(
     name="harmony",
@@ -20,7 +20,7 @@ HARMONY = Format(
         content_type="<|constrain|>",
         namespace="functions.",
     ),
-    calls=(Section(Call("", JsonBody(), "<|call|>"), separator=None),),
+    calls=(Section(CallSyntax("", JsonBody(), "<|call|>"), separator=None),),
     ends=("<|return|>", "<|call|>"),
     schema_prompt="# Response Formats\n\n## {name}\n\n{schema}",
     efforts=("low", "medium", "high"),
@@ -39,7 +39,7 @@ ONYX = Format(
     ),
     calls=(
         Section(
-            Call(
+            CallSyntax(
                 '<atem:invoke name="{name}">\n',
                 TagsBody('<atem:parameter name="{key}">', "</atem:parameter>\n"),
                 "</atem:invoke>",

@@ -7,36 +7,35 @@ import re
 from enum import Enum, auto
 
 from parsers import events
-from parsers.declaration import Call, EnvelopeBody, PythonBody, TagsBody
+from parsers.declaration import CallSyntax, EnvelopeBody, PythonBody, TagsBody
 from parsers.events import Damaged, EventSink, Note, never_live
 from parsers.format_markers import triggers
 from parsers.markers import MarkerSet, marker_set
 from parsers.reading import damage
-from parsers.reading.call import BETWEEN_CALLS, CallReader
-from parsers.reading.context import Context
+from parsers.reading.call_reader import BETWEEN_CALLS, CallReader
 from parsers.reading.pending import PendingCall
-from parsers.reading.tape import Broken, Reading
+from parsers.reading.tape import Mismatch, ReaderContext, Reading
 
 _TAG_NAME = re.compile(r"[\w -]*")
-_LONGEST_TAG_NAME = 32
+_MAX_TAG_NAME_LENGTH = 32
 _START_OF_A_CALL = re.compile(r"\s*[\w.:-]*\s*(?:[{\[<(].*)?", re.ASCII | re.DOTALL)
 
 
-class Doubt(Enum):
+class Certainty(Enum):
     """How sure it is that an opener is used, and not only mentioned."""
 
-    NONE = auto()
-    DOUBTFUL = auto()
+    CERTAIN = auto()
+    AMBIGUOUS = auto()
     """Only a sound call counts, or a broken one to a declared tool."""
     DRAFT = auto()
-    """In reasoning, code or a quotation. The first thing that is not a sound call raises `Broken`."""
+    """In reasoning, code or a quotation. The first thing that is not a sound call raises `Mismatch`."""
 
 
-class CallRun:
-    def __init__(self, context: Context, emit: EventSink, doubt: Doubt) -> None:
-        self._context, self._tape, self._words = context, context.tape, context.words
-        self._emit, self._doubt = emit, doubt
-        self._is_live = never_live if doubt is Doubt.DRAFT else context.is_live
+class SectionReader:
+    def __init__(self, context: ReaderContext, emit: EventSink, certainty: Certainty) -> None:
+        self._context, self._tape, self._markers = context, context.tape, context.markers
+        self._emit, self._certainty = emit, certainty
+        self._is_live = never_live if certainty is Certainty.DRAFT else context.is_live
         self._start = self._unreported = self._tape.offset
         self._wrapper = ""
         self._bare, self._by_id = False, True
@@ -48,30 +47,30 @@ class CallRun:
 
     def read(self) -> Reading[bool]:
         """Read from a marker that can start a run. False, with nothing consumed, if it was only mentioned."""
-        tape, words, start = self._tape, self._words, self._tape.offset
-        opener = yield from tape.next(words.call_starts)
-        self._by_id = not tape.spelled(opener)
+        tape, markers, start = self._tape, self._markers, self._tape.offset
+        opener = yield from tape.next(markers.call_starts)
+        self._by_id = not tape.is_spelled_out(opener)
         self._wrapper = yield from (
-            self._misspelt_wrapper() if opener in words.wrapper_stems.texts else tape.accept(words.wrappers)
+            self._misspelt_wrapper() if opener in markers.wrapper_prefixes.texts else tape.accept(markers.wrappers)
         )
         while True:
-            end, tape.starved = tape.offset, False
-            yield from tape.run(BETWEEN_CALLS)
+            end, tape.hit_end = tape.offset, False
+            yield from tape.take_while(BETWEEN_CALLS)
             if self._count:
                 if (yield from tape.at_clean_stop()):
                     return True
-                if (yield from self._pass_joint()):
+                if (yield from self._skip_marker_between_calls()):
                     continue
-            elif self._doubt is Doubt.NONE and (yield from tape.accept(words.wrapper_closers)):
+            elif self._certainty is Certainty.CERTAIN and (yield from tape.accept(markers.wrapper_closers)):
                 return True
-            if (yield from self._call()):
+            if (yield from self._read_call()):
                 continue
             if tape.cut_off and (self._count or self._could_be_cut_off(start + len(opener))):
                 yield from self._skip_damage(None)
                 return True
-            if not self._count and (self._doubt is not Doubt.NONE or not self._wrapper):
-                return self._give_up_unless_back_at(start)
-            if self._count and (yield from tape.at_end_or(words.turn_ends)):
+            if not self._count and (self._certainty is not Certainty.CERTAIN or not self._wrapper):
+                return self._rewind_or_report_damage(start)
+            if self._count and (yield from tape.at_end_or(markers.turn_ends)):
                 return True
             if not (yield from self._skip_noise()):
                 tape.rewind(end if self._count else tape.offset)
@@ -79,8 +78,8 @@ class CallRun:
 
     def read_unwrapped(self) -> Reading[bool]:
         """Read one call as if the wrapper that it requires had come before it."""
-        self._wrapper = min(self._words.wrappers.texts)
-        return self._call()
+        self._wrapper = min(self._markers.wrappers.texts)
+        return self._read_call()
 
     def read_addressed(self, recipient: str, start: int) -> Reading[None]:
         """Read the body of a message to a tool, whose header began at `start`."""
@@ -89,8 +88,8 @@ class CallRun:
             yield from self._skip_damage(None)
 
     def new_call(self) -> PendingCall:
-        is_draft = self._doubt is Doubt.DRAFT
-        return PendingCall(self._context.toolbox, self._emit, self._is_live, self._bare, self._by_id, is_draft)
+        is_draft = self._certainty is Certainty.DRAFT
+        return PendingCall(self._context.tools, self._emit, self._is_live, self._bare, self._by_id, is_draft)
 
     def deliver(self, calls: list[PendingCall]) -> None:
         for event in [event for call in calls for event in call.events(self._start)]:
@@ -99,33 +98,33 @@ class CallRun:
             self._emit(event)
         self._count, self._unreported = self._count + 1, self._tape.offset
 
-    def resume(self, broken: PendingCall, body: EnvelopeBody) -> Reading[bool]:
+    def resume(self, damaged: PendingCall, body: EnvelopeBody) -> Reading[bool]:
         """Skip a broken envelope if another, to a declared tool, follows it with no marker in between."""
-        if self._tape.cut_off or self._doubt is Doubt.DRAFT:
+        if self._tape.cut_off or self._certainty is Certainty.DRAFT:
             return False
-        if resumes := (yield from damage.skip_to_envelope(self._tape, broken, body, self._words.damage_ends)):
-            self._report_damage(broken.name, ended=True)
+        if resumes := (yield from damage.skip_to_envelope(self._tape, damaged, body, self._markers.damage_ends)):
+            self._report_damage(damaged.name, ended=True)
         return resumes
 
     def _is_an_echo(self, name: str, arguments: str, call: PendingCall) -> bool:
         """Some models write a call once more after its wrapper. No tool may run twice for that."""
         if self._wrapper:
             self._wrapped.add((name, arguments))
-        return call.bare and not call.irrevocable and (name, arguments) in self._wrapped
+        return call.bare and not call.is_reported and (name, arguments) in self._wrapped
 
     def _misspelt_wrapper(self) -> Reading[str]:
         """Consume a tag in the format's namespace that a call's opener follows, and return a right spelling."""
-        tape, words, start = self._tape, self._words, self._tape.offset
-        yield from self._skip_tag(words.wrapper_stems)
-        yield from tape.run()
-        if not (yield from tape.next(marker_set(*words.call_openers))):
+        tape, markers, start = self._tape, self._markers, self._tape.offset
+        yield from self._skip_tag(markers.wrapper_prefixes)
+        yield from tape.skip_space()
+        if not (yield from tape.next(marker_set(*markers.call_openers))):
             tape.rewind(start)
             return ""
-        return min(words.wrappers.texts)
+        return min(markers.wrappers.texts)
 
-    def _skip_tag(self, stems: MarkerSet) -> Reading[bool]:
-        if found := bool((yield from self._tape.accept(stems))):
-            yield from self._tape.run(_TAG_NAME, _LONGEST_TAG_NAME)
+    def _skip_tag(self, prefixes: MarkerSet) -> Reading[bool]:
+        if found := bool((yield from self._tape.accept(prefixes))):
+            yield from self._tape.take_while(_TAG_NAME, _MAX_TAG_NAME_LENGTH)
             yield from self._tape.accept(marker_set(">"))
         return found
 
@@ -133,36 +132,36 @@ class CallRun:
         """Words that the limit cuts short after a doubtful opener are no call."""
         tape = self._tape
         rest = tape.text[max(after_opener - tape.base, 0) :]
-        return not self._bare and (self._doubt is Doubt.NONE or bool(_START_OF_A_CALL.fullmatch(rest)))
+        return not self._bare and (self._certainty is Certainty.CERTAIN or bool(_START_OF_A_CALL.fullmatch(rest)))
 
-    def _pass_joint(self) -> Reading[bool]:
+    def _skip_marker_between_calls(self) -> Reading[bool]:
         """Consume a marker that stands between two calls, if one comes next."""
-        tape, words = self._tape, self._words
-        if (yield from tape.accept(words.wrapper_closers)):
+        tape, markers = self._tape, self._markers
+        if (yield from tape.accept(markers.wrapper_closers)):
             self._wrapper = ""
             return True
-        if (yield from tape.accept(words.call_closers)):
+        if (yield from tape.accept(markers.call_closers)):
             self._emit(Note("stray_marker"))
             return True
-        if self._wrapper and (yield from self._skip_tag(words.closer_stems)):
+        if self._wrapper and (yield from self._skip_tag(markers.closer_prefixes)):
             self._wrapper = ""
             return True
         self._unreported = start = tape.offset
-        if self._wrapper or not (wrapper := (yield from tape.accept(words.wrappers))):
+        if self._wrapper or not (wrapper := (yield from tape.accept(markers.wrappers))):
             return False
-        yield from tape.run()
-        if (yield from tape.next(marker_set(*words.call_openers, *words.bare_starts))):
+        yield from tape.skip_space()
+        if (yield from tape.next(marker_set(*markers.call_openers, *markers.bare_starts))):
             self._wrapper = wrapper
         else:
             tape.rewind(start)
         return bool(self._wrapper)
 
-    def _call(self) -> Reading[bool]:
+    def _read_call(self) -> Reading[bool]:
         """Read one call, sound or damaged. False, with nothing consumed, if none starts here."""
         tape, start, opener = self._tape, self._tape.offset, ""
-        in_prose = self._doubt is not Doubt.NONE and not self._count
+        in_prose = self._certainty is not Certainty.CERTAIN and not self._count
         for section in self._context.format.calls:
-            if (section.required and not self._wrapper) or not (yield from self._announced(section.call)):
+            if (section.required and not self._wrapper) or not (yield from self._comes_next(section.call)):
                 continue
             self._bare = not (self._wrapper or section.call.opener or self._recipient)
             reader = CallReader(self._context, section.call, self)
@@ -172,22 +171,24 @@ class CallRun:
             try:
                 yield from reader.read(self._recipient, in_prose)
                 return True
-            except Broken:
+            except Mismatch:
                 pending = reader.pending
-                is_meant = not in_prose or self._doubt is Doubt.DRAFT or (pending.name and pending.declared)
-                if pending.committed and (is_meant or pending.irrevocable):
+                is_meant = (
+                    not in_prose or self._certainty is Certainty.DRAFT or (pending.name and pending.may_be_declared)
+                )
+                if pending.is_committed and (is_meant or pending.is_reported):
                     yield from self._skip_damage(pending)
                     return True
-            if self._give_up_unless_back_at(start):
+            if self._rewind_or_report_damage(start):
                 return True
             if section.call.opener and not lacks_wrapper:
                 opener = yield from tape.next(marker_set(*triggers(section.call)))
-        if not opener or in_prose or opener in self._words.plain_starts or self._doubt is Doubt.DRAFT:
+        if not opener or in_prose or opener in self._markers.wordlike_starts or self._certainty is Certainty.DRAFT:
             return False
         yield from self._skip_lone_opener(opener)
         return True
 
-    def _announced(self, call: Call) -> Reading[bool]:
+    def _comes_next(self, call: CallSyntax) -> Reading[bool]:
         if isinstance(call.body, PythonBody | TagsBody) and self._wrapper:
             return True
         if not (starts := triggers(call)):
@@ -198,7 +199,7 @@ class CallRun:
         """An opener that no call follows is doubled, or stands for the last call's closer, or begins damage."""
         tape = self._tape
         tape.take(opener)
-        yield from tape.run()
+        yield from tape.skip_space()
         if (yield from tape.next(marker_set(opener))):
             self._emit(Note("doubled_tag"))
         elif self._count and (yield from tape.at_clean_stop()):
@@ -208,48 +209,48 @@ class CallRun:
 
     def _skip_noise(self) -> Reading[bool]:
         """Skip what is not a call inside a wrapper. False if the section does not go on."""
-        tape, words, start = self._tape, self._words, self._tape.offset
-        if self._doubt is Doubt.DRAFT or (self._count and self._wrapper not in words.closed_wrappers):
+        tape, markers, start = self._tape, self._markers, self._tape.offset
+        if self._certainty is Certainty.DRAFT or (self._count and self._wrapper not in markers.closed_wrappers):
             return False
-        marker = yield from tape.until(words.sequels)
+        marker = yield from tape.until(markers.after_call)
         noise = tape.since(start)
-        if marker in words.wrappers.texts and not (noise or self._count):
+        if marker in markers.wrappers.texts and not (noise or self._count):
             return bool(tape.take(marker))
-        more_calls = marker in words.call_openers and bool(noise)
-        looks_like_a_call = "{" in noise or any(text in noise for text in words.call_markup)
+        more_calls = marker in markers.call_openers and bool(noise)
+        looks_like_a_call = "{" in noise or any(text in noise for text in markers.call_markup)
         if looks_like_a_call or not (self._count or more_calls):
             yield from self._close_lone_wrapper()
             self._report_damage(None, ended=bool(marker))
             return True
-        if more_calls or (noise and marker in words.wrapper_closers.texts):
+        if more_calls or (noise and marker in markers.wrapper_closers.texts):
             self._emit(Note("noise", dropped=True))
-            self._doubt, self._unreported = Doubt.NONE, tape.offset
+            self._certainty, self._unreported = Certainty.CERTAIN, tape.offset
             return True
         return False
 
-    def _skip_damage(self, broken: PendingCall | None) -> Reading[None]:
-        tape, words = self._tape, self._words
+    def _skip_damage(self, damaged: PendingCall | None) -> Reading[None]:
+        tape, markers = self._tape, self._markers
         if tape.cut_off:
             yield from tape.skip_rest()
-        if self._doubt is Doubt.DRAFT:
-            raise Broken
-        marker = yield from damage.skip_to_end(tape, broken, words.damage_ends)
-        if marker not in words.sequels.texts:
+        if self._certainty is Certainty.DRAFT:
+            raise Mismatch
+        marker = yield from damage.skip_to_end(tape, damaged, markers.damage_ends)
+        if marker not in markers.after_call.texts:
             tape.take(marker)
         yield from self._close_lone_wrapper()
-        self._report_damage(broken.name if broken else None, ended=bool(marker))
+        self._report_damage(damaged.name if damaged else None, ended=bool(marker))
 
     def _close_lone_wrapper(self) -> Reading[None]:
         """Where damage is all that a wrapper holds, its text is reported with both ends."""
         tape, end = self._tape, self._tape.offset
         if self._wrapper and not self._count:
-            yield from tape.run()
-            if (yield from tape.accept(self._words.wrapper_closers)):
+            yield from tape.skip_space()
+            if (yield from tape.accept(self._markers.wrapper_closers)):
                 self._wrapper = ""
             else:
                 tape.rewind(end)
 
-    def _give_up_unless_back_at(self, offset: int) -> bool:
+    def _rewind_or_report_damage(self, offset: int) -> bool:
         """With no allowance left for reading the text again, it is reported as it stands."""
         if self._tape.reread(offset):
             return False
@@ -257,8 +258,8 @@ class CallRun:
         return True
 
     def _report_damage(self, name: str | None, ended: bool) -> None:
-        if self._doubt is Doubt.DRAFT:
-            raise Broken
+        if self._certainty is Certainty.DRAFT:
+            raise Mismatch
         if text := self._tape.since(self._unreported):
             cut_off = not ended and self._tape.finish == "length"
             self._emit(Note("cut_off_call", dropped=True) if cut_off else Damaged(text, self._start, name))

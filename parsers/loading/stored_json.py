@@ -6,7 +6,7 @@ from typing import Any
 
 from parsers.declaration import Format
 from parsers.formats import FORMATS, find_format
-from parsers.loading.rules import check_rules
+from parsers.loading.declaration_rules import check_rules
 from parsers.loading.tables import format_from
 
 

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator
 from parsers.schema.types import JSON_TYPES, Schema, kind_of, resolve_ref
 from parsers.writing.schemas import Json
 
-_DEEPEST_MERGE = 8
-_MOST_PAIRS = 16_384
+_MAX_MERGE_DEPTH = 8
+_MAX_PAIRS = 16_384
 
 
 class Alternatives:
@@ -20,24 +20,24 @@ class Alternatives:
         if node is False:
             return []
         if (id(node), depth) not in self._known:
-            plain = self._expanded(node if isinstance(node, dict) and depth < _DEEPEST_MERGE else {}, depth)
+            plain = self._expand(node if isinstance(node, dict) and depth < _MAX_MERGE_DEPTH else {}, depth)
             self._known[id(node), depth] = node, plain
         known = self._known[id(node), depth][1]
         self._spend(len(known))
         return known
 
-    def _expanded(self, node: Json, depth: int) -> list[Json]:
+    def _expand(self, node: Json, depth: int) -> list[Json]:
         own = {key: node[key] for key in node if key not in ("$ref", "$defs", "anyOf", "oneOf", "allOf")}
-        choices = [[part] for part in node.get("allOf", ())] + [node[key] for key in ("anyOf", "oneOf") if key in node]
+        groups = [[part] for part in node.get("allOf", ())] + [node[key] for key in ("anyOf", "oneOf") if key in node]
         if "$ref" in node:
-            choices.append([resolve_ref(node["$ref"], self.root)])
+            groups.append([resolve_ref(node["$ref"], self.root)])
         plain = list(_by_type(own))
-        for choice in choices:
-            others = [other for part in choice for other in self.of(part, depth + 1)]
+        for group in groups:
+            others = [other for part in group for other in self.of(part, depth + 1)]
             # To skip a choice allows more than the schema does. To cut it short would forbid valid values.
-            if len(plain) * len(others) <= _MOST_PAIRS:
+            if len(plain) * len(others) <= _MAX_PAIRS:
                 self._spend(len(plain) * len(others))
-                plain = [both for one in plain for other in others if (both := _merged(one, other))]
+                plain = [both for one in plain for other in others if (both := _intersect(one, other))]
         return plain
 
 
@@ -51,7 +51,7 @@ def _by_type(node: Json) -> Iterator[Json]:
             yield {**node, "type": kind, "enum": fitting}
 
 
-def _merged(one: Json, other: Json) -> Json | None:
+def _intersect(one: Json, other: Json) -> Json | None:
     kinds = {one["type"], other["type"]}
     if len(kinds) > 1 and kinds != {"integer", "number"}:
         return None

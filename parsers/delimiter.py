@@ -19,7 +19,7 @@ class Hole:
     """What it may hold when it is not quoted."""
 
 
-class Header:
+class Delimiter:
     def __init__(self, declared: str) -> None:
         literals, holes = _QUOTED_HOLE.split(declared)[::3], HOLE.findall(declared)
         self.trigger = _BREAK_BEFORE_A_TAG.split(literals[0].strip())[0]
@@ -35,13 +35,13 @@ class Header:
         """Matches the header at once where all of it has come and each hole holds one word, which is the usual case."""
 
 
-header = lru_cache(maxsize=2048)(Header)
+delimiter = lru_cache(maxsize=2048)(Delimiter)
 
 
 def loose_spellings(opener: str) -> tuple[str, ...]:
     """Models confuse the ways in which a tag can carry a name."""
     tag = _TAG_WITH_A_NAME.fullmatch(opener)
-    return tuple(f"{tag[1]}{joint}{{name}}>" for joint in (" name=", "=", " ")) if tag else ()
+    return tuple(f"{tag[1]}{separator}{{name}}>" for separator in (" name=", "=", " ")) if tag else ()
 
 
 def _plain_pattern(steps: list[MarkerSet | Hole]) -> re.Pattern[str]:

@@ -31,26 +31,26 @@ class Chars:
 
 @dataclass(frozen=True, eq=False)
 class Series:
-    parts: tuple["Regular", ...]
+    parts: tuple["Regex", ...]
     nullable: bool
 
 
 @dataclass(frozen=True, eq=False)
-class Choice:
-    parts: tuple["Regular", ...]
+class Alternation:
+    parts: tuple["Regex", ...]
     nullable: bool
 
 
 @dataclass(frozen=True, eq=False)
 class Repeat:
-    part: "Regular"
+    part: "Regex"
     least: int
     most: int | None
     nullable: bool
 
 
-Regular = Chars | Series | Choice | Repeat
-EMPTY, NOTHING = Series((), True), Choice((), False)
+Regex = Chars | Series | Alternation | Repeat
+EMPTY, NOTHING = Series((), True), Alternation((), False)
 
 
 def chars(ranges: Iterable[tuple[int, int]]) -> Chars:
@@ -66,23 +66,23 @@ def one_of(characters: Iterable[str]) -> Chars:
     return chars((code, code) for code in map(ord, characters))
 
 
-def literal(text: str) -> Regular:
+def literal(text: str) -> Regex:
     return series(*map(one_of, text))
 
 
-def series(*parts: Regular) -> Regular:
+def series(*parts: Regex) -> Regex:
     if any(map(_is_impossible, parts)):
         return NOTHING
     parts = tuple(part for part in parts if part is not EMPTY)
     return Series(parts, all(part.nullable for part in parts)) if len(parts) > 1 else (*parts, EMPTY)[0]
 
 
-def choice(*parts: Regular) -> Regular:
+def alternation(*parts: Regex) -> Regex:
     parts = tuple(part for part in dict.fromkeys(parts) if not _is_impossible(part))
-    return Choice(parts, any(part.nullable for part in parts)) if len(parts) > 1 else (*parts, NOTHING)[0]
+    return Alternation(parts, any(part.nullable for part in parts)) if len(parts) > 1 else (*parts, NOTHING)[0]
 
 
-def repeat(part: Regular, least: int = 0, most: int | None = None) -> Regular:
+def repeat(part: Regex, least: int = 0, most: int | None = None) -> Regex:
     if part.nullable and most is None:
         # llama.cpp refuses a loop that can go round without reading anything.
         part, least = _loop_body(part), 0
@@ -91,18 +91,18 @@ def repeat(part: Regular, least: int = 0, most: int | None = None) -> Regular:
     return part if least == most == 1 else Repeat(part, least, most, least == 0 or part.nullable)
 
 
-def _is_impossible(node: Regular) -> bool:
+def _is_impossible(node: Regex) -> bool:
     return node is NOTHING or (isinstance(node, Chars) and not node.ranges)
 
 
-def _loop_body(root: Regular) -> Regular:
+def _loop_body(root: Regex) -> Regex:
     """What repeats to the same texts as `root` does, and is never empty."""
 
     @cache
-    def body(node: Regular) -> Regular:
+    def body(node: Regex) -> Regex:
         if isinstance(node, Chars) or not node.nullable:
             return node
-        return body(node.part) if isinstance(node, Repeat) else choice(*map(body, node.parts))
+        return body(node.part) if isinstance(node, Repeat) else alternation(*map(body, node.parts))
 
     return body(root)
 
@@ -111,34 +111,34 @@ ANY_CHARACTER = ~one_of("")
 ANY_TEXT = repeat(ANY_CHARACTER)
 SURROGATES = chars([(0xD800, 0xDFFF)])
 _CONTROLS, _BEYOND_ASCII = chars([(0, 0x1F)]), chars([(0x80, sys.maxunicode)])
-_LONGEST_WORD = 63
+_MAX_WORD_TAIL = 63
 _HEX = one_of("0123456789abcdefABCDEF")
 _ESCAPES = {"\n": "n", "\r": "r", "\t": "t", "\b": "b", "\f": "f", "\\": "\\"}
 
 
-def rewritten(
-    root: Regular,
-    change: Callable[[Regular], Regular | None] = lambda _: None,
-    repeated: Callable[[Regular, int, int | None], Regular] = repeat,
-) -> Regular:
+def rewrite(
+    root: Regex,
+    change: Callable[[Regex], Regex | None] = lambda _: None,
+    repeated: Callable[[Regex, int, int | None], Regex] = repeat,
+) -> Regex:
     """`change` replaces a node, or returns None to have its parts looked at. `repeated` builds each repeat again."""
 
     @cache
-    def visit(node: Regular) -> Regular:
+    def visit(node: Regex) -> Regex:
         if (changed := change(node)) or isinstance(node, Chars):
             return changed or node
         if isinstance(node, Repeat):
             return repeated(visit(node.part), node.least, node.most)
-        return (series if isinstance(node, Series) else choice)(*map(visit, node.parts))
+        return (series if isinstance(node, Series) else alternation)(*map(visit, node.parts))
 
     return visit(root)
 
 
-def shortest(root: Regular) -> int:
+def shortest_length(root: Regex) -> int:
     """The length of the shortest text."""
 
     @cache
-    def length(node: Regular) -> int:
+    def length(node: Regex) -> int:
         if isinstance(node, Chars | Repeat):
             return 1 if isinstance(node, Chars) else node.least * length(node.part)
         return sum(map(length, node.parts)) if isinstance(node, Series) else min(map(length, node.parts), default=0)
@@ -146,27 +146,27 @@ def shortest(root: Regular) -> int:
     return length(root)
 
 
-def in_quotes(text: Regular, quote: str) -> Regular:
+def in_quotes(text: Regex, quote: str) -> Regex:
     """The same texts as string literals, with the escapes that JSON and Python share."""
 
-    def spellings(node: Regular) -> Regular | None:
+    def spellings(node: Regex) -> Regex | None:
         if not isinstance(node, Chars):
             return None
         letters = one_of(letter for character, letter in {**_ESCAPES, quote: quote}.items() if character in node)
         code = NOTHING if (_BEYOND_ASCII - node).ranges else series(literal("u"), *[_HEX] * 4)
-        return choice(node - _CONTROLS - one_of(quote + "\\"), series(literal("\\"), choice(letters, code)))
+        return alternation(node - _CONTROLS - one_of(quote + "\\"), series(literal("\\"), alternation(letters, code)))
 
-    return series(literal(quote), rewritten(text, spellings), literal(quote))
+    return series(literal(quote), rewrite(text, spellings), literal(quote))
 
 
-def without(text: Regular, marker: str) -> Regular:
+def without_marker(text: Regex, marker: str) -> Regex:
     """The same texts, but that no run of a character class spells `marker`. Counts become approximate."""
     if not marker:
         return text
     # Up to where its first character recurs, a marker cannot overlap itself.
     marker = marker[0] + marker[1:].partition(marker[0])[0]
 
-    def run(node: Regular) -> Regular | None:
+    def run(node: Regex) -> Regex | None:
         if not (isinstance(node, Repeat) and isinstance(allowed := node.part, Chars)):
             return None
         if not all(character in allowed for character in marker):
@@ -174,36 +174,36 @@ def without(text: Regular, marker: str) -> Regular:
         others = allowed - one_of(marker[0])
         if len(marker) == 1:
             return repeat(others, node.least, node.most)
-        starts, strays = _departures(marker, others)
-        unit = choice(others, series(repeat(starts), strays))
+        starts, strays = _partial_markers(marker, others)
+        unit = alternation(others, series(repeat(starts), strays))
         return series(repeat(unit, node.least, node.most), repeat(starts))
 
-    return rewritten(text, run)
+    return rewrite(text, run)
 
 
-def _departures(marker: str, others: Chars) -> tuple[Regular, Regular]:
+def _partial_markers(marker: str, others: Chars) -> tuple[Regex, Regex]:
     """The marker's unfinished beginnings, and those that go on with a character that it does not have there."""
-    starts: Regular = NOTHING
-    strays: Regular = NOTHING
+    starts: Regex = NOTHING
+    strays: Regex = NOTHING
     for character, following in reversed(list(pairwise(marker))):
         starts = series(literal(character), repeat(starts, 0, 1))
-        strays = series(literal(character), choice(others - one_of(following), strays))
+        strays = series(literal(character), alternation(others - one_of(following), strays))
     return starts, strays
 
 
-def other_than(words: Collection[str], first: Chars, later: Chars) -> Regular:
+def other_than(words: Collection[str], first: Chars, later: Chars) -> Regex:
     """Any word that begins with one of `first` and goes on in `later`, but for these."""
-    tail = repeat(later, 0, _LONGEST_WORD)
+    tail = repeat(later, 0, _MAX_WORD_TAIL)
 
-    def rest(endings: Collection[str], allowed: Chars) -> Regular:
+    def rest(endings: Collection[str], allowed: Chars) -> Regex:
         branches: dict[str, list[str]] = {}
         for ending in endings:
             if ending and ending[0] in allowed:
                 branches.setdefault(ending[0], []).append(ending[1:])
         options = [
-            series(literal(character), choice(rest(shorter, later), NOTHING if "" in shorter else EMPTY))
+            series(literal(character), alternation(rest(shorter, later), NOTHING if "" in shorter else EMPTY))
             for character, shorter in branches.items()
         ]
-        return choice(series(allowed - one_of(branches), tail), *options)
+        return alternation(series(allowed - one_of(branches), tail), *options)
 
     return rest(words, first)

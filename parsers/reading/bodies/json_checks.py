@@ -5,7 +5,7 @@ from typing import Any, NoReturn
 
 from parsers.schema.types import SchemaTypes, kind_of
 
-DEEPEST = 128
+MAX_DEPTH = 128
 """How far values may nest."""
 
 
@@ -13,7 +13,7 @@ def _refuse(constant: str) -> NoReturn:
     raise ValueError(f"{constant} is not JSON")
 
 
-def _without_loss(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _dict_without_loss(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     members = dict(pairs)
     if len(members) < len(pairs) and any(members[key] != value for key, value in pairs):
         raise ValueError("a key has two values")
@@ -23,7 +23,7 @@ def _without_loss(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 _parse_prefix = json.JSONDecoder(parse_constant=_refuse).raw_decode
 # Numbers stay as written, since Python refuses very long ones and takes 1 for true.
 _parse_strictly = json.JSONDecoder(
-    parse_constant=_refuse, parse_int=str.encode, parse_float=str.encode, object_pairs_hook=_without_loss
+    parse_constant=_refuse, parse_int=str.encode, parse_float=str.encode, object_pairs_hook=_dict_without_loss
 ).decode
 
 
@@ -36,22 +36,22 @@ def members_of(text: str) -> dict[str, Any] | None:
     return members if isinstance(members, dict) else None
 
 
-def fitting_prefix(text: str, shape: SchemaTypes, depth: int = 0) -> str:
+def fitting_prefix(text: str, types: SchemaTypes, depth: int = 0) -> str:
     """The JSON value that the text begins with, if it needs no mending. Most do not."""
     try:
         value, end = _parse_prefix(text)
-        return text[:end] if _fits(value, shape, depth) else ""
+        return text[:end] if _fits(value, types, depth) else ""
     except (ValueError, RecursionError):
         return ""
 
 
-def _fits(value: object, shape: SchemaTypes, depth: int) -> bool:
+def _fits(value: object, types: SchemaTypes, depth: int) -> bool:
     if isinstance(value, str):
-        return shape.takes_any_string or shape.takes_string(value)
-    if kind_of(value) not in shape.kinds:
+        return types.takes_any_string or types.takes_string(value)
+    if kind_of(value) not in types.kinds:
         return False
     if isinstance(value, dict):
-        return depth < DEEPEST and all(_fits(each, shape.member(key), depth + 1) for key, each in value.items())
+        return depth < MAX_DEPTH and all(_fits(each, types.member(key), depth + 1) for key, each in value.items())
     if isinstance(value, list):
-        return depth < DEEPEST and all(_fits(each, shape.item(at), depth + 1) for at, each in enumerate(value))
+        return depth < MAX_DEPTH and all(_fits(each, types.item(at), depth + 1) for at, each in enumerate(value))
     return True
