@@ -43,8 +43,10 @@ from parsers.loading.toml_file import named_format, to_toml
 from parsers.markers import MarkerSet
 from parsers.reading.prompt_end import Position, begun_call, position_after
 from parsers.reading.recheck import recheck_call
+from parsers.schema.extensions import LARK_KEYWORD, RUST_PATTERNS_KEYWORD, without_rare_formats
 from parsers.schema.strict_syntax import standard_schema
-from parsers.schema.types import JSON_TYPES, resolve_ref
+from parsers.schema.types import JSON_TYPES
+from parsers.schema.walk import SUBSCHEMA_KEYWORDS, nested_values, resolve_ref
 from parsers.session import Session, Vocabulary, open_session
 from parsers.tool_names import ChatTools
 from parsers.writing.call_prefix import CallPrefix, force_call, is_whole_json
@@ -61,7 +63,7 @@ from parsers.writing.layout import (
     write_calls,
 )
 from parsers.writing.outline import build_outline
-from parsers.writing.schemas import LARK_KEYWORD, RUST_PATTERNS_KEYWORD, expressible_schema, without_rare_formats
+from parsers.writing.schemas import expressible_schema
 
 __all__ = [
     "FORMATS",
@@ -75,6 +77,7 @@ __all__ = [
     "PROBE_TOOLS",
     "PROBE_VARIABLES",
     "RUST_PATTERNS_KEYWORD",
+    "SUBSCHEMA_KEYWORDS",
     "THINK_TAGS",
     "TOOLLESS",
     "Arguments",
@@ -122,6 +125,7 @@ __all__ = [
     "load_format",
     "markers_of",
     "named_format",
+    "nested_values",
     "never_live",
     "open_session",
     "position_after",

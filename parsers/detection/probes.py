@@ -8,8 +8,8 @@ from datetime import date
 from typing import Any, Literal
 
 from parsers.detection.template import TemplateRefusal, render_template
+from parsers.schema.walk import Json
 
-Json = dict[str, Any]
 RenderedProbes = Mapping[str, str]
 """Each probe's prompt. A probe that the template refuses is absent."""
 

@@ -9,9 +9,10 @@ from parsers.delimiter import HOLE
 from parsers.detection import probes
 from parsers.detection.derived_spans import end_of_turn
 from parsers.detection.excerpts import turn
-from parsers.detection.probes import RESULT, Json, RenderedProbes
+from parsers.detection.probes import RESULT, RenderedProbes
 from parsers.events import Call, Content, Damaged, Event, Note
 from parsers.format_markers import markers_of
+from parsers.schema.walk import Json
 from parsers.session import open_session
 from parsers.writing.layout import layouts, write_arguments
 

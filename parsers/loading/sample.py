@@ -4,8 +4,6 @@ import json
 from dataclasses import replace
 from typing import Any
 
-from llguidance import LLMatcher
-
 from parsers.declaration import Format
 from parsers.events import collect
 from parsers.loading.tables import FormatError
@@ -13,6 +11,7 @@ from parsers.session import open_session
 from parsers.writing.call_prefix import force_call
 from parsers.writing.grammar import GrammarSpec, build_grammar
 from parsers.writing.layout import WrittenCall, answer_span, reasoning_span, write_calls
+from parsers.writing.schemas import grammar_error
 
 _THOUGHT, _ANSWER = "Is it cold?", "It is mild."
 _CALLS: list[WrittenCall] = [("weather", {"city": "Oslo", "days": 3}), ("clock", {"zone": "CET"})]
@@ -59,5 +58,5 @@ def _read_back(format: Format, key: str, text: str, **expected: object) -> None:
 def _check_grammars(format: Format, key: str) -> None:
     force_call(format, _SCHEMAS, _CALLS[:1], with_schema=False, with_grammar=True)
     for spec in (GrammarSpec(_SCHEMAS), GrammarSpec(_SCHEMAS, prose=True), GrammarSpec(prose=True)):
-        if error := LLMatcher.validate_grammar(build_grammar(format, spec, {})):
+        if error := grammar_error(build_grammar(format, spec, {})):
             raise FormatError(key, f"no grammar can be built for it: {error.splitlines()[0]}")

@@ -6,8 +6,6 @@ from dataclasses import fields, is_dataclass
 from pathlib import Path
 from typing import Any
 
-import tomlkit
-
 from parsers.declaration import Format
 from parsers.formats import FORMATS, find_format
 from parsers.loading.declaration_rules import check_line_breaks, check_rules
@@ -56,6 +54,8 @@ def from_toml(data: bytes) -> Format:
 
 
 def to_toml(format: Format) -> str:
+    import tomlkit  # Only printing a format needs it, so other commands start without it.
+
     return _PREFACE + tomlkit.dumps(_as_toml_value(format))
 
 
@@ -73,5 +73,7 @@ def _as_toml_value(value: Any) -> Any:
     if isinstance(value, tuple):
         return list(map(_as_toml_value, value))
     if isinstance(value, str):
+        import tomlkit
+
         return tomlkit.string(value, literal='"' in value and "'" not in value and value.isprintable())
     return False if value is None else value

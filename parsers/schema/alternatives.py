@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Iterator
 
-from parsers.schema.types import JSON_TYPES, Schema, kind_of, resolve_ref
-from parsers.writing.schemas import Json
+from parsers.schema.types import JSON_TYPES, kind_of
+from parsers.schema.walk import COMBINATORS, Json, Schema, resolve_ref
 
 _MAX_MERGE_DEPTH = 8
 _MAX_PAIRS = 16_384
@@ -27,7 +27,7 @@ class Alternatives:
         return known
 
     def _expand(self, node: Json, depth: int) -> list[Json]:
-        own = {key: node[key] for key in node if key not in ("$ref", "$defs", "anyOf", "oneOf", "allOf")}
+        own = {key: node[key] for key in node if key not in COMBINATORS and key != "$defs"}
         groups = [[part] for part in node.get("allOf", ())] + [node[key] for key in ("anyOf", "oneOf") if key in node]
         if "$ref" in node:
             groups.append([resolve_ref(node["$ref"], self.root)])

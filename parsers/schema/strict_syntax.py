@@ -4,14 +4,9 @@ Schemas are made by JavaScript and Python programs, whose own parsers take these
 """
 
 import re
-from collections.abc import Callable
-from typing import Any
 from urllib.parse import quote, unquote
 
-_Node = dict[str, Any]
-
-_DATA = {"const", "default", "enum", "examples"}
-_BY_NAME = {"$defs", "definitions", "dependencies", "dependentSchemas", "patternProperties", "properties"}
+from parsers.schema.walk import Json, map_schemas
 
 _SET = r"\\[dDsSwW]|\\[pP]\{\w*+(?:=\w++)?\}"
 _ESCAPE = r"\\[pPux]\{[\w=]*+\}|\\."
@@ -21,25 +16,8 @@ _CLASS_TOKEN = re.compile(rf"({_SET})|{_ESCAPE}|.", re.DOTALL)
 _RESPELLED = {"{": r"\{", "}": r"\}", r"\<": "<", r"\>": ">", r"\Z": "$"}
 
 
-def standard_schema(schema: _Node) -> _Node:
+def standard_schema(schema: Json) -> Json:
     return map_schemas(schema, _standard_node)
-
-
-def map_schemas(node: _Node, change: Callable[[_Node], _Node]) -> _Node:
-    """A copy in which every schema is changed, whether or not it is valid. Data, as in `const`, is left alone."""
-
-    def mapped(value: Any) -> Any:
-        if isinstance(value, list):
-            return [mapped(each) for each in value]
-        return map_schemas(value, change) if isinstance(value, dict) else value
-
-    node = dict(change(node))
-    for keyword, value in node.items():
-        if keyword in _BY_NAME and isinstance(value, dict):
-            node[keyword] = {name: mapped(each) for name, each in value.items()}
-        elif keyword not in _DATA:
-            node[keyword] = mapped(value)
-    return node
 
 
 def standard_pattern(pattern: str) -> str:
@@ -47,7 +25,7 @@ def standard_pattern(pattern: str) -> str:
     return _PATTERN_TOKEN.sub(lambda token: _standard_token(token[0]), pattern)
 
 
-def _standard_node(node: _Node) -> _Node:
+def _standard_node(node: Json) -> Json:
     node = dict(node)
     if isinstance(pattern := node.get("pattern"), str):
         node["pattern"] = standard_pattern(pattern)

@@ -6,33 +6,19 @@ A shape may admit more than the schema does, and never less, so a value that it 
 from collections.abc import Callable
 from functools import cached_property, partial
 from typing import Any, TypeVar
-from urllib.parse import unquote
+
+from parsers.schema.walk import COMBINATORS, Schema, resolve_ref
 
 T = TypeVar("T")
-Schema = Any
 
 JSON_TYPES = ("string", "integer", "number", "boolean", "null", "array", "object")
 _PYTHON_KINDS = {str: "string", int: "integer", float: "number", bool: "boolean", list: "array", dict: "object"}
-_COMBINATORS = frozenset({"$ref", "allOf", "anyOf", "oneOf"})
 _QUALIFIERS = frozenset({"const", "enum", "nullable"})
 _MAX_REFERENCE_DEPTH = 64
 
 
 def kind_of(value: object) -> str:
     return _PYTHON_KINDS.get(type(value), "null")
-
-
-def resolve_ref(reference: str, root: Schema) -> Schema:
-    """Follow a pointer into the same document. Anything else admits everything."""
-    if reference != "#" and not reference.startswith("#/"):
-        return True
-    node = root
-    try:
-        for step in unquote(reference).split("/")[1:]:
-            node = node[int(step) if isinstance(node, list) else step.replace("~1", "/").replace("~0", "~")]
-    except (LookupError, TypeError, ValueError):
-        return True
-    return node
 
 
 class SchemaTypes:
@@ -104,7 +90,7 @@ class SchemaTypes:
 
     def _fold(self, own: Callable[[Schema], T], both: Callable[[list[T]], T], either: Callable[[list[T]], T]) -> T:
         """Combine what each node says through `$ref`, `allOf`, `anyOf` and `oneOf`, visiting each node once."""
-        if isinstance(self.schema, dict) and _COMBINATORS.isdisjoint(self.schema):
+        if isinstance(self.schema, dict) and COMBINATORS.isdisjoint(self.schema):
             return own(self.schema)
         results: dict[int, T] = {}
 
@@ -133,7 +119,7 @@ _SCALARS = {kind: SchemaTypes({"type": kind}) for kind in ("string", "integer", 
 def _shared_scalar_types(schema: Schema) -> SchemaTypes | None:
     """Most parameters are plain scalars. They share shapes, so that no request works those out again."""
     kind = _field(schema, "type", str)
-    return _SCALARS.get(kind) if kind and _COMBINATORS.isdisjoint(schema) and _QUALIFIERS.isdisjoint(schema) else None
+    return _SCALARS.get(kind) if kind and COMBINATORS.isdisjoint(schema) and _QUALIFIERS.isdisjoint(schema) else None
 
 
 def _field(node: Schema, keyword: str, kind: type[Any]) -> Any:

@@ -6,12 +6,11 @@ import string
 from parsers.declaration import CallBody, JsonBody, LiteralBody, PythonBody, TagsBody
 from parsers.delimiter import HOLE
 from parsers.schema.alternatives import Alternatives
-from parsers.schema.types import Schema
+from parsers.schema.walk import Json, Schema
 from parsers.writing.layout import fill_holes, stated_type, write_literal
 from parsers.writing.members import MemberKey, members_rule
 from parsers.writing.regex_tree import Chars, in_quotes, literal, one_of, other_than, repeat, series
 from parsers.writing.rules import Detail, Rules, either
-from parsers.writing.schemas import Json
 
 _ALL_VALUES: dict[str, list[object]] = {"null": [None], "boolean": [True, False]}
 _LETTERS, _WORD = string.ascii_letters + "_", string.ascii_letters + string.digits + "_"

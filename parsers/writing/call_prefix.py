@@ -5,18 +5,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from parsers.declaration import EnvelopeBody, Format, JsonBody
+from parsers.schema.extensions import has_grammar, has_rare_format, without_grammars
+from parsers.schema.tidy import tidy_arguments
+from parsers.schema.walk import Json
 from parsers.writing.argument_rules import arguments_rule
 from parsers.writing.gbnf import Gbnf
 from parsers.writing.layout import WrittenCall, layouts, write_lead, write_part
 from parsers.writing.rules import either
-from parsers.writing.schemas import (
-    Json,
-    expressible_arguments,
-    has_grammar,
-    has_rare_format,
-    tidy_arguments,
-    without_grammars,
-)
+from parsers.writing.schemas import expressible_arguments
 
 _MAX_CHARACTERS_PER_TOOL, _MAX_GRAMMAR_CHARACTERS = 100_000, 600_000
 

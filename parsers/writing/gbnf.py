@@ -8,9 +8,9 @@ import string
 import sys
 
 from parsers.markers import TAG
+from parsers.schema.walk import Json
 from parsers.writing.regex_tree import SURROGATES, Alternation, Chars, Regex, alternation, repeat, rewrite, series
 from parsers.writing.rules import Detail, Rules, either
-from parsers.writing.schemas import Json
 
 _ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "\n": "\\n", "\r": "\\r", "\t": "\\t"})
 _UNPRINTABLE = re.compile("([\x00-\x08\x0b\x0c\x0e-\x1f\x7f\ud800-\udfff])")

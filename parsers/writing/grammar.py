@@ -4,15 +4,15 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from llguidance import LLMatcher, regex_to_lark
-
 from parsers.declaration import EnvelopeBody, Format, JsonBody
 from parsers.delimiter import HOLE, delimiter
+from parsers.schema.extensions import has_grammar, without_grammars
+from parsers.schema.walk import Json
 from parsers.writing.argument_rules import arguments_rule
-from parsers.writing.lark import ANY_TEXT, Lark
+from parsers.writing.lark import ANY_TEXT, Lark, lark_regex
 from parsers.writing.layout import Layout, answer_span, layouts, reasoning_span
 from parsers.writing.rules import either
-from parsers.writing.schemas import Json, expressible_arguments, expressible_schema, has_grammar, without_grammars
+from parsers.writing.schemas import expressible_arguments, expressible_schema, grammar_error
 
 _SPACE = r"/[ \n]{0,3}\n| {1,3}/?"
 """Four spaces before a call would make it a block of code."""
@@ -52,12 +52,12 @@ def build_grammar(
     # JSON bodies hold the very schemas that were just compiled, unless a string has a grammar of its own.
     is_json = bool(spec.tools) and isinstance(format.calls[0].call.body, JsonBody | EnvelopeBody)
     is_checked = not spec.tools or (is_json and not any(map(has_grammar, spec.tools.values())))
-    if is_checked or not LLMatcher.validate_grammar(grammar):
+    if is_checked or not grammar_error(grammar):
         return grammar
 
     def compilable(name: str, schema: Json) -> Json:
         for candidate in (schema, without_grammars(schema)):
-            if not LLMatcher.validate_grammar(_build(format, GrammarSpec({name: candidate}), marker_ids, answer_open)):
+            if not grammar_error(_build(format, GrammarSpec({name: candidate}), marker_ids, answer_open)):
                 return candidate
         return {"type": "object"}
 
@@ -92,7 +92,7 @@ def _build(format: Format, spec: GrammarSpec, marker_ids: Mapping[str, int], ans
     elif spec.prose:
         # With no tool to call, prose is asked for only of a model that has just tried to call one.
         layout = next(layouts(format))
-        call_start = regex_to_lark(re.escape((layout.opening + layout.before).lstrip()[0]))
+        call_start = lark_regex(re.escape((layout.opening + layout.before).lstrip()[0]))
         text = rf"/\s{{0,4}}[^\s{call_start}](?s:.*)/"
         options.append(f"{opener} {lark.up_to(answer.closer, text) if answer.closer else text}")
     spaced = not (format.messages or answer_open or begun or (spec.prose and not format.answer))

@@ -4,15 +4,22 @@ import json
 import re
 from collections.abc import Mapping
 
-from llguidance import regex_to_lark
-
+from parsers.schema.extensions import LARK_KEYWORD, has_grammar
+from parsers.schema.walk import Json
 from parsers.writing.regex_tree import SURROGATES, Chars
 from parsers.writing.rules import Detail, Rules, either
 from parsers.writing.scalars import STRING_FORMATS
-from parsers.writing.schemas import LARK_KEYWORD, Json, for_guidance, has_grammar
+from parsers.writing.schemas import for_guidance
 
 ANY_TEXT = "/(?s:.*)/"
 _STRING_KEYWORDS = {"pattern", "format", "minLength", "maxLength"}
+
+
+def lark_regex(pattern: str, ascii_classes: str = "") -> str:
+    """The pattern, escaped to stand between Lark's slashes. The named classes match only ASCII."""
+    from llguidance import regex_to_lark  # It is slow to import, and a program that only parses never needs it.
+
+    return regex_to_lark(pattern, ascii_classes)
 
 
 class Lark(Rules):
@@ -87,9 +94,9 @@ class Lark(Rules):
         if pattern := node.get("pattern"):
             start, end = "" if pattern.startswith("^") else "(?s:.*)", "" if pattern.endswith("$") else "(?s:.*)"
             unanchored = re.sub(r"(?<![\\\[])\^|(?<!\\)\$(?![^\[]*\])", "", pattern)
-            parts.append(f"/{start}(?:{regex_to_lark(unanchored, 'dw')}){end}/")
+            parts.append(f"/{start}(?:{lark_regex(unanchored, 'dw')}){end}/")
         if node.get("format") in STRING_FORMATS:
-            parts.append(f"/{regex_to_lark(STRING_FORMATS[node['format']])}/")
+            parts.append(f"/{lark_regex(STRING_FORMATS[node['format']])}/")
         if "minLength" in node or "maxLength" in node:
             parts.append(f"/(?s:.{{{node.get('minLength', 0)},{node.get('maxLength', '')}}})/")
         return " & ".join(parts) or ANY_TEXT

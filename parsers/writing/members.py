@@ -2,9 +2,8 @@
 
 from collections.abc import Callable
 
-from parsers.schema.types import Schema
+from parsers.schema.walk import Json, Schema
 from parsers.writing.rules import Rules, either
-from parsers.writing.schemas import Json
 
 MemberKey = str | tuple[str, ...]
 """A declared key, or else any key but these."""

@@ -10,8 +10,8 @@ from typing import NamedTuple
 from parsers.declaration import CallBody, Format, LiteralBody, PythonBody, TagsBody
 from parsers.delimiter import HOLE
 from parsers.schema.types import JSON_TYPES, SchemaTypes
+from parsers.schema.walk import Json
 from parsers.writing.layout import Layout, fill_holes, layouts, stated_type
-from parsers.writing.schemas import Json
 
 MAX_MEMBERS = 512
 """Of all tools together, so that the cost is bounded. Later tools get only their names."""

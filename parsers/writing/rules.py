@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import cache
 from itertools import groupby
 
+from parsers.schema.walk import Json
 from parsers.writing.regex_tree import (
     ANY_TEXT,
     NOTHING,
@@ -20,7 +21,6 @@ from parsers.writing.regex_tree import (
     without_marker,
 )
 from parsers.writing.scalars import numbers_of, strings_of
-from parsers.writing.schemas import Json
 
 _SIGNS = {(0, 1): "?", (0, None): "*", (1, None): "+"}
 # Anything longer gets a name, which keeps shared branches shared and parentheses shallow.

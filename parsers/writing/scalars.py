@@ -4,6 +4,8 @@ import math
 from contextlib import suppress
 from fractions import Fraction
 
+from parsers.schema.extensions import LARK_KEYWORD
+from parsers.schema.walk import Json
 from parsers.writing.custom_grammar import read_lark
 from parsers.writing.patterns import read_pattern
 from parsers.writing.regex_tree import (
@@ -19,7 +21,6 @@ from parsers.writing.regex_tree import (
     repeat,
     series,
 )
-from parsers.writing.schemas import LARK_KEYWORD, Json
 
 _DATE = r"\d{4}-(0[1-9]|1[0-2])-(0[1-9]|[12]\d|3[01])"
 _TIME = r"([01]\d|2[0-3]):[0-5]\d:[0-5]\d(\.\d{1,9})?(Z|[+-]([01]\d|2[0-3]):[0-5]\d)"

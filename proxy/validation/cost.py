@@ -9,19 +9,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from engine_adapter import Json
-from parsers import LARK_KEYWORD, RUST_PATTERNS_KEYWORD, resolve_ref
+from parsers import LARK_KEYWORD, RUST_PATTERNS_KEYWORD, SUBSCHEMA_KEYWORDS, nested_values, resolve_ref
 
-_SAME_VALUE = {"allOf", "anyOf", "oneOf", "not", "if", "then", "else"}
-_SUBSCHEMAS = {
-    *_SAME_VALUE,
-    "items",
-    "prefixItems",
-    "additionalItems",
-    "additionalProperties",
-    "contains",
-    "propertyNames",
-}
-_NAMED_SUBSCHEMAS = {"properties", "patternProperties", "dependentSchemas", "dependencies"}
+_APPLIED = {name: keyword for name, keyword in SUBSCHEMA_KEYWORDS.items() if keyword.applies_to != "nothing"}
+_NAMED_SUBSCHEMAS = {name for name, keyword in _APPLIED.items() if keyword.holds == "named"}
+_SUBSCHEMAS = _APPLIED.keys() - _NAMED_SUBSCHEMAS
+_SAME_VALUE = {name for name in _SUBSCHEMAS if _APPLIED[name].applies_to == "value"}
 _UNBOUNDED = {
     "unevaluatedProperties",
     "unevaluatedItems",
@@ -34,6 +27,7 @@ _COUNT = re.compile(r"([)}?*+]?)\{(\d*+(?:,\d*+)?)\}")
 _BACKTRACKING = re.compile(r"\(\?<?[=!>]|\\[1-9k]")
 _CHARACTERS_PER_STEP = 64
 _STEPS_PER_UNICODE_CLASS = 100
+_MAX_STATES_TO_COMPILE = 50_000
 
 
 @dataclass(frozen=True, slots=True)
@@ -120,24 +114,22 @@ def max_checks_per_value(root: Json) -> int:
             counts[id(node)] = 1 + sum(map(checks, parts))
         return counts[id(node)]
 
-    nodes: list[Any] = [root]
-    for node in nodes:
-        nodes += node.values() if isinstance(node, dict) else node if isinstance(node, list) else ()
-    return max(map(checks, nodes))
+    return max(map(checks, nested_values(root)))
 
 
 def compiles_quickly(schema_text: str, root: Json) -> bool:
     """Compiling is linear, but for patterns and for what `unevaluated` keywords must follow."""
     if '"unevaluated' in schema_text:
         return False
-    nodes, states = list[Any]([root] if '"pattern' in schema_text else []), 0.0
-    for node in nodes:
+    if '"pattern' not in schema_text:
+        return True
+    states = 0.0
+    for node in nested_values(root):
         if isinstance(node, dict):
             named = node.get("patternProperties")
             patterns = [node.get("pattern"), *(named if isinstance(named, dict) else ())]
             states += sum(_pattern_size(pattern, root) for pattern in patterns if isinstance(pattern, str))
-        nodes += node.values() if isinstance(node, dict) else node if isinstance(node, list) else ()
-    return states < 50_000
+    return states < _MAX_STATES_TO_COMPILE
 
 
 def _pattern_states(pattern: str, root: Json) -> float:

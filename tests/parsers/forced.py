@@ -6,9 +6,9 @@ import jsonschema_rs
 from llguidance import LLMatcher, grammar_from
 
 import parsers
+from parsers.schema.extensions import LARK_KEYWORD
 from parsers.writing.call_prefix import force_call
 from parsers.writing.layout import write_calls
-from parsers.writing.schemas import LARK_KEYWORD
 from tests.parsers.support import decoded
 from tests.parsers.test_grammar import SCHEMAS as BASIC
 from tests.parsers.test_grammar import speller
