@@ -7,17 +7,21 @@ from typing import Any
 
 @dataclass(slots=True)
 class Content:
+    """The next piece of the answer."""
+
     text: str
 
 
 @dataclass(slots=True)
 class Reasoning:
+    """The next piece of the reasoning."""
+
     text: str
 
 
 @dataclass(slots=True)
 class CallOpened:
-    """A call that streams live has its name. `Arguments` follow, then `Call`, `Damaged` or a cut-off `Note`."""
+    """A live call has begun: its `Arguments` follow as they come, and then `Call`, `Damaged` or a cut-off `Note`."""
 
     name: str
 
@@ -31,7 +35,7 @@ class Arguments:
 
 @dataclass(slots=True)
 class Call:
-    """A complete call. `arguments` is the text of one JSON object; `start` is the offset of its run of calls."""
+    """A complete call. `arguments` is the text of one JSON object. `start` is its section's offset in the output."""
 
     name: str
     arguments: str
@@ -40,7 +44,7 @@ class Call:
 
 @dataclass(slots=True)
 class Damaged:
-    """Text that set out to be a call and cannot be read as one. `name` is known if the header was sound."""
+    """Text that was meant as a call and cannot be read as one. `name` is set if the tool's name could be read."""
 
     text: str
     start: int = 0
@@ -58,7 +62,7 @@ class Note:
 Event = Content | Reasoning | CallOpened | Arguments | Call | Damaged | Note
 EventSink = Callable[[Event], object]
 IsLive = Callable[[str], bool]
-"""Whether the arguments of a call to this tool may stream."""
+"""Says whether a call to this tool is live, which means that its arguments stream before it is complete."""
 
 
 def never_live(name: str) -> bool:

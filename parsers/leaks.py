@@ -1,6 +1,8 @@
-"""Finding markup in a reply's content, which shows that its format was the wrong one.
+"""Finding markup in a reply's content, which shows that the reply was read in the wrong format.
 
-Nothing here knows a format. What Markdown sets apart as code or as a quotation is never a leak.
+Nothing here knows a format. What Markdown sets apart as code or as a quotation is never a leak. The patterns for that
+are rougher than `reading/markdown.py` on purpose. That module follows a text line by line in Python, to judge one
+marker exactly. These run over every reply, so they must be cheap, and to miss a leak only loses a warning.
 """
 
 import re
@@ -29,7 +31,7 @@ _WORDS_AFTER = re.compile(rf""" [\w(]|["'”’».,;:!?)*{_IDEOGRAPH}]""")
 _BEFORE_ARGUMENTS = (
     r"""(?:<[^<>\n]{1,80}>|\[[A-Z_]{2,32}\]|"\w+"\s*:|\w+="\w*"|:\d+|json|commentary|Action Input|[\s"',:>]){0,24}+"""
 )
-"""What stands between a tool's name and its arguments, in any format."""
+"""Matches whatever stands between a tool's name and its arguments, in any format."""
 _OBJECT = re.compile(_BEFORE_ARGUMENTS + r"""\{\s*(?:\}|(?:\\?["'])?([\w.-]{1,64})(?:\\?["'])?\s*:)""")
 _ONLY_MARKUP = re.compile(r"""["']?(?:\S|\s(?!\w+\s)){0,160}""")
 _TAGGED_KEY = re.compile(r"""(?:<|=["']?|key[^<>\s]*>)(?=([\w.-]+)["'<>])""")
@@ -44,7 +46,7 @@ _MARKED_CALL = re.compile(
 
 
 class LeakWatch:
-    """Finds something shaped like a call, or else a special token. It reads and forgets a few paragraphs at a time."""
+    """Looks through a reply's content for a call or a special token, keeping only a few paragraphs at a time."""
 
     def __init__(self, tools: ChatTools, special_tokens: Collection[str]) -> None:
         self._tools, self._special_tokens = tools, frozenset(special_tokens)
@@ -66,6 +68,7 @@ class LeakWatch:
             self._unread = text[start:]
 
     def finish(self) -> Leak | None:
+        """What leaked, if anything did. A call is reported in preference to a special token."""
         self._read(self._unread)
         self._unread = ""
         return min(self._found, default=None)
@@ -95,7 +98,7 @@ class LeakWatch:
 
 
 def _spans_of(tokens: frozenset[str], text: str) -> Iterator[tuple[int, int]]:
-    """A vocabulary may have thousands, and a regex of them all would hold up the event loop while it compiles."""
+    """Find the tokens in the text. One regex of thousands of tokens would hold up the event loop while it compiled."""
     beginnings, lengths = _index(tokens)
     for at in (found.start() for found in beginnings.finditer(text)) if tokens else ():
         yield from ((at, at + length) for length in lengths if text[at : at + length] in tokens)
@@ -107,12 +110,12 @@ def _index(tokens: frozenset[str]) -> tuple[re.Pattern[str], set[int]]:
 
 
 def _is_mentioned(text: str, start: int, end: int) -> bool:
-    """As a word of a sentence is, or between quotation marks."""
+    """Whether this stretch stands as a word in a sentence does, or between quotation marks."""
     return bool(_WORDS_BEFORE.search(text, max(start - 8, 0), start) and _WORDS_AFTER.match(text, end))
 
 
 def _holds_a_call(text: str, tools: ChatTools) -> bool:
-    """A marker of calls and then a body, or a tool's name and then only markup before one of its parameters."""
+    """Look for a call marker and then a body, or for a tool's name with only markup before one of its keys."""
     if _MARKED_CALL.search(text):
         return True
     for function in (tool.get("function", tool) for tool in tools):
@@ -124,7 +127,7 @@ def _holds_a_call(text: str, tools: ChatTools) -> bool:
 
 
 def _begins_a_call(text: str, start: int, end: int, keys: Collection[str]) -> bool:
-    """The tool's name stands from `start` to `end`."""
+    """Whether the tool's name, which stands from `start` to `end`, is followed by arguments."""
     before = text[max(start - 16, 0) : start]
     if keyword := _KEYWORD.match(text, end):
         return bool(_BEFORE_A_PYTHON_CALL.search(before)) and (keyword[1] is None or keyword[1] in keys)

@@ -1,4 +1,4 @@
-"""What a marker looks like, and sets of literal markers that one regex scan finds, whole or begun."""
+"""What a marker looks like, and sets of markers that one regex scan can find, whole or only begun."""
 
 import re
 from collections import defaultdict
@@ -11,13 +11,15 @@ TAG = re.compile(r"(<[^<>\s][^<>\n]*>|\[(?:/?[A-Z_]+|\|\w+\||unused\d+)\])")
 
 
 class MarkerSet:
-    """Literals to look for. The longest wins."""
+    """Markers to look for together. Where several match, the longest wins. Get one with `marker_set`."""
 
     def __init__(self, texts: Collection[str]) -> None:
         self.texts = frozenset(texts)
         self.beginnings = frozenset(text[:end] for text in texts for end in range(1, len(text)))
+        """Every proper prefix of a marker. Text that is one of these may yet grow into a marker."""
         self.whole = re.compile("|".join(_branches(self.texts, may_break_off=False)) or "(?!)")
         self.whole_or_begun = re.compile("|".join(_branches(self.texts, may_break_off=True)) or "(?!)")
+        """Also matches the beginning of a marker at the very end of the text."""
 
 
 @lru_cache(maxsize=2048)
@@ -26,7 +28,7 @@ def marker_set(*texts: str) -> MarkerSet:
 
 
 def _branches(texts: Collection[str], may_break_off: bool) -> list[str]:
-    """A trie as a regex. With `may_break_off`, the end of the text also matches anywhere past a first character."""
+    """Write the texts' trie as regex branches. With `may_break_off`, the text may end after any character."""
     groups: defaultdict[str, list[str]] = defaultdict(list)
     for text in filter(None, texts):
         groups[text[0]].append(text)

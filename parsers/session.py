@@ -18,17 +18,17 @@ from parsers.tool_names import ChatTools, ToolNames
 
 @dataclass(frozen=True)
 class Vocabulary:
-    """The tokens that are more than their text."""
+    """The token ids that mean more to a session than their text does."""
 
     markers: Mapping[int, str] = field(default_factory=dict)
-    """Those that a marker of the format is, or is partly, made of."""
+    """The text of each token that is a marker of the format, or a part of one."""
     stop_ids: Collection[int] = frozenset()
     control_ids: Collection[int] = frozenset()
-    """Other special tokens. Outside a call they are never text."""
+    """The other special tokens. Outside a call, their text is dropped."""
 
     @cached_property
     def notable_ids(self) -> frozenset[int]:
-        """Any other token means no more than its text."""
+        """All of the ids above. Any other token can be fed as plain text."""
         return frozenset({*self.markers, *self.stop_ids, *self.control_ids})
 
 
@@ -36,14 +36,19 @@ _NO_IDS = Vocabulary()
 
 
 class TokenResult(NamedTuple):
+    """What one token brought about, and whether it stopped the turn."""
+
     events: list[Event]
     is_stop: bool
     record_token: bool
-    """The token belongs to the output and counts in usage. As in vLLM, the stop token does, and none after it."""
+    """Whether the token counts as output, in usage too. As in vLLM, the stop token does, and none after it."""
 
 
 class Session:
+    """The parser for one generation. Feed it text or tokens, then finalize it. Get one with `open_session`."""
+
     in_reasoning: bool
+    """Whether text that comes now is reasoning."""
 
     def __init__(
         self,
@@ -69,7 +74,7 @@ class Session:
 
     @property
     def length(self) -> int:
-        """Of the text read so far."""
+        """How many characters have been fed so far."""
         return self._tape.base + len(self._tape.text)
 
     @property
@@ -78,7 +83,7 @@ class Session:
 
     @property
     def reasoning_end(self) -> int | None:
-        """Where in the output the latest reasoning stopped, once it has."""
+        """The offset in the output at which the latest reasoning stopped, once it has."""
         return self._reader.reasoning_end
 
     def feed(self, text: str) -> list[Event]:
@@ -88,9 +93,10 @@ class Session:
             tape.text += text
             self._wake()
         elif text:
+            # The chunk holds no marker that the reader is waiting for, so the reader sleeps on.
             tape.past.append(text)
             tape.base += len(text)
-            # Nearly every token of text leaves here.
+            # This is `TextDestination.write`, inlined for the case that nearly every token of text takes.
             if (destination := self._destination) and destination.is_flowing:
                 if not text[-1].isspace():
                     if destination.space:
@@ -135,19 +141,21 @@ class Session:
         return self.feed("")
 
     def _note_markers(self, text: str, offset: int) -> None:
-        """One marker's token may hold another's text, so each is looked for."""
+        """Record where the marker tokens stand. One token may hold another's text, so each is looked for."""
         for token in self._tape.marker_tokens:
             at = -1
             while (at := text.find(token, at + 1)) >= 0:
                 self._tape.marker_token_offsets.add(offset + at)
 
     def _wake(self) -> None:
+        """Run the reader until it needs more text, and note where text goes while it sleeps."""
         next(self._reading, None)
         destination = self._reader.destination
         self.in_reasoning = destination is self._reader.reasoning
         self._destination = destination if self._tape.sink == destination.write else None
 
     def _read_plainly(self) -> Reading[None]:
+        """Read a format that has no markers, so that all text is content."""
         yield from self._tape.until(marker_set(), lambda text: self._events.append(Content(text)))
 
 
@@ -160,8 +168,9 @@ def open_session(
     is_live: IsLive = never_live,
     reads_bare_json: bool = True,
 ) -> Session:
-    """`tools` are OpenAI Chat tools, or None if unknown. `is_live` says which tools' arguments may stream.
+    """Start reading what a model writes after `prompt`.
 
+    `tools` are OpenAI Chat tools, or None if they are unknown. `is_live` says which tools' arguments may stream.
     Without `reads_bare_json`, a call's JSON that lacks the format's opener stays an answer.
     """
     declared = find_format(format) if isinstance(format, str) else format

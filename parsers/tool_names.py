@@ -20,18 +20,22 @@ _PUNCTUATION = re.compile(r"[\W_]+")
 
 
 class ToolNames:
+    """The request's tools, looked up by a name that the model may have garbled."""
+
     def __init__(self, tools: ChatTools | None) -> None:
         self.known = tools is not None
+        """Whether the caller said which tools there are. If not, any name is taken on trust."""
         functions = [tool.get("function", tool) for tool in tools or ()]
         self.declared: dict[str, SchemaTypes] = {
             each["name"]: SchemaTypes(each.get("parameters") or True) for each in functions if "name" in each
         }
+        """Each tool's name, with the types of its arguments."""
 
     def types_of(self, name: str) -> SchemaTypes:
         return self.declared.get(name, ANYTHING)
 
     def identify(self, written: str) -> str | None:
-        """The declared tool that is meant, else the name itself, or None if it could be no tool's name."""
+        """The declared tool that is meant, or else the name as written, or None if no tool could have that name."""
         if written in self.declared:
             return written
         plain = _NAMESPACE.sub("", written.strip())
@@ -47,9 +51,9 @@ class ToolNames:
         return written if _NAME.fullmatch(written) and not is_an_id else None
 
     def identify_called(self, written: str) -> str | None:
-        """As `identify`, where a marker says that a tool is being called, so any namespace may come before its name.
+        """Like `identify`, for a name after a call's marker, where any namespace may come before it.
 
-        What comes after a tool's name may change what is asked of it, so that is no tool's name.
+        A tool's name with a suffix, such as `weather.run`, gives None, since the suffix may change what is asked.
         """
         name = self.identify(written)
         if name is None or name in self.declared:
@@ -70,6 +74,7 @@ class ToolNames:
 
     @cached_property
     def _by_letters(self) -> dict[str, list[str]]:
+        """The tools' names, by their spelling without case and punctuation."""
         names = defaultdict(list)
         for name in self.declared:
             names[_letters(name)].append(name)
@@ -77,7 +82,7 @@ class ToolNames:
 
     @cached_property
     def _by_last_parts(self) -> dict[str, list[str]]:
-        """Dialects flatten a tool in a namespace to `namespace__name`, and models drop the first part."""
+        """The tools' names, by what follows each `__`. Dialects flatten a namespace that way, and models drop it."""
         names = defaultdict(list)
         for name in self.declared:
             rest = name

@@ -1,1 +1,1 @@
-"""Finding a format from what a chat template renders."""
+"""Finding a model's format from what its chat template renders. Start at `detect.py`."""

@@ -1,6 +1,6 @@
-"""Reading the spelling of calls off rendered probes, for a template that matches no declaration.
+"""Deriving the spelling of calls from rendered probes, for a template that matches no declaration.
 
-The core of each call is replaced by one character. What is around and between the cores is the markup.
+Each call's body is replaced by one character. Whatever is left around and between those characters is the markup.
 """
 
 import re
@@ -16,7 +16,7 @@ _BODY = "\0"
 _JSON_ARGUMENTS = re.compile(
     rf"""\{{\s*["']{TEXT_KEY}["'].*?{NUMBER}\s*\}}|"\{{(?:\s|\\n)*\\"{TEXT_KEY}.*?{NUMBER}(?:\s|\\n)*\}}\"""", re.DOTALL
 )
-"""An object, or a string that holds one."""
+"""Matches the probe's arguments as an object, or as a string that holds one."""
 _PYTHON_CALL = re.compile(rf"\{{name\}}\(\s*{TEXT_KEY}\s*=.*?{NUMBER}\s*\)", re.DOTALL)
 _LITERAL_ARGUMENTS = re.compile(rf"\{{\s*{TEXT_KEY}:\s*(\S+?){TEXT}\1.*?{NUMBER}\s*\}}", re.DOTALL)
 _OPEN_ENVELOPE = re.compile(r"""\{\s*"(?:[^{}]|\{(?:name|id|index)\}|"function":\s*\{)*$""")
@@ -27,12 +27,15 @@ _WRAPPED = re.compile(
 
 
 def derive_section(rendered: RenderedProbes, spans: tuple[Between, ...], end: str | None) -> Section | None:
+    """`spans` are the markers of reasoning and of an answer, to skip. `end` is the marker that ends a turn."""
     probe = "two calls" if NAMES[1] in turn(rendered, "two calls", RESULT) else "call"
     text = _with_holes(without_spans(turn(rendered, probe, RESULT), spans))
     if not (found := _find_body(text, rendered)):
         return None
-    body, (lead, *gaps, trail) = found[0], found[1].split(_BODY)
-    lead, between_calls = lead.lstrip(), gaps[0] if gaps else None
+    body, markup = found
+    lead, *gaps, trail = markup.split(_BODY)
+    lead = lead.lstrip()
+    between_calls = gaps[0] if gaps else None
     trail = _cut_at_end_of_turn(trail, lead, end, role_header(rendered))
     opening, closing = re.search(r"\[\s*$", lead), re.match(r"\s*\]", trail)
     if isinstance(body, EnvelopeBody | PythonBody) and opening and closing:
@@ -53,7 +56,7 @@ def derive_section(rendered: RenderedProbes, spans: tuple[Between, ...], end: st
 
 
 def _with_own_wrapper(section: Section) -> Section:
-    """A tag around each single call is a wrapper all the same, which a model may leave out."""
+    """Treat an outer tag around each single call as a wrapper, so that a model may leave it out."""
     call = section.call
     if not (parts := _WRAPPED.fullmatch(call.opener + _BODY + call.closer)):
         return section
@@ -64,13 +67,14 @@ def _with_own_wrapper(section: Section) -> Section:
 
 
 def _with_holes(text: str) -> str:
+    """Put holes in place of the probe's names, ids and indexes."""
     for name, id in zip(NAMES, IDS, strict=True):
         text = text.replace(name, "{name}").replace(id, "{id}")
     return re.sub(r"(?<![A-Za-z0-9])[012](?![A-Za-z0-9])", "{index}", text)
 
 
 def _find_body(text: str, rendered: RenderedProbes) -> tuple[CallBody, str] | None:
-    """The body, and the text with each call's core replaced."""
+    """The kind of body, and the text with `_BODY` in place of each call's body."""
     if _PYTHON_CALL.search(text):
         return PythonBody(), _PYTHON_CALL.sub(_BODY, text)
     if literal := _LITERAL_ARGUMENTS.search(text):

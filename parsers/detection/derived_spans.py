@@ -1,4 +1,4 @@
-"""Reading off rendered probes what a template puts around reasoning and an answer, and how it ends a turn."""
+"""Deriving from rendered probes what a template puts around reasoning and an answer, and how it ends a turn."""
 
 import re
 
@@ -23,7 +23,7 @@ _LABEL = re.compile(r"\w[\w ]*[:：]")
 
 
 def derive_reasoning(rendered: RenderedProbes) -> tuple[Between, ...]:
-    """The usual span, and then any other that a switch or an effort opens."""
+    """The usual markers of reasoning, and then any others that a switch or an effort brings out."""
     spans, usual = list(_usual_reasoning(rendered)), after_question(rendered, "question")
     for ending in (after_question(rendered, probe) for probe in PROBE_VARIABLES):
         opened = _LEFT_OPEN.fullmatch(ending.removeprefix(common_prefix(ending, usual)))
@@ -33,6 +33,7 @@ def derive_reasoning(rendered: RenderedProbes) -> tuple[Between, ...]:
 
 
 def derive_label(rendered: RenderedProbes, reasoning: tuple[Between, ...]) -> str:
+    """The word and colon that the template puts before every answer, if it does."""
     opener, found, _ = turn(rendered, "answer", FOLLOW_UP).partition(PROBE_ANSWER)
     label = without_spans(opener, reasoning).strip()
     return label if found and _LABEL.fullmatch(label) else ""
@@ -74,6 +75,7 @@ def _usual_reasoning(rendered: RenderedProbes) -> tuple[Between, ...]:
 
 
 def _around_thought(rendered: RenderedProbes, probe: str, follower: str) -> tuple[Between, ...]:
+    """The markers around this probe's reasoning. `follower` is the probe's next word after it."""
     opener, found, rest = turn(rendered, probe, follower).partition(PROBE_THOUGHT)
     if not found:
         return ()
@@ -95,5 +97,6 @@ def _around_thought(rendered: RenderedProbes, probe: str, follower: str) -> tupl
 
 
 def _are_a_pair(opener: str, closer: str) -> bool:
+    """Whether two markers share their word, as `<|START_X|>` and `<|END_X|>` do."""
     one, other = (re.sub(r"start|begin|end|of|[\W_]", "", marker.lower()) for marker in (opener, closer))
     return bool(one and other) and (one in other or other in one)

@@ -1,4 +1,4 @@
-"""Reading the spelling of tagged parameters off a call that has two: a text, and then a number."""
+"""Deriving the spelling of tagged parameters from a rendered call that has two: a text, and then a number."""
 
 import re
 from dataclasses import replace
@@ -12,7 +12,7 @@ _OPENING_BRACKET = re.compile(r"[<\[«⟦]")
 
 
 def derive_tags(text: str, rendered: RenderedProbes) -> tuple[TagsBody, str] | None:
-    """The body, and all that the text holds of it."""
+    """The body's declaration, and the stretch of `text` that the two parameters take up."""
     if not (found := _PARAMETERS.search(text)):
         return None
     before_text, between, before_number = found.groups()
@@ -21,7 +21,7 @@ def derive_tags(text: str, rendered: RenderedProbes) -> tuple[TagsBody, str] | N
         before_text, between = before_number, between[1:]
     lead = _text_before_keys(text[: found.start()], between)
     if not (lead or json_values):
-        # Nothing would tell the next key from more of a raw value.
+        # Without a marker, the next key could not be told from more of a raw value.
         return None
     gap = between.removesuffix(lead).replace(TEXT_KEY, NUMBER_KEY)
     last_closer = common_prefix(gap, text[found.end() :])
@@ -38,7 +38,7 @@ def derive_tags(text: str, rendered: RenderedProbes) -> tuple[TagsBody, str] | N
 
 
 def _text_before_keys(before_first: str, between: str) -> str:
-    """What stands before both keys, less the end of whatever came before each."""
+    """The text that stands before both keys, without the end of whatever came before each."""
     lead = common_suffix(before_first, between)
     bracket = _OPENING_BRACKET.search(lead)
     if bracket and not between.startswith(lead[: bracket.end()]):
@@ -47,6 +47,7 @@ def _text_before_keys(before_first: str, between: str) -> str:
 
 
 def _with_type(body: TagsBody, lead: str, before_text: str, before_number: str) -> TagsBody:
+    """Put a `{type}` hole where the text before a string differs from the text before a number."""
     head, tail = common_prefix(before_text, before_number), common_suffix(before_text, before_number)
     string, other = (middle.removeprefix(head).removesuffix(tail) for middle in (before_text, before_number))
     other_type = None if other in ("number", "integer") else other

@@ -1,4 +1,4 @@
-"""Choosing a model's format. Whatever is chosen has read the template's own calls back, if it renders any."""
+"""Choosing a model's format. If the template renders calls, the chosen format has read them back."""
 
 from collections.abc import Collection, Iterator
 from dataclasses import replace
@@ -31,8 +31,13 @@ def detect_format(template: str) -> Format | None:
 def detect_from_probes(
     rendered: RenderedProbes, clues: Collection[str] = (), model_type: str | None = None
 ) -> Format | None:
-    """`clues` are the template's text and the special tokens. They settle only what the probes cannot."""
-    format, rendered, evidence = None, without_empty_messages(rendered), "\n".join([*rendered.values(), *clues])
+    """The format that the probes show, or None.
+
+    `clues` are the template's text and the special tokens. They and `model_type` settle only what the probes cannot.
+    """
+    format = None
+    evidence = "\n".join([*rendered.values(), *clues])
+    rendered = without_empty_messages(rendered)
     supplements = [each for each in SUPPLEMENTS if all(clue in evidence for clue in each.clues)]
     if TEXT in turn(rendered, "call", RESULT):
         format = _from_calls(rendered)
@@ -49,7 +54,7 @@ def detect_from_probes(
 
 
 def fit_to_template(format: Format, rendered: RenderedProbes) -> Format:
-    """The format with the template's own spelling first, and with its ends of turn."""
+    """Put the template's own spelling of calls first, and add the markers with which it ends a turn."""
     if not format.calls:
         return format
     tidy = with_tidy_values(rendered)
@@ -61,6 +66,7 @@ def fit_to_template(format: Format, rendered: RenderedProbes) -> Format:
 
 
 def spellings(format: Format) -> Iterator[Format]:
+    """The format once for each of its own spellings, with that spelling first."""
     for section in _with_own_spellings(format).calls:
         yield replace(format, calls=(section, *(other for other in format.calls if other is not section)))
 
@@ -86,13 +92,14 @@ def _with_supplement(format: Format, supplement: Supplement) -> Format:
 
 
 def _from_calls(rendered: RenderedProbes) -> Format | None:
+    """Prefer a declared format that writes the template's calls exactly, then a derived one, then any reader."""
     formats = [_with_spans(_with_own_spellings(format), rendered) for format in FORMATS.values() if format.calls]
     tidy = with_tidy_values(rendered)
     readers = [format for format in formats if reads_probe_calls(format, tidy)]
     closest = readers[0] if readers else None
     for format in readers:
         exact = next((spelled.calls[0] for spelled in spellings(format) if writes_probe_call(spelled, tidy)), None)
-        # One family may also read another's calls. Their markers tell whose they are.
+        # One family may also read another's calls. If the markers are an earlier format's, the calls are too.
         is_borrowed = exact and format is not closest and _fingerprint(exact) == _fingerprint(readers[0].calls[0])
         if format.messages or (exact and not is_borrowed):
             return format
@@ -100,7 +107,7 @@ def _from_calls(rendered: RenderedProbes) -> Format | None:
 
 
 def _derive_format(rendered: RenderedProbes, closest: Format | None) -> Format | None:
-    """`closest` is a declared format that reads the calls but spells them otherwise."""
+    """`closest` is a declared format, if any, that reads the template's calls but spells them differently."""
     usual = _with_spans(_FALLBACK, rendered)
     end = end_of_turn(rendered, usual.answer)
     try:
@@ -116,13 +123,13 @@ def _derive_format(rendered: RenderedProbes, closest: Format | None) -> Format |
         reads_calls = reads_probe_calls(derived, rendered, repairs={"quoting"}) and reads_any_value(derived, rendered)
         reads_back = reads_calls and reads_an_answer(derived, rendered)
     except ValueError:
-        # What was read off is no declaration: it lacks a hole, or its envelope is not JSON.
+        # What was derived is no valid declaration: it lacks a hole, or its envelope is not JSON.
         return None
     return derived if reads_back else None
 
 
 def _with_spans(format: Format, rendered: RenderedProbes) -> Format:
-    """With whatever markers the template puts around reasoning and around an answer."""
+    """Add whatever markers the template puts around reasoning and around an answer."""
     if format.messages or format.answer:
         return format
     declared = {_bare_markers(span): span for span in format.reasoning}
@@ -147,7 +154,7 @@ def _end_of_calls(format: Format, rendered: RenderedProbes) -> str | None:
 
 
 def _also_comes_mid_turn(end: str, format: Format) -> bool:
-    """Whether this end of a past message also comes in the middle of a turn, so that stopping there would cut it."""
+    """Whether this end of a past message also comes in the middle of a turn, which stopping there would cut short."""
     mid_turn_markers = [span.closer for span in format.reasoning] + [section.call.opener for section in format.calls]
     return any(end in marker for marker in mid_turn_markers) or (
         format.messages is not None and end == format.messages.end
@@ -155,7 +162,7 @@ def _also_comes_mid_turn(end: str, format: Format) -> bool:
 
 
 def _from_clues(evidence: str) -> Format | None:
-    """The spelling with the most markers, among those whose markers are all in evidence."""
+    """The spelling with the most markers, among those whose markers all occur in `evidence`."""
 
     def weight(format: Format) -> int:
         found = _fingerprint(format.calls[0])
@@ -166,6 +173,7 @@ def _from_clues(evidence: str) -> Format | None:
 
 
 def _fingerprint(section: Section) -> set[str]:
+    """The markers that open a section, a call and a parameter in this spelling."""
     call = section.call
     declared = (section.opener, call.opener, getattr(call.body, "opener", ""))
     return {marker for text in declared for marker in delimiter(text).tags or [delimiter(text).trigger]} - {""}

@@ -7,6 +7,7 @@ from parsers.detection.probes import NAMES, PROBE_ANSWER, PROBE_QUESTION, Render
 from parsers.markers import TAG
 
 _UNIT = re.compile(rf"{TAG.pattern}|\{{[a-z]+\}}|\w+|.", re.DOTALL)
+"""Matches a piece that a comparison never splits: a tag, a hole, a word, or else one character."""
 _VISIBLE_UNIT = re.compile(rf"(?!\s)(?:{_UNIT.pattern})")
 
 
@@ -23,24 +24,24 @@ def after_question(rendered: RenderedProbes, probe: str) -> str:
 
 
 def role_header(rendered: RenderedProbes) -> str:
-    """What stands between the question and every reply. A generation prompt may hold more."""
+    """The text between the question and every reply. A generation prompt may hold more than this."""
     return _shared_lead(rendered).removesuffix(begun_opener(rendered))
 
 
 def begun_opener(rendered: RenderedProbes) -> str:
-    """Where every reply starts with a recipient, the sign for one looks like part of the role's header."""
+    """The sign for a recipient, such as `>>>`, if every reply starts with one. It looks like part of the header."""
     lead = _shared_lead(rendered)
     calls = _without_lead(after_question(rendered, "two calls"), lead)
     if not calls.startswith(NAMES[0]) or NAMES[1] not in calls:
         return ""
     shared = common_suffix(lead, calls.partition(NAMES[1])[0]).lstrip()
-    # What ends every message stands before each recipient too.
+    # The marker that ends every message also stands before each recipient, and is not part of the sign.
     end = TAG.match(after_question(rendered, "answer").partition(PROBE_ANSWER)[2])
     return shared.removeprefix(end[0] if end else "").lstrip()
 
 
 def turn(rendered: RenderedProbes, probe: str, until: str) -> str:
-    """From the start of the assistant's turn up to the word `until`, or else to the end."""
+    """The assistant's turn in a probe, up to the word `until` or else to the end."""
     return _without_lead(after_question(rendered, probe), role_header(rendered)).partition(until)[0]
 
 
@@ -53,6 +54,7 @@ def without_spans(text: str, spans: tuple[Between, ...]) -> str:
 
 
 def _shared_lead(rendered: RenderedProbes) -> str:
+    """The text that follows the question in every probe, whatever the reply is."""
     question = after_question(rendered, "question")
     replies = [after_question(rendered, probe) for probe in ("answer", "call", "thought") if probe in rendered]
     lead = replies[0] if replies else question
@@ -69,7 +71,7 @@ def _without_lead(text: str, lead: str) -> str:
 
 
 def _common_leads(one: str, other: str) -> tuple[str, str]:
-    """What two texts begin with, as each spells it. A template's branches may indent the same header differently."""
+    """The beginning that two texts share, as each spells it. A template may indent one header in two ways."""
     one_end = other_end = 0
     for ours, theirs in zip(_VISIBLE_UNIT.finditer(one), _VISIBLE_UNIT.finditer(other), strict=False):
         if ours[0] != theirs[0]:

@@ -1,4 +1,7 @@
-"""Small conversations whose rendering shows what a template does. Every piece of them is a word found nowhere else."""
+"""Probes: sample conversations whose rendering shows what a template does.
+
+Every piece of a probe is a word found nowhere else, so that it can be looked for in the rendered prompt.
+"""
 
 import json
 from collections.abc import Callable, Mapping, Sequence
@@ -11,17 +14,24 @@ from parsers.detection.template import TemplateRefusal, render_template
 from parsers.schema.walk import Json
 
 RenderedProbes = Mapping[str, str]
-"""Each probe's prompt. A probe that the template refuses is absent."""
+"""Each probe's prompt, by the probe's name. A probe that the template refuses is absent."""
 
-PROBE_QUESTION, PROBE_ANSWER, FOLLOW_UP, PROBE_THOUGHT, RESULT, RULE, PROBE_DESCRIPTION = (
-    f"Probe{word}" for word in ("Question", "Answer", "FollowUp", "Thought", "Result", "Rule", "Description")
-)
-SECOND_RULE, FIRST_PART, SECOND_PART = "ProbeOtherRule", "ProbeFirstPart", "ProbeSecondPart"
+PROBE_QUESTION = "ProbeQuestion"
+PROBE_ANSWER = "ProbeAnswer"
+PROBE_THOUGHT = "ProbeThought"
+PROBE_DESCRIPTION = "ProbeDescription"
 TEXT_DESCRIPTION = "ProbeParameter"
+FOLLOW_UP = "ProbeFollowUp"
+RESULT = "ProbeResult"
+RULE, SECOND_RULE = "ProbeRule", "ProbeOtherRule"
+"""The texts of system messages."""
+FIRST_PART, SECOND_PART = "ProbeFirstPart", "ProbeSecondPart"
 THINK_TAGS = ("<think>", "</think>")
 NAMES = ("probe_alpha", "probe_beta")
 IDS = ("probeid0a", "probeid0b")
-TEXT_KEY, NUMBER_KEY, TEXT, NUMBER, MARKUP = "key_one", "key_two", "ProbeText", 7042, "Probe<Markup>"
+TEXT_KEY, TEXT = "key_one", "ProbeText"
+NUMBER_KEY, NUMBER = "key_two", 7042
+MARKUP = "Probe<Markup>"
 ARGUMENTS = {TEXT_KEY: TEXT, NUMBER_KEY: NUMBER}
 MARKUP_ARGUMENTS = {**ARGUMENTS, TEXT_KEY: MARKUP}
 LIST_KEY = "key_zed"
@@ -43,7 +53,7 @@ KEYWORD_PARAMETERS = {
     name: f"Probe{name.title()}Parameter"
     for name in ("type", "description", "properties", "required", "nullable", "items", "enum", "default", "title")
 }
-"""Parameters that are named as a schema's own keywords are, each with its description."""
+"""Parameters that have the names of schema keywords, each with its description. Some templates skip those."""
 _KEYWORD_PROPERTIES = {name: {"type": "string", "description": word} for name, word in KEYWORD_PARAMETERS.items()}
 _OWN_TOOLS: dict[str, Json] = {
     "bare tool": {"name": NAMES[0]},
@@ -66,7 +76,7 @@ PROBE_VARIABLES: dict[str, Json] = {
     "low effort": {"reasoning_effort": "low"},
     "medium effort": {"reasoning_effort": "medium"},
 }
-"""The question again, with these template variables. They may bring out markers that the default does not."""
+"""The template variables of the probes that ask the question again. They may bring out more markers."""
 
 
 def _message(role: str, content: str | list[Json]) -> Json:
@@ -74,6 +84,7 @@ def _message(role: str, content: str | list[Json]) -> Json:
 
 
 def _tool_turn(count: int = 1, arguments: Json = ARGUMENTS, **fields: str) -> list[Json]:
+    """A question, an assistant message with `count` calls, and their results."""
     pairs = list(zip(IDS, NAMES, strict=True))[:count]
     calls = [
         {"id": id, "type": "function", "function": {"name": name, "arguments": json.dumps(arguments)}}
@@ -121,7 +132,7 @@ PROBES: dict[str, list[Json]] = {
 
 
 def with_reasoning(message: Json) -> Json:
-    """For a template that refuses a past turn with no field for reasoning."""
+    """Give an assistant message empty reasoning, for a template that refuses one without that field."""
     return {"reasoning_content": "", **message} if message["role"] == "assistant" else message
 
 
@@ -130,13 +141,15 @@ class MessageStyle:
     """How a Jinja template wants OpenAI's messages. A server that renders for us sees to this itself."""
 
     arguments_as_text: bool = False
+    """Arguments stay JSON text, and are not decoded into an object."""
     null_content: bool = False
     """Calls are rendered only from a message whose content is null."""
     thinking_part: bool = False
     """Reasoning is read from a content part, not from a key."""
     needs_reasoning: bool = False
+    """Every assistant message must have a field for reasoning."""
     tools: Literal["wrapped", "flat", "functions"] = "wrapped"
-    """As OpenAI sends them, or each function by itself, or those as JSON text in the variable `functions`."""
+    """Whether tools are given as OpenAI sends them, as bare functions, or as JSON text in the variable `functions`."""
 
     def render(
         self,
@@ -157,6 +170,7 @@ class MessageStyle:
         return render_template(source, messages, tools, variables, add_generation_prompt, cancellation_point)
 
     def apply(self, message: Json) -> Json:
+        """Rewrite one message in this style."""
         message = dict(with_reasoning(message) if self.needs_reasoning else message)
         if calls := message.get("tool_calls"):
             message["tool_calls"] = [call if self.arguments_as_text else _decoded(call) for call in calls]
@@ -176,6 +190,8 @@ def _decoded(call: Json) -> Json:
 
 
 def probe_template(source: str, variables: Mapping[str, Any]) -> tuple[MessageStyle, RenderedProbes]:
+    """Find the style that a template wants, and render every probe in it."""
+
     def render(probe: str, style: MessageStyle, **more: str) -> str:
         with suppress(TemplateRefusal):
             return style.render(
@@ -183,13 +199,20 @@ def probe_template(source: str, variables: Mapping[str, Any]) -> tuple[MessageSt
             )
         return ""
 
-    def shows_a_call(style: MessageStyle) -> int:
+    def call_score(style: MessageStyle) -> int:
+        """How well the template renders a call in this style. The highest score is the best."""
         text = render("call", style)
-        # A template that wants text prints an object as Python does, and one that wants an object escapes text.
-        return (TEXT in text) * (3 - (repr(ARGUMENTS) in text) - 2 * (f'\\"{TEXT}' in text))
+        if TEXT not in text:
+            return 0
+        score = 3
+        if repr(ARGUMENTS) in text:
+            score -= 1  # The template wanted text, and has printed an object as Python does.
+        if f'\\"{TEXT}' in text:
+            score -= 2  # The template wanted an object, and has escaped our text.
+        return score
 
     listings = [MessageStyle(), MessageStyle(tools="flat")]
-    # To a template that reads `tools` as well, `functions` may mean anything.
+    # If the tools show even with `functions` empty, the template reads `tools`, and `functions` means something else.
     if PROBE_DESCRIPTION not in render("question", MessageStyle(tools="functions"), functions=""):
         listings.append(MessageStyle(tools="functions"))
     style = next((each for each in listings if PROBE_DESCRIPTION in render("question", each)), MessageStyle())
@@ -197,7 +220,7 @@ def probe_template(source: str, variables: Mapping[str, Any]) -> tuple[MessageSt
         style = replace(style, needs_reasoning=True)
     candidates = [(as_text, null) for null in (False, True) for as_text in (False, True)]
     style = max(
-        (replace(style, arguments_as_text=text, null_content=null) for text, null in candidates), key=shows_a_call
+        (replace(style, arguments_as_text=text, null_content=null) for text, null in candidates), key=call_score
     )
     with_part = replace(style, thinking_part=True)
     if PROBE_THOUGHT not in render("thought", style):

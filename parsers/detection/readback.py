@@ -26,9 +26,9 @@ _NESTED_TOOLS = [
 
 
 def writes_probe_call(format: Format, rendered: RenderedProbes) -> bool:
-    """Whether the template's call is, to the character, the format's first spelling."""
+    """Whether the template's call is the format's first spelling, to the character."""
     written = turn(rendered, "call", RESULT)
-    # A marker that the format reads in front of this spelling shows that another spelling is in use.
+    # If another section's wrapper stands in the text, the template uses that section's spelling.
     others = {section.opener.strip() for section in format.calls} - {"", format.calls[0].opener.strip()}
     arguments = write_arguments(format.calls[0].call.body, probes.ARGUMENTS)
     for layout in layouts(format):
@@ -40,12 +40,12 @@ def writes_probe_call(format: Format, rendered: RenderedProbes) -> bool:
 
 
 def reads_probe_calls(format: Format, rendered: RenderedProbes, repairs: Collection[str] = ()) -> bool:
-    """Whether one call and two calls come back whole, with no text around them and with no other repairs."""
+    """Whether one call and two calls are read back whole, with no text around them and no repairs but `repairs`."""
     return all(_reads_probe(format, rendered, probe, probes.ARGUMENTS, repairs) for probe in ("call", "two calls"))
 
 
 def reads_any_value(format: Format, rendered: RenderedProbes) -> bool:
-    """Whether nested values and text with markup in it come back too."""
+    """Whether nested values, and text with markup in it, are read back too."""
     body = format.calls[0].call.body
     values = {"nested": probes.NESTED_ARGUMENTS, "markup": probes.MARKUP_ARGUMENTS}
     if repr(probes.NESTED_ARGUMENTS[probes.LIST_KEY]) in rendered.get("nested", "") and isinstance(body, LiteralBody):
@@ -54,11 +54,10 @@ def reads_any_value(format: Format, rendered: RenderedProbes) -> bool:
 
 
 def reads_an_answer(format: Format, rendered: RenderedProbes) -> bool:
-    """Whether the template's own plain answer is read as anything but a call, whole or damaged."""
+    """Whether the template's own plain answer is read as text, and not as a call or as damage."""
     session = open_session(format, _NESTED_TOOLS)
-    events = session.feed(turn(rendered, "answer", probes.PROBE_ANSWER) + probes.PROBE_ANSWER) + session.finalize(
-        "stop"
-    )
+    answer = turn(rendered, "answer", probes.PROBE_ANSWER) + probes.PROBE_ANSWER
+    events = session.feed(answer) + session.finalize("stop")
     text = "".join(event.text for event in events if isinstance(event, Content))
     has_opener = any(opener in text for opener in markers_of(format).call_openers)
     return not (has_opener or any(isinstance(event, Call | Damaged) for event in events))

@@ -1,4 +1,4 @@
-"""Taking out of rendered probes what a template writes and its model does not."""
+"""Removing from rendered probes what a template writes but its model does not."""
 
 import re
 
@@ -12,7 +12,7 @@ _QUOTED_NUMBER = re.compile(rf"({NUMBER_KEY}:\s*)(<[^<>\s]+>){NUMBER}\2")
 
 
 def with_tidy_values(rendered: RenderedProbes) -> RenderedProbes:
-    """Some templates quote all of a call's values, or none. Their models write literals all the same."""
+    """Quote only the strings of a call. Some templates quote all values or none, but their models do not."""
     keywords = write_arguments(PythonBody(), ARGUMENTS)
     return {
         probe: _QUOTED_NUMBER.sub(rf"\g<1>{NUMBER}", _LOOSE_KEYWORDS.sub(keywords, text))
@@ -21,7 +21,7 @@ def with_tidy_values(rendered: RenderedProbes) -> RenderedProbes:
 
 
 def without_empty_messages(rendered: RenderedProbes) -> RenderedProbes:
-    """Where an answer is a message of its own, some templates put an empty one before the calls."""
+    """Remove the empty answer that some templates put before calls, where an answer is a message of its own."""
     header, answer = after_question(rendered, "question"), after_question(rendered, "answer").partition(PROBE_ANSWER)[0]
     if not (
         header.strip() and answer.startswith(header) and after_question(rendered, "call").startswith(answer + header)

@@ -10,43 +10,51 @@ from parsers.detection.probes import RenderedProbes
 
 @dataclass(frozen=True)
 class TemplateTraits:
-    """The defaults suit a server whose template we cannot see."""
+    """What a template renders. Each docstring says what True means. The defaults suit a template that we cannot see."""
 
     shows_tools: bool = True
     tools_need_a_system: bool = False
-    """It shows tools only as part of a system message that it is given."""
+    """The template shows tools only as part of a system message that it is given."""
     shows_calls: bool = True
     shows_results: bool = True
     shows_parallel_calls: bool = True
     shows_text_beside_thought: bool = True
+    """The template takes a call's message that has both reasoning and content."""
     shows_calls_beside_text: bool = True
     shows_thought: bool = False
-    """It renders the reasoning that led to a call."""
+    """The template renders the reasoning that led to a call."""
     shows_last_thought: bool = False
-    """It renders the reasoning of a final assistant message."""
+    """The template renders the reasoning of a final assistant message."""
     keeps_inline_thought: bool = False
-    """It leaves think tags in a final assistant message's content."""
+    """The template leaves think tags in a final assistant message's content."""
     thinks_in_tags: bool = False
     """The model reasons, and does so in think tags."""
     thought_in_content: bool = False
     """The model reasons, and the template shows that only as part of a message's content."""
     system: bool = True
+    """The template shows a system message that comes first."""
     two_systems: bool = False
+    """The template shows two system messages in a row."""
     system_before_a_result: bool = True
+    """The template still shows the system message when the conversation ends in a tool's result."""
     system_after: frozenset[str] = frozenset()
     """The roles that a later system message may follow."""
     without_user: bool = True
+    """The template takes a conversation with no user message."""
     user_after_user: bool = True
     user_after_result: bool = True
     answer_first: bool = True
+    """The template takes a conversation that begins with the assistant."""
     empty_answer: bool = True
+    """The template takes an assistant message with no text."""
     stray_results: bool = False
-    """It shows a result that answers no call."""
+    """The template shows a result that answers no call."""
     bare_tools: bool = False
-    """It shows a tool that has only a name."""
+    """The template shows a tool that has only a name."""
     hidden_parameters: frozenset[str] = frozenset()
-    """It leaves out a parameter with one of these names."""
+    """The names of parameters that the template leaves out."""
     between_parts: str = "\n"
+    """What the template puts between two text parts of a user message."""
     between_parts_of_a_result: str = "\n"
 
 
@@ -54,7 +62,7 @@ TOOLLESS = TemplateTraits(shows_tools=False, shows_calls=False, shows_results=Fa
 
 
 def traits_of(rendered: RenderedProbes, span: Between | None) -> TemplateTraits:
-    """`span` is what the model puts around its reasoning, if it reasons."""
+    """Read the traits off the probes. `span` is what the model puts around its reasoning, if it reasons."""
 
     def shows(probe: str, *words: str) -> bool:
         """Whether the words appear, in this order."""
@@ -76,11 +84,10 @@ def traits_of(rendered: RenderedProbes, span: Between | None) -> TemplateTraits:
     user_after_user = shows("two questions", probes.PROBE_QUESTION, probes.FOLLOW_UP)
     shows_thought = shows("thought", probes.PROBE_THOUGHT) or shows("thought and answer", probes.PROBE_THOUGHT)
     has_a_field = shows_thought or shows("last thought", probes.PROBE_THOUGHT)
-    # A template that labels a past turn, or marks it as having no reasoning, would contradict what we put in it.
-    marks_past_turns = span is None or span.closer.strip() in between(
-        "answer", probes.PROBE_QUESTION, probes.PROBE_ANSWER
-    )
-    marks_past_turns |= bool(derive_label(rendered, ()))
+    # If the template labels a past turn, or marks it as having no reasoning, reasoning in its content would contradict
+    # that.
+    before_past_answer = between("answer", probes.PROBE_QUESTION, probes.PROBE_ANSWER)
+    marks_past_turns = span is None or span.closer.strip() in before_past_answer or bool(derive_label(rendered, ()))
     shows_tools = shows("question", probes.PROBE_DESCRIPTION) or shows("system", probes.PROBE_DESCRIPTION)
     late_systems = {
         "user": shows("system after question", probes.FOLLOW_UP, probes.RULE),

@@ -1,4 +1,4 @@
-"""Every declared format, by name."""
+"""Every declared format, by name. docs/formats.md says how to add one."""
 
 from parsers.declaration import Format
 from parsers.formats import json_calls, literal_calls, message_turns, tagged_calls
@@ -26,6 +26,7 @@ FORMATS = {
         NONE,
     )
 }
+"""Detection tries them in this order."""
 ALIASES = {"muse-spark": "onyx"}
 
 

@@ -10,4 +10,4 @@ DEEPSEEK_END = "<｜end▁of▁sentence｜>"
 LLAMA_JSON_CALL = CallSyntax("", EnvelopeBody('{"name": "{name}", "parameters": '))
 PYTHON_CALLS = CallSyntax("", PythonBody())
 LLAMA_FUNCTION_TAG = Section(CallSyntax("<function={name}>", JsonBody(), "</function>"), borrowed=True)
-"""A Llama writes any of these three, whichever its template shows."""
+"""A Llama may write any of these three spellings, whichever one its template shows."""

@@ -1,4 +1,4 @@
-"""Formats whose turns are messages, each routed by its header."""
+"""Formats whose turns are messages, each with a header that says whether it is reasoning, the answer or a call."""
 
 from parsers.declaration import CallSyntax, Format, JsonBody, Messages, Section, TagsBody
 

@@ -7,17 +7,17 @@ from parsers.declaration import Between, CallSyntax, EnvelopeBody, Section
 
 @dataclass(frozen=True)
 class Supplement:
-    """Additions to a detected format."""
+    """Additions to a detected format. The fields that `Format` also has mean the same here."""
 
     models: str
     clues: tuple[str, ...]
-    """It applies if all of these are in the template, its prompts or the special tokens."""
+    """The supplement applies if all of these are in the template, its prompts or the special tokens."""
     calls: tuple[Section, ...] = ()
     reasoning: tuple[Between, ...] = ()
     answer: Between | None = None
     ends: tuple[str, ...] = ()
     tokens: tuple[str, ...] = ()
-    """Special tokens that tell the format, for a server that does not list its own."""
+    """Special tokens that identify the format, for a server that does not list its own."""
 
 
 SUPPLEMENTS = (

@@ -1,4 +1,4 @@
-"""What the readers and writers take for granted in a declaration."""
+"""Checking what the readers and writers take for granted in a declaration."""
 
 import re
 from collections.abc import Iterator
@@ -33,7 +33,7 @@ _HOLES: dict[tuple[type, str], tuple[str, ...]] = {
     (Format, "call_id"): _CALL_HOLES,
     (Format, "schema_prompt"): ("{name}", "{schema}"),
 }
-"""The holes that each key may have. Any other has none."""
+"""The holes that each key may have. A key that is not listed takes none."""
 _MAY_BE_EMPTY = {
     Format: ("models", "label"),
     Section: ("opener", "closer", "separator"),
@@ -48,7 +48,7 @@ _MAX_MARKER_LENGTH = 256
 
 
 def check_rules(format: Format) -> None:
-    """Raises `FormatError`."""
+    """Raise `FormatError` for the first rule that the declaration breaks."""
     for owner, name, key, text in _strings(format, ""):
         _check_string(owner, name, key, text)
     for at, section in enumerate(format.calls):
@@ -64,13 +64,14 @@ def check_rules(format: Format) -> None:
 
 
 def check_line_breaks(format: Format) -> None:
-    """Between TOML's single quotes, a line break's escape is two characters. Such a marker would never match."""
+    """Refuse a backslash and an n, which is what a line break's escape gives between TOML's single quotes."""
     for _, _, key, text in _strings(format, ""):
         if "\\n" in text:
             raise FormatError(key, "it holds a backslash and an n. For a line break, write \\n between double quotes")
 
 
 def _strings(owner: Any, table: str) -> Iterator[tuple[type, str, str, str]]:
+    """Every string of a declaration, after its owner's class, its field's name and its full key."""
     for field in fields(owner):
         key, value = key_in(table, field.name), getattr(owner, field.name)
         items = {f"{key}[{at}]": item for at, item in enumerate(value)} if isinstance(value, tuple) else {key: value}
@@ -98,6 +99,7 @@ def _check_string(owner: type, name: str, key: str, text: str) -> None:
 
 
 def _check_call(call: CallSyntax, key: str, is_addressed: bool) -> None:
+    """`is_addressed` says that a message's header names the tool."""
     body = call.body
     is_named_elsewhere = (is_addressed and not call.opener) or isinstance(body, EnvelopeBody | PythonBody)
     for place, opener in _openers(call, key):
@@ -111,7 +113,7 @@ def _check_call(call: CallSyntax, key: str, is_addressed: bool) -> None:
     if isinstance(body, TagsBody):
         for place, opener in _openers(body, f"{key}.body"):
             _require_hole("{key}", opener, place)
-            # Nothing else would tell the next key from more of a raw value.
+            # Without a marker, the next key could not be told from more of a raw value.
             if not (delimiter(opener).trigger or (body.json_values and HOLE.sub("", opener).strip())):
                 raise FormatError(place, "it must begin with a marker")
     elif isinstance(body, EnvelopeBody):
@@ -142,14 +144,14 @@ def _check_messages(format: Format, messages: Messages) -> None:
     if not delimiter(messages.start).tags:
         raise FormatError("messages.start", "it needs a marker such as <|start|>")
     if not messages.calls:
-        raise FormatError("messages.calls", "it needs a route to a tool")
+        raise FormatError("messages.calls", "it needs the header of a message to a tool")
     if not format.calls:
         raise FormatError("calls", "a format with [messages] needs [[calls]], for the body of a message to a tool")
     for at, header in enumerate(messages.calls):
         _require_hole("{name}", header, f"messages.calls[{at}]")
     for name in ("reasoning", "answer", "label"):
         if getattr(format, name):
-            raise FormatError(name, "with [messages], the routes tell reasoning from the answer")
+            raise FormatError(name, "with [messages], the headers tell reasoning from the answer")
 
 
 def _require_hole(hole: str, text: str, key: str) -> None:

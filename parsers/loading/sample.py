@@ -23,10 +23,11 @@ _TOOLS = [{"name": name, "parameters": schema} for name, schema in _SCHEMAS.item
 
 
 def check_samples(format: Format) -> None:
-    """Of a declaration that keeps the rules. Raises `FormatError`."""
+    """Raise `FormatError` if a sample fails. The declaration must have passed `check_rules`."""
     answer = answer_span(format)
     said = answer.opener + _ANSWER + answer.closer
-    _read_back(format, "messages" if format.messages else "answer" if format.answer else "", said, content=_ANSWER)
+    answer_key = "answer" if format.answer else ""
+    _read_back(format, "messages" if format.messages else answer_key, said, content=_ANSWER)
     spans = {"messages": reasoning_span(format)} if format.messages else {}
     for key, span in (spans | {f"reasoning[{at}]": span for at, span in enumerate(format.reasoning)}).items():
         assert span

@@ -1,4 +1,4 @@
-"""A format as JSON, for captures: a declared one by its name, any other in full."""
+"""A format as JSON, for captures. A declared format is stored by its name, and any other in full."""
 
 import json
 from dataclasses import asdict, replace

@@ -1,4 +1,4 @@
-"""A declaration from the nested tables of TOML or JSON. Every key must be known, and every value of its type."""
+"""Building a declaration from the tables of TOML or JSON. Every key must be known, and every value well typed."""
 
 from collections.abc import Iterable
 from dataclasses import MISSING, fields, is_dataclass
@@ -36,12 +36,14 @@ def key_in(table: str, name: str) -> str:
 
 
 def advice(written: str, choices: Iterable[str]) -> str:
+    """A sentence that suggests the nearest choice, or else lists them all."""
     choices = list(choices)
     meant = get_close_matches(written.lower(), choices, 1, 0.7)
     return f"Did you mean {meant[0]}?" if meant else f"Choose from {', '.join(choices)}."
 
 
 def _build_value(declared: Any, value: Any, key: str) -> Any:
+    """Convert `value` to the annotation `declared`. `key` is its place in the file, for error messages."""
     options = get_args(declared) if isinstance(declared, UnionType) else (declared,)
     # TOML has no null, so false stands for it.
     if NoneType in options and (value is None or value is False):

@@ -21,7 +21,7 @@ _PREFACE = """\
 
 
 def named_format(name_or_path: str) -> Format:
-    """A declared format, or else the one in this file. Raises `ValueError`, with one line for the user."""
+    """The declared format of this name, or else the one in this file. A `ValueError` has one line for the user."""
     try:
         return find_format(name_or_path)
     except ValueError:
@@ -38,7 +38,7 @@ def named_format(name_or_path: str) -> Format:
 
 
 def from_toml(data: bytes) -> Format:
-    """Raises `FormatError`."""
+    """Load a file's bytes and check the result in every way. Raises `FormatError`."""
     try:
         table = tomllib.loads(data.decode(json.detect_encoding(data)))  # UTF-8, or what its byte-order mark says
     except UnicodeDecodeError as error:
@@ -60,7 +60,7 @@ def to_toml(format: Format) -> str:
 
 
 def _as_toml_value(value: Any) -> Any:
-    """A key that has its default is left out, unless it is part of what a body is."""
+    """A key that has its default is left out, but for a body's `kind` and an envelope's text."""
     if is_dataclass(value):
         table = {field.name: getattr(value, field.name) for field in fields(value)}
         defaults = {

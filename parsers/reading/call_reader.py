@@ -1,4 +1,4 @@
-"""Reading one spelling of a call: its opener, its body and its closer. Anything amiss raises `Mismatch`."""
+"""Reading one call in one spelling: its opener, its body and its closer. Anything amiss raises `Mismatch`."""
 
 import re
 from typing import Protocol
@@ -19,11 +19,11 @@ from parsers.reading.tape import Mismatch, ReaderContext, Reading
 BETWEEN_CALLS = re.compile(r"[\s,;]*")
 _BRACE = marker_set("}")
 _MORE_OF_THE_BODY = marker_set("}", ',"', ', "')
-"""After a call with no closer, these show that a bracket closed too early."""
+"""After a call with no closer, any of these shows that a bracket closed too early."""
 
 
 class EnclosingSection(Protocol):
-    """The run of calls that this one is part of."""
+    """What a call's reader needs of the `SectionReader` that made it."""
 
     def new_call(self) -> PendingCall: ...
 
@@ -33,16 +33,20 @@ class EnclosingSection(Protocol):
 
 
 class CallReader:
+    """Tries to read the text as a call in one syntax, and delivers the call to its section."""
+
     def __init__(self, context: ReaderContext, call: CallSyntax, section: EnclosingSection) -> None:
         self._tape, self._markers, self._call, self._section = context.tape, context.markers, call, section
         self.pending = section.new_call()
-        """The call being read. One opener can be followed by several."""
+        """The call that is being read. Several calls may follow one opener, so this can change."""
 
     def read(self, recipient: str | None, in_prose: bool) -> Reading[None]:
+        """`recipient` is the tool that a message's header named. `in_prose` says that the opener may be a mention."""
         tape, body = self._tape, self._call.body
         opener = yield from self._read_opener(recipient)
         if in_prose and (yield from self._reads_as_prose(opener)):
             raise Mismatch
+        # A tag that closes itself is a whole call with no arguments.
         if opener.endswith("/>"):
             self.pending.take_arguments("{}")
             self._deliver([self.pending])
@@ -71,7 +75,7 @@ class CallReader:
         self._section.deliver(calls)
 
     def _read_opener(self, recipient: str | None) -> Reading[str]:
-        """Name the call, if its opener does. Returns the spelling that was read."""
+        """Read the opener, take the tool's name if it has one, and return the spelling that was read."""
         found = yield from read_delimiter(self._tape, (self._call.opener, *self._call.variants))
         if not found:
             found = yield from read_delimiter(self._tape, loose_spellings(self._call.opener))
@@ -92,7 +96,7 @@ class CallReader:
         return found.spelling
 
     def _without_first_key(self, found: DelimiterMatch) -> Reading[str]:
-        """Where only a key's opening tag ends the name, its loss runs the two together."""
+        """The tool's name. If the first key lacks its opening tag, it has run into the name, and is split off."""
         tape, body, written = self._tape, self._call.body, found.holes["name"]
         if not (isinstance(body, TagsBody) and found.spelling.rstrip().endswith("{name}")):
             return written
@@ -105,7 +109,7 @@ class CallReader:
         return written
 
     def _reads_as_prose(self, opener: str) -> Reading[bool]:
-        """In "calls go between <tool_call> and </tool_call>", nothing calls `and`. Nor does `>>> x` call `x`."""
+        """Whether the name after an opener is only a word, like `and` in "between <tool_call> and </tool_call>"."""
         body = self._call.body
         if self.pending.is_declared or not opener.rstrip().endswith("{name}"):
             return False
@@ -126,6 +130,7 @@ class CallReader:
             raise Mismatch
 
     def _ends_with_no_body(self) -> Reading[bool]:
+        """Whether a call ends right after its opener, and so has no arguments."""
         if (yield from self._tape.next(self._markers.closer_pieces)):
             return True
         needs_no_closer = self._call.closer in self._markers.turn_ends.texts or not self.pending.types.keys
@@ -147,7 +152,7 @@ class CallReader:
                     return
                 self._deliver([self.pending])
             self.pending = self._section.new_call()
-            # What has been reported cannot be read again as text, so nor can what goes on from it.
+            # The earlier envelope has been reported and cannot become text again, so neither can this one.
             self.pending.is_committed = self.pending.is_reported = True
 
     def _another_envelope_follows(self, in_array: bool) -> Reading[bool]:
@@ -172,12 +177,12 @@ class CallReader:
             return
         if not (yield from self._skip_part_of_closer()) or tape.cut_off:
             raise Mismatch
-        # Engines leave the stop token out of the text, so its absence is no fault.
+        # Engines leave the stop token out of the text, so a closer that is one needs no repair.
         if closer not in self._markers.turn_ends.texts:
             self.pending.repairs.add("missing_closer")
 
     def _skip_part_of_closer(self) -> Reading[bool]:
-        """Whether the call is over all the same."""
+        """Consume whatever pieces of the closer are there, and return whether the call is over all the same."""
         tape, last_piece = self._tape, delimiter(self._call.closer).pieces[-1:]
         while True:
             yield from tape.skip_space()

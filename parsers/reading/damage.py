@@ -1,4 +1,4 @@
-"""Finding where a broken call ends, so that it takes no neighbour with it, and whether a call ended too soon."""
+"""Finding where a damaged call ends, so that it takes no neighbour with it, and whether a call ended too soon."""
 
 import re
 from collections.abc import Collection
@@ -17,13 +17,13 @@ _NAME = re.compile(r'[^"\n]*')
 
 
 def skip_to_end(tape: Tape, pending: PendingCall | None, ends: MarkerSet) -> Reading[str]:
-    """Skip to the first of `ends` that is outside the broken call's strings. It is returned, and not consumed."""
+    """Skip to the first of `ends` that is outside the damaged call's strings. It is returned, and not consumed."""
     failure = _back_to_last_value(tape, pending)
     return (yield from _next_end(tape, ends, failure, pending.quotable_openers if pending else ()))
 
 
 def skip_to_envelope(tape: Tape, pending: PendingCall, body: EnvelopeBody, ends: MarkerSet) -> Reading[bool]:
-    """Skip to the next envelope for a declared tool. False, with nothing skipped, if one of `ends` comes first."""
+    """Skip to the next envelope for a declared tool. Returns False, with nothing skipped, if one of `ends` is first."""
     lead, has_name, _ = body.before.partition("{name}")
     leads = (lead, lead.replace(" ", "")) if has_name else ()
     wanted, failure = marker_set(*leads, *ends.texts), _back_to_last_value(tape, pending)
@@ -38,7 +38,7 @@ def skip_to_envelope(tape: Tape, pending: PendingCall, body: EnvelopeBody, ends:
 
 
 def was_cut_short(tape: Tape, call: CallSyntax, pending: PendingCall, turn_ends: MarkerSet) -> Reading[bool]:
-    """Whether the end of a raw value comes after the call, which shows that the call's own end was that value's text.
+    """Whether a raw value's closer comes after the call. If so, what seemed to end the call was that value's text.
 
     The search stops where the next call opens a value, so each part of a turn is searched once.
     """
@@ -71,7 +71,7 @@ def was_cut_short(tape: Tape, call: CallSyntax, pending: PendingCall, turn_ends:
 
 
 def _back_to_last_value(tape: Tape, pending: PendingCall | None) -> int:
-    """An unclosed string has swallowed what followed it. Returns where reading failed."""
+    """Go back to the last string, which may have swallowed the call's end. Returns where reading had failed."""
     failure = tape.offset
     if pending and pending.last_value is not None and not tape.cut_off:
         tape.reread(pending.last_value)
@@ -79,13 +79,14 @@ def _back_to_last_value(tape: Tape, pending: PendingCall | None) -> int:
 
 
 def _next_end(tape: Tape, ends: MarkerSet, failure: int, quotable_openers: Collection[str] = ()) -> Reading[str]:
-    """A call that opens inside the broken one may be quoted by a value. To go on from there would run it."""
+    """Skip to one of `ends`. A call that opens on the way is skipped too: a value may quote it, and it must not run."""
     depth = 0
     while marker := (yield from tape.until(ends)):
         # Inside a string that may be unclosed, a marker counts only where a body could have ended.
         could_end = tape.offset >= failure or tape.behind(8).rstrip("` \n,;").endswith(_ENDS_OF_A_BODY)
         if marker in quotable_openers:
-            depth += not (yield from _is_in_a_sentence(tape, marker))
+            if not (yield from _is_in_a_sentence(tape, marker)):
+                depth += 1
         elif depth:
             depth -= 1
         elif could_end and not (yield from _is_in_a_sentence(tape, marker)):
@@ -95,6 +96,6 @@ def _next_end(tape: Tape, ends: MarkerSet, failure: int, quotable_openers: Colle
 
 
 def _is_in_a_sentence(tape: Tape, marker: str) -> Reading[bool]:
-    """A broken call's values may talk about calls, and what they say must not become one."""
+    """Whether the next marker stands between words. A damaged call's values may talk about calls."""
     before = tape.behind(2)
     return before[:1].isalpha() and before[1:] == " " and (yield from tape.peek(len(marker))) in _AFTER_A_WORD

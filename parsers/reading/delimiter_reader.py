@@ -1,4 +1,4 @@
-"""Reading a declared string with holes. Whitespace may come before any piece, and a hole may be quoted in any style."""
+"""Reading a delimiter. Whitespace may come before any of its pieces, and a hole may be quoted in any style."""
 
 import re
 from typing import NamedTuple
@@ -13,6 +13,8 @@ _QUOTES = marker_set(*_INSIDE_QUOTES)
 
 
 class DelimiterMatch(NamedTuple):
+    """The spelling that was read, and the text that stood in each of its holes."""
+
     spelling: str
     holes: dict[str, str]
 
@@ -20,9 +22,9 @@ class DelimiterMatch(NamedTuple):
 def read_delimiter(
     tape: Tape, spellings: tuple[str, ...], repairs: set[str] | None = None
 ) -> Reading[DelimiterMatch | None]:
-    """The first of `spellings` that comes next. If none does, nothing is consumed.
+    """Read the first of `spellings` that comes next. If none does, nothing is consumed.
 
-    Given `repairs`, a tag may also be missing, or doubled if it is not the last, and that is noted there.
+    With `repairs`, one tag may be missing and any but the last may be doubled. The repair is added to that set.
     """
     start = tape.offset
     for spelling in spellings:
@@ -45,7 +47,7 @@ def read_delimiter(
 
 
 def skip_doubling(tape: Tape, found: DelimiterMatch, or_whole: bool = True) -> Reading[bool]:
-    """Consume the last tag of the header that was just read, or the whole header, if it comes once more."""
+    """Consume a repeat of the last tag of the delimiter just read or, with `or_whole`, of all of it."""
     last_tag = [tag for tag in delimiter(found.spelling).tags[1:][-1:] if found.spelling.rstrip().endswith(tag)]
     if last_tag and (yield from tape.accept(marker_set(*last_tag))):
         return True
@@ -57,7 +59,7 @@ def skip_doubling(tape: Tape, found: DelimiterMatch, or_whole: bool = True) -> R
 
 
 def _read_steps(tape: Tape, declared: Delimiter, repairs: set[str] | None) -> Reading[dict[str, str]]:
-    # With fewer tags, what is left would not tell a header from text.
+    # With two tags or fewer, what is left after losing one could not be told from text.
     has_tags_to_spare = len(declared.tags) > 2
     holes = {}
     for step in declared.steps:

@@ -16,20 +16,26 @@ _MAX_FIELDS = 12
 
 @dataclass
 class MessageHeader:
+    """What a message's header says."""
+
     start: int
+    """The offset of the header, after the message's start marker if it has one."""
     channel: str | None = None
     recipient: str | None = None
     complete: bool = False
-    """The header reached the marker that starts the body."""
+    """Whether the header reached the marker that starts the body."""
 
 
 class HeaderReader:
+    """Reads message headers, however a model orders or garbles their fields."""
+
     def __init__(self, tape: Tape, layout: Messages) -> None:
         self._tape, self._layout = tape, layout
         tags = {layout.start, delimiter(layout.start).tags[0], layout.channel or ""} - {""}
         self.starts = tags | {f" {RECIPIENT}", f"\n{RECIPIENT}"}
-        """What announces a header in running text."""
+        """The texts that announce a header in running text."""
         self.fields = marker_set(*sorted(tags), layout.content_type or "", RECIPIENT, layout.body)
+        """The markers that begin a field of a header, or its body."""
         self._text_words = [re.split(r"[>=]", header)[-1] for header in (layout.reasoning, layout.answer)]
         self._reasoning_word, self._answer_word = self._text_words
         self._role = delimiter(layout.start).pieces[-1]
@@ -39,7 +45,7 @@ class HeaderReader:
         """The words that still belong to a header when the marker before them is lost."""
 
     def read(self) -> Reading[MessageHeader]:
-        """Fields come in any order, and may repeat. With no marker for it, the body begins at the first stranger."""
+        """Fields come in any order, and may repeat. A body with no marker begins at the first other word."""
         tape, layout = self._tape, self._layout
         header = MessageHeader(tape.offset)
         for _ in range(_MAX_FIELDS):
@@ -94,7 +100,7 @@ class HeaderReader:
         return (yield from tape.next(self.fields)) == self._layout.body
 
     def _read_unmarked(self, header: MessageHeader) -> Reading[bool]:
-        """At the very start, only the role or a channel can be the header's, and only if a field follows."""
+        """Read a header's first word if it has no marker. It must be the role or a channel, and a field must follow."""
         tape = self._tape
         word = yield from tape.accept(self._unmarked)
         yield from tape.skip_space()
@@ -104,7 +110,7 @@ class HeaderReader:
         return is_header
 
     def _skip_unknown_word(self, header: MessageHeader) -> Reading[bool]:
-        """A word with no marker, such as `json`, is the header's if a field or a tool's arguments follow it."""
+        """Skip a word with no marker, such as `json`. It is the header's if a field or a tool's arguments follow it."""
         tape = self._tape
         if not (yield from tape.take_while(_WORD, _MAX_WORD_LENGTH)):
             return False

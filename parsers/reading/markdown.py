@@ -9,7 +9,7 @@ from typing import NamedTuple
 from unicodedata import category, east_asian_width
 
 _BLOCK_QUOTE = 0
-"""Among containers. Any other number is a list item's indentation."""
+"""Stands for a block quote in `MarkdownLine.containers`. Any other number there is a list item's indentation."""
 _MAX_NESTING = 32
 
 _SPACES = re.compile(" *")
@@ -23,13 +23,15 @@ _OUTLASTS_A_PARAGRAPH = re.compile("```|~~~")
 _FRESH_START = re.compile(r".*\n\r?\n(?=\S)", re.DOTALL)
 
 _QUOTE_FAMILIES = ('"', "＂", "“”„‟⹂", "‘’‚‛", "«»", "‹›", "「」", "『』", "〝〞〟", "﹁﹂", "﹃﹄", "｢｣")
-"""Unicode's Quotation_Mark but for plain apostrophes. Languages turn a family's marks either way, so any closes any."""
+"""Unicode's Quotation_Mark, without the plain apostrophe. Languages turn these either way, so any mark closes any other
+of its family.
+"""
 _FAMILY_OF = {mark: family for family in _QUOTE_FAMILIES for mark in family}
 _INLINE_SIGNS = re.compile(rf"\\?`+|\\\\|</?(?:code|pre)\b|[{''.join(_QUOTE_FAMILIES)}]")
 
 
 class LeafBlock(Enum):
-    """What a line belongs to."""
+    """The kind of block that a line belongs to, in CommonMark's terms."""
 
     NOTHING = auto()
     PARAGRAPH = auto()
@@ -44,22 +46,25 @@ class MarkdownLine(NamedTuple):
     """A line's place among the blocks."""
 
     containers: tuple[int, ...] = ()
+    """The block quotes and list items that the line is in, outermost first."""
     leaf: LeafBlock = LeafBlock.NOTHING
     text: str = ""
-    """What follows the containers' own marks."""
+    """The line without its containers' own marks."""
     fence: str = ""
+    """The backticks or tildes that opened the fence which the line is in."""
     continues: bool = False
-    """It goes on with the paragraph of the line before."""
+    """Whether the line goes on with the paragraph of the line before."""
     is_lazy: bool = False
-    """It does so without the `>` of a block quote that the paragraph is in."""
+    """Whether it does so without the `>` of a block quote that the paragraph is in."""
     cuts_a_fence: bool = False
-    """It lacks the indent of the list item that an open fence was in."""
+    """Whether the line ends an open fence, by lacking the indent of the list item that the fence was in."""
 
     @property
     def in_block_quote(self) -> bool:
         return _BLOCK_QUOTE in self.containers
 
     def followed_by(self, line: str) -> "MarkdownLine":
+        """The place of the line that comes after this one."""
         if not (self.containers or self.fence or self.leaf is LeafBlock.TABLE):
             # Nearly every line is blank, or begins with a word.
             if not line:
@@ -120,6 +125,7 @@ _NO_LINE = MarkdownLine()
 
 
 def _opened_containers(line: str, at: int, interrupts: bool) -> tuple[tuple[int, ...], int]:
+    """The containers that open at `at`, and where their marks end. `interrupts` says that a paragraph is open."""
     opened: list[int] = []
     while len(opened) < _MAX_NESTING and (indent := _indent(line, at)) < 4:
         first = at + indent
@@ -144,16 +150,16 @@ def _indent(line: str, at: int) -> int:
 
 
 class MarkdownScanner:
-    """Takes a text in pieces, each of which ends where a marker begins, and says where that is."""
+    """Follows a text in pieces, each of which ends where a marker begins, and knows that marker's place."""
 
     def __init__(self) -> None:
         self.line = self._previous = _NO_LINE
         self.has_text = False
-        """The line has more than whitespace so far."""
+        """Whether the line has more than whitespace so far."""
         self.after_fence = False
-        """The line so far closes a fence."""
+        """Whether the line so far closes a fence."""
         self.quotations = ""
-        """The marks that are open on the line."""
+        """The quotation marks that are open on the line."""
         self.spans: dict[str, str] = {}
         """The signs that would close a code span here, each with the quotations that were open before it."""
         self._pieces: list[str] = []
@@ -170,7 +176,8 @@ class MarkdownScanner:
             self.has_text = False
         last = lines[-1]
         if not self._pieces:
-            # The marker is text on its line. But models write it right after a fence's closer, which still closes.
+            # The marker counts as text on its line, here as an "x". But models write one right after a fence's closer,
+            # and that fence still closes.
             previous = self._previous
             self.after_fence = bool(
                 previous.fence and last.strip() and previous.followed_by(last).leaf is LeafBlock.NOTHING
@@ -181,16 +188,17 @@ class MarkdownScanner:
         self.has_text |= bool(last.strip())
 
     def read_call(self) -> None:
-        """A call stands in the text as a word would, whatever it holds."""
+        """Count a call as one word, whatever it holds."""
         self.read("x")
         self.has_text = False
 
     def may_end_in_a_fence(self, unread: str) -> bool:
+        """A quick test that spares reading `unread`: False means that no fence is open after it."""
         text = "".join(self._pieces[:1]) + unread
         return bool(self._previous.fence) or "```" in text or "~~~" in text
 
     def _from_fresh_start(self, text: str) -> str:
-        """Only a fence outlasts a blank line and an unindented one, so most of a long text need not be read."""
+        """Skip to the last unindented line after a blank one. Of all that came before, only a fence outlasts it."""
         if self._previous.fence or self.line.fence:
             return text
         sign = _OUTLASTS_A_PARAGRAPH.search(text)
@@ -221,12 +229,13 @@ class MarkdownScanner:
                 self.spans.setdefault(f"</{sign[1:]}", self.quotations)
 
     def _close_span(self, closer: str) -> None:
-        """All that was opened inside it was only code."""
+        """Close a code span. Whatever was opened inside it was only code, and is forgotten."""
         sign = None
         while sign != closer:
             sign, self.quotations = self.spans.popitem()
 
     def _pass_mark(self, mark: str, before: str, after: str) -> None:
+        """Open or close a quotation. Unicode's categories Pi and Ps are the marks that usually open one."""
         family, kind = _FAMILY_OF[mark], category(mark)
         opener = next((each for each in reversed(self.quotations) if each in family), None)
         if (mark == "’" and (after.isalnum() or not opener)) or (mark == "‘" and after.isdigit()):
@@ -238,7 +247,10 @@ class MarkdownScanner:
 
 
 def _could_open(before: str, after: str) -> bool:
-    """Not inches, nor the end of a quotation that began on another line. Only wide scripts put no space before one."""
+    """Whether a mark between these characters can open a quotation, and is not for inches or the end of an older one.
+
+    Only wide scripts put no space before an opening mark.
+    """
     if not before.strip() or before in ":([{=":
         return True
     return not (after.isspace() or (before.isalnum() and east_asian_width(before) != "W") or before in ".!?")

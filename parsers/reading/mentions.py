@@ -1,8 +1,8 @@
 """The one rule for whether a marker is used, or only mentioned. It looks at no word, so it holds in any language.
 
 - In code, a quotation or a table cell, a marker is text.
-- With text on both sides of it on its line, or spelled in ordinary tokens, a marker is doubtful. A doubtful opener is
-  nothing until a call's body has begun.
+- With text on both sides of it on its line, or spelled in ordinary tokens, a marker is ambiguous. An ambiguous opener
+  is text until a call's body has begun.
 - A closer of reasoning acts at once, unless it is quoted or set off like a word. Then it acts only if it is the last.
 """
 
@@ -15,13 +15,14 @@ from parsers.reading.markdown import LeafBlock, MarkdownScanner, is_quotation_ma
 from parsers.reading.tape import ReaderContext, Reading
 
 _MAX_LOOKAHEAD = 2000
+_MAX_LOOKBEHIND = 80
 _BLANKS = re.compile(r"[^\S\n]*")
 _LINE = re.compile(r"[^\n]*")
 _UP_TO_A_BACKTICK, _BACKTICKS = re.compile(r"[^\n`]*"), re.compile("`*")
 _SPAN_CLOSER = re.compile(r"`+|</(?:code|pre)")
 _OPENING_APOSTROPHE = re.compile(r"(?:^|[\s(\[:])'\Z")
 _BEFORE_A_MEMBER = re.compile(r'(?:\[|":|["\]}\d],)\s*\Z')
-"""Of a JSON list or object."""
+"""Matches text after which a member of a JSON list or object would come."""
 _NAME = re.compile(r"[\w.:-]*", re.ASCII)
 _OBJECT_BEGUN = re.compile(r"""\[?\s*\{\s*(?:["']|\w+\s*:|$)""")
 _KEY_BEGUN = re.compile(r"""\{\s*["'\w]""")
@@ -29,13 +30,15 @@ _WORDS_AFTER_MARKUP = re.compile(r'>\s*[^\W\d_][^<>{}"]*$')
 
 
 class MarkerPlace(Enum):
+    """Where in the Markdown a marker stands."""
+
     PROSE = auto()
     EDGE = auto()
-    """Where a model may have meant to go on with a block quote, a table or a list's fence, and may not have."""
+    """On a line that may or may not be meant to go on with a block quote, a table or a list's fence."""
     CODE = auto()
     """In a fence, which may never close, or after an indent."""
     QUOTATION = auto()
-    """Also a table's cell, and a code span."""
+    """In quotation marks, a block quote, a table's cell or a code span."""
 
     @property
     def is_quoted(self) -> bool:
@@ -43,7 +46,10 @@ class MarkerPlace(Enum):
 
 
 class Mentions:
-    """Judges the markers in one stretch of text between two pieces of structure. Each comes next on the tape."""
+    """Judges the markers in one stretch of text between two pieces of structure.
+
+    The marker that a method judges comes next on the tape, and no method consumes it.
+    """
 
     def __init__(self, context: ReaderContext, watched: MarkerSet, after_a_call: bool = False) -> None:
         self._tape, self._markers, self._tools, self._watched = context.tape, context.markers, context.tools, watched
@@ -52,27 +58,28 @@ class Mentions:
         if after_a_call:
             self._scanner.read_call()
         self.has_mention = False
-        """An opener has stayed text, so the markers that go with it do too."""
+        """Whether an opener has stayed text. The markers that go with it then do too."""
 
     @property
     def may_be_in_a_span(self) -> bool:
         return bool(self._scan().spans)
 
     def pass_draft(self) -> None:
-        """A call was kept as text. Its own quotes and backticks open and close nothing around it."""
+        """Note that a draft call was kept as text. Its own quotes and backticks open and close nothing around it."""
         self._scanner.read_call()
         self._scanner.has_text = True
-        self._scanned, self.has_mention = self._tape.offset, True
+        self._scanned = self._tape.offset
+        self.has_mention = True
 
     def place(self, end: int | None = None, with_spans: bool = True) -> Reading[MarkerPlace]:
-        """A code span counts only if it closes after `end`, since a call's own backticks close nothing."""
+        """Where the next marker stands. A code span counts only if it closes after `end`, where the call ends."""
         text = self._scan()
         line = text.line
         if line.in_block_quote and not line.is_lazy:
             return MarkerPlace.QUOTATION
         if line.leaf in (LeafBlock.FENCE, LeafBlock.INDENTED_CODE):
             return MarkerPlace.CODE
-        # Elsewhere a straight apostrophe is only that.
+        # A straight apostrophe opens a quotation only right before the marker.
         if text.quotations or (text.has_text and _OPENING_APOSTROPHE.search(self._behind(2))):
             return MarkerPlace.QUOTATION
         if with_spans and text.spans and (yield from self._span_closes(end)):
@@ -83,36 +90,38 @@ class Mentions:
         return MarkerPlace.EDGE if is_edge else MarkerPlace.PROSE
 
     def starts_a_line(self) -> bool:
-        """And is no member of a JSON value that is spread over lines."""
-        return not (self._scan().has_text or _BEFORE_A_MEMBER.search(self._behind(80)))
+        """Whether the marker starts its line, and is not a member of a JSON value that is spread over lines."""
+        return not (self._scan().has_text or _BEFORE_A_MEMBER.search(self._behind(_MAX_LOOKBEHIND)))
 
     def is_alone(self, marker: str) -> Reading[bool]:
-        """Whether nothing about the marker is doubtful."""
+        """Whether the marker has its line to itself, and was not spelled in ordinary tokens."""
         return not (
             self._scan().has_text or self._tape.is_spelled_out(marker) or (yield from self._text_follows(marker))
         )
 
     def body_has_begun(self, opener: str) -> Reading[bool]:
-        """For an opener that no sound call follows: whether the model set out to write one all the same."""
+        """Whether the model set out to write a call after this opener, though no valid call follows."""
         tape, markers, start = self._tape, self._markers, self._tape.offset
         starts_a_line, is_wrapper = not self._scan().has_text, opener in markers.wrappers.texts
         tape.take(opener)
-        gap, after_gap = (yield from tape.skip_space()), tape.offset
+        gap = yield from tape.skip_space()
+        after_gap = tape.offset
         if not (has_begun := is_wrapper and bool((yield from tape.next(markers.wrapper_closers)))):
-            has_begun, is_abutting = (yield from self._call_goes_on()), starts_a_line and not gap
+            has_begun = yield from self._call_goes_on()
+            is_abutting = starts_a_line and not gap
             if has_begun or is_abutting or is_wrapper:
                 yield from tape.take_while(_LINE, _MAX_LOOKAHEAD)
                 line = tape.since(after_gap).rstrip().partition(opener)[0]
                 has_begun |= is_abutting and line.endswith(tuple(markers.call_closers.texts))
                 has_begun |= is_wrapper and any(each in line for each in markers.call_openers)
-                # An example with placeholders, in a sentence that goes on.
+                # If the sentence goes on after the markup, this was an example with placeholders.
                 has_begun &= "\n" in gap or not _WORDS_AFTER_MARKUP.search(line)
                 has_begun |= is_abutting and bool(_KEY_BEGUN.match(line))
         tape.rewind(start)
         return has_begun
 
     def is_mentioned(self, marker: str, is_expected: bool = False) -> Reading[bool]:
-        """For a marker that starts no call and ends no reasoning. An expected one frames the answer or the turn."""
+        """Judge a marker that starts no call and ends no reasoning. An expected one bounds the answer or the turn."""
         if (self.has_mention or self._scan().after_fence or self._tape.is_spelled_out(marker)) and not is_expected:
             return True
         if (yield from self.is_quoted()):
@@ -125,7 +134,7 @@ class Mentions:
         return (yield from self.place(with_spans=with_spans)).is_quoted
 
     def opener_is_mentioned(self, marker: str, answer_has_begun: bool) -> Reading[bool]:
-        """Reasoning that opens wrongly would swallow the answer, so a word on one side is enough."""
+        """Judge an opener of reasoning. A wrong one would swallow the answer, so a word on one side is enough."""
         if self._tape.is_spelled_out(marker):
             return True
         if not answer_has_begun:
@@ -138,7 +147,8 @@ class Mentions:
         )
 
     def closer_is_mentioned(self, marker: str) -> Reading[bool]:
-        # At the start of a line only a fence can quote it, and most reasoning has none to look for.
+        """Judge a closer of reasoning."""
+        # At the start of a line only a fence can quote the closer, and most reasoning has no fence.
         if self._behind(1) == "\n" and not self._scanner.may_end_in_a_fence(self._tape.since(self._scanned)):
             return False
         if (yield from self.is_enclosed(marker)):
@@ -148,15 +158,15 @@ class Mentions:
         return (is_quoted or (yield from self.is_set_off(marker))) and (yield from self._comes_again(marker))
 
     def is_set_off(self, marker: str) -> Reading[bool]:
-        """As a word is, by spaces, emphasis or a table's bars, or as the pair of an opener on its line."""
+        """Whether spaces, emphasis or a table's bars set the marker off like a word, or its opener is on its line."""
         if not self._scan().has_text:
             return False
-        before, line = self._behind(1), self._behind(80).rpartition("\n")[2]
+        before, line = self._behind(1), self._behind(_MAX_LOOKBEHIND).rpartition("\n")[2]
         if any(opener in line for opener in self._markers.reasoning_openers):
             return True
         if before.isspace():
             after = yield from self._character_after(marker)
-            # A sign that could begin Markdown is likelier the answer's first.
+            # A sign that could begin Markdown is more likely to be the answer's first character.
             return after not in ("", "*", "#", '"') and category(after) in ("Zs", "Po", "Pe")
         return before in "*_|" and before == (yield from self._character_after(marker))
 
@@ -166,6 +176,7 @@ class Mentions:
         return bool(text.spans or text.quotations) and (yield from self._is_between_marks(marker))
 
     def _scan(self) -> MarkdownScanner:
+        """Bring the scanner up to the reading position."""
         if (offset := self._tape.offset) > self._scanned:
             self._scanner.read(self._tape.since(self._scanned))
             self._scanned = offset
@@ -178,7 +189,7 @@ class Mentions:
         return self._tape.peek(len(marker))
 
     def _call_goes_on(self) -> Reading[bool]:
-        """Read on after an opener, as far as it takes to see an object begin, or a name with markup beside it."""
+        """Read on after an opener, and return whether an object begins there, or a name with markup beside it."""
         tape, markers = self._tape, self._markers
         if has_markup := bool((yield from tape.accept(markers.inner_markup))):
             yield from tape.skip_space()
@@ -200,7 +211,7 @@ class Mentions:
         return after == "`" if before == "`" else is_quotation_mark(after)
 
     def _text_follows(self, marker: str) -> Reading[bool]:
-        """On the marker's line, before any call. Other markers are not text."""
+        """Whether text follows on the marker's line, before any call. Other markers do not count as text."""
         tape, start = self._tape, self._tape.offset
         while marker and tape.offset - start < _MAX_LOOKAHEAD:
             tape.take(marker)
@@ -221,9 +232,13 @@ class Mentions:
         return follows
 
     def _span_closes(self, end: int | None) -> Reading[bool]:
-        """Within the paragraph. If the limit cuts that off, a span that began on this line may have been about to."""
+        """Whether an open code span closes within the paragraph.
+
+        If the token limit cuts the paragraph off, a span that began on this line is taken to close.
+        """
         tape, start, text = self._tape, self._tape.offset, self._scan()
-        tape.pos += 0 if end is None else end - start
+        if end is not None:
+            tape.pos += end - start
         line, limit, closes = text.line, tape.offset + _MAX_LOOKAHEAD, False
         while not closes and tape.offset < limit and (yield from tape.peek()) not in ("", "\n"):
             written = yield from tape.take_while(_UP_TO_A_BACKTICK, limit - tape.offset)
@@ -245,6 +260,7 @@ class Mentions:
         return not self._scanner.spans.keys().isdisjoint(_SPAN_CLOSER.findall(written))
 
     def _comes_again(self, marker: str) -> Reading[bool]:
+        """Whether a later closer of reasoning follows, other than one that is spelled out or enclosed in quotes."""
         tape, start = self._tape, self._tape.offset
         tape.take(marker)
         while (marker := (yield from tape.until(self._markers.reasoning_ends))) and (

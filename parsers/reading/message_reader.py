@@ -9,9 +9,12 @@ from parsers.reading.tape import ReaderContext, Reading
 from parsers.reading.turn_reader import TurnReader
 
 _TEXT_RECIPIENTS = (None, "user", "assistant", "self", "commentary")
+"""A message to one of these, or to nobody, is text and not a call."""
 
 
 class MessageReader(TurnReader):
+    """Reads a turn whose format has `messages`, such as Harmony's."""
+
     def __init__(self, context: ReaderContext) -> None:
         assert context.format.messages
         self._layout = context.format.messages
@@ -46,17 +49,19 @@ class MessageReader(TurnReader):
         return True
 
     def _end_of_message(self, marker: str) -> Reading[bool]:
-        """A header or the end of the turn after it shows that it is real, even where code was left open."""
+        """Judge a message's end marker. A header or the turn's end after it shows it is real, even in open code."""
         tape, start, mentions = self.tape, self.tape.offset, self.mentions
         if (yield from mentions.is_enclosed(marker)):
             return False
-        place, in_answer = (yield from mentions.place(with_spans=False)), self.destination is self.content
+        place = yield from mentions.place(with_spans=False)
+        in_answer = self.destination is self.content
         is_own_token = bool(tape.marker_tokens) and not tape.is_spelled_out(marker)
         is_quoted = place.is_quoted or mentions.may_be_in_a_span
         if is_quoted or (yield from (mentions.is_mentioned if in_answer else mentions.is_set_off)(marker)):
             tape.take(marker)
             yield from tape.skip_space()
-            is_last, tape.hit_end = not (yield from tape.peek()), False
+            is_last = not (yield from tape.peek())
+            tape.hit_end = False
             has_field = bool((yield from tape.next(self._headers.fields)))
             header = yield from self._headers.read()
             is_real = is_last or header.complete or tape.cut_off or (has_field and not is_quoted)
@@ -64,7 +69,8 @@ class MessageReader(TurnReader):
             if not is_real or (is_quoted and tape.is_spelled_out(marker)):
                 return False
             may_be_a_draft = is_quoted and self._tool_name(header) and not is_own_token
-            # Where the quoting is less than plain, what is no sound call is a damaged one.
+            # If no valid draft call follows, only code in the answer keeps this as text. Elsewhere it is read as a
+            # damaged call.
             if may_be_a_draft and (
                 (is_draft := (yield from self.read_draft())) or (in_answer and place is MarkerPlace.CODE)
             ):
@@ -73,7 +79,7 @@ class MessageReader(TurnReader):
         return True
 
     def _header_in_text(self, marker: str) -> Reading[bool]:
-        """A header with no end of message before it."""
+        """Judge a header that comes with no end of message before it."""
         tape, start, is_tag = self.tape, self.tape.offset, marker.strip() != RECIPIENT
         tape.hit_end = False
         header = yield from self._headers.read()
@@ -84,11 +90,13 @@ class MessageReader(TurnReader):
         if not header.complete or header.channel == "":
             self.mentions.has_mention |= is_tag
             return False
-        to_a_tool, place = not self._is_text(header), (yield from self.place_of_call())
+        to_a_tool = not self._is_text(header)
+        place = yield from self.place_of_call()
         if tape.offset > start:
             return True
         is_quoted = place.is_quoted or (tape.is_spelled_out(marker) and not self.mentions.starts_a_line())
-        # A whole header ends reasoning as a closer would. Part of one may well be a draft's.
+        # A header that begins with its start marker ends reasoning, as a closer would. A partial one may be a draft
+        # call's.
         is_whole = header.start > start and not (yield from self.mentions.is_set_off(marker))
         in_reasoning = self.destination is self.reasoning and not is_whole
         may_be_a_draft = to_a_tool and (is_quoted or in_reasoning or self.addresses_the_user)
@@ -106,7 +114,8 @@ class MessageReader(TurnReader):
             self.reasoning_end = tape.offset
         while True:
             self.content.pass_marker()
-            self.destination, tape.hit_end = self.content, False
+            self.destination = self.content
+            tape.hit_end = False
             before = tape.offset
             yield from tape.skip_space()
             if (yield from tape.accept(self._ends)):
@@ -141,7 +150,7 @@ class MessageReader(TurnReader):
         return not in_namespace and tools.identify(recipient) not in tools.declared
 
     def _tool_name(self, header: MessageHeader) -> str | None:
-        """The name of the request's tool that a message is for."""
+        """The name of the request's tool that a message is for, or None if the message is no call."""
         if self._is_text(header) or self._is_built_in(header) or not self.reads_calls:
             return None
         assert header.recipient

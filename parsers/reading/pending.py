@@ -12,11 +12,13 @@ from parsers.tool_names import ToolNames
 
 _FIRST_KEY = re.compile(r'\{\s*"((?:[^"\\]|\\.)*+)"\s*:')
 _PIECES_UP_TO_FIRST_KEY = 3
-"""A bracket, a space and the key."""
+"""Readers write a bracket, a space and then the key."""
 _WRAPPER_KEYS = frozenset({"arguments", "args", "parameters", "params", "input", "kwargs"})
 
 
 class PendingCall:
+    """What is known so far of the call that is being read. It holds the arguments, or streams them if live."""
+
     def __init__(
         self,
         tools: ToolNames,
@@ -28,25 +30,27 @@ class PendingCall:
     ) -> None:
         self.tools, self._emit, self._is_live = tools, emit, is_live
         self.bare = bare
-        """No marker says that this is a call, so only a declared name does."""
+        """Whether no marker announced the call. Only a declared tool's name then shows that it is one."""
         self._by_id = by_id
-        """Its opener came as the marker's own token, so inside a value only such tokens are markers."""
+        """Whether the opener came as a marker token. If so, only marker tokens count as markers inside a value."""
         self.is_draft = is_draft
-        """It counts only if no text follows it."""
+        """Whether the call counts only if no text follows it."""
         self.name: str | None = None
         self.types = ANYTHING
         self.repairs: set[str] = set()
         self.is_committed = False
-        """Enough has been read that this is a call, sound or not, and no mere mention of a marker."""
+        """Whether enough has been read to show that this is a call, valid or damaged, and not a mention."""
         self.is_reported = False
-        """Some of it, or of a call under the same opener, has been reported."""
+        """Whether some of this call, or of an earlier one under the same opener, has been emitted."""
         self.last_value: int | None = None
-        """Where the latest string began. If it never closed, it has swallowed whatever followed the call."""
+        """The offset at which the latest string began. If it never closed, it has swallowed whatever followed the call.
+        """
         self.value_closers: set[str] = set()
-        """Those of its raw values. Nothing in such a value is escaped, so it may quote any marker."""
+        """The closers of the call's raw values. Nothing in such a value is escaped, so it may quote any marker."""
         self.quotable_openers: Collection[str] = ()
-        """The openers of calls that its values can quote as they stand. JSON's escapes would change such a call."""
+        """The openers of calls that a value can quote unchanged. A JSON string cannot, because of its escapes."""
         self.likely_ends: MarkerSet | None = None
+        """The markers at which the call probably ends, for `gather`."""
         self._pieces: list[str] = []
         self._is_open = self._is_flowing = False
 
@@ -65,7 +69,7 @@ class PendingCall:
 
     @property
     def may_be_declared(self) -> bool:
-        """Listed, or taken on trust because the tools are unknown."""
+        """Whether the tool is declared, or is taken on trust because the tools are unknown."""
         return self.is_declared or not self.tools.known
 
     @property
@@ -79,10 +83,11 @@ class PendingCall:
         return (yield from tape.gather(self.likely_ends))
 
     def is_data(self, tape: Tape, marker: str) -> bool:
-        """Whether the marker that comes next inside a value is only spelled like one."""
+        """Whether the marker that comes next inside a value is text, because it came in ordinary tokens."""
         return self._by_id and tape.is_spelled_out(marker)
 
     def begin_arguments(self, may_stream: bool = True) -> Sink:
+        """Return the sink to which the arguments' JSON text is written."""
         assert self.name is not None
         self.is_committed = True
         if not (may_stream and self.streams):
@@ -106,7 +111,10 @@ class PendingCall:
         self._pieces = [arguments]
 
     def events(self, start: int) -> list[Event]:
-        """The finished call. A repair is only trusted when it leads to a declared tool, and a lost tag to its keys."""
+        """The finished call's events.
+
+        A repair is trusted only if it leads to a declared tool, and a missing tag only if the tool has every key.
+        """
         arguments = "".join(self._pieces)
         if (
             self.name is None
@@ -123,7 +131,7 @@ class PendingCall:
         return key in _WRAPPER_KEYS and self.types.rules_out(key)
 
     def _stream(self, piece: str) -> None:
-        """Arguments flow once their first key shows that they are not wrapped."""
+        """Stream the arguments, once their first key shows that they are not wrapped."""
         if not piece:
             return
         self._pieces.append(piece)

@@ -8,6 +8,7 @@ from parsers.format_markers import FormatMarkers, markers_of
 from parsers.markers import TAG
 
 _ROLE_HEADER = re.compile(r"(?:^|(?:[|｜]>|\])(?:assistant|model|ai)?)\s*$")
+"""Matches the end of the header that begins the assistant's turn."""
 _MAX_ENDING_LENGTH = 256
 
 
@@ -25,6 +26,7 @@ class Position(Enum):
 
 
 def position_after(format: Format, prompt: str) -> Position:
+    """Where in its turn the model is when it goes on from this prompt."""
     if format.messages:
         return _position_among_messages(format.messages, prompt)
     markers, answer = markers_of(format), format.answer
@@ -58,7 +60,7 @@ def _leaves_reasoning_open(prompt: str, markers: FormatMarkers) -> bool:
         if (at := prompt.rfind(opener)) < 0:
             continue
         thought = prompt[at + len(opener) :]
-        # Thought that has begun already counts only at the very start of the last turn.
+        # An opener that text already follows counts only at the very start of the last turn.
         begun = _ROLE_HEADER.search(prompt[max(at - 32, 0) : at]) and not TAG.search(thought)
         if not thought.strip() or (begun and not any(closer in thought for closer in markers.reasoning_closers)):
             return True

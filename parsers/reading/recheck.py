@@ -1,4 +1,4 @@
-"""Holding a call that a server parsed to the same rules as one that we read ourselves."""
+"""Applying our own repairs and checks to a call that a server has already parsed."""
 
 from parsers.declaration import Format
 from parsers.events import Damaged, Event, Note

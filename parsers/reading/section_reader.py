@@ -1,4 +1,4 @@
-"""Reading a run of calls: a wrapper if there is one, then calls until something else comes.
+"""Reading a section: a wrapper if there is one, and then calls until something else comes.
 
 A call is reported only when it is complete. A damaged one is skipped without harm to its neighbours.
 """
@@ -25,28 +25,34 @@ class Certainty(Enum):
     """How sure it is that an opener is used, and not only mentioned."""
 
     CERTAIN = auto()
+    """Whatever follows the opener is a call, valid or damaged."""
     AMBIGUOUS = auto()
-    """Only a sound call counts, or a broken one to a declared tool."""
+    """Only a valid call counts, or a damaged one to a declared tool."""
     DRAFT = auto()
-    """In reasoning, code or a quotation. The first thing that is not a sound call raises `Mismatch`."""
+    """The opener is in reasoning, code or a quotation. Anything but a valid call raises `Mismatch`."""
 
 
 class SectionReader:
+    """Reads one section, trying each of the format's spellings for each call."""
+
     def __init__(self, context: ReaderContext, emit: EventSink, certainty: Certainty) -> None:
         self._context, self._tape, self._markers = context, context.tape, context.markers
         self._emit, self._certainty = emit, certainty
         self._is_live = never_live if certainty is Certainty.DRAFT else context.is_live
         self._start = self._unreported = self._tape.offset
+        """`_unreported` is where the text begins that no event has covered yet."""
         self._wrapper = ""
-        self._bare, self._by_id = False, True
+        """The wrapper that is open, if any."""
+        self._bare = False
+        self._by_id = True
         self._recipient: str | None = None
         self._count = 0
-        """Of the calls so far, sound or damaged."""
+        """How many calls have been read, valid or damaged."""
         self._wrapped: set[tuple[str, str]] = set()
-        """The names and arguments of those that a wrapper held."""
+        """The name and arguments of each call that stood inside a wrapper."""
 
     def read(self) -> Reading[bool]:
-        """Read from a marker that can start a run. False, with nothing consumed, if it was only mentioned."""
+        """Read from a marker that can start a section. Returns False, with nothing consumed, for a mere mention."""
         tape, markers, start = self._tape, self._markers, self._tape.offset
         opener = yield from tape.next(markers.call_starts)
         self._by_id = not tape.is_spelled_out(opener)
@@ -54,7 +60,8 @@ class SectionReader:
             self._misspelt_wrapper() if opener in markers.wrapper_prefixes.texts else tape.accept(markers.wrappers)
         )
         while True:
-            end, tape.hit_end = tape.offset, False
+            end = tape.offset
+            tape.hit_end = False
             yield from tape.take_while(BETWEEN_CALLS)
             if self._count:
                 if (yield from tape.at_clean_stop()):
@@ -73,7 +80,8 @@ class SectionReader:
             if self._count and (yield from tape.at_end_or(markers.turn_ends)):
                 return True
             if not (yield from self._skip_noise()):
-                tape.rewind(end if self._count else tape.offset)
+                if self._count:
+                    tape.rewind(end)
                 return True
 
     def read_unwrapped(self) -> Reading[bool]:
@@ -92,14 +100,16 @@ class SectionReader:
         return PendingCall(self._context.tools, self._emit, self._is_live, self._bare, self._by_id, is_draft)
 
     def deliver(self, calls: list[PendingCall]) -> None:
+        """Emit finished calls. All are checked first, so a Python list is emitted whole or not at all."""
         for event in [event for call in calls for event in call.events(self._start)]:
             if isinstance(event, events.Call) and self._is_an_echo(event.name, event.arguments, calls[0]):
                 event = Note("noise", dropped=True)
             self._emit(event)
-        self._count, self._unreported = self._count + 1, self._tape.offset
+        self._count += 1
+        self._unreported = self._tape.offset
 
     def resume(self, damaged: PendingCall, body: EnvelopeBody) -> Reading[bool]:
-        """Skip a broken envelope if another, to a declared tool, follows it with no marker in between."""
+        """Skip a damaged envelope if another, to a declared tool, follows it with no marker in between."""
         if self._tape.cut_off or self._certainty is Certainty.DRAFT:
             return False
         if resumes := (yield from damage.skip_to_envelope(self._tape, damaged, body, self._markers.damage_ends)):
@@ -107,7 +117,7 @@ class SectionReader:
         return resumes
 
     def _is_an_echo(self, name: str, arguments: str, call: PendingCall) -> bool:
-        """Some models write a call once more after its wrapper. No tool may run twice for that."""
+        """Whether this bare call repeats one from the wrapper. Some models do that, and no tool may run twice."""
         if self._wrapper:
             self._wrapped.add((name, arguments))
         return call.bare and not call.is_reported and (name, arguments) in self._wrapped
@@ -129,7 +139,7 @@ class SectionReader:
         return found
 
     def _could_be_cut_off(self, after_opener: int) -> bool:
-        """Words that the limit cuts short after a doubtful opener are no call."""
+        """Whether the text that the limit cut short may be a call. Plain words after an ambiguous opener are not."""
         tape = self._tape
         rest = tape.text[max(after_opener - tape.base, 0) :]
         return not self._bare and (self._certainty is Certainty.CERTAIN or bool(_START_OF_A_CALL.fullmatch(rest)))
@@ -157,7 +167,7 @@ class SectionReader:
         return bool(self._wrapper)
 
     def _read_call(self) -> Reading[bool]:
-        """Read one call, sound or damaged. False, with nothing consumed, if none starts here."""
+        """Read one call, valid or damaged. Returns False, with nothing consumed, if none starts here."""
         tape, start, opener = self._tape, self._tape.offset, ""
         in_prose = self._certainty is not Certainty.CERTAIN and not self._count
         for section in self._context.format.calls:
@@ -189,6 +199,7 @@ class SectionReader:
         return True
 
     def _comes_next(self, call: CallSyntax) -> Reading[bool]:
+        """Whether a call in this syntax could start here."""
         if isinstance(call.body, PythonBody | TagsBody) and self._wrapper:
             return True
         if not (starts := triggers(call)):
@@ -196,7 +207,7 @@ class SectionReader:
         return bool((yield from self._tape.next(marker_set(*starts))))
 
     def _skip_lone_opener(self, opener: str) -> Reading[None]:
-        """An opener that no call follows is doubled, or stands for the last call's closer, or begins damage."""
+        """Skip an opener that no call follows. It is doubled, replaces the last call's closer, or begins damage."""
         tape = self._tape
         tape.take(opener)
         yield from tape.skip_space()
@@ -208,7 +219,7 @@ class SectionReader:
             yield from self._skip_damage(None)
 
     def _skip_noise(self) -> Reading[bool]:
-        """Skip what is not a call inside a wrapper. False if the section does not go on."""
+        """Skip text inside a wrapper that is not a call. Returns False if the section does not go on."""
         tape, markers, start = self._tape, self._markers, self._tape.offset
         if self._certainty is Certainty.DRAFT or (self._count and self._wrapper not in markers.closed_wrappers):
             return False
@@ -224,7 +235,8 @@ class SectionReader:
             return True
         if more_calls or (noise and marker in markers.wrapper_closers.texts):
             self._emit(Note("noise", dropped=True))
-            self._certainty, self._unreported = Certainty.CERTAIN, tape.offset
+            self._certainty = Certainty.CERTAIN
+            self._unreported = tape.offset
             return True
         return False
 
@@ -241,7 +253,7 @@ class SectionReader:
         self._report_damage(damaged.name if damaged else None, ended=bool(marker))
 
     def _close_lone_wrapper(self) -> Reading[None]:
-        """Where damage is all that a wrapper holds, its text is reported with both ends."""
+        """Consume the closer of a wrapper that holds only damage, so that the damage is reported with both ends."""
         tape, end = self._tape, self._tape.offset
         if self._wrapper and not self._count:
             yield from tape.skip_space()
@@ -251,16 +263,18 @@ class SectionReader:
                 tape.rewind(end)
 
     def _rewind_or_report_damage(self, offset: int) -> bool:
-        """With no allowance left for reading the text again, it is reported as it stands."""
+        """Go back to `offset`. If the tape allows no more rereading, report the text as damage and return True."""
         if self._tape.reread(offset):
             return False
         self._report_damage(None, ended=True)
         return True
 
     def _report_damage(self, name: str | None, ended: bool) -> None:
+        """Report the text since the last call. If the limit came before its end, it is a cut-off call."""
         if self._certainty is Certainty.DRAFT:
             raise Mismatch
         if text := self._tape.since(self._unreported):
             cut_off = not ended and self._tape.finish == "length"
             self._emit(Note("cut_off_call", dropped=True) if cut_off else Damaged(text, self._start, name))
-        self._count, self._unreported = self._count + 1, self._tape.offset
+        self._count += 1
+        self._unreported = self._tape.offset

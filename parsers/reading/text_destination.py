@@ -6,12 +6,16 @@ from parsers.events import Event, EventSink
 
 
 class TextDestination:
+    """Turns text into the events of one kind, content or reasoning. It holds back trailing whitespace."""
+
     def __init__(self, kind: Callable[[str], Event], emit: EventSink) -> None:
         self.kind, self._emit = kind, emit
         self.started = False
+        """Whether any text has gone out."""
         self.is_flowing = False
-        """Text has gone out since the last marker, so more of it needs only the held whitespace before it."""
+        """Whether text has gone out since the last marker. More text then needs only the held whitespace before it."""
         self.space: list[str] = []
+        """The whitespace that is held until more text shows that it frames no marker."""
         self._before_marker: str | None = None
         """The whitespace before the markers that were just passed, if no text has come since."""
         self._trims = False
@@ -25,22 +29,23 @@ class TextDestination:
             self.space.append(text[len(body) :])
 
     def pass_marker(self, trim: bool = True) -> None:
-        """Structure was just read, in this channel or on the way to it."""
+        """Note that a marker was just read. With `trim`, whitespace before the very first text is dropped."""
         if self._before_marker is None:
             self._before_marker = "".join(self.space)
         self.space, self.is_flowing, self._trims = [], False, trim
 
     def reopen(self, trim: bool = True) -> None:
-        """A new span of this channel begins. It does not run into the last one."""
+        """Begin a new span of this kind of text, set apart from the last one by whitespace."""
         self.pass_marker(trim)
         self._before_marker = self._before_marker or "\n"
 
     def take_space(self) -> str:
-        """The held whitespace, for markup that turned out to be text."""
+        """Hand over the held whitespace, for markup that has turned out to be text."""
         space, self.space = "".join(self.space), []
         return space if self.started else ""
 
     def flush(self) -> None:
+        """Send the held whitespace at the end of the turn, unless it frames a marker."""
         if self.space and self._before_marker is None:
             self._emit(self.kind("".join(self.space)))
 

@@ -10,18 +10,20 @@ from parsers.reading.text_destination import TextDestination
 
 
 class TextReader:
-    """The part of a turn's reader that knows nothing of calls."""
+    """The part of a turn's reader that knows nothing of calls. `TurnReader` adds those."""
 
     def __init__(self, context: ReaderContext, more_markers: Collection[str]) -> None:
         self.context, self.tape, self.emit, self.markers = context, context.tape, context.emit, context.markers
         self.content, self.reasoning = TextDestination(Content, self.emit), TextDestination(Reasoning, self.emit)
         self.destination = self.content
+        """Where text goes now."""
         self.reasoning_end: int | None = None
         self.watched = marker_set(*sorted({*self.markers.other_markup, context.format.label, *more_markers}))
+        """The markers that interrupt running text."""
         self.mentions = Mentions(context, self.watched)
 
     def read_structure(self, marker: str) -> Reading[bool]:
-        """Consume the structure that `marker` starts. False, with nothing consumed, if it is only text."""
+        """Consume the structure that `marker` starts. Returns False, with nothing consumed, if it is only text."""
         markers = self.markers
         if marker == self.context.format.label:
             return self._drop_label(marker)
@@ -34,6 +36,7 @@ class TextReader:
         return self._drop_stray_marker(marker)
 
     def enter(self, destination: TextDestination, trim: bool = True) -> None:
+        """Send the text that follows to `destination`."""
         self.content.pass_marker(trim)
         self.destination, self.mentions = destination, Mentions(self.context, self.watched)
         if destination is self.reasoning or self.context.format.messages:
@@ -63,8 +66,8 @@ class TextReader:
         return True
 
     def _drop_stray_marker(self, marker: str) -> Reading[bool]:
-        """A marker that opens or closes nothing here is dropped, unless it is being talked about."""
-        is_expected = marker in self.markers.boundaries
+        """Drop a marker that opens or closes nothing here, unless it is only mentioned."""
+        is_expected = marker in self.markers.boundaries.texts
         if (yield from self.mentions.is_mentioned(marker, is_expected)):
             self.mentions.has_mention |= marker in self.markers.call_openers
             return False
@@ -75,5 +78,6 @@ class TextReader:
         return True
 
     def pass_structure(self, was_a_call: bool = False) -> None:
+        """Note that structure was just consumed. The Markdown after it starts afresh."""
         self.destination.pass_marker()
         self.mentions = Mentions(self.context, self.watched, was_a_call)

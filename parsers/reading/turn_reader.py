@@ -15,14 +15,16 @@ from parsers.reading.text_reader import TextReader
 from parsers.reading.whole_answer import read_whole_answer, stops_here
 
 _FIRST_WORD_IN_BRACKETS = re.compile(r"""[\[{\s"']*([\w.:-]*)""")
+_MAX_FIRST_WORD_LENGTH = 256
 _MAX_MARKER_LENGTH = 128
 
 
 class TurnReader(TextReader):
-    """Reads a whole turn: its text, its calls, and the drafts that may yet turn out to be calls."""
+    """Reads a whole turn: its text, its calls, and the draft calls that may yet turn out to be real."""
 
     def __init__(self, context: ReaderContext, more_markers: Collection[str] = ()) -> None:
-        markers, self.tools = context.markers, context.tools
+        markers = context.markers
+        self.tools = context.tools
         self.in_call = False
         self.reads_calls = bool(self.tools.declared) or not self.tools.known
         self.call_starts = markers.call_starts.texts if self.reads_calls else frozenset()
@@ -32,10 +34,10 @@ class TurnReader(TextReader):
             context, {*self.call_starts, *(markers.call_markup if self.reads_calls else ()), *more_markers}
         )
         self.addresses_the_user = False
-        """The text is a message whose header says so. A call has no place in it."""
+        """Whether the text is in a message whose header addresses the user. A call there is only a draft."""
         self._has_called = False
         self._drafts_until = 0
-        """Reasoning is known to close here, so no call before it can be real."""
+        """An offset at which reasoning is known to close, so that no call before it can be real."""
 
     def begin(self, prompt: str) -> Reading[None]:
         """Take up whatever the end of the prompt has begun."""
@@ -51,6 +53,7 @@ class TurnReader(TextReader):
             self.enter(self.reasoning)
 
     def read(self, prompt: str) -> Reading[None]:
+        """Read the whole turn. This is the generator that a session drives."""
         tape, watched = self.tape, self.watched
         yield from self.begin(prompt)
         while True:
@@ -73,12 +76,15 @@ class TurnReader(TextReader):
             return self._read_calls(marker)
         if marker in self.markers.call_openers:
             return self._call_without_its_wrapper(marker)
-        if marker in self.markers.boundaries and self.destination is self.content:
+        if marker in self.markers.boundaries.texts and self.destination is self.content:
             return self._read_boundary(marker)
         return super().read_structure(marker)
 
     def read_draft(self, may_stand: bool = True) -> Reading[bool]:
-        """Read calls that count only if nothing else follows them and the turn stops. Otherwise they are text."""
+        """Read draft calls. They are real if only the turn's end follows and `may_stand` is true, and otherwise text.
+
+        Returns whether anything was consumed.
+        """
         tape, events = self.tape, list[Event]()
         start = end = tape.offset
         try:
@@ -105,30 +111,31 @@ class TurnReader(TextReader):
         return bool(text)
 
     def place_of_call(self) -> Reading[MarkerPlace]:
-        """The call's own backticks must not close a span, so it is read first where one may be open."""
+        """Where the next call stands. In an open code span the call is read first: its backticks close nothing."""
         tape, start, end = self.tape, self.tape.offset, None
         if self.mentions.may_be_in_a_span:
             with suppress(Mismatch):
                 end = tape.offset if (yield from self.read_draft_section([])) else None
             if not tape.reread(start):
-                # Markers enough to spend the turn's allowance for reading again are no real call.
+                # Text with so many markers that it uses up the allowance for rereading is no real call.
                 self.destination.write(tape.since(start))
                 return MarkerPlace.QUOTATION
         return (yield from self.mentions.place(end))
 
     def read_draft_section(self, events: list[Event]) -> Reading[bool]:
+        """Read a section of valid calls into `events`, without emitting them. A damaged call raises `Mismatch`."""
         if not (yield from self.tape.next(marker_set(*self.call_starts))):
             return False
         return (yield from SectionReader(self.context, events.append, Certainty.DRAFT).read())
 
     def report(self, event: Event) -> None:
-        """Emit what a run of calls has read. Damage is text, so it takes the whitespace before it along."""
+        """Emit an event of a section. Damage may be shown as text, so it takes the whitespace before it along."""
         if isinstance(event, Damaged):
             event.text = self.content.take_space() + event.text
         self.emit(event)
 
     def _continue_begun_call(self, begun: str) -> Reading[None]:
-        """Read the marker that the prompt ends in as the turn's own, unless the turn starts afresh."""
+        """Read the marker that the prompt ends in as part of the output, unless the model writes it again."""
         tape = self.tape
         if (yield from tape.next(marker_set(begun.rstrip()))):
             return
@@ -146,13 +153,16 @@ class TurnReader(TextReader):
             tape.rewind(start)
 
     def _read_boundary(self, marker: str) -> Reading[bool]:
-        """Code or a quotation may be left open, so there too it is real if only more structure and calls follow."""
-        tape, start, boundaries = self.tape, self.tape.offset, marker_set(*sorted(self.markers.boundaries))
+        """Judge a marker that bounds the answer or the turn.
+
+        A model may leave code or a quotation open, so the marker is real even there if only structure and calls follow.
+        """
+        tape, start = self.tape, self.tape.offset
         if not (yield from self.mentions.is_quoted(with_spans=False)):
             return (yield from super().read_structure(marker))
-        tape.hit_end, is_real = False, False
+        tape.hit_end = is_real = False
         with suppress(Mismatch):
-            while (yield from tape.accept(boundaries)) or (yield from self.read_draft_section([])):
+            while (yield from tape.accept(self.markers.boundaries)) or (yield from self.read_draft_section([])):
                 yield from tape.skip_space()
             is_real = not (yield from tape.peek())
         is_real |= tape.cut_off
@@ -164,7 +174,7 @@ class TurnReader(TextReader):
         return tape.offset > start
 
     def _call_without_its_wrapper(self, opener: str) -> Reading[bool]:
-        """Where the wrapper is required this is no call, but nor is it a mention. Only its words stay."""
+        """Handle a call that lacks a required wrapper. It is no call, and its text is kept without the markers."""
         tape, start, is_valid = self.tape, self.tape.offset, False
         if (
             self.destination is self.content
@@ -180,8 +190,10 @@ class TurnReader(TextReader):
         return True
 
     def _read_calls(self, marker: str) -> Reading[bool]:
-        markers, mentions, is_bare = self.markers, self.mentions, marker in self.markers.bare_starts
-        start, self.in_call = self.tape.offset, True
+        """Handle a marker that can start calls. In prose they are read as calls, and anywhere else as drafts."""
+        markers, mentions, start = self.markers, self.mentions, self.tape.offset
+        is_bare = marker in markers.bare_starts
+        self.in_call = True
         place = yield from self.place_of_call()
         if place is MarkerPlace.CODE and self.destination is self.content and not self.content.started:
             place = yield from self._place_after_leading_space()
@@ -219,7 +231,9 @@ class TurnReader(TextReader):
         return MarkerPlace.CODE if prose_follows else MarkerPlace.PROSE
 
     def _read_section_in_prose(self, marker: str) -> Reading[bool]:
-        """An opener first gets the reading that can only find a call. Only if none is there does doubt matter."""
+        """First try the cautious reading, which needs a real call. If there is none, decide between damage and a
+        mention.
+        """
         if (yield from SectionReader(self.context, self.report, Certainty.AMBIGUOUS).read()):
             return True
         if marker in self.markers.bare_starts or marker in self.markers.wordlike_starts:
@@ -228,7 +242,9 @@ class TurnReader(TextReader):
         return is_meant and (yield from SectionReader(self.context, self.report, Certainty.CERTAIN).read())
 
     def _drop_cut_off_call(self) -> Reading[bool]:
-        """A bare call in mid-line may have been about to end the turn. A whole one stays text: words may follow."""
+        """Drop a bare call in mid-line that the limit cut off. A complete one stays text, since words might have
+        followed.
+        """
         start, events = self.tape.offset, list[Event]()
         yield from SectionReader(self.context, events.append, Certainty.AMBIGUOUS).read()
         if events != [Note("cut_off_call", dropped=True)]:
@@ -239,7 +255,7 @@ class TurnReader(TextReader):
         return True
 
     def _keep_quoted_opening(self, wrapper: str) -> Reading[bool]:
-        """The opener that follows a quoted wrapper is quoted with it, though it may start a line."""
+        """Keep a quoted wrapper as text, and with it the call's opener that follows, even if that starts a line."""
         tape = self.tape
         opening = tape.take(wrapper) + (yield from tape.skip_space())
         self.destination.write(opening + (yield from tape.accept(marker_set(*self.markers.call_openers))))
@@ -248,7 +264,7 @@ class TurnReader(TextReader):
 
     def _could_be_bare_call(self) -> Reading[bool]:
         """Brackets are common in prose, so the first word inside gets a quick look before a call is tried."""
-        word = (yield from self.tape.look(_FIRST_WORD_IN_BRACKETS, 256))[1].rstrip(":")
+        word = (yield from self.tape.look(_FIRST_WORD_IN_BRACKETS, _MAX_FIRST_WORD_LENGTH))[1].rstrip(":")
         return word in self.markers.envelope_keys or self.tools.identify(word) in self.tools.declared
 
     def _is_cut_short(self, marker: str, watched: MarkerSet) -> bool:
@@ -259,7 +275,7 @@ class TurnReader(TextReader):
         return tape.text[tape.pos : tape.pos + _MAX_MARKER_LENGTH] in watched.beginnings
 
     def _accept_draft(self, events: list[Event], start: int) -> None:
-        """A draft has turned out to be the turn's real calls."""
+        """Emit draft calls that have turned out to be the turn's real ones."""
         if self.destination is self.reasoning:
             self.reasoning_end = start
             self.emit(Note("unclosed_reasoning"))

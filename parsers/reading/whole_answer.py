@@ -1,4 +1,4 @@
-"""Calls that are the whole answer. There, a fence, a pair of tags or a missing opener cannot mean an example."""
+"""Reading calls that are the whole answer. There, a fence, a pair of tags or a missing opener marks no example."""
 
 import re
 from dataclasses import replace
@@ -21,7 +21,7 @@ _ARGUMENTS_KEY = re.compile(r"""(?:arguments|parameters|args)["']?\s*:""")
 
 
 def read_whole_answer(context: ReaderContext, watched: MarkerSet) -> Reading[list[Event]]:
-    """The events of such calls, if nothing but the end of the turn follows. The caller goes back if there are none."""
+    """The events of such calls, if only the end of the turn follows. If there are none, the caller must rewind."""
     tape, events = context.tape, list[Event]()
     yield from tape.skip_space()
     if (yield from tape.peek()) not in ("`", "~", "<", "{", "[") or (yield from tape.next(watched)):
@@ -44,6 +44,7 @@ def read_whole_answer(context: ReaderContext, watched: MarkerSet) -> Reading[lis
 
 
 def stops_here(context: ReaderContext) -> Reading[bool]:
+    """Skip any markers that end a turn, and return whether the model has stopped."""
     tape = context.tape
     while (yield from tape.accept(context.markers.turn_ends)):
         yield from tape.skip_space()
@@ -51,7 +52,7 @@ def stops_here(context: ReaderContext) -> Reading[bool]:
 
 
 def _are_plainly_calls(events: list[Event], text: str, tools: ToolNames) -> bool:
-    """Data may name a tool too, as a list of tools or a tool's own schema does."""
+    """Whether each has arguments that suit its tool. Mere data may name a tool too, as a list of tools does."""
     calls = [event for event in events if isinstance(event, Call)]
     given = (((members_of(call.arguments) or {}).keys(), tools.types_of(call.name).keys) for call in calls)
     has_arguments = len(_ARGUMENTS_KEY.findall(text)) >= len(calls)
@@ -81,6 +82,6 @@ def _without_openers(context: ReaderContext) -> ReaderContext:
 
 @lru_cache(maxsize=256)
 def _bare_format(format: Format) -> Format:
-    """A format whose calls are whole JSON objects after an opener, as a model writes it that forgets the opener."""
+    """The format as a model writes it when it forgets the opener before a call's envelope."""
     bodies = [each.call.body for each in format.calls if each.call.opener and isinstance(each.call.body, EnvelopeBody)]
     return replace(format, calls=tuple(Section(declaration.CallSyntax("", body)) for body in bodies[:1]))

@@ -1,1 +1,1 @@
-"""JSON Schema: following references, walking subschemas, and the types that a schema allows."""
+"""JSON Schema: walking it, tidying it, and the types that it allows. Nothing here knows a format or a grammar."""

@@ -1,4 +1,4 @@
-"""A schema as a choice among plain ones, each with one `type` and no combinators at its top."""
+"""Expanding a tidy schema into plain alternatives, each with one `type` and no combinators at its top."""
 
 from collections.abc import Callable, Iterator
 
@@ -10,13 +10,16 @@ _MAX_PAIRS = 16_384
 
 
 class Alternatives:
+    """Expands the nodes of one schema, and remembers the results."""
+
     def __init__(self, root: Json, spend: Callable[[int], None]) -> None:
-        """`spend` is told of the work, and may raise to end it."""
+        """`spend` is told how much work is done, and may raise to end it."""
         self.root, self._spend = root, spend
         # Each entry keeps its schema alive, so that the id is not used again.
         self._known: dict[tuple[int, int], tuple[Schema, list[Json]]] = {}
 
     def of(self, node: Schema, depth: int = 0) -> list[Json]:
+        """The plain schemas of which a value must fit at least one."""
         if node is False:
             return []
         if (id(node), depth) not in self._known:
@@ -28,13 +31,14 @@ class Alternatives:
 
     def _expand(self, node: Json, depth: int) -> list[Json]:
         own = {key: node[key] for key in node if key not in COMBINATORS and key != "$defs"}
+        # A value must fit one schema of every group.
         groups = [[part] for part in node.get("allOf", ())] + [node[key] for key in ("anyOf", "oneOf") if key in node]
         if "$ref" in node:
             groups.append([resolve_ref(node["$ref"], self.root)])
         plain = list(_by_type(own))
         for group in groups:
             others = [other for part in group for other in self.of(part, depth + 1)]
-            # To skip a choice allows more than the schema does. To cut it short would forbid valid values.
+            # Skipping a group that is too large only allows more values. Cutting it short would forbid valid ones.
             if len(plain) * len(others) <= _MAX_PAIRS:
                 self._spend(len(plain) * len(others))
                 plain = [both for one in plain for other in others if (both := _intersect(one, other))]
@@ -47,11 +51,14 @@ def _by_type(node: Json) -> Iterator[Json]:
     for kind in [named] if isinstance(named, str) else named:
         if values is None:
             yield {**node, "type": kind}
-        elif fitting := [value for value in values if kind_of(value) in (kind, kind == "number" and "integer")]:
+            continue
+        kinds = ("number", "integer") if kind == "number" else (kind,)
+        if fitting := [value for value in values if kind_of(value) in kinds]:
             yield {**node, "type": kind, "enum": fitting}
 
 
 def _intersect(one: Json, other: Json) -> Json | None:
+    """Roughly the schema of values that fit both, or None if their types exclude each other."""
     kinds = {one["type"], other["type"]}
     if len(kinds) > 1 and kinds != {"integer", "number"}:
         return None

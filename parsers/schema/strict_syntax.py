@@ -21,7 +21,7 @@ def standard_schema(schema: Json) -> Json:
 
 
 def standard_pattern(pattern: str) -> str:
-    """A brace that is no count, or a dash that can be no range, is that character."""
+    """Escape each brace that is not a count and each dash that cannot be a range, as literal characters."""
     return _PATTERN_TOKEN.sub(lambda token: _standard_token(token[0]), pattern)
 
 

@@ -1,6 +1,6 @@
 """What a JSON Schema lets a value be, as far as its type goes.
 
-A shape may admit more than the schema does, and never less, so a value that it rejects is certainly invalid.
+The answers may allow more than the schema does, and never less, so a value that they rule out is certainly invalid.
 """
 
 from collections.abc import Callable
@@ -18,10 +18,13 @@ _MAX_REFERENCE_DEPTH = 64
 
 
 def kind_of(value: object) -> str:
+    """The JSON type of a Python value. Throughout `parsers`, a kind is one of `JSON_TYPES`."""
     return _PYTHON_KINDS.get(type(value), "null")
 
 
 class SchemaTypes:
+    """The types that a schema allows, for a value and for its members and items. Each is worked out on first use."""
+
     def __init__(self, schema: Schema = True, root: Schema = None) -> None:
         self.schema, self.root = schema, schema if root is None else root
         self._members: dict[tuple[str, bool], SchemaTypes] = {}
@@ -51,13 +54,13 @@ class SchemaTypes:
         return self._fold(lambda node: frozenset(map(str, _field(node, "required", list))), _union, _intersection)
 
     def rules_out(self, key: str) -> bool:
-        """Whether the schema lists its properties, this key is not among them, and it invites no others."""
+        """Whether the schema lists its properties, this key is not among them, and others are not invited."""
         return (
             key not in self.keys and self._fold(_lists_keys, any, any) and not self._fold(_allows_other_keys, any, any)
         )
 
     def member(self, key: str, declared_only: bool = False) -> "SchemaTypes":
-        """With `declared_only`, alternatives that do not mention the key have no say."""
+        """The types of one member. With `declared_only`, alternatives that do not mention the key are ignored."""
         if self.schema is True or "object" not in self.kinds:
             return ANYTHING
         if (key, declared_only) not in self._members:
@@ -70,26 +73,32 @@ class SchemaTypes:
 
     @cached_property
     def _items(self) -> list["SchemaTypes"]:
+        """The types at each position of a tuple, and last those of all further items."""
         positions: int = self._fold(lambda node: len(_tuple_items(node)), _longest, _longest)
         return [self._child("array", partial(_own_item, index=at)) for at in range(positions + 1)]
 
     def _child(self, kind: str, own: Callable[[Schema], Schema], declared_only: bool = False) -> "SchemaTypes":
+        """The types of a part of a value of this `kind`. `own` gives that part's schema in one node."""
+
         def both(parts: list[Schema]) -> Schema:
             parts = [part for part in parts if part is not True]
-            return False if False in parts else {"allOf": parts} if len(parts) > 1 else parts[0] if parts else True
+            return False if False in parts else _combine("allOf", parts, if_empty=True)
 
         def either(parts: list[Schema]) -> Schema:
             parts = [part for part in parts if part is not False]
             if declared_only and any(part is not True for part in parts):
                 parts = [part for part in parts if part is not True]
-            return True if True in parts else {"anyOf": parts} if len(parts) > 1 else parts[0] if parts else False
+            return True if True in parts else _combine("anyOf", parts, if_empty=False)
 
         schema = self._fold(lambda node: own(node) if kind in _own_kinds(node) else False, both, either)
         # Nothing fits a forbidden member, so there is nothing to mend it into.
         return _shared_scalar_types(schema) or SchemaTypes(schema or True, self.root)
 
     def _fold(self, own: Callable[[Schema], T], both: Callable[[list[T]], T], either: Callable[[list[T]], T]) -> T:
-        """Combine what each node says through `$ref`, `allOf`, `anyOf` and `oneOf`, visiting each node once."""
+        """Combine what `own` says of each node that `$ref`, `allOf`, `anyOf` and `oneOf` lead to, visiting each once.
+
+        `both` joins the results of nodes that must all hold, and `either` joins those of alternatives.
+        """
         if isinstance(self.schema, dict) and COMBINATORS.isdisjoint(self.schema):
             return own(self.schema)
         results: dict[int, T] = {}
@@ -98,6 +107,7 @@ class SchemaTypes:
             if not isinstance(node, dict) or depth > _MAX_REFERENCE_DEPTH:
                 return own(node is not False)
             if id(node) not in results:
+                # A reference back to this node adds nothing.
                 results[id(node)] = own(True)
                 conjuncts = list(_field(node, "allOf", list))
                 if reference := _field(node, "$ref", str):
@@ -117,12 +127,19 @@ _SCALARS = {kind: SchemaTypes({"type": kind}) for kind in ("string", "integer", 
 
 
 def _shared_scalar_types(schema: Schema) -> SchemaTypes | None:
-    """Most parameters are plain scalars. They share shapes, so that no request works those out again."""
+    """Most parameters are plain scalars. They share one object for each type, so no request works those out again."""
     kind = _field(schema, "type", str)
     return _SCALARS.get(kind) if kind and COMBINATORS.isdisjoint(schema) and _QUALIFIERS.isdisjoint(schema) else None
 
 
+def _combine(keyword: str, parts: list[Schema], if_empty: bool) -> Schema:
+    if len(parts) > 1:
+        return {keyword: parts}
+    return parts[0] if parts else if_empty
+
+
 def _field(node: Schema, keyword: str, kind: type[Any]) -> Any:
+    """The keyword's value if it has this Python type, and otherwise the type's empty value."""
     value = node.get(keyword) if isinstance(node, dict) else None
     return value if isinstance(value, kind) else kind()
 
@@ -165,7 +182,7 @@ def _allows_other_keys(node: Schema) -> bool:
 def _own_member(node: Schema, key: str) -> Schema:
     if key in _field(node, "properties", dict):
         return node["properties"][key]
-    # Patterns are the client's own, and Python's regex engine can be made to hang.
+    # A client's pattern could make Python's regex engine hang, so `patternProperties` allows anything here.
     return True if node is True or "patternProperties" in node else node.get("additionalProperties", True)
 
 

@@ -15,13 +15,15 @@ from parsers.writing.rules import Detail, Rules, either
 _ALL_VALUES: dict[str, list[object]] = {"null": [None], "boolean": [True, False]}
 _LETTERS, _WORD = string.ascii_letters + "_", string.ascii_letters + string.digits + "_"
 _IDENTIFIER, _BARE_KEY = (one_of(_LETTERS), one_of(_WORD)), (one_of(_WORD + ".-"),) * 2
+"""Each is the characters that may begin such a word, and those that may follow."""
 _MAX_COUNTED_ITEMS = 64
+_UNLIMITED = 1 << 30
 _FREE_LEVELS = 4
-"""How deep values may nest below the levels that a grammar holds to the schema."""
+"""How much deeper values may nest, unchecked, below the levels at which a grammar enforces the schema."""
 
 
 def arguments_rule(rules: Rules, body: CallBody, schema: Json, allowance: int) -> str:
-    """`schema` is a tidy one. It is followed as closely as `allowance`, in characters of rules, pays for."""
+    """The rule for a tidy schema, in as much detail as fits into `allowance` characters of rules."""
     for detail in rules.details:
         with rules.within(allowance):
             return _arguments(rules, body, schema, detail)
@@ -39,10 +41,13 @@ def _arguments(rules: Rules, body: CallBody, schema: Json, detail: Detail) -> st
 
 
 def _key(rules: Rules, key: MemberKey, alphabet: tuple[Chars, ...] = _BARE_KEY) -> str:
+    """The rule for a declared key, or for any word but the declared ones."""
     return rules.quoted(key) if isinstance(key, str) else rules.regex(other_than(key, *alphabet))
 
 
 class _TagRules:
+    """Builds the rules for tagged parameters."""
+
     def __init__(self, rules: Rules, body: TagsBody, schemas: Alternatives, detail: Detail) -> None:
         self._rules, self._body, self._schemas, self._detail = rules, body, schemas, detail
         self._json = _LiteralRules(rules, JsonBody(), schemas, detail, "" if body.json_values else body.closer.strip())
@@ -70,15 +75,15 @@ class _TagRules:
         schema = {**node, "$defs": self._schemas.root.get("$defs", {})} if "$ref" in str(node) else node
         value = rules.json(schema) or self._json.plain(node, level=1)
         # Some templates print these as Python does.
-        pythonic = {"null": [rules.quoted(body.null)], "boolean": ['"True"', '"False"'] * ("enum" not in node)}
+        pythonic = {"null": [rules.quoted(body.null)], "boolean": [] if "enum" in node else ['"True"', '"False"']}
         return f"{opener} {either([value, *pythonic.get(node['type'], [])])} {rules.markup(closer)}"
 
 
 class _LiteralRules:
-    """Values in JSON, in Python, or with bare keys and raw strings."""
+    """Builds the rules for values in JSON, in Python, or with bare keys and raw strings."""
 
     def __init__(self, rules: Rules, body: CallBody, schemas: Alternatives, detail: Detail, closer: str = "") -> None:
-        """`closer` is the tag that ends the value, even inside a string."""
+        """`closer` is the tag that ends the value, so no string in the value may hold it."""
         self._rules, self._schemas, self._detail, self._closer = rules, schemas, detail, closer
         self._raw_quote = body.quote if isinstance(body, LiteralBody) else None
         self._is_python = isinstance(body, PythonBody)
@@ -98,6 +103,7 @@ class _LiteralRules:
         return members_rule(self._rules, node, keyword, self._comma, self._detail.orders)
 
     def plain(self, node: Json, level: int) -> str:
+        """The rule for a schema with one `type` and no combinators."""
         rules, kind = self._rules, node["type"]
         if values := node.get("enum") or _ALL_VALUES.get(kind):
             return either(rule for value in values for rule in self._constant(value))
@@ -112,6 +118,7 @@ class _LiteralRules:
         return either(rules.once(rules.string, node, quote, self._closer) for quote in self._quotes)
 
     def _value(self, schema: Schema, level: int) -> str:
+        """The rule for any schema. Where rules cannot be recursive, each level of nesting gets its own."""
         rules, levels = self._rules, self._detail.levels
         if levels is None:
             if (id(schema), 0) not in self._values:
@@ -130,14 +137,17 @@ class _LiteralRules:
         return either(self.plain(node, level) for node in nodes or [{"type": "null"}])
 
     def _constant(self, value: object) -> list[str]:
-        """Each way of writing it."""
+        """The rule for each way of writing this value."""
         rules, quote = self._rules, self._raw_quote
         if quote and isinstance(value, str):
             return [f"{rules.markup(quote)} {rules.quoted(value)} {rules.markup(quote)}"]
         if quote:
             return [rules.markup(write_literal(value, quote))]
-        as_json = [json.dumps(value, ensure_ascii=False)] * (isinstance(value, str) or not self._is_python)
-        return [rules.quoted(text) for text in as_json + [repr(value)] * self._is_python]
+        as_json = json.dumps(value, ensure_ascii=False)
+        if not self._is_python:
+            return [rules.quoted(as_json)]
+        # A Python string may stand in either kind of quotes.
+        return [rules.quoted(text) for text in ([as_json, repr(value)] if isinstance(value, str) else [repr(value)])]
 
     def _object(self, node: Json, level: int) -> str:
         def member(key: MemberKey, schema: Schema) -> str:
@@ -159,7 +169,7 @@ class _LiteralRules:
     def _array(self, node: Json, level: int) -> str:
         positions, rest = node.get("prefixItems", []), node.get("items", True)
         least = min(node.get("minItems", 0), _MAX_COUNTED_ITEMS)
-        most = min(node.get("maxItems", 1 << 30), len(positions) if rest is False else 1 << 30)
+        most = min(node.get("maxItems", _UNLIMITED), len(positions) if rest is False else _UNLIMITED)
         spelled = most if most <= _MAX_COUNTED_ITEMS else max(len(positions), least, 1)
         items = f"({self._comma} {self._value(rest, level + 1)})*" if most > spelled else ""
         for index in reversed(range(spelled)):

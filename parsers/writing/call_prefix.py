@@ -1,4 +1,4 @@
-"""Making a model call with no help from its sampler: we write the beginning of the call for it."""
+"""Forcing a call on a server whose sampler we do not control: we write the call's opening, and the model goes on."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -14,21 +14,25 @@ from parsers.writing.layout import WrittenCall, layouts, write_lead, write_part
 from parsers.writing.rules import either
 from parsers.writing.schemas import expressible_arguments
 
-_MAX_CHARACTERS_PER_TOOL, _MAX_GRAMMAR_CHARACTERS = 100_000, 600_000
+_MAX_CHARACTERS_PER_TOOL = 100_000
+_MAX_GRAMMAR_CHARACTERS = 600_000
 
 
 @dataclass(frozen=True)
 class CallPrefix:
+    """The opening of a call that we write for the model, and the constraint on what the model writes next."""
+
     lead: str
-    """The run up to this call's opener, with the sound calls that came before."""
+    """The text to put after the prompt: the section so far, with its earlier calls, through this call's opening."""
     alone: str
-    """The same for a run with no earlier calls, which leaves a session in the same state."""
+    """`lead` without the earlier calls. Feeding it brings a new session to the same state, and repeats no call."""
     schema: Json | None = None
-    """What the model writes next, for a server that can hold it to a schema."""
+    """The JSON that the model must write next, for a server that can enforce a schema."""
     closing: str = ""
-    """What such a server will then not let the model write."""
+    """The closers that `schema` keeps the model from writing, which we add afterwards."""
     grammar: str | None = None
-    """In place of `schema`: GBNF for all that the model writes next, through the closers of the call and its run."""
+    """In place of `schema`, GBNF for all that the model writes next, through the closers of the call and its section.
+    """
 
 
 def force_call(
@@ -38,33 +42,40 @@ def force_call(
     with_schema: bool,
     with_grammar: bool = False,
 ) -> CallPrefix:
-    """Through the name, if there is only one tool.
+    """The prefix that makes a model call one of `tools`, after the valid calls in `earlier`.
 
-    A schema is preferred where it says it all, since it asks no grammar engine to match a special token.
+    With one tool, the prefix includes its name. `with_schema` and `with_grammar` say what the server can enforce. A
+    schema is preferred where it can say everything, since it asks no grammar engine to match a special token.
     """
-    layout, call, index = next(layouts(format)), format.calls[0].call, len(earlier)
-    body, opener_has_name = call.body, "{name}" in call.opener
+    layout, call = next(layouts(format)), format.calls[0].call
+    body, index = call.body, len(earlier)
     if with_grammar and any(has_grammar(each) or has_rare_format(each) for each in tools.values()):
         with_schema = False
+    # `head` is as much of the text before the arguments as we write ourselves.
     schema, closing, name = None, "", ""
     if len(tools) == 1:
-        (name,), head = tools, layout.before
+        (name,) = tools
+        head = layout.before
         if with_schema and isinstance(body, JsonBody | EnvelopeBody):
             schema = without_grammars(expressible_arguments(tools)[name])
             closing = write_part(format, layout.after, name, index) + layout.closing
-    elif isinstance(body, EnvelopeBody) and (with_schema or layout.opening or call.opener) and not opener_has_name:
+    elif (
+        isinstance(body, EnvelopeBody)
+        and (with_schema or layout.opening or call.opener)
+        and "{name}" not in call.opener
+    ):
+        # The model writes the whole envelope, and so chooses the tool.
         head = layout.before.removesuffix(body.before)
         if with_schema:
-            schema, closing = (
-                _schema_for_any_envelope(body, tools),
-                layout.after.removeprefix(body.after) + layout.closing,
-            )
+            schema = _schema_for_any_envelope(body, tools)
+            closing = layout.after.removeprefix(body.after) + layout.closing
     else:
         head = layout.before.partition("{name}")[0]
     opener = write_part(format, head, name, index)
-    # A space belongs to the token after it, so a prompt that ends in one is unlike any that the model has seen.
     written = write_lead(format, earlier) + opener
-    lead, alone = written.rstrip(" "), (write_lead(format, ()) + opener).rstrip(" ")
+    # A space belongs to the token after it, so a prompt that ends in one is unlike any that the model has seen.
+    lead = written.rstrip(" ")
+    alone = (write_lead(format, ()) + opener).rstrip(" ")
     grammar = None
     if with_grammar and schema is None:
         grammar = _grammar_for_rest_of_call(
@@ -74,6 +85,7 @@ def force_call(
 
 
 def _grammar_for_rest_of_call(format: Format, tools: Mapping[str, Json], before: str, index: int) -> str:
+    """`before` is the part of the text before the arguments that the prefix leaves to the model."""
     rules, layout, calls = Gbnf(), next(layouts(format)), []
     # The engine samples the stop token itself, once the grammar is satisfied.
     after = "" if layout.after in format.ends else layout.after

@@ -6,7 +6,7 @@ from parsers.writing.layout import answer_span, reasoning_span
 
 
 def still_to_write(format: Format, prompt: str, text: str) -> str:
-    """What is left to put after a prompt that ends in the sign with which every message begins."""
+    """`text`, without any sign at its start that the prompt already ends in, such as `>>>` before every message."""
     return text.removeprefix(begun_call(format, prompt))
 
 

@@ -1,6 +1,7 @@
-"""A custom tool's Lark grammar, read as a regular expression so that it can be put in any format's quotes.
+"""Reading a custom tool's Lark grammar as a regular expression, so that it can be put in any format's quotes.
 
-Recursion is unrolled, and below that any text will do. The input is matched against the real grammar afterwards.
+Recursion is unrolled to a fixed depth, below which any text is allowed. The tool's input is matched against the real
+grammar afterwards.
 """
 
 import json
@@ -54,6 +55,7 @@ _COMMON = {
     "LF": r"\n",
     "NEWLINE": r"(\r?\n)+",
 }
+"""The terminals that `%import common` offers."""
 
 
 @lru_cache(maxsize=16)
@@ -69,11 +71,13 @@ def read_lark(definition: str) -> Regex:
 
 
 class _LarkReader:
+    """Parses a Lark grammar into one regex for each rule, with placeholders where rules refer to each other."""
+
     def __init__(self, definition: str) -> None:
         self._tokens = [token for token in reversed(_TOKEN.findall(definition + "\n")) if token]
         self.rules: dict[str, Regex] = {}
         self.references: dict[str, Regex] = {}
-        """A placeholder for each name."""
+        """The placeholder for each name. Nodes are compared by identity, so each is distinct."""
         self._ignored: list[Regex] = []
         self._gap = self._reference("%ignore")
         self._in_rule = False
@@ -128,7 +132,9 @@ class _LarkReader:
         if not (sign := self._take("~", "{")):
             return part
         least = int(self._tokens.pop())
-        most = least if not self._take("..", ",") else None if self._tokens[-1] == "}" else int(self._tokens.pop())
+        most: int | None = least
+        if self._take("..", ","):
+            most = None if self._tokens[-1] == "}" else int(self._tokens.pop())
         self._take("}")
         return repeat(part, least, None if most is None else max(least, most))
 
@@ -146,7 +152,8 @@ class _LarkReader:
         elif self._take(".."):
             atom = read_pattern(f"[{_literal_as_pattern(token)}-{_literal_as_pattern(self._tokens.pop())}]")
         else:
-            atom = read_pattern(f"(?{'i' * token.endswith('i')}:{_literal_as_pattern(token.removesuffix('i'))})")
+            flags = "i" if token.endswith("i") else ""
+            atom = read_pattern(f"(?{flags}:{_literal_as_pattern(token.removesuffix('i'))})")
         is_terminal = token.isupper() or not token.isidentifier()
         return series(atom, self._gap) if self._in_rule and is_terminal else atom
 
@@ -168,7 +175,7 @@ def _literal_as_pattern(string: str) -> str:
 
 
 def _as_loops(body: Regex, itself: Regex) -> Regex:
-    """A rule that begins or ends with itself is a loop, which need not be unrolled."""
+    """Rewrite a rule that begins or ends with itself as a loop, which need not be unrolled."""
     before, middle, after = [], [], []
     for option in body.parts if isinstance(body, Alternation) else [body]:
         parts = option.parts if isinstance(option, Series) and option is not EMPTY else (option,)
@@ -182,6 +189,7 @@ def _as_loops(body: Regex, itself: Regex) -> Regex:
 
 
 def _unroll(rules: dict[str, Regex], names: dict[Regex, str]) -> Regex:
+    """Replace the placeholders with their rules, beginning at `start`."""
     bottom = repeat(ANY_CHARACTER)
     unfinished: set[tuple[str, int]] = set()
 
@@ -200,6 +208,7 @@ def _unroll(rules: dict[str, Regex], names: dict[Regex, str]) -> Regex:
 
     @cache
     def opens_at_bottom(node: Regex) -> bool:
+        """Whether the text can begin with the any-text that stands below the deepest recursion."""
         if node is bottom or isinstance(node, Chars):
             return node is bottom
         for part in [node.part] if isinstance(node, Repeat) else node.parts:

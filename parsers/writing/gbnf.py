@@ -1,6 +1,6 @@
-"""GBNF, in the part of it that llama.cpp, xgrammar and llguidance read alike.
+"""GBNF, limited to what llama.cpp, xgrammar and llguidance all read alike.
 
-No rule is recursive. llguidance's lexer never backs up, so it reads GBNF rightly only if all of it is one terminal.
+No rule is recursive. llguidance's lexer never backs up, so it reads GBNF correctly only as one terminal.
 """
 
 import re
@@ -22,6 +22,8 @@ _NEVER_WRITTEN = "\x01"
 
 
 class Gbnf(Rules):
+    """Writes a grammar in GBNF, for an existing server."""
+
     details = (Detail(levels=10, orders=128), Detail(levels=5, orders=16), Detail(levels=3), Detail(levels=1))
 
     def text(self, start: str) -> str:
@@ -44,12 +46,13 @@ class Gbnf(Rules):
             follows_escape = text[-4:-2] == "\\x" and chr(low) in string.hexdigits
             text += f"\\x{low:02x}" if follows_escape else _escape_in_class(low)
             text += f"-{_escape_in_class(high)}" if high > low else ""
-        return f"[{'^' * negated}{text}]"
+        return f"[^{text}]" if negated else f"[{text}]"
 
     def markup(self, text: str) -> str:
-        """llguidance turns a marker that is forced whole into its special token, and then refuses that token.
+        """Write each marker so that it is spelled in ordinary tokens.
 
-        A second way on from the marker's first character, which no model takes, has it spelled instead.
+        llguidance turns a marker that is forced whole into its special token, and then refuses that token. An
+        alternative after the marker's first character, which no model takes, keeps the marker from being forced.
         """
         parts = enumerate(TAG.split(text))
         spelled = (self._spelled_marker(part) if at % 2 else self.quoted(part) for at, part in parts if part)

@@ -1,4 +1,4 @@
-"""The grammar of what may follow reasoning, in the model's own syntax."""
+"""The bundled engine's grammar for what may follow reasoning, in the model's own syntax."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -15,8 +15,9 @@ from parsers.writing.rules import either
 from parsers.writing.schemas import expressible_arguments, expressible_schema, grammar_error
 
 _SPACE = r"/[ \n]{0,3}\n| {1,3}/?"
-"""Four spaces before a call would make it a block of code."""
-# A model that would go on in prose must be able to begin to. Else its newline commits it to one more call, for ever.
+"""The whitespace that may come before a call. Four spaces would make the call a block of code."""
+# After a call, a model must be able to begin a word of prose and then stop. Otherwise the newline that it writes first
+# commits it to one more call, again and again.
 _FIRST_WORD_OF_PROSE = r"/[ \n]{0,4}([A-Za-z`#*-]{1,8})?/"
 MAX_CALLS = 32
 _MAX_CHARACTERS_PER_TOOL = 1_000_000
@@ -25,13 +26,16 @@ _HOLES = {"index": "/[0-9]{1,4}/", "id": "/[A-Za-z0-9]{9}/"}
 
 @dataclass(frozen=True)
 class GrammarSpec:
-    """What a turn may say. With neither `prose` nor `answer_schema`, it must call."""
+    """What a turn may say. With neither `prose` nor `answer_schema`, it must call a tool."""
 
     tools: Mapping[str, Json] = field(default_factory=dict)
     """Each permitted tool, with the schema of its arguments."""
     parallel: bool = True
+    """Whether there may be more than one call."""
     prose: bool = False
+    """Whether the turn may be free text, alone or before its calls."""
     answer_schema: Json | None = None
+    """The schema of a JSON answer, which the turn may give in place of calls."""
 
 
 def announces_calls(format: Format) -> bool:
@@ -43,13 +47,14 @@ def announces_calls(format: Format) -> bool:
 def build_grammar(
     format: Format, spec: GrammarSpec, marker_ids: Mapping[str, int], answer_open: bool = False, begun: str = ""
 ) -> str:
-    """`marker_ids` are the markers that are single tokens. `answer_open` says that the answer starts at once.
+    """A Lark grammar for llguidance.
 
-    `begun` is what the prompt holds of the first marker.
+    `marker_ids` are the markers that are single tokens. `answer_open` says that the prompt has opened the answer, and
+    `begun` is as much of the first marker as the prompt holds.
     """
     spec = replace(spec, tools=expressible_arguments(spec.tools))
     grammar = _build(format, spec, marker_ids, answer_open, begun)
-    # JSON bodies hold the very schemas that were just compiled, unless a string has a grammar of its own.
+    # A JSON body embeds the very schemas that were just compiled, unless a string has a grammar of its own.
     is_json = bool(spec.tools) and isinstance(format.calls[0].call.body, JsonBody | EnvelopeBody)
     is_checked = not spec.tools or (is_json and not any(map(has_grammar, spec.tools.values())))
     if is_checked or not grammar_error(grammar):
@@ -101,7 +106,7 @@ def _build(format: Format, spec: GrammarSpec, marker_ids: Mapping[str, int], ans
 
 
 def _prose_options(lark: Lark, format: Format, opener: str, calls: str, section: "_SectionRules") -> Sequence[str]:
-    """Free text, alone or with calls after it."""
+    """The options for free text, alone or with calls after it."""
     if messages := format.messages:
         span = reasoning_span(format)
         assert span
@@ -113,25 +118,31 @@ def _prose_options(lark: Lark, format: Format, opener: str, calls: str, section:
 
 
 class _SectionRules:
+    """Builds the rule for a section of calls in one layout."""
+
     def __init__(
         self, lark: Lark, format: Format, layout: Layout, arguments: Mapping[str, str], parallel: bool
     ) -> None:
-        """`arguments` has the rule for each tool's."""
+        """`arguments` has the rule for each tool's arguments."""
         self._lark, self._format, self._layout = lark, format, layout
         self._arguments, self._parallel = arguments, parallel
 
     def rule(self, after_prose: bool = False, begun: str = "") -> str:
+        """With `after_prose`, the rule begins with any text up to the section's first marker."""
         lark, layout, format = self._lark, self._layout, self._format
         head = layout.opening + layout.before
-        head, lead = head if format.messages else head.lstrip().removeprefix(begun), ""
+        if not format.messages:
+            head = head.lstrip().removeprefix(begun)
+        lead = ""
         if after_prose:
             trigger = delimiter(head).tags[0] if head.startswith(delimiter(head).tags[:1]) else delimiter(head).trigger
             head, lead = head.removeprefix(trigger), lark.up_to(trigger)
         more = ""
-        # After prose, a call that ends as a run does is a run of its own, so that prose may follow it.
+        # If the separator begins with the section's closing, each call is a section, so that prose may follow any.
         repeats_itself = after_prose and (layout.separator or "").startswith(layout.closing)
         if self._parallel and layout.separator is not None and not repeats_itself:
-            # As one literal, because the lexer cannot back out of the closing when both begin alike.
+            # The separator and the opener are one literal, since the lexer could not back out of a closing that begins
+            # alike.
             more = f"{self._call(layout.separator + layout.before)}{{0,{MAX_CALLS - 1}}}"
         return lark.rule(f"{lead} {self._call(head)} {more} {lark.markup(layout.closing)}")
 

@@ -23,6 +23,8 @@ def lark_regex(pattern: str, ascii_classes: str = "") -> str:
 
 
 class Lark(Rules):
+    """Writes a grammar in Lark, for the bundled engine."""
+
     details = (Detail(),)
 
     def __init__(self, marker_ids: Mapping[str, int]) -> None:
@@ -45,7 +47,7 @@ class Lark(Rules):
         return None if has_grammar(schema) else self.rule(f"%json {for_guidance(schema)}")
 
     def markup(self, text: str) -> str:
-        """A marker is its own token."""
+        """A marker that has a token of its own must be that token."""
         parts = enumerate(self._splitter.split(text))
         return " ".join(f"<[{self._ids[part]}]>" if at % 2 else self.quoted(part) for at, part in parts if part)
 
@@ -60,7 +62,8 @@ class Lark(Rules):
 
     def raw(self, node: Json, closer: str) -> str:
         if LARK_KEYWORD in node:
-            # To intersect a client's grammar with anything can use up the lexer's fuel, which fails the request.
+            # Intersecting a client's grammar with anything can exceed the lexer's limit on work, which fails the
+            # request.
             return self.up_to(closer, self.free_of(node, closer.strip() or closer))
         text = self._raw_text(node)
         if text != ANY_TEXT and not self._split_at_token(closer)[1]:
@@ -82,7 +85,7 @@ class Lark(Rules):
         return self.rule(f"{text} {self.quoted(closer)}", "r{}[lazy]")
 
     def _split_at_token(self, text: str) -> tuple[str, str]:
-        """The ordinary text that markup begins with, and the rest."""
+        """Split markup into the ordinary text before its first marker token, and the rest."""
         lead = self._splitter.split(text, maxsplit=1)[0]
         return lead, text[len(lead) :]
 

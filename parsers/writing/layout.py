@@ -1,4 +1,4 @@
-"""Writing calls as the model does. History, the tools prompt, a forced opening and the grammar all use one layout."""
+"""Writing calls as the model does. The history, the tools prompt, call prefixes and grammars all use one layout."""
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,11 +10,12 @@ from parsers.delimiter import HOLE
 from parsers.schema.types import kind_of
 
 WrittenCall = tuple[str, Mapping[str, Any]]
+"""A tool's name and its arguments."""
 
 
 @dataclass(frozen=True)
 class Layout:
-    """A run of calls is `opening`, then `before`, arguments and `after` for each call, then `closing`."""
+    """A section, flattened: `opening`, then `before`, the arguments and `after` for each call, then `closing`."""
 
     opening: str
     before: str
@@ -55,7 +56,7 @@ def write_calls(format: Format, calls: Sequence[WrittenCall]) -> str:
 
 
 def write_lead(format: Format, earlier: Sequence[WrittenCall]) -> str:
-    """A run up to the opener of the call that follows `earlier`."""
+    """A section's text up to where the call that follows `earlier` begins."""
     layout = next(layouts(format))
     if not earlier or layout.separator is None:
         return layout.opening
@@ -63,7 +64,7 @@ def write_lead(format: Format, earlier: Sequence[WrittenCall]) -> str:
 
 
 def write_part(format: Format, part: str, name: str, index: int) -> str:
-    """A layout's `before` or `after`, for the call at `index`."""
+    """Fill the holes of a layout's `before` or `after`, for the call at `index`."""
     return fill_holes(part, name=name, index=str(index + format.first_index), id=f"call{index:05d}")
 
 
@@ -78,6 +79,7 @@ def write_arguments(body: CallBody, arguments: Mapping[str, Any]) -> str:
 
 
 def stated_type(body: TagsBody, kind: str) -> str:
+    """What the `{type}` hole says of a value of this JSON type."""
     return body.string_type if kind == "string" else body.other_type or kind.replace("integer", "number")
 
 
@@ -89,23 +91,26 @@ def reasoning_span(format: Format) -> Between | None:
 
 
 def answer_span(format: Format) -> Between:
+    """What opens and closes the answer. Either may be empty."""
     if messages := format.messages:
         return Between(messages.answer + messages.body, "")
     return format.answer or Between("", "")
 
 
 def prompt_in_reasoning(format: Format) -> str:
-    """The shortest end of a prompt that leaves the model there. So are the next two."""
+    """The shortest end of a prompt that leaves the model inside its reasoning."""
     span = reasoning_span(format)
     return (format.messages.start if format.messages else "") + span.opener if span else ""
 
 
 def prompt_after_reasoning(format: Format) -> str:
+    """The shortest end of a prompt that closes reasoning and opens the answer."""
     span = reasoning_span(format)
     return (span.closer if span else "") + answer_span(format).opener
 
 
 def prompt_in_answer(format: Format) -> str:
+    """The shortest end of a prompt that opens the answer, with no reasoning before it."""
     return (format.messages.start if format.messages else "") + answer_span(format).opener
 
 
@@ -130,6 +135,7 @@ def _write_parameter(body: TagsBody, key: str, value: Any) -> str:
 
 
 def write_literal(value: Any, quote: str) -> str:
+    """Write a value for a `LiteralBody`. Keys are sorted, as Gemma's template sorts them."""
     if isinstance(value, str):
         return quote + value + quote
     if isinstance(value, Mapping):

@@ -5,16 +5,19 @@ from collections.abc import Callable
 from parsers.schema.walk import Json, Schema
 from parsers.writing.rules import Rules, either
 
+_MAX_MOVABLE = 8
+
 MemberKey = str | tuple[str, ...]
-"""A declared key, or else any key but these."""
+"""A declared key or, as a tuple, any key but these."""
 
 
 def members_rule(
     rules: Rules, node: Json, member: Callable[[MemberKey, Schema], str], comma: str, orders: int, sort: bool = False
 ) -> str:
-    """As many members as `orders` pays for may come anywhere, the required ones first. The rest keep their order.
+    """`member` gives the rule for one member, and `orders` is how many rules may be spent on free order.
 
-    Undeclared ones come last, if they are invited or if none is declared.
+    As many members as that pays for may come anywhere, with the required ones chosen first. The rest keep their order.
+    Undeclared members come last, if the schema expressly allows them or declares none.
     """
     required, declared = dict.fromkeys(node.get("required", ())), node.get("properties", {})
     others = node.get("additionalProperties", True)
@@ -27,13 +30,14 @@ def members_rule(
         free = rules.rule(member((*declared, *required), others))
         undeclared.append(rules.rule(f"{free} ({comma} {free})*"))
 
-    count = max(each for each in range(min(len(keys), 8) + 1) if not each or 2**each * (len(keys) - each + 1) <= orders)
+    count = _movable_count(len(keys), orders)
     movable = sorted(keys, key=lambda key: key not in required)[:count]
     fixed = [key for key in keys if key not in movable]
     required_bits = sum(1 << bit for bit, key in enumerate(movable) if key in required)
     last_required = max((at for at, key in enumerate(fixed) if key in required), default=-1)
 
-    # A state is the movable members that are written, as bits, and the place among the fixed ones.
+    # `rest` has the rule for the members after each state. A state is the set of movable members that have been
+    # written, as bits, and the position among the fixed ones.
     rest: dict[tuple[int, int], str] = {}
     first = ""
     for done in reversed(range(2**count)):
@@ -45,7 +49,15 @@ def members_rule(
             may_end = done & required_bits == required_bits and at > last_required
             unwritten = [(done | 1 << bit, key) for bit, key in enumerate(movable) if not done >> bit & 1]
             options = [*(f"{written[key]} {rest[after, at]}" for after, key in unwritten), *next_fixed]
-            options += undeclared * may_end
-            rest[done, at] = rules.rule(f"({comma} {either(options)}){'?' * may_end}") if options else ""
-            first = f"{either(options)}{'?' * may_end}" if options else ""
+            if may_end:
+                options += undeclared
+            optional = "?" if may_end else ""
+            rest[done, at] = rules.rule(f"({comma} {either(options)}){optional}") if options else ""
+            first = f"{either(options)}{optional}" if options else ""
     return rules.rule(first)
+
+
+def _movable_count(members: int, orders: int) -> int:
+    """How many members may come anywhere. Each subset of them needs a rule at each place among the others."""
+    counts = range(1, min(members, _MAX_MOVABLE) + 1)
+    return max((count for count in counts if 2**count * (members - count + 1) <= orders), default=0)

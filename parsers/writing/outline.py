@@ -1,4 +1,4 @@
-"""The text that a run of calls is likely to have around its values, for an engine to draft from. It binds nothing.
+"""The text that calls are likely to have around their values, for the engine to draft from. It constrains nothing.
 
 An outline is an opener, then free text or any of its parts with a separator between them, then a closer.
 """
@@ -14,12 +14,14 @@ from parsers.schema.walk import Json
 from parsers.writing.layout import Layout, fill_holes, layouts, stated_type
 
 MAX_MEMBERS = 512
-"""Of all tools together, so that the cost is bounded. Later tools get only their names."""
+"""The members outlined for all tools together, which bounds the cost. Later tools get only their names."""
 _MAX_DEPTH = 4
 _MAX_NAME_LENGTH = 128
 
 
 class _Punctuation(NamedTuple):
+    """How strings, commas and keys are written in a body's values."""
+
     quote: str
     comma: str
     has_bare_keys: bool = False
@@ -29,7 +31,7 @@ _JSON = _Punctuation('"', ", ")
 
 
 def build_outline(format: Format, tools: Mapping[str, Json]) -> Json:
-    """`tools` has each tool's schema, which need not be valid."""
+    """The outline of a section of calls to `tools`, which has each tool's schema. A schema need not be valid."""
     layout, arguments = next(layouts(format)), _ArgumentOutlines(format.calls[0].call.body)
     calls = [
         _call(layout, name, arguments.of(SchemaTypes(schema))) for name, schema in tools.items() if _is_plain(name)
@@ -47,7 +49,7 @@ def _call(layout: Layout, name: str, arguments: Json) -> Json:
 
 
 class _ArgumentOutlines:
-    """Outlines of one request's arguments, in one kind of body."""
+    """Builds the outlines of one request's arguments, in one kind of body."""
 
     def __init__(self, body: CallBody) -> None:
         self._body, self._allowance = body, MAX_MEMBERS

@@ -1,4 +1,8 @@
-"""Reading a regular expression's text into a tree. What no tree can say, such as a look-around, is loosened."""
+"""Reading a regular expression's text into a tree. What no tree can say, such as a look-around, is loosened.
+
+Python has no public parser for its patterns, so this module alone uses the private `re._parser`. If that goes,
+importing `parsers` fails.
+"""
 
 import re
 import string
@@ -29,7 +33,7 @@ _FOREIGN_CLASS = re.compile(r"\[:\^?[a-z]+:\]|&&\[")
 
 
 def read_pattern(pattern: str, search: bool = False) -> Regex:
-    """With `search`, it may match anywhere in the text, as in JSON Schema. Raises ValueError if it is unreadable."""
+    """Raises ValueError if the pattern is unreadable. With `search`, it may match anywhere, as in JSON Schema."""
     if len(pattern) > _MAX_PATTERN_LENGTH or _FOREIGN_CLASS.search(pattern):
         raise ValueError("the pattern cannot be read")
     try:

@@ -14,9 +14,12 @@ Ranges = tuple[tuple[int, int], ...]
 
 @dataclass(frozen=True, eq=False)
 class Chars:
+    """One character out of a set."""
+
     ranges: Ranges
-    """Code points, in order, both ends included."""
+    """The set's code points as sorted ranges, with both ends included."""
     nullable = False
+    """Whether the node matches the empty text. Every kind of node has this."""
 
     def __contains__(self, character: str) -> bool:
         return any(low <= ord(character) <= high for low, high in self.ranges)
@@ -31,18 +34,24 @@ class Chars:
 
 @dataclass(frozen=True, eq=False)
 class Series:
+    """Its parts, one after another. Build one with `series`."""
+
     parts: tuple["Regex", ...]
     nullable: bool
 
 
 @dataclass(frozen=True, eq=False)
 class Alternation:
+    """Any one of its parts. Build one with `alternation`."""
+
     parts: tuple["Regex", ...]
     nullable: bool
 
 
 @dataclass(frozen=True, eq=False)
 class Repeat:
+    """Its part, from `least` to `most` times, where None is no limit. Build one with `repeat`."""
+
     part: "Regex"
     least: int
     most: int | None
@@ -51,6 +60,7 @@ class Repeat:
 
 Regex = Chars | Series | Alternation | Repeat
 EMPTY, NOTHING = Series((), True), Alternation((), False)
+"""`EMPTY` matches only the empty text, and `NOTHING` matches no text at all."""
 
 
 def chars(ranges: Iterable[tuple[int, int]]) -> Chars:
@@ -74,12 +84,16 @@ def series(*parts: Regex) -> Regex:
     if any(map(_is_impossible, parts)):
         return NOTHING
     parts = tuple(part for part in parts if part is not EMPTY)
-    return Series(parts, all(part.nullable for part in parts)) if len(parts) > 1 else (*parts, EMPTY)[0]
+    if len(parts) > 1:
+        return Series(parts, all(part.nullable for part in parts))
+    return parts[0] if parts else EMPTY
 
 
 def alternation(*parts: Regex) -> Regex:
     parts = tuple(part for part in dict.fromkeys(parts) if not _is_impossible(part))
-    return Alternation(parts, any(part.nullable for part in parts)) if len(parts) > 1 else (*parts, NOTHING)[0]
+    if len(parts) > 1:
+        return Alternation(parts, any(part.nullable for part in parts))
+    return parts[0] if parts else NOTHING
 
 
 def repeat(part: Regex, least: int = 0, most: int | None = None) -> Regex:
@@ -96,7 +110,7 @@ def _is_impossible(node: Regex) -> bool:
 
 
 def _loop_body(root: Regex) -> Regex:
-    """What repeats to the same texts as `root` does, and is never empty."""
+    """A regex that never matches the empty text, and that gives the same texts as `root` when both are repeated."""
 
     @cache
     def body(node: Regex) -> Regex:
@@ -121,7 +135,7 @@ def rewrite(
     change: Callable[[Regex], Regex | None] = lambda _: None,
     repeated: Callable[[Regex, int, int | None], Regex] = repeat,
 ) -> Regex:
-    """`change` replaces a node, or returns None to have its parts looked at. `repeated` builds each repeat again."""
+    """Copy a tree. `change` gives a node's replacement, or None to go into it. `repeated` builds each repeat."""
 
     @cache
     def visit(node: Regex) -> Regex:
@@ -135,12 +149,14 @@ def rewrite(
 
 
 def shortest_length(root: Regex) -> int:
-    """The length of the shortest text."""
+    """The length of the shortest text that matches."""
 
     @cache
     def length(node: Regex) -> int:
-        if isinstance(node, Chars | Repeat):
-            return 1 if isinstance(node, Chars) else node.least * length(node.part)
+        if isinstance(node, Chars):
+            return 1
+        if isinstance(node, Repeat):
+            return node.least * length(node.part)
         return sum(map(length, node.parts)) if isinstance(node, Series) else min(map(length, node.parts), default=0)
 
     return length(root)
@@ -160,10 +176,10 @@ def in_quotes(text: Regex, quote: str) -> Regex:
 
 
 def without_marker(text: Regex, marker: str) -> Regex:
-    """The same texts, but that no run of a character class spells `marker`. Counts become approximate."""
+    """The same texts, except that no repeated character class may spell `marker`. Counts become approximate."""
     if not marker:
         return text
-    # Up to where its first character recurs, a marker cannot overlap itself.
+    # Only the marker's start is forbidden, up to where its first character recurs. That part cannot overlap itself.
     marker = marker[0] + marker[1:].partition(marker[0])[0]
 
     def run(node: Regex) -> Regex | None:
@@ -182,7 +198,7 @@ def without_marker(text: Regex, marker: str) -> Regex:
 
 
 def _partial_markers(marker: str, others: Chars) -> tuple[Regex, Regex]:
-    """The marker's unfinished beginnings, and those that go on with a character that it does not have there."""
+    """Two regexes: the marker's unfinished beginnings, and those beginnings with a character that breaks them off."""
     starts: Regex = NOTHING
     strays: Regex = NOTHING
     for character, following in reversed(list(pairwise(marker))):
@@ -192,7 +208,7 @@ def _partial_markers(marker: str, others: Chars) -> tuple[Regex, Regex]:
 
 
 def other_than(words: Collection[str], first: Chars, later: Chars) -> Regex:
-    """Any word that begins with one of `first` and goes on in `later`, but for these."""
+    """Any word but `words`. Its first character is one of `first`, and the others are of `later`."""
     tail = repeat(later, 0, _MAX_WORD_TAIL)
 
     def rest(endings: Collection[str], allowed: Chars) -> Regex:

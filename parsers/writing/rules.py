@@ -1,4 +1,4 @@
-"""Building a grammar, rule by rule, in the notation that Lark and GBNF share. A back end has the rest."""
+"""Building a grammar, rule by rule, in the notation that Lark and GBNF share. A subclass for each has the rest."""
 
 import math
 from abc import ABC, abstractmethod
@@ -29,11 +29,12 @@ _CHARACTERS_PER_STEP = 16
 
 
 def either(options: Iterable[str]) -> str:
+    """An expression for any one of the options."""
     return "(" + " | ".join(option.strip() or '""' for option in dict.fromkeys(options)) + ")"
 
 
 class _TooLarge(Exception):
-    pass
+    """The rules have used up their allowance."""
 
 
 @dataclass(frozen=True)
@@ -47,8 +48,10 @@ class Detail:
 
 
 class Rules(ABC):
+    """A grammar that is being built. Each method returns an expression, or the name of a rule that it has added."""
+
     details: tuple[Detail, ...]
-    """From the closest to the cheapest."""
+    """The levels of detail to try, from the most faithful to the cheapest."""
 
     def __init__(self) -> None:
         self._allowance = math.inf
@@ -72,6 +75,7 @@ class Rules(ABC):
         return name
 
     def rule(self, body: str, kind: str = "r{}") -> str:
+        """Name an expression, reusing the name that an equal one has. `kind` is the pattern for the name."""
         if (body, kind) not in self._names:
             self._names[body, kind] = self.define(kind.format(len(self._rules)), body).removesuffix("[lazy]")
         self.spend(1)
@@ -81,7 +85,7 @@ class Rules(ABC):
         return self.rule(body, "T{}")
 
     def once(self, build: Callable[..., str], *arguments: object) -> str:
-        """Most strings and numbers of a schema are alike, and each kind is built only once."""
+        """Call `build`, or reuse its result for equal arguments. Most strings and numbers of a schema are alike."""
         key = repr(arguments), build.__name__
         self.spend(len(key[0]) // _CHARACTERS_PER_STEP)
         if key not in self._names:
@@ -90,7 +94,7 @@ class Rules(ABC):
 
     @contextmanager
     def within(self, allowance: int) -> Iterator[None]:
-        """If the block spends more than `allowance`, it ends there and its rules are taken back."""
+        """If the block spends more than `allowance`, it ends there without an error, and its rules are taken back."""
         self._allowance, rules, names = allowance, len(self._rules), len(self._names)
         try:
             yield
@@ -103,7 +107,7 @@ class Rules(ABC):
             self._allowance = math.inf
 
     def regex(self, root: Regex) -> str:
-        """A terminal. `root` must match something."""
+        """A terminal for the regex, which must match at least one text."""
 
         @cache
         def written(node: Regex) -> str:
@@ -129,7 +133,7 @@ class Rules(ABC):
         return self.terminal(written(root))
 
     def string(self, node: Json, quote: str, closer: str = "") -> str:
-        """A string that fits `node`, in quotes and with escapes. It stands in a value that `closer` would end."""
+        """A string that fits `node`, in quotes and with escapes. It may not hold `closer`, which ends its value."""
         return self.regex(in_quotes(without_marker(strings_of(node), closer), quote))
 
     def free_of(self, node: Json, marker: str) -> str:
@@ -138,9 +142,8 @@ class Rules(ABC):
         return self.regex(without_marker(ANY_TEXT, marker) if text is NOTHING else text)
 
     def number(self, node: Json) -> str:
-        return self.json({key: node[key] for key in node if "$ref" not in str(node[key])}) or self.regex(
-            numbers_of(node)
-        )
+        without_references = {key: node[key] for key in node if "$ref" not in str(node[key])}
+        return self.json(without_references) or self.regex(numbers_of(node))
 
     def json(self, schema: Json) -> str | None:
         """JSON that fits the schema, if the grammar's reader can compile that itself."""
@@ -151,14 +154,16 @@ class Rules(ABC):
         """The whole grammar."""
 
     @abstractmethod
-    def quoted(self, text: str) -> str: ...
+    def quoted(self, text: str) -> str:
+        """An expression for exactly this text."""
 
     @abstractmethod
-    def characters(self, allowed: Chars) -> str: ...
+    def characters(self, allowed: Chars) -> str:
+        """An expression for one character of the set."""
 
     @abstractmethod
     def markup(self, text: str) -> str:
-        """Our own text, which may hold markers."""
+        """An expression for the format's own text, which may hold markers."""
 
     @abstractmethod
     def raw(self, node: Json, closer: str) -> str:
@@ -170,6 +175,6 @@ class Rules(ABC):
 
 
 def _single_character(node: Regex) -> str:
-    """The one character that the node stands for, if it does."""
+    """The only character that the node matches, or the empty string if it is no such node."""
     is_single = isinstance(node, Chars) and len(node.ranges) == 1 and node.ranges[0][0] == node.ranges[0][1]
     return chr(node.ranges[0][0]) if isinstance(node, Chars) and is_single else ""

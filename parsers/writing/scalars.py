@@ -27,7 +27,7 @@ _TIME = r"([01]\d|2[0-3]):[0-5]\d:[0-5]\d(\.\d{1,9})?(Z|[+-]([01]\d|2[0-3]):[0-5
 _OCTET = r"(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)"
 _HEX, _LABEL = "[0-9a-fA-F]{1,4}", "[A-Za-z0-9]+(-+[A-Za-z0-9]+)*"
 _GROUPS = ["", *(f"{_HEX}(:{_HEX}){{0,{more}}}" for more in range(7))]
-"""By how many groups of an IPv6 address there may be."""
+"""At each index, the pattern for up to that many groups of an IPv6 address."""
 _IPV6 = "|".join([f"{_HEX}(:{_HEX}){{7}}", *(f"({_GROUPS[at]})?::({_GROUPS[7 - at]})?" for at in range(8))])
 _HOURS = r"T(\d+H(\d+M(\d+S)?)?|\d+M(\d+S)?|\d+S)"
 _IN_URI = "[A-Za-z0-9._~!$&'()*+,;=-]|%[0-9A-Fa-f]{2}"
@@ -53,7 +53,7 @@ _NUMBER = series(_INTEGER, read_pattern(rf"(\.\d{{1,{_MAX_DIGITS}}})?([eE][+-]?\
 
 
 def strings_of(node: Json) -> Regex:
-    """Keywords cannot be intersected here, so the one that says most decides."""
+    """The strings that a schema allows. Keywords cannot be intersected here, so the most specific one decides."""
     if "enum" in node:
         return alternation(*map(literal, node["enum"]))
     text = ANY_TEXT
@@ -72,7 +72,7 @@ def strings_of(node: Json) -> Regex:
 
 
 def numbers_of(node: Json) -> Regex:
-    """A number that has bounds is written with no exponent."""
+    """The numbers that a schema allows. A number that has bounds is written with no exponent."""
     places, unbounded = (0, _INTEGER) if node["type"] == "integer" else (_DECIMAL_PLACES, _NUMBER)
     # Bounds are counted in units of the last place.
     largest = 10 ** (_MAX_DIGITS + places) - 1
@@ -90,6 +90,7 @@ def numbers_of(node: Json) -> Regex:
 
 
 def _magnitudes(low: int, high: int, places: int) -> Regex:
+    """The unsigned numbers from `low` to `high`, which are counted in units of the last decimal place."""
     options, whole_lengths = [], []
     for whole in range(1, _MAX_DIGITS + 1):
         width = whole + places
@@ -105,7 +106,7 @@ def _magnitudes(low: int, high: int, places: int) -> Regex:
 
 
 def _digit_range(low: str, high: str, places: int) -> Regex:
-    """From `low` to `high`, which are equally long. Their last `places` digits stand after the point."""
+    """The digits from `low` to `high`, which are equally long. Their last `places` digits stand after the point."""
     if not low:
         return EMPTY
     left, first, last, digits = len(low) - 1, int(low[0]), int(high[0]), []

@@ -1,6 +1,6 @@
-"""An upper bound on the work of validating, to tell the checks that are safe to run in this process.
+"""An upper bound on the work of validating, which tells the checks that are safe to run in this process.
 
-Recursion that branches has no bound here, nor have the keywords whose work cannot be told from the schema alone.
+Recursion that branches has no bound here. Nor do the keywords whose work cannot be told from the schema alone.
 """
 
 import math
@@ -24,6 +24,7 @@ _UNBOUNDED = {
     LARK_KEYWORD,
 }
 _COUNT = re.compile(r"([)}?*+]?)\{(\d*+(?:,\d*+)?)\}")
+"""Matches a count such as `{2,5}`, after the sign that shows it to repeat more than one character."""
 _BACKTRACKING = re.compile(r"\(\?<?[=!>]|\\[1-9k]")
 _CHARACTERS_PER_STEP = 64
 _STEPS_PER_UNICODE_CLASS = 100
@@ -32,14 +33,14 @@ _MAX_STATES_TO_COMPILE = 50_000
 
 @dataclass(frozen=True, slots=True)
 class Cost:
-    """In steps of some ten nanoseconds."""
+    """What validating against one schema can cost, whatever the document."""
 
     visits: float = 0
     """How often one value of the document can be looked at."""
     states: float = 0
-    """How many states of patterns one of its characters can be tried against."""
+    """How many states of patterns one character of the document can be tried against."""
     pairs: float = 0
-    """How often two of its values can be compared."""
+    """How often two values of the document can be compared."""
     descents: int = 0
     """In how many ways a recursion can reach one value. With more than one, the work is exponential."""
 
@@ -48,9 +49,10 @@ class Cost:
         return Cost(visits, states, self.pairs + other.pairs, self.descents + other.descents)
 
     def of(self, text: str, steps_per_visit: int = 1) -> float:
+        """The most steps that validating this JSON text can take. A step is about ten nanoseconds."""
         values = 1 + sum(map(text.count, ",:["))
         size = values + len(text) / _CHARACTERS_PER_STEP
-        # The native stack grows with a recursion's depth, so only small values may recur here.
+        # The native stack grows with a recursion's depth, so a recursive schema is cheap only for a small document.
         visits = self.visits * (steps_per_visit + self.descents * values)
         return (visits + self.pairs * values * _CHARACTERS_PER_STEP) * size + self.states * (len(text) + 1)
 
@@ -65,17 +67,19 @@ def cost_of(root: Json) -> Cost:
         if not isinstance(node, dict | list):
             return Cost(1)
         if id(node) not in known:
+            # A reference back to this node, while it is being worked out, is a recursion.
             known[id(node)] = Cost(descents=1)
             known[id(node)] = sum(map(cost, node), Cost()) if isinstance(node, list) else own(node)
         return known[id(node)]
 
     def own(node: Json) -> Cost:
-        # Below another base, or by an anchor, a reference may lead elsewhere than we think.
+        # Under another `$id`, or through an anchor, a reference may lead somewhere that `resolve_ref` does not find.
         has_base = node is not root and ("$id" in node or "id" in node)
         if has_base or node.keys() & _UNBOUNDED or str(node.get("$ref", "#")).partition("/")[0] != "#":
             return UNBOUNDED
         total = Cost(sum(len(str(node.get(key, ""))) for key in ("enum", "const", "required", "dependentRequired")) / 4)
-        total += Cost(1 + _CHARACTERS_PER_STEP * ("multipleOf" in node), 0, bool(node.get("uniqueItems")))
+        visits = 1 + _CHARACTERS_PER_STEP if "multipleOf" in node else 1
+        total += Cost(visits, pairs=1 if node.get("uniqueItems") else 0)
         if "$ref" in node:
             total += cost(resolve_ref(node["$ref"], root))
         parts = [node[key] for key in node.keys() & _SUBSCHEMAS]
@@ -100,7 +104,7 @@ def cost_of(root: Json) -> Cost:
 
 
 def max_checks_per_value(root: Json) -> int:
-    """A few lines of `$ref` can double the work of validating at every step."""
+    """The most subschemas that one value is checked against. A few lines of `$ref` can double that at every step."""
     counts: dict[int, int] = {}
 
     def checks(node: Any) -> int:
@@ -118,7 +122,7 @@ def max_checks_per_value(root: Json) -> int:
 
 
 def compiles_quickly(schema_text: str, root: Json) -> bool:
-    """Compiling is linear, but for patterns and for what `unevaluated` keywords must follow."""
+    """Whether the schema may be compiled in this process. Only patterns and `unevaluated` keywords can be slow."""
     if '"unevaluated' in schema_text:
         return False
     if '"pattern' not in schema_text:
@@ -137,10 +141,13 @@ def _pattern_states(pattern: str, root: Json) -> float:
 
 
 def _pattern_size(pattern: str, root: Json) -> float:
-    """A count copies the class before it. After a group, it may copy the whole pattern, other counts and all."""
+    """Bound a pattern's states. A count copies the class before it or, after a group, perhaps the whole pattern."""
     size, copies = float(len(pattern)), 1.0
     for after_group, digits in _COUNT.findall(pattern):
         count = max(map(float, filter(None, digits.split(","))), default=1)
-        size, copies = (size, copies * (count + 1)) if after_group else (size + count, copies)
+        if after_group:
+            copies *= count + 1
+        else:
+            size += count
     has_unicode_class = re.search(r"\\[pwd]" if RUST_PATTERNS_KEYWORD in root else r"\\p", pattern, re.IGNORECASE)
     return size * copies * (_STEPS_PER_UNICODE_CLASS if has_unicode_class else 1)

@@ -22,7 +22,7 @@ def _tokenizer() -> LLTokenizer:
 
 
 class FollowsGrammar:
-    """A keyword for jsonschema-rs. A grammar that does not compile, or outgrows llguidance's limits, says nothing."""
+    """Our Lark keyword, for jsonschema-rs. A grammar that llguidance cannot compile or afford accepts any text."""
 
     def __init__(self, schema: Any, definition: Any, path: Any) -> None:
         self._definition = definition

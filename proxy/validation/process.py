@@ -1,6 +1,6 @@
-"""The validator itself, and the child process that runs it where its work has no known bound.
+"""Building a jsonschema-rs validator, and the child process that runs one where its work has no known bound.
 
-A child starts for one check, so this module imports little.
+A new child starts for each check, so this module imports little.
 """
 
 import json
@@ -21,7 +21,7 @@ _REGEX_ENGINES = (jsonschema_rs.RegexOptions(), jsonschema_rs.FancyRegexOptions(
 
 
 class _RustPattern:
-    """`pattern`, for Rust's engine as it is. The validator's own reads it as JavaScript would."""
+    """A `pattern` keyword in the syntax of Rust's engine. The validator's own keyword reads JavaScript's syntax."""
 
     def __init__(self, schema: Any, pattern: str, path: Any) -> None:
         from pydantic_core import SchemaValidator, core_schema
@@ -35,8 +35,9 @@ class _RustPattern:
 
 
 def validator_for(schema: Any, rust_patterns: bool, keywords: dict[str, Any] | None = None) -> Any:
+    """Compile the schema, with the safest regex engine that takes it. Raises ValueError if none does."""
     if rust_patterns:
-        with suppress(ValueError):  # Rust's engine has no look-arounds. The others below have.
+        with suppress(ValueError):  # Rust's engine has no look-arounds, but one of those below has.
             return validator_for(schema, False, {"pattern": _RustPattern, **(keywords or {})})
     errors = []
     # Clients write draft 7's tuples without naming that draft.
@@ -46,11 +47,14 @@ def validator_for(schema: Any, rust_patterns: bool, keywords: dict[str, Any] | N
                 return make(schema, pattern_options=engine, retriever=_refuse, keywords=keywords, validate_formats=True)
             except ValueError as error:
                 errors.append(error)
+    # This error is from the schema's own draft, with the engine that takes the most patterns.
     raise errors[1]
 
 
 def first_error(validator: Any, value: Any) -> str | None:
-    """Far dearer than `is_valid`: it builds an error for every branch that fails."""
+    """Say what is wrong with the value. This costs far more than `is_valid`: it builds an error for each failing
+    branch.
+    """
     try:
         validator.validate(value)
     except ValueError as error:
@@ -67,7 +71,7 @@ def _refuse(address: str) -> NoReturn:
 
 
 def _verdicts(schema: Any, value: Any, rust_patterns: bool, grammar_keyword: str | None) -> Iterator[str | None]:
-    """Each is better than the one before, which stands if the process is killed meanwhile."""
+    """Yield ever more exact verdicts, where None means valid. If the process is killed, the last one stands."""
     try:
         validator = validator_for(schema, rust_patterns)
     except ValueError as error:
@@ -86,6 +90,7 @@ def _verdicts(schema: Any, value: Any, rust_patterns: bool, grammar_keyword: str
 
 
 def main() -> None:
+    """Read one job from standard input, and print each verdict as a line of JSON."""
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     with suppress(ValueError, OSError):  # macOS has no such limit.
         resource.setrlimit(resource.RLIMIT_DATA, (_MAX_BYTES, _MAX_BYTES))

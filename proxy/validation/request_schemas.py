@@ -33,6 +33,7 @@ _STRUCTURE = jsonschema_rs.validator_for(
 
 
 def check_schema(schema: Json, max_bytes: int, what: str, param: str) -> None:
+    """Refuse a schema that is too large or malformed. `what` names its owner in the error, and `param` its field."""
     if len(dumps(schema)) > max_bytes:
         raise ApiError(400, f"The schema of {what} is larger than the limit of {max_bytes} bytes.", param=param)
     try:

@@ -31,12 +31,16 @@ _MAX_STEPS = 2_000_000
 _STEPS_PER_ERROR = 100
 _CACHED_BYTES = 32 * 2**20
 _CHILD_TIMEOUT_SECONDS = 30
-_waiters = ThreadPoolExecutor(2, "check")
-"""Their own threads, so that a queue of slow checks holds up nothing else."""
+_waiting_threads = ThreadPoolExecutor(2, "check")
+"""The threads that wait for child processes. They are separate, so that slow checks hold up nothing else."""
 
 
 def compile_schema(schema: Json, what: str, param: str, every_format: bool = False) -> "SchemaValidator":
-    """Without `every_format`, a rare one is enforced only in the old drafts: a server may not hold a model to it."""
+    """The cached validator for a schema.
+
+    Unless `every_format` is set or the schema names an old draft, a rare string format is not enforced, since a server
+    may be unable to constrain a model to it.
+    """
     text = json.dumps(schema)
     try:
         return _cached(text, every_format)
@@ -45,29 +49,31 @@ def compile_schema(schema: Json, what: str, param: str, every_format: bool = Fal
 
 
 async def off_the_loop(work: Callable[[], T]) -> T:
-    """For work that runs a check which is not quick."""
-    return await in_thread(work, _waiters)
+    """Run, in a thread, work that makes a check which is not quick."""
+    return await in_thread(work, _waiting_threads)
 
 
 class SchemaValidator:
-    """Says what is wrong with a JSON text, if anything is. Unless `is_quick`, it waits for a child process."""
+    """A compiled schema. Called with a JSON text, it says what is wrong with it, or returns None."""
 
     def __init__(self, text: str, every_format: bool) -> None:
         self.size = 4096 + 3 * len(text) + 600 * text.count(",")
-        """Roughly the bytes of the schema and its validator."""
+        """Roughly how many bytes the schema and its validator take."""
         schema = json.loads(text)
         if not (every_format or "/draft-0" in str(schema.get("$schema"))):
             schema = without_rare_formats(schema)
         self._rust_patterns = RUST_PATTERNS_KEYWORD in schema
         self._schema = schema if self._rust_patterns else standard_schema(schema)
-        self._keyword = LARK_KEYWORD if LARK_KEYWORD in text else None
-        self._cost, self._validator = cost_of(self._schema), None
+        self._grammar_keyword = LARK_KEYWORD if LARK_KEYWORD in text else None
+        self._cost = cost_of(self._schema)
+        self._validator = None
         if self._cost.visits > MAX_CHECKS and max_checks_per_value(self._schema) > MAX_CHECKS:
             raise ValueError(f"its references expand to more than {MAX_CHECKS} checks of one value")
         if compiles_quickly(text, self._schema):
             self._validator = process.validator_for(self._schema, self._rust_patterns)
 
     def is_quick(self, output: str) -> bool:
+        """Whether this text is checked in this process. If not, the call blocks until a child process answers."""
         return self._validator is not None and self._cost.of(output) <= _MAX_STEPS
 
     def __call__(self, output: str) -> str | None:
@@ -84,7 +90,7 @@ class SchemaValidator:
             return process.error_message(error)
 
     def _in_a_child(self, value: Any) -> str | None:
-        job = json.dumps([self._schema, value, self._rust_patterns, self._keyword]).encode()
+        job = json.dumps([self._schema, value, self._rust_patterns, self._grammar_keyword]).encode()
         command = [sys.executable, "-S", "-P", "-m", process.__name__]
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
         try:

@@ -25,7 +25,7 @@ def read_arguments(tape: Tape, notation: Notation, pending: PendingCall) -> Read
 
 
 def take_whole_arguments(pending: PendingCall, value: str) -> None:
-    """Arguments that had to be read whole before they could be looked at."""
+    """Take arguments that have already been read as one JSON value, which may be a string that holds them."""
     if value.startswith('"'):
         value = strings.decode(value)
         pending.repairs.add("quoting")
@@ -48,8 +48,6 @@ def unwrap_arguments(pending: PendingCall) -> None:
 
 
 def _as_arguments(text: str, types: SchemaTypes) -> str | None:
-    return (
-        "{}"
-        if text == "{}"
-        else convert(text, SchemaTypes({"type": "object", "allOf": [types.schema]}, types.root), JSON)
-    )
+    if text == "{}":
+        return text
+    return convert(text, SchemaTypes({"type": "object", "allOf": [types.schema]}, types.root), JSON)

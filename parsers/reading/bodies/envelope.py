@@ -12,10 +12,12 @@ from parsers.schema.types import ANYTHING
 
 _BRACE = marker_set("{")
 _NAME, _ARGUMENTS, _UNKNOWN = "{name}", None, "unknown"
-"""What a key holds, as `EnvelopeBody.keys` puts it. Anything else is a label, which is skipped."""
+"""What a key holds, in the terms of `EnvelopeBody.keys`. The value of any other known key is skipped."""
 
 
 class EnvelopeReader:
+    """Reads one envelope into a pending call."""
+
     def __init__(self, tape: Tape, body: EnvelopeBody, pending: PendingCall) -> None:
         self._tape, self._keys, self._pending = tape, body.keys, pending
         self._values = ValueReader(tape, JSON, pending)
@@ -24,6 +26,7 @@ class EnvelopeReader:
         self._has_arguments = False
         self._unknown_keys: set[str] = set()
         self._before_the_name: list[str] = []
+        """Arguments that came before the tool's name, and so before their types were known."""
 
     def read(self) -> Reading[None]:
         pending = self._pending
@@ -34,7 +37,7 @@ class EnvelopeReader:
         if pending.name is None or not (self._has_arguments or may_lack_arguments):
             raise self._no_call()
         if self._unknown_keys & pending.types.keys.keys():
-            # An argument outside the arguments: to skip it would lose it.
+            # One of the tool's arguments stands outside the arguments object, and skipping it would lose it.
             raise Mismatch
         if self._before_the_name:
             take_whole_arguments(pending, "".join(self._before_the_name))
@@ -70,6 +73,6 @@ class EnvelopeReader:
             yield from values.value(ANYTHING, discard)
 
     def _no_call(self) -> Mismatch:
-        """Bare JSON with other keys, such as a tool's own definition, is an answer and no damaged call."""
+        """The error to raise. Bare JSON with other keys, such as a tool's definition, is an answer and not damage."""
         self._pending.is_committed &= self._pending.is_reported or not self._pending.bare
         return Mismatch()

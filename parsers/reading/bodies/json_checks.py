@@ -1,4 +1,4 @@
-"""Checks on a whole text of JSON. The standard parser makes them far sooner than ours."""
+"""Checks on a complete JSON text. Python's own parser makes them much faster than our readers could."""
 
 import json
 from typing import Any, NoReturn
@@ -28,7 +28,7 @@ _parse_strictly = json.JSONDecoder(
 
 
 def members_of(text: str) -> dict[str, Any] | None:
-    """The members of a JSON object. None if the text is no such thing, or if a client would lose a value of it."""
+    """The members of a JSON object. None if the text is not one, or if a key has two different values."""
     try:
         members = _parse_strictly(text)
     except (ValueError, RecursionError):
@@ -37,7 +37,7 @@ def members_of(text: str) -> dict[str, Any] | None:
 
 
 def fitting_prefix(text: str, types: SchemaTypes, depth: int = 0) -> str:
-    """The JSON value that the text begins with, if it needs no mending. Most do not."""
+    """The JSON value that the text begins with if it needs no repair, as is usual, and otherwise the empty string."""
     try:
         value, end = _parse_prefix(text)
         return text[:end] if _fits(value, types, depth) else ""

@@ -1,12 +1,11 @@
 """Reading an array or an object that is written as tags inside a tag, where each tag is named for its key."""
 
-from json.encoder import encode_basestring
-
 from parsers.declaration import TagsBody
 from parsers.delimiter import delimiter
 from parsers.markers import marker_set
 from parsers.reading.bodies.json_checks import MAX_DEPTH
 from parsers.reading.bodies.raw_value import RawValue
+from parsers.reading.bodies.strings import encode
 from parsers.reading.bodies.value_end import ValueEnd
 from parsers.reading.delimiter_reader import read_delimiter
 from parsers.reading.tape import Mismatch, Reading, Tape
@@ -20,7 +19,7 @@ def closer_of(body: TagsBody, key: str) -> str:
 
 
 def is_nested(tape: Tape, body: TagsBody, key: str, types: SchemaTypes, is_member: bool = False) -> Reading[bool]:
-    """Whether tags come next in place of raw text, or no tags where no text will do."""
+    """Whether the next value is nested tags. An empty value counts as that if it cannot be a string."""
     opener, closer, start = delimiter(body.opener).trigger, closer_of(body, key), tape.offset
     takes_text = "string" in types.kinds
     # A string may well begin with `<`.
@@ -35,7 +34,7 @@ def is_nested(tape: Tape, body: TagsBody, key: str, types: SchemaTypes, is_membe
 def read_nested(
     tape: Tape, body: TagsBody, end: ValueEnd, key: str, types: SchemaTypes, depth: int = 1
 ) -> Reading[str]:
-    """The value's JSON, read up to and including its closer."""
+    """Read a nested value through its closer, and return it as JSON text."""
     is_array, members = "array" in types.kinds, list[str]()
     yield from tape.skip_space()
     while not (yield from tape.accept(marker_set(closer_of(body, key)))):
@@ -48,7 +47,7 @@ def read_nested(
             members.append((yield from _read_member(tape, body, end, name, types.item(len(members)), depth)))
         else:
             value = yield from _read_member(tape, body, end, name, types.member(name), depth)
-            members.append(f"{encode_basestring(name)}: {value}")
+            members.append(f"{encode(name)}: {value}")
         yield from tape.skip_space()
     return f"[{', '.join(members)}]" if is_array else f"{{{', '.join(members)}}}"
 

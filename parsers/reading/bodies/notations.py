@@ -12,8 +12,10 @@ _MAX_PYTHON_NUMBER_LENGTH = 1000
 
 @dataclass(frozen=True)
 class Notation:
+    """A way of writing values that is like JSON."""
+
     quotes: tuple[str, ...]
-    """What opens a string. The first is the notation's own."""
+    """The texts that open a string. The first is the notation's own."""
     python: bool = False
     bare_keys: bool = False
 
@@ -26,11 +28,12 @@ PYTHON = Notation(
 
 
 def raw_quoted(quote: str) -> Notation:
+    """The notation of a `LiteralBody` with this quote."""
     return Notation((quote, '"', "'"), bare_keys=True)
 
 
 def scalar(word: str, notation: Notation) -> str | None:
-    """The JSON for a number or a constant."""
+    """The JSON for a number or a constant, or None if the word is neither."""
     if _JSON_NUMBER.fullmatch(word):
         return word
     return _CONSTANTS.get(word.lower()) or (_python_number(word) if notation.python else None)
@@ -44,7 +47,7 @@ def _python_number(word: str) -> str | None:
     if len(word) >= _MAX_PYTHON_NUMBER_LENGTH:
         return None
     try:
-        # Digits with leading zeros are a code, whose reading as a number would lose them. `int` refuses them.
+        # Digits with leading zeros are a code, and a number would lose the zeros. `int` refuses them.
         is_whole = word.lstrip("+-").replace("_", "").isdigit() or word.lstrip("+-")[:2].lower() in ("0x", "0o", "0b")
         number = int(word, 0) if is_whole else float(word)
     except ValueError:

@@ -15,6 +15,7 @@ _SIGNS_OF_A_VALUE = frozenset("='\"{")
 
 
 def read_python_calls(tape: Tape, first: PendingCall, another: Callable[[], PendingCall]) -> Reading[list[PendingCall]]:
+    """Read a list of calls, or one call after a marker. `another` makes each pending call after `first`."""
     calls: list[PendingCall] = []
 
     def call(index: int) -> Reading[None]:

@@ -1,13 +1,12 @@
-"""Giving raw text its type, from the schema. It goes out as it comes, from the moment that it can only be a string."""
+"""Giving a tagged parameter's raw text its type, from the schema."""
 
 import re
 from contextlib import suppress
-from json.encoder import encode_basestring
 
 from parsers.declaration import TagsBody
 from parsers.markers import marker_set
 from parsers.reading.bodies.notations import JSON, PYTHON
-from parsers.reading.bodies.strings import decode, escape
+from parsers.reading.bodies.strings import decode, encode, escape
 from parsers.reading.bodies.value_reader import convert
 from parsers.reading.tape import Mismatch, Sink
 from parsers.schema.types import JSON_TYPES, SchemaTypes
@@ -19,6 +18,8 @@ _ENDS_INSIDE_A_STRING = re.compile(
 
 
 class RawValue:
+    """Takes a value's raw text and writes its JSON. The text is held until it ends, or can only be a string."""
+
     def __init__(self, body: TagsBody, types: SchemaTypes, stated_type: str | None, write: Sink) -> None:
         self._body, self._types, self._write = body, types, write
         self._stated_string = stated_type == body.string_type and "string" in types.kinds
@@ -31,7 +32,7 @@ class RawValue:
 
     def add(self, text: str) -> None:
         if self._flowing:
-            self._write(encode_basestring(text)[1:-1])
+            self._write(encode(text)[1:-1])
             return
         self._held.append(text)
         self._length += len(text)
@@ -41,10 +42,10 @@ class RawValue:
 
     def close(self) -> None:
         text = "".join(self._held)
-        self._write('"' if self._flowing else self._convert(text) or encode_basestring(text))
+        self._write('"' if self._flowing else self._convert(text) or encode(text))
 
     def _convert(self, text: str) -> str | None:
-        """The JSON for the text, unless it stays a string as written."""
+        """The JSON for the text, or None if it stays a string as written."""
         types = self._types
         if not types.takes_string(text):
             value = convert(text, types, PYTHON) or self._convert_quoted(text.strip())
@@ -63,10 +64,10 @@ class RawValue:
         return convert(text, types, PYTHON if text[:1] in ("[", "{") and not untyped else JSON)
 
     def _convert_quoted(self, text: str) -> str | None:
-        """In JSON's quoting, a model writes `"3"` for 3, `"auto"` for auto, and `[\\"a\\"]` for a list."""
+        """Convert a value with needless quoting: `"3"` for 3, `"auto"` for auto, or a list with its quotes escaped."""
         inside = text[1:-1] if len(text) > 1 and text[0] == text[-1] and text[0] in "\"'" else text
         with suppress(ValueError):
             inside = decode(f'"{inside}"')
         if inside == text:
             return None
-        return encode_basestring(inside) if self._types.takes_string(inside) else convert(inside, self._types, PYTHON)
+        return encode(inside) if self._types.takes_string(inside) else convert(inside, self._types, PYTHON)

@@ -15,7 +15,7 @@ _PLAIN = {
     '"': re.compile(r'(?:[^"\\\x00-\x1f]++|\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})*+'),
     "'": re.compile(r"""(?:[^'"\\\x00-\x1f]++|\\["\\bfnrt]|\\u[0-9a-fA-F]{4})*+"""),
 }
-"""Text that is the same inside a JSON string."""
+"""For each quote, matches text that is the same inside a JSON string."""
 _NOT_PLAIN = {quote: re.compile(rf"(?!{plain.pattern}\Z)").match for quote, plain in _PLAIN.items()}
 _HEX = re.compile(r"[0-9a-fA-F]*")
 _OCTAL = re.compile(r"[0-7]*")
@@ -26,14 +26,16 @@ _AFTER_AN_APOSTROPHE = re.compile(r"'(\s*)(\.?\w*)")
 _AFTER_A_STRING = frozenset(",:)]}+%") | {""}
 
 decode: Callable[[str], str] = json.loads
+encode: Callable[[str], str] = encode_basestring
+"""The undocumented C function behind `json.dumps(text, ensure_ascii=False)`. It runs for each token of a value."""
 
 
 def escape(text: str) -> str:
-    return encode_basestring(text)[1:-1]
+    return encode(text)[1:-1]
 
 
 def read_escaped(tape: Tape, quote: str, write: Sink, python: bool, repairs: set[str]) -> Reading[None]:
-    """Read up to and including the closing quote."""
+    """Read a string with backslash escapes, through its closing quote. `python` allows Python's escapes too."""
     plain, wakes = _PLAIN[quote[0]], _NOT_PLAIN[quote[0]]
     has_apostrophes = False
     while True:
@@ -72,7 +74,7 @@ def read_marked(tape: Tape, quote: str, write: Sink, pending: PendingCall) -> Re
     """Read a string that has no escapes, up to and including the marker that closes it."""
     wanted = marker_set(quote)
     pending.value_closers.add(quote)
-    while (yield from tape.until(wanted, lambda text: write(encode_basestring(text)[1:-1]))):
+    while (yield from tape.until(wanted, lambda text: write(encode(text)[1:-1]))):
         if not pending.is_data(tape, quote):
             tape.take(quote)
             return
@@ -81,7 +83,7 @@ def read_marked(tape: Tape, quote: str, write: Sink, pending: PendingCall) -> Re
 
 
 def _is_apostrophe(tape: Tape, has_apostrophes: bool) -> Reading[bool]:
-    """Some models leave apostrophes unescaped, so one closes its string only before what Python lets follow one."""
+    """Whether the next `'` is an apostrophe. It closes the string only before what may follow one in Python."""
     ahead = yield from tape.look(_AFTER_AN_APOSTROPHE, 256)
     space, word = ahead.groups()
     after = yield from tape.peek(len(ahead[0]))

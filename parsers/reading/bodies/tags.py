@@ -1,7 +1,6 @@
 """Reading a call's tagged parameters into one JSON object."""
 
 import html
-from json.encoder import encode_basestring
 
 from parsers.declaration import CallSyntax, TagsBody
 from parsers.delimiter import delimiter
@@ -10,6 +9,7 @@ from parsers.markers import marker_set
 from parsers.reading.bodies.nested_tags import closer_of, is_nested, read_nested
 from parsers.reading.bodies.notations import JSON
 from parsers.reading.bodies.raw_value import RawValue
+from parsers.reading.bodies.strings import encode
 from parsers.reading.bodies.value_end import ValueEnd
 from parsers.reading.bodies.value_reader import ValueReader
 from parsers.reading.delimiter_reader import DelimiterMatch, read_delimiter, skip_doubling
@@ -19,12 +19,15 @@ from parsers.schema.types import SchemaTypes
 
 
 class TagsReader:
+    """Reads the parameters of one call whose body is a `TagsBody`."""
+
     def __init__(self, tape: Tape, markers: FormatMarkers, call: CallSyntax, pending: PendingCall) -> None:
         body = call.body
         assert isinstance(body, TagsBody)
         self._tape, self._markers, self._body, self._pending = tape, markers, body, pending
         self._call_closer = marker_set(delimiter(call.closer).trigger)
         self._given: set[str] = set()
+        """The keys that have been read so far."""
         self._end = ValueEnd(tape, markers, call, pending, self._given)
         lead = body.opener.removeprefix(body.opener.rstrip())
         self._framing = marker_set(lead, lead and "\r" + lead)
@@ -51,7 +54,7 @@ class TagsReader:
             pending.take_arguments("{}")
 
     def _is_complete(self) -> Reading[bool]:
-        """With no closer to say so, only the schema can."""
+        """Whether a call that lacks its closer is complete, which only its schema can tell."""
         types = self._pending.types
         has_all = types.required <= self._given and bool(self._given or types.schema is not True)
         return (yield from self._tape.at_end_or(self._markers.after_call)) and has_all
@@ -64,7 +67,7 @@ class TagsReader:
         return found
 
     def _check_start_without(self, tag: str) -> Reading[None]:
-        """Where a value's opening tag is gone, only text shows that there is a value, and where it starts."""
+        """If the value's opening tag is missing, its text must start at once, or its start is unknown."""
         tape = self._tape
         if tape.behind(len(tag)) != tag:
             yield from tape.accept(marker_set("\n"))
@@ -83,7 +86,7 @@ class TagsReader:
         is_doubled = may_double and (yield from skip_doubling(tape, found))
         if key in self._given:
             raise Mismatch
-        write(f"{', ' if self._given else '{'}{encode_basestring(key)}: ")
+        write(f"{', ' if self._given else '{'}{encode(key)}: ")
         yield from self._value(key, types, found.holes.get("type"), write)
         self._given.add(key)
         if may_double:
@@ -118,6 +121,6 @@ class TagsReader:
             yield from self._end.read_value(key, "", add, quote)
         elif not closer:
             yield from self._end.read_unclosed_value(add)
-        # An empty value's two newlines may be one.
+        # An empty value may have one newline, which frames both its opener and its closer.
         elif not (framing and (yield from tape.accept(marker_set(closer)))):
             yield from self._end.read_value(key, framing, add)

@@ -22,17 +22,17 @@ _IN_A_SENTENCE = re.compile(r"(?:\S |`)\Z")
 
 
 class ValueTags:
-    """The markers that matter inside a value. Worked out once for each closer."""
+    """The markers that matter inside a value. They are worked out once for each closer."""
 
     def __init__(self, opener: str, closer: str, call_closer: str, framing: str, quote: Between | None) -> None:
         closer = quote.closer + closer.strip() if quote else closer
         self.closer, self.opener, self.call_closer = closer.strip(), delimiter(opener).trigger, call_closer
         self.framing_before = closer.removesuffix(closer.lstrip())
-        """The framing before the closer."""
+        """The whitespace before the closer."""
         self.own = (self.framing_before + self.closer, framing + self.closer)
-        """Where the opener had framing, so should the closer."""
+        """The closer's proper spellings. Where the opener had framing, so should the closer."""
         self.nested: tuple[str, ...] = (self.opener,)
-        """What opens a pair that this closer would close."""
+        """The texts that open an inner pair, which this same closer would close."""
         misspelt = [tag for tag in delimiter(opener).tags if tag.startswith("</")]
         if quote:
             self.nested = (quote.opener,)
@@ -43,6 +43,7 @@ class ValueTags:
         self.closers = marker_set(
             *(lead + tag for tag in (self.closer, *misspelt) for lead in ("", self.framing_before, framing))
         )
+        """The closer's proper spellings, and the ways in which models misspell it."""
         # Compact formats put nothing before the next marker, but their spread-out spellings put a newline.
         followers = (self.opener, call_closer)
         spread = ["\n" + marker for marker in followers if not self.closer.startswith(marker)]
@@ -53,10 +54,12 @@ _value_tags = lru_cache(maxsize=1024)(ValueTags)
 
 
 class ValueEnd:
+    """Reads the raw values of one call, each up to where it ends."""
+
     def __init__(
         self, tape: Tape, markers: FormatMarkers, call: CallSyntax, pending: PendingCall, given: Collection[str]
     ) -> None:
-        """`given` are the keys that the call has had so far."""
+        """`given` holds the keys that the call has had so far, and grows as the call is read."""
         assert isinstance(call.body, TagsBody)
         self._tape, self._markers, self._body, self._pending, self._given = tape, markers, call.body, pending, given
         self._call_closer = delimiter(call.closer).trigger
@@ -64,7 +67,11 @@ class ValueEnd:
     def read_value(
         self, key: str, framing: str, add: Sink, quote: Between | None = None, is_nested: bool = False
     ) -> Reading[None]:
-        """Pour the value into `add`, and consume its closer. Inside a `quote` or another value, only that ends it."""
+        """Send the value's text to `add`, and consume its closer.
+
+        `framing` is the whitespace that followed the opener. In a `quote`, or nested in another value, only the proper
+        closer ends the value.
+        """
         tape, start = self._tape, self._tape.offset
         closer = self._body.closer.replace("{key}", key)
         tags = _value_tags(self._body.opener, closer, self._call_closer, framing, quote)
@@ -76,7 +83,7 @@ class ValueEnd:
                 if marker in tags.own and not depth:
                     if guesses.another_began and not self._opens_a_call(start, guesses.end):
                         raise Mismatch  # The tags that balance lie in two calls.
-                    add(tape.since(guesses.first) if guesses.first is not None else "")
+                    add(tape.since(guesses.first) if guesses.first is not None else "")  # The text that was held.
                     tape.take(marker)
                     return
                 if not is_nested and (not quote or marker == tags.closer or guesses.end is not None):
@@ -93,7 +100,7 @@ class ValueEnd:
         yield from self._end_at_guess(guesses, start, tags, add)
 
     def read_unclosed_value(self, add: Sink) -> Reading[None]:
-        """In a format whose values have no closer, pour up to the next parameter or the end of the call."""
+        """In a format whose values have no closer, send text to `add` up to the next parameter or the call's end."""
         tape, framing_before, opener = self._tape, self._body.closer, delimiter(self._body.opener).trigger
         leads = {framing_before + self._body.separator + opener: opener, framing_before + self._call_closer: ""}
         leads |= {opener: opener, self._call_closer: ""}
@@ -107,7 +114,7 @@ class ValueEnd:
     def _update_guesses(
         self, marker: str, key: str, tags: ValueTags, depth: int, guesses: "_EndGuesses"
     ) -> Reading[None]:
-        """Note what this marker says about where the value ends, in case nothing balances its opener."""
+        """Note what this marker says about where the value ends, in case no closer balances its opener."""
         tape, bare = self._tape, marker.strip()
         if bare == tags.opener and not guesses.call_ended:
             other = yield from self._key_after("")
@@ -155,7 +162,7 @@ class ValueEnd:
         add(held)
 
     def _opens_a_call(self, start: int, end: int | None) -> bool:
-        """Whether the value's text does, between these offsets."""
+        """Whether a call's start occurs in the value's text between these offsets."""
         return bool(end and self._markers.call_starts.whole.search(self._tape.since(start), 0, end - start))
 
     def _opens_a_pair(self, marker: str, tags: ValueTags) -> Reading[bool]:
@@ -168,6 +175,7 @@ class ValueEnd:
         return not rest.endswith("/>")
 
     def _is_expected_key(self, other: str | None, key: str) -> bool:
+        """Whether `other` is a parameter that the call may still have, after the one named `key`."""
         declared = self._pending.types.keys
         return other not in (None, key) and other not in self._given and (other in declared or not declared)
 
@@ -195,15 +203,21 @@ class ValueEnd:
 
 
 class _EndGuesses:
-    """Where a value ends if no closer balances its opener, and what the rest of the turn says to that."""
+    """Where a value ends if no closer balances its opener, and whether the rest of the turn bears that out."""
 
     first: int | None = None
-    """From here on the value's text is held."""
+    """The earliest offset at which the value could end. Its text is held from here on."""
     next_key: str | None = None
     """The parameter that opens at `first`, which shows that the value was left unclosed."""
     end: int | None = None
     """The first closer, of the value or of the call, after which the turn could go on."""
-    is_certain = is_ambiguous = call_ended = another_began = _between_calls = False
+    is_certain = False
+    """The closer at `end` lacks only its framing, and an expected parameter follows it."""
+    is_ambiguous = False
+    """The text could be read in more than one way, so the call is damaged."""
+    call_ended = False
+    another_began = False
+    _between_calls = False
 
     def take_end(self, offset: int) -> None:
         self.end = offset
@@ -211,7 +225,7 @@ class _EndGuesses:
             self.first = offset
 
     def follow(self, closes_a_value: bool, closes_a_call: bool, opens_a_call: bool) -> None:
-        """A value's closer outside every call shows that the guess ended the call too soon."""
+        """Note a marker after the guessed end. A value's closer outside every call shows the guess was too early."""
         self.is_ambiguous |= closes_a_value and self._between_calls
         self.call_ended |= closes_a_call
         self.another_began |= opens_a_call and self.call_ended

@@ -21,9 +21,12 @@ _WORD = re.compile(r"[\w.+-]*")
 _FOREIGN_SPACE = re.compile(r"[^\S \t\n\r]")
 _BARE_TEXT = re.compile(r"[^,{}\[\]<\n]*")
 _BARE_KEY = {":": re.compile(r"[^:,{}<\n]*"), "=": re.compile(r"[^=,()\[\]{}'\"\s]*")}
+_MAX_BARE_KEY_LENGTH = 256
 
 
 class ValueReader:
+    """Reads values in one notation, writes them as JSON text, and notes each repair on the pending call."""
+
     def __init__(self, tape: Tape, notation: Notation, pending: PendingCall, depth: int = 0) -> None:
         self._tape, self._notation, self._pending, self._depth = tape, notation, pending, depth
         self._quotes = marker_set(*notation.quotes)
@@ -67,7 +70,8 @@ class ValueReader:
             if self._depth > MAX_DEPTH or (items and character != ","):
                 raise Mismatch
             if items:
-                space, commas = space + tape.take(",") + (yield from tape.skip_space()), commas + 1
+                space += tape.take(",") + (yield from tape.skip_space())
+                commas += 1
                 if self._notation.python and (yield from tape.peek()) == closer:
                     space = ""
                     break
@@ -81,12 +85,12 @@ class ValueReader:
         return commas
 
     def key(self, separator: str = ":") -> Reading[tuple[str, str]]:
-        """A key, and the JSON text that stands for it and its separator."""
+        """Read a key and its separator. Returns the key, and the JSON text for both."""
         tape = self._tape
         if quote := (yield from self._open_quote()):
             quoted = yield from self._whole_string(quote)
         else:
-            bare = (yield from tape.take_while(_BARE_KEY[separator], 256)).strip()
+            bare = (yield from tape.take_while(_BARE_KEY[separator], _MAX_BARE_KEY_LENGTH)).strip()
             if not bare or not (self._notation.bare_keys or separator == "=" or _WORD.fullmatch(bare)):
                 raise Mismatch
             if self._notation is JSON:
@@ -98,20 +102,21 @@ class ValueReader:
         return strings.decode(quoted), quoted + self._as_json(f"{before}:{(yield from tape.skip_space())}")
 
     def text(self) -> Reading[str]:
+        """Read a quoted string, and return it decoded."""
         quote = yield from self._open_quote()
         if not quote:
             raise Mismatch
         return strings.decode((yield from self._whole_string(quote)))
 
     def _as_json(self, gap: str) -> str:
-        """What stands between two tokens, without the spaces that Unicode has and JSON has not."""
+        """The text between two JSON tokens, with a plain space for each Unicode space that JSON does not allow."""
         if not gap.strip(" \t\n\r,:"):
             return gap
         self._pending.repairs.add("quoting")
         return _FOREIGN_SPACE.sub(" ", gap)
 
     def _read_parentheses(self, types: SchemaTypes) -> Reading[str]:
-        """A tuple, or one value in parentheses. Where only an array will do, that one is a tuple's forgotten comma."""
+        """Read a tuple, or one value in parentheses. If only an array fits, that is a tuple that lacks its comma."""
         pieces, takes_array = list[str](), "array" in types.kinds
         commas = yield from self.sequence(
             ")", lambda at: self.value(types.item(at) if takes_array else types, pieces.append), pieces.append
@@ -136,7 +141,7 @@ class ValueReader:
         return strings.read_marked(self._tape, quote, write, self._pending)
 
     def _read_python_strings(self, opener: str, write: Sink) -> Reading[None]:
-        """Strings with space between them are one. With none, the quotes may be unescaped text."""
+        """Read adjacent strings as one. They need a space between them, or the quotes may be unescaped text."""
         tape = self._tape
         while opener:
             if opener[0] in "rR":
@@ -164,7 +169,7 @@ class ValueReader:
         write(quoted)
 
     def _word(self, types: SchemaTypes) -> Reading[str]:
-        """A value with no quote before it: a number, a constant, or a string that should have had one."""
+        """Read a value with no quote before it: a number, a constant, or a string that lacks its quote."""
         notation, repairs = self._notation, self._pending.repairs
         word = (yield from self._tape.take_while(_BARE_TEXT if notation.bare_keys else _WORD)).rstrip()
         if word and notation.bare_keys and (yield from self._tape.accept(marker_set(notation.quotes[0]))):
@@ -189,7 +194,7 @@ class ValueReader:
 
 
 def convert(text: str, types: SchemaTypes, notation: Notation, depth: int = 0) -> str | None:
-    """The JSON for a text that spells, whole, a value other than a string of a type that the shape admits."""
+    """The JSON for a text that spells one whole value of an allowed type other than string, and otherwise None."""
     text = text.strip()
     if text[:1] in "\"'":
         return None
