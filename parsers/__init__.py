@@ -1,6 +1,12 @@
 """Parser sessions: a model's raw output in, reasoning, content and calls out.
 
-This is the package's public face. The proxy imports only from here, which `make lint` checks.
+This is the package's public face. The proxy imports only from here, which `make lint` checks. Behind it:
+
+- `declaration` says what a format is. `formats/` declares the known ones, and `loading/` reads one from a file.
+- `session` is where reading starts. It drives the readers in `reading/`, and returns `events`.
+- `writing/` writes calls, call prefixes and grammars from the same declarations.
+- `detection/` finds a model's format, and its template's traits, from rendered probes.
+- `schema/` has what reading, writing and the proxy's validation need to know of JSON Schema.
 """
 
 from parsers.declaration import Between, Format
@@ -36,7 +42,7 @@ from parsers.events import (
     never_live,
 )
 from parsers.format_markers import markers_of
-from parsers.formats import FORMATS, find_format
+from parsers.formats import FORMATS
 from parsers.leaks import LeakWatch
 from parsers.loading.stored_json import dump_format, load_format
 from parsers.loading.toml_file import named_format, to_toml
@@ -118,7 +124,6 @@ __all__ = [
     "empty_answer",
     "expressible_schema",
     "fill_holes",
-    "find_format",
     "fit_to_template",
     "force_call",
     "is_whole_json",

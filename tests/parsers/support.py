@@ -1,6 +1,14 @@
+"""What the parser's tests share: tools, ways to cut and feed a text, and the cases in the shared folder."""
+
 import json
 
+import pytest
+
 import parsers
+from tests.outside import shared_text
+
+FORMATS = [format for format in parsers.FORMATS.values() if format.calls]
+every_format = pytest.mark.parametrize("format", FORMATS, ids=lambda format: format.name)
 
 
 def tool(name, required=(), **properties):
@@ -35,3 +43,21 @@ def parse_every_way(format, text, tools, prompt="", finish="stop"):
     for pieces in cuts(text):
         assert parse(format, pieces, tools, prompt, finish) == whole, pieces
     return whole
+
+
+def random_cut(text, rng):
+    points = sorted(rng.sample(range(len(text) + 1), min(len(text), rng.randrange(12))))
+    return [text[start:end] for start, end in zip([0, *points], [*points, len(text)], strict=True)]
+
+
+def format_of(case):
+    return case.get("format") or parsers.detect_format(shared_text(f"templates/more/{case['template']}"))
+
+
+def setting_of(case):
+    return case["tools"], case["generation_prompt"], case["finish"]
+
+
+def is_damaged(case):
+    events = events_of(format_of(case), [case["raw_output"]], *setting_of(case))
+    return any(isinstance(event, parsers.Damaged) for event in events)

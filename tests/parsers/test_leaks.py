@@ -44,7 +44,7 @@ def test_a_call_in_any_format_is_a_leak(format):
         f"A stray ` sign.\n\n{CALL}",
     ],
 )
-def test_so_is_one_that_has_lost_its_markers_or_has_unknown_ones(text):
+def test_a_call_with_lost_or_unknown_markers_is_a_leak(text):
     assert find_leak(text, TOOLS, TOKENS) == "call"
 
 
@@ -76,12 +76,12 @@ def test_a_special_token_is_a_leak(text):
         f'The page says "run {CALL} now".',
     ],
 )
-def test_prose_and_quoted_markup_are_not(text):
+def test_prose_and_quoted_markup_are_no_leak(text):
     assert find_leak(text, TOOLS, TOKENS) is None
 
 
 @pytest.mark.parametrize("page", sorted(ROOT.glob("docs/*.md")), ids=lambda page: page.name)
-def test_nor_is_our_own_manual(page):
+def test_our_own_manual_is_no_leak(page):
     assert find_leak(page.read_text(), TOOLS, TOKENS) is None
 
 

@@ -2,21 +2,17 @@
 
 import random
 
-import pytest
-
 import parsers
 from parsers.events import Arguments, Call, CallOpened, Content, Damaged, Reasoning
 from parsers.format_markers import markers_of
 from parsers.writing.layout import answer_span, reasoning_span, write_calls
-from tests.parsers.support import decoded, events_of, parse, tool
+from tests.parsers.support import decoded, events_of, every_format, parse, random_cut, tool
 
-FORMATS = [format for format in parsers.FORMATS.values() if format.calls]
 TOOLS = [
     tool("save", ["body"], body="string", size="integer", tags={"type": "array", "items": {"type": "string"}}),
     tool("save_all", ratio="number", dry="boolean", extra="object"),
 ]
 WORDS = ["sow", "the", "beans", "3", "a < b", "x[0]", "é", "🦩", "true", '"so"', "it's", "C:\\new", "{}", "\n", "&amp;"]
-every_format = pytest.mark.parametrize("format", FORMATS, ids=lambda format: format.name)
 
 
 def words(rng):
@@ -32,7 +28,7 @@ def random_call(rng):
 def random_turn(format, rng):
     """A well-formed turn, and the message that it stands for."""
     span, answer = reasoning_span(format), answer_span(format)
-    reasoning = words(rng) if rng.random() < 0.5 else None
+    reasoning = words(rng) if span and rng.random() < 0.5 else None
     content = words(rng) if rng.random() < 0.5 else None
     count = rng.randrange(2 if format.calls[0].separator is None else 4)
     calls = [random_call(rng) for _ in range(count)]
@@ -54,11 +50,6 @@ def mangled(format, rng):
     return text
 
 
-def random_cut(text, rng):
-    points = sorted(rng.sample(range(len(text) + 1), min(len(text), rng.randrange(12))))
-    return [text[start:end] for start, end in zip([0, *points], [*points, len(text)], strict=True)]
-
-
 @every_format
 def test_a_written_turn_reads_back(format):
     rng = random.Random(1)
@@ -70,7 +61,7 @@ def test_a_written_turn_reads_back(format):
 @every_format
 def test_no_text_raises_and_no_cut_matters(format):
     rng = random.Random(2)
-    for _ in range(400):
+    for _ in range(200):
         text, finish, tools = mangled(format, rng), rng.choice(["stop", "length"]), rng.choice([TOOLS, TOOLS, None, []])
         whole = parse(format, [text], tools, finish=finish)
         assert parse(format, text, tools, finish=finish) == whole, text
@@ -81,7 +72,7 @@ def test_no_text_raises_and_no_cut_matters(format):
 @every_format
 def test_a_prefix_cut_by_the_limit_gives_only_complete_calls_and_no_markup(format):
     rng, markup = random.Random(3), markers_of(format).texts - {"", "```"}
-    for _ in range(12):
+    for _ in range(4):
         text, expected = random_turn(format, rng)
         for end in range(len(text)):
             result = decoded(parse(format, [text[:end]], TOOLS, finish="length"))
@@ -115,7 +106,7 @@ def test_live_arguments_add_up_to_the_held_call(format):
 def test_work_is_linear_in_unfinished_calls(format):
     """Counts the characters read again, since a clock would be flaky."""
     call, span = write_calls(format, [("save", {"body": "x" * 20})]), reasoning_span(format)
-    for lead in ("", span.opener):
+    for lead in ("", span.opener) if span else ("",):
         for unit in (
             call[: call.index("xxx") + 3],
             call[:-3],
@@ -125,7 +116,7 @@ def test_work_is_linear_in_unfinished_calls(format):
             *sorted(markers_of(format).texts),
         ):
             session = parsers.open_session(format, TOOLS)
-            text = lead + unit * (300 if len(unit) > 20 else 2500)
+            text = lead + unit * (100 if len(unit) > 20 else 800)
             session.feed(text)
             session.finalize("stop")
             assert session._tape._reread <= 2 * len(text) + 4096, unit

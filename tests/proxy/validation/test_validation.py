@@ -17,9 +17,17 @@ from proxy.request import Tool
 from proxy.validation.cost import cost_of
 from proxy.validation.lark_keyword import FollowsGrammar
 from proxy.validation.validator import TOO_COSTLY, compile_schema
-from tests.parsers.forced import EDIT, EDIT_GRAMMAR, SCHEMAS, following, forced, matcher_of, one_of
-from tests.parsers.test_gbnf import ARITHMETIC
-from tests.parsers.test_grammar import speller
+from tests.parsers.writing.gbnf_support import (
+    ARITHMETIC,
+    EDIT,
+    EDIT_GRAMMAR,
+    SCHEMAS,
+    following,
+    forced,
+    matcher_of,
+    one_of,
+)
+from tests.parsers.writing.speller import speller
 from tests.proxy.rig import call
 
 TERM = {"$ref": "#/$defs/Term"}
@@ -107,7 +115,7 @@ def custom(definition, syntax="lark"):
     return lambda text: check(json.dumps({"input": text}))
 
 
-def test_a_custom_tool_is_held_to_its_grammar():
+def test_a_custom_tool_must_follow_its_grammar():
     check = custom(EDIT_GRAMMAR)
     assert check(EDIT) is None and check(EDIT.replace("DROP", "+a line\n" * 5000 + "DROP")) is None
     assert check(EDIT.replace("DROP", "LOSE")) == "the input leaves its grammar in the line 'LOSE c'"
@@ -193,9 +201,9 @@ def test_a_format_is_enforced_and_a_grammar_can_write_it(format, good):
 @pytest.mark.parametrize("name", ["duration", "ipv6", "uri"])
 def test_what_our_grammar_for_a_format_writes_is_valid(name):
     format, schema, rng = parsers.FORMATS["harmony"], one_of({"type": "string", "format": name}), random.Random(3)
-    start, words = matcher_of(format, forced(format, {"f": schema})), speller(format, False)
+    start, vocabulary = matcher_of(format, forced(format, {"f": schema})), speller(format, False)
     check = compile_schema(schema, "the tool", "tools", every_format=True)
-    texts = [text for _ in range(100) if (text := words.walk(start.deep_copy(), rng)) and "\\u" not in text]
+    texts = [text for _ in range(100) if (text := vocabulary.walk(start.deep_copy(), rng)) and "\\u" not in text]
     assert len(texts) > 2 and [text for text in texts if check(text)] == []
 
 
@@ -208,7 +216,7 @@ def test_what_our_grammar_for_a_format_writes_is_valid(name):
         ({"format": "file-path"}, False),
     ],
 )
-def test_otherwise_a_format_is_enforced_if_every_server_can_hold_it_or_the_draft_asks(schema, is_enforced):
+def test_otherwise_a_format_is_enforced_if_every_server_can_enforce_it_or_the_draft_asks(schema, is_enforced):
     assert bool(checking(schema)('"next Tuesday"')) == is_enforced
 
 
@@ -222,10 +230,10 @@ def test_a_grammar_that_cannot_be_compiled_or_afforded_is_not_enforced(definitio
 @pytest.mark.parametrize("definition", [EDIT_GRAMMAR, ARITHMETIC], ids=["edit", "arithmetic"])
 def test_what_our_reading_of_a_grammar_writes_llguidance_accepts(definition):
     format, tools, rng = parsers.FORMATS["harmony"], {"f": following(definition)}, random.Random(2)
-    prefix, words = forced(format, tools), speller(format, False)
+    prefix, vocabulary = forced(format, tools), speller(format, False)
     start, keyword = matcher_of(format, prefix), FollowsGrammar({}, definition, [])
     # An escape by number could spell any character, so our reading is looser there.
-    texts = [text for _ in range(200) if (text := words.walk(start.deep_copy(), rng)) and "\\u" not in text]
+    texts = [text for _ in range(200) if (text := vocabulary.walk(start.deep_copy(), rng)) and "\\u" not in text]
     assert len(texts) > 2
     for text in texts:
         keyword.validate(json.loads(text)["input"])

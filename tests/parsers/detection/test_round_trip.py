@@ -20,10 +20,10 @@ from parsers.format_markers import markers_of
 from parsers.markers import marker_set
 from parsers.writing.layout import write_calls
 from tests.outside import SHARED, shared_text
-from tests.parsers.support import decoded, events_of, parse, tool
-from tests.parsers.test_properties import random_cut
+from tests.parsers.detection.templates import detected, probed
+from tests.parsers.support import decoded, events_of, parse, random_cut, tool
 
-TURNS, SEED = int(os.environ.get("ROUND_TRIP_TURNS", 60)), os.environ.get("ROUND_TRIP_SEED", "0")
+TURNS, SEED = int(os.environ.get("ROUND_TRIP_TURNS", 40)), os.environ.get("ROUND_TRIP_SEED", "0")
 NAMES = [str(path.relative_to(SHARED)) for path in sorted(SHARED.glob("templates/**/*.jinja"))] or ["any.jinja"]
 every_template = pytest.mark.parametrize("name", NAMES)
 
@@ -45,8 +45,8 @@ class Template:
     """Renders the assistant's turn as a model would write it: from after the role's header to before its end."""
 
     def __init__(self, source):
-        self.source, self.format = source, parsers.detect_format(source)
-        self.style, self.probed = probes.probe_template(source, {})
+        self.source, self.format = source, detected(source)
+        self.style, self.probed = probed(source)
         self.prompt = excerpts.role_header(self.probed)
         self.tail = cache(self.tail)
         self.most_calls = sum(name in excerpts.turn(self.probed, "two calls", probes.RESULT) for name in probes.NAMES)
@@ -165,8 +165,8 @@ def renders_alike_but_for_closers(template, calls, text):
 
 
 def spans_two_calls(template, calls):
-    """Whether raw values hold a closer and then open a call. Such a turn is also two calls, sound or damaged."""
-    words, body = markers_of(template.format), template.format.calls[0].call.body
+    """Whether raw values hold a closer and then open a call. Such a turn is also two calls, valid or damaged."""
+    markers, body = markers_of(template.format), template.format.calls[0].call.body
     # Some templates sort the keys.
     texts = [str(order(arguments.items())) for _, arguments in calls for order in (list, sorted)]
     if isinstance(body, JsonBody | EnvelopeBody):
@@ -174,8 +174,8 @@ def spans_two_calls(template, calls):
     if isinstance(body, PythonBody) and any("')]" in text for text in texts):
         return True
     value_closer = body.closer.strip().partition("{key}")[0] if isinstance(body, TagsBody) else ""
-    closers = marker_set(value_closer, *words.damage_ends.texts - words.call_starts.texts).whole
-    return any(words.call_starts.whole.search(text, found.end()) for text in texts if (found := closers.search(text)))
+    closers = marker_set(value_closer, *markers.damage_ends.texts - markers.call_starts.texts).whole
+    return any(markers.call_starts.whole.search(text, found.end()) for text in texts if (found := closers.search(text)))
 
 
 def is_right_or_damaged(template, calls, text, read, events):

@@ -1,4 +1,4 @@
-"""A declaration goes to TOML and back, and a faulty one is refused with the place of its fault."""
+"""A declaration goes to TOML and back, and a wrong one is refused with the place of its error."""
 
 import json
 import re
@@ -9,7 +9,7 @@ import parsers
 from parsers.loading.tables import FormatError
 from parsers.loading.toml_file import from_toml, named_format, to_toml
 from tests.outside import SHARED, shared_text
-from tests.parsers.test_templates import INVENTED
+from tests.parsers.detection.templates import INVENTED, detected
 
 REAL = [str(path.relative_to(SHARED)) for path in sorted(SHARED.glob("templates/**/*.jinja"))] or ["any.jinja"]
 
@@ -24,8 +24,8 @@ def test_a_declared_format_loads_back_equal(name):
 
 
 @pytest.mark.parametrize("name", [*INVENTED, *REAL])
-def test_so_does_a_detected_one(name):
-    format = parsers.detect_format(INVENTED.get(name) or shared_text(name))
+def test_a_detected_format_loads_back_equal(name):
+    format = detected(INVENTED.get(name) or shared_text(name))
     assert from_toml(to_toml(format).encode()) == format
 
 
@@ -96,7 +96,7 @@ call.body = {kind = "tags", opener = "<in {key}>", closer = "</in>"}
         ('"</mull>"', '"<do>"', "reasoning[0]: the sample "),
     ],
 )
-def test_a_fault_is_refused_by_its_line_or_key(old, new, said):
+def test_an_error_is_refused_by_its_line_or_key(old, new, said):
     assert len(from_toml(ACME.encode()).calls) == 3
     with pytest.raises(FormatError, match=re.escape(said)):
         from_toml(ACME.replace(old, new, 1).encode())

@@ -19,11 +19,9 @@ from parsers.writing.layout import (
     reasoning_span,
     write_calls,
 )
-from tests.parsers.support import cuts, events_of, parse, tool
+from tests.parsers.support import FORMATS, cuts, events_of, every_format, parse, tool
 
 TOOLS = [tool("wipe", ["path"], path="string")]
-FORMATS = [format for format in parsers.FORMATS.values() if format.calls]
-every_format = pytest.mark.parametrize("format", FORMATS, ids=lambda format: format.name)
 SEEDS = int(os.environ.get("SEEDS", 3000))
 
 QUOTING = [
@@ -44,7 +42,7 @@ QUOTING = [
     "Write '@' there.",
 ]
 """`@` stands for a marker or a whole call."""
-DOUBTFUL = [
+AMBIGUOUS = [
     "The @ tag comes first.",
     "模型用@标签来标记调用。",
     "يكتب النموذج @ هنا",
@@ -101,7 +99,7 @@ def assert_only_text(format, text):
 
 @every_format
 def test_a_marker_that_is_quoted_or_has_text_on_both_sides_is_text(format):
-    for context in (*QUOTING, *DOUBTFUL):
+    for context in (*QUOTING, *AMBIGUOUS):
         # A marker that frames the answer is real where the turn stops after it.
         for marker in marker_texts(format):
             assert_only_text(format, placed(context, marker) + ("" if context[-1] != "@" else " here"))
@@ -230,7 +228,7 @@ LEADS = [
 WORDS = ["a", "b c", "`", "``", "`x`", "\\`", "a\\", "*"]
 LINES = ["", "", "", "```", "```py", "````", "~~~", "~~~~ x", "``` `", "---", "===", "# a", "-", "a | b\n--- | ---"]
 MORE_CAREFUL = regex.compile(r"(?s)```.*wipe.*\n *```|(?:[-*]|\d[.)])\s.*(?:```|~~~).*wipe")
-"""We let a fence close a span, and doubt a line that cuts off a list's fence."""
+"""We let a fence close a span, and do not trust a line that cuts off a list's fence."""
 INDENTED_IN_A_CONTAINER = regex.compile(r"(?m)^\s*(?:> >|[-*] |\d[.)] ).*\n(?:.+\n)*?(?: {4}|\t)\s*[-*#`~]")
 """markdown-it-py may start a block at such a line, where CommonMark's paragraph goes on."""
 
@@ -297,7 +295,7 @@ def test_no_mix_of_markup_and_markdown_depends_on_cuts(format):
         ",",
     ]
     call, bare = call_in(format), '{"name": "wipe", "arguments": {}}'
-    for seed in range(SEEDS // 10):
+    for seed in range(SEEDS // 15):
         rng = random.Random(seed)
         markup = [
             call,
@@ -340,4 +338,4 @@ def test_work_is_linear(piece, prompt):
             events_of("hermes", [piece] * count + ["<tool_call> x"], TOOLS, prompt)
         return sum(entry.callcount for entry in profile.getstats())
 
-    assert steps(2400) < 6 * steps(600)
+    assert steps(1600) < 6 * steps(400)

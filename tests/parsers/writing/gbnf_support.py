@@ -1,6 +1,7 @@
 """Tools whose schemas use all that a grammar can hold, and ways to try the GBNF of a forced call."""
 
 import json
+from functools import lru_cache
 
 import jsonschema_rs
 from llguidance import LLMatcher, grammar_from
@@ -10,8 +11,8 @@ from parsers.schema.extensions import LARK_KEYWORD
 from parsers.writing.call_prefix import force_call
 from parsers.writing.layout import write_calls
 from tests.parsers.support import decoded
-from tests.parsers.test_grammar import SCHEMAS as BASIC
-from tests.parsers.test_grammar import speller
+from tests.parsers.writing.speller import SCHEMAS as BASIC
+from tests.parsers.writing.speller import speller
 
 EDIT_GRAMMAR = r"""
 start: "BEGIN" LF change+ "END" LF?  // A patch, as coding agents have.
@@ -23,6 +24,16 @@ line: ("+" | "-") /(.*)/ LF
 %import common.LF
 """
 EDIT = "BEGIN\nFILE a b.py\n-print(\"é\\n\")\n+\tx = '<b>'\nDROP c\nEND"
+
+ARITHMETIC = """
+?start: sum
+sum: sum ("+" | "-") product | product
+product: atom "*" product
+    | atom
+atom: INT | "(" sum ")" | "pi"i | "a".."c" ~ 2..3
+%import common (INT, WS_INLINE)
+%ignore WS_INLINE
+"""
 
 
 def one_of(schema, key="input"):
@@ -90,7 +101,12 @@ def rest_of(format, prefix, calls):
 
 
 def matcher_of(format, prefix):
-    matcher = LLMatcher(speller(format, False).guidance, grammar_from("gbnf", prefix.grammar), log_level=0)
+    return _compiled(format, prefix.grammar).deep_copy()
+
+
+@lru_cache(maxsize=4)
+def _compiled(format, grammar):
+    matcher = LLMatcher(speller(format, False).guidance, grammar_from("gbnf", grammar), log_level=0)
     assert not matcher.get_error()
     return matcher
 

@@ -12,11 +12,23 @@ from parsers.detection.detect import detect_from_probes
 from parsers.detection.readback import reads_an_answer
 from parsers.detection.template import render_template
 from parsers.events import Content
+from parsers.formats import find_format
 from parsers.writing.grammar import GrammarSpec, build_grammar
 from parsers.writing.layout import write_calls
 from tests.outside import SHARED, shared_text
+from tests.parsers.detection.templates import (
+    ARGS,
+    ENVELOPE,
+    INVENTED,
+    KEYWORDS,
+    VALUE,
+    detected,
+    invented,
+    parameters,
+    probed,
+)
 from tests.parsers.support import cuts, decoded, events_of, parse, parse_every_way, tool
-from tests.parsers.test_grammar import check_walks, speller
+from tests.parsers.writing.speller import check_walks, speller
 
 DECLARED = {
     "GLM": "glm",
@@ -63,7 +75,7 @@ CALLS = [{"name": "write_file", "arguments": ARGUMENTS}, {"name": "ping", "argum
 
 def assistant_turn(source, calls, format):
     """What the template writes for these calls, up to the end of the last one."""
-    style, rendered = probes.probe_template(source, {})
+    style, rendered = probed(source)
     calls = calls if probes.NAMES[1] in excerpts.turn(rendered, "two calls", probes.RESULT) else calls[:1]
     made = [
         {
@@ -95,13 +107,13 @@ def check_round_trip(source, format):
 
 
 def renders_a_call(source):
-    return probes.TEXT in probes.probe_template(source, {})[1].get("call", "")
+    return probes.TEXT in probed(source)[1].get("call", "")
 
 
 @pytest.mark.parametrize("name", REAL)
 def test_a_real_template_is_detected_and_reads_back(name):
     source = shared_text(f"templates/{name}")
-    format = parsers.detect_format(source)
+    format = detected(source)
     assert (format and format.name) == next((found for part, found in DECLARED.items() if part in name), "hermes")
     if renders_a_call(source):
         check_round_trip(source, format)
@@ -112,7 +124,7 @@ def test_the_grammar_accepts_what_a_real_template_renders(name):
     source = shared_text(f"templates/{name}")
     if not renders_a_call(source):
         pytest.skip("this template renders no call")
-    format = parsers.detect_format(source)
+    format = detected(source)
     calls = [{"name": "write_file", "arguments": {"body": "a b", "dry": True, "size": 2}}, CALLS[1]]
     text, _ = assistant_turn(source, calls, format)
     for marker in (marker.strip() for span in format.reasoning for marker in (span.opener, span.closer)):
@@ -127,96 +139,19 @@ def test_the_grammar_accepts_what_a_real_template_renders(name):
 )
 def test_long_markers_and_uneven_indentation_hide_no_real_family(name, family):
     source = shared_text(f"templates/more/{name}.jinja")
-    format = parsers.detect_format(source)
+    format = detected(source)
     assert format.name == family
     prompt = render_template(source, probes.PROBES["question"], TOOLS, {"thinking": False})
     assert parse(format, ["Four."], TOOLS, prompt)["content"] == "Four."
-    written = write_calls(parsers.find_format(family), [("ping", {})])
+    written = write_calls(find_format(family), [("ping", {})])
     before = format.answer.closer if format.answer else ""
     expected = {"content": None, "reasoning_content": None, "tool_calls": CALLS[1:]}
     assert decoded(parse_every_way(format, before + written, TOOLS, prompt)) == expected
 
 
-def invented(call, opening="", closing="", between="", thought=""):
-    return (
-        "{% if tools %}<|system|>{{ tools | tojson }}<|done|>{% endif %}{% for m in messages %}<|{{ m.role }}|>"
-        f"{{% if m.reasoning_content %}}{thought}{{% endif %}}{{{{ m.content }}}}"
-        f"{{% if m.tool_calls %}}{opening}{{% for c in m.tool_calls %}}{{% set f = c.function %}}{call}"
-        f"{{% if not loop.last %}}{between}{{% endif %}}{{% endfor %}}{closing}{{% endif %}}<|done|>{{% endfor %}}"
-        "{% if add_generation_prompt %}<|assistant|>{% endif %}"
-    )
-
-
-ARGS = "{{ f.arguments | tojson }}"
-VALUE = "{{ v if v is string else v | tojson }}"
-KEYWORDS = "{% for k, v in f.arguments.items() %}{{ k }}={{ v | tojson }}{{ ', ' if not loop.last }}{% endfor %}"
-ENVELOPE = f'{{"name": "{{{{ f.name }}}}", "arguments": {ARGS}}}'
-NESTING = (
-    "{% macro nest(v) %}{% if v is mapping %}{% for k in v %}<{{ k }}>{{ nest(v[k]) }}</{{ k }}>{% endfor %}"
-    "{% elif v is sequence and v is not string %}{% for each in v %}<item>{{ nest(each) }}</item>{% endfor %}"
-    f"{{% else %}}{VALUE}{{% endif %}}{{% endmacro %}}"
-)
-
-
-def parameters(text):
-    return f"{{% for k, v in f.arguments.items() %}}{text}{{% endfor %}}"
-
-
-INVENTED = {
-    "other keys": invented(f'<act>{{"do": "{{{{ f.name }}}}", "with": {ARGS}}}</act>', between="\n"),
-    "known tags, other keys": invented(f'<tool_call>{{"tool": "{{{{ f.name }}}}", "input": {ARGS}}}</tool_call>'),
-    "name last": invented(f'[ACT]{{"input": {ARGS}, "id": "{{{{ c.id }}}}", "tool": "{{{{ f.name }}}}"}}[/ACT]'),
-    "nested": invented(
-        f'{{"type": "function", "function": {{"name": "{{{{ f.name }}}}", "arguments": {ARGS}}}}}',
-        "<do>[",
-        "]</do>",
-        ", ",
-    ),
-    "name as key": invented(f'<a>{{"{{{{ f.name }}}}": {ARGS}}}</a>', "<all>\n", "\n</all>", "\n"),
-    "array with no closer": invented(f'{{"name": "{{{{ f.name }}}}", "arguments": {ARGS}}}', "functools[", "]", ", "),
-    "fenced": invented(f'```tool\n{{"name": "{{{{ f.name }}}}", "arguments": {ARGS}}}\n```', between="\n"),
-    "name, then JSON": invented(f"<|do|>{{{{ f.name }}}}<|with|>{ARGS}<|did|>", "<|begin|>", "<|finish|>"),
-    "name in an attribute": invented(f'<use tool="{{{{ f.name }}}}" n="{{{{ loop.index }}}}">{ARGS}</use>'),
-    "name after an equals sign": invented(f"<function={{{{ f.name }}}}>{ARGS}</function>"),
-    "name in words": invented(f"Action: {{{{ f.name }}}}\nAction Input: {ARGS}", between="\n"),
-    "tags": invented(
-        "<seed:call>\n<fn={{ f.name }}>\n" + parameters(f"<arg={{{{ k }}}}>{VALUE}</arg>\n") + "</fn>\n</seed:call>",
-        between="\n",
-    ),
-    "tags on their own lines": invented(
-        "<run>{{ f.name }}\n" + parameters(f'<in key="{{{{ k }}}}">\n{VALUE}\n</in>\n') + "</run>", "<runs>", "</runs>"
-    ),
-    "key and value tags": invented(
-        "<call><name>{{ f.name }}</name>" + parameters(f"<k>{{{{ k }}}}</k><v>{VALUE}</v>") + "</call>"
-    ),
-    "typed tags": invented(
-        '<x n="{{ f.name }}">'
-        + parameters(f"""<y k="{{{{ k }}}}" t="{{{{ 'raw' if v is string else 'json' }}}}">{VALUE}</y>""")
-        + "</x>"
-    ),
-    "key as the tag": invented(
-        '<use name="{{ f.name }}">\n' + parameters(f"<{{{{ k }}}}>{VALUE}</{{{{ k }}}}>\n") + "</use>"
-    ),
-    "JSON in tags": invented(
-        "«use:{{ f.name }}»" + parameters("«arg:{{ k }}»{{ v | tojson }}«/arg»") + "«/use»", between="\n"
-    ),
-    "an answer in tags": invented(f'<act>{{"do": "{{{{ f.name }}}}", "with": {ARGS}}}</act>').replace(
-        "{{ m.content }}",
-        "{% if m.role == 'assistant' and m.content %}<say>{{ m.content }}</say>{% else %}{{ m.content }}{% endif %}",
-    ),
-    "arguments in a string": invented('<act>{"do": "{{ f.name }}", "with": {{ f.arguments | tojson | tojson }}}</act>'),
-    "a line for each key": invented("<do>{{ f.name }}\n" + parameters("{{ k }}: {{ v | tojson }}\n") + "</do>"),
-    "nested tags": NESTING + invented('<use name="{{ f.name }}">{{ nest(f.arguments) }}</use>'),
-    "markers in square brackets": invented(ENVELOPE, "[unused1][", "][unused2]", ", ").replace("<|done|>", "[|done|]"),
-    "python list": invented(f"{{{{ f.name }}}}({KEYWORDS})", "<py>[", "]</py>", ", "),
-    "python lines": invented(f"{{{{ f.name }}}}({KEYWORDS})", "<function_calls>", "</function_calls>", "\n"),
-    "python, one to a tag": invented(f"<py>{{{{ f.name }}}}({KEYWORDS})</py>"),
-}
-
-
 @pytest.mark.parametrize("source", INVENTED.values(), ids=INVENTED)
 def test_a_format_that_nobody_declared_is_derived(source):
-    format = parsers.detect_format(source)
+    format = detected(source)
     assert format.name == "derived"
     check_round_trip(source, format)
     assert parsers.load_format(json.loads(json.dumps(parsers.dump_format(format)))) == format
@@ -243,7 +178,7 @@ def test_reasoning_markers_are_derived_too(opener, closer):
 def test_parameters_with_no_closer_are_derived(between):
     parameter = f"<|key|>{{{{ k }}}}<|value|>{VALUE}{{% if not loop.last %}}{{{{ {between!r} }}}}{{% endif %}}"
     source = invented("<|do|>{{ f.name }}" + parameters(parameter) + "<|did|>")
-    format = parsers.detect_format(source)
+    format = detected(source)
     check_round_trip(source, format)
     spec = GrammarSpec({"note": {"properties": {"a": {"type": "string"}, "b": {"type": "string"}}, "required": ["b"]}})
     for markers_are_tokens in (True, False):
@@ -298,7 +233,7 @@ IN_MESSAGES = {
 
 @pytest.mark.parametrize(("source", "full", "call_alone", "reasoning"), IN_MESSAGES.values(), ids=IN_MESSAGES)
 def test_a_turn_of_several_messages_is_derived(source, full, call_alone, reasoning):
-    format, prompt = parsers.detect_format(source), render_template(source, probes.PROBES["question"], TOOLS, {})
+    format, prompt = detected(source), render_template(source, probes.PROBES["question"], TOOLS, {})
     expected = {"content": "Yes", "reasoning_content": reasoning, "tool_calls": CALLS[1:]}
     assert decoded(parse_every_way(format, full, TOOLS, prompt)) == expected
     expected |= {"content": None, "reasoning_content": None}
@@ -314,14 +249,14 @@ def test_a_turn_of_several_messages_is_derived(source, full, call_alone, reasoni
     ids=["no framing", "no quotes"],
 )
 def test_a_loose_spelling_keeps_its_family(source, name):
-    assert parsers.detect_format(source).name == name
+    assert detected(source).name == name
 
 
 @pytest.mark.parametrize(
     "source", [invented("{{ f.name }} {{ f.arguments.values() | join(' ') }}"), "{% broken", "{{ 1/0 }}"]
 )
 def test_no_format_is_guessed(source):
-    assert parsers.detect_format(source) is None
+    assert detected(source) is None
 
 
 @pytest.mark.parametrize("call", [ENVELOPE, f"<act>{ENVELOPE}</act>"], ids=["bare", "marked"])
@@ -333,12 +268,12 @@ def test_a_role_header_is_no_opener_however_it_is_indented(call):
 
 def test_a_format_that_takes_a_plain_answer_for_a_call_is_not_derived():
     source = invented(f"<act>{{{{ f.name }}}} {ARGS}</act>")
-    assert parsers.detect_format(source).name == "derived"
+    assert detected(source).name == "derived"
     answers_alike = source.replace(
         "{{ m.content }}", "{{ '\\n<act>' if m.role == 'assistant' and m.content }}{{ m.content }}"
     )
     rendered = probes.probe_template(answers_alike, {})[1]
-    assert not reads_an_answer(parsers.detect_format(source), rendered)
+    assert not reads_an_answer(detected(source), rendered)
 
 
 def test_an_end_of_turn_may_begin_as_a_closer_in_a_call_does():
@@ -375,7 +310,7 @@ def test_a_lost_private_import_is_not_taken_for_a_bad_template(monkeypatch):
 )
 def test_a_template_is_given_what_it_insists_on(old, new):
     source = INVENTED["other keys"]
-    assert parsers.detect_format(source.replace(old, new)) == parsers.detect_format(source)
+    assert parsers.detect_format(source.replace(old, new)) == detected(source)
 
 
 def test_a_label_before_every_answer_is_dropped_only_there():
@@ -386,10 +321,10 @@ def test_a_label_before_every_answer_is_dropped_only_there():
 
 def test_a_grammar_does_not_repeat_the_sign_that_the_prompt_ends_in():
     format = parsers.detect_format(IN_MESSAGES["the prompt ends in the sign for a recipient"][0])
-    words, spec = speller(format, False), GrammarSpec({"ping": {"type": "object"}})
+    vocabulary, spec = speller(format, False), GrammarSpec({"ping": {"type": "object"}})
     for text, is_allowed in (("ping\n{}@@ping\n{}", True), ("@@ping\n{}", False)):
-        matcher = LLMatcher(words.guidance, build_grammar(format, spec, {}, begun="@@"), log_level=0)
-        assert matcher.consume_tokens(words.tokenizer.encode(text).ids) == is_allowed
+        matcher = LLMatcher(vocabulary.guidance, build_grammar(format, spec, {}, begun="@@"), log_level=0)
+        assert matcher.consume_tokens(vocabulary.tokenizer.encode(text).ids) == is_allowed
 
 
 @pytest.mark.parametrize(
@@ -405,5 +340,5 @@ def test_a_marker_that_is_a_word_stays_a_word(text):
 def test_reasoning_between_two_phrases_is_known_by_the_templates_words():
     source = "{# Here is my thought process: #}" + INVENTED["other keys"]
     text = "Here is my thought process:\nHm.\nHere is my response:\nFour."
-    message = parse_every_way(parsers.detect_format(source), text, TOOLS)
+    message = parse_every_way(detected(source), text, TOOLS)
     assert (message["reasoning_content"], message["content"]) == ("Hm.", "Four.")

@@ -13,7 +13,8 @@ import parsers
 from parsers.writing.call_prefix import force_call
 from parsers.writing.grammar import GrammarSpec
 from parsers.writing.layout import write_calls
-from tests.parsers.forced import (
+from tests.parsers.writing.gbnf_support import (
+    ARITHMETIC,
     BAD_CALLS,
     CALLS,
     EDIT,
@@ -25,7 +26,7 @@ from tests.parsers.forced import (
     one_of,
     read_valid_call,
 )
-from tests.parsers.test_grammar import KEYWORDS, SPELLINGS, junk, speller
+from tests.parsers.writing.speller import KEYWORDS, SPELLINGS, junk, speller
 
 HERMES, QWEN = parsers.FORMATS["hermes"], parsers.FORMATS["qwen-xml"]
 BODIES = [pytest.param(parsers.FORMATS[name], id=name) for name in ("hermes", "qwen-xml", "gemma4", "pythonic")]
@@ -38,11 +39,11 @@ def takes(schema, values, format=HERMES):
 
 @pytest.mark.parametrize("format", SPELLINGS)
 def test_a_random_walk_reads_back_as_a_valid_call(format):
-    words, rng, count = speller(format, False), random.Random(7), 0
+    vocabulary, rng, count = speller(format, False), random.Random(7), 0
     for tools in (SCHEMAS, {"book": SCHEMAS["book"]}):
         prefix = forced(format, tools)
         start = matcher_of(format, replace(prefix, grammar=prefix.grammar.replace(" | [\\x01])", ")")))
-        for text in filter(None, (words.walk(start.deep_copy(), rng) for _ in range(10))):
+        for text in filter(None, (vocabulary.walk(start.deep_copy(), rng) for _ in range(10))):
             count += bool(read_valid_call(format, prefix.lead + text, tools))
     assert count > 7
 
@@ -132,21 +133,10 @@ def test_size_and_time_are_bounded():
 
 @pytest.mark.parametrize("markers_are_tokens", [True, False], ids=["tokens", "text"])
 @pytest.mark.parametrize("format", [*BODIES, pytest.param(parsers.FORMATS["glm"], id="glm")])
-def test_the_bundled_grammar_holds_a_custom_tool_to_its_own(format, markers_are_tokens):
-    words, spec = speller(format, markers_are_tokens), GrammarSpec(SCHEMAS)
-    assert words.accepts(spec, write_calls(format, [("edit", {"input": EDIT}), ("ping", {})]))
-    assert not words.accepts(spec, write_calls(format, [("edit", {"input": EDIT.replace("DROP", "LOSE")})]))
-
-
-ARITHMETIC = """
-?start: sum
-sum: sum ("+" | "-") product | product
-product: atom "*" product
-    | atom
-atom: INT | "(" sum ")" | "pi"i | "a".."c" ~ 2..3
-%import common (INT, WS_INLINE)
-%ignore WS_INLINE
-"""
+def test_the_bundled_grammar_enforces_a_custom_tools_own(format, markers_are_tokens):
+    vocabulary, spec = speller(format, markers_are_tokens), GrammarSpec(SCHEMAS)
+    assert vocabulary.accepts(spec, write_calls(format, [("edit", {"input": EDIT}), ("ping", {})]))
+    assert not vocabulary.accepts(spec, write_calls(format, [("edit", {"input": EDIT.replace("DROP", "LOSE")})]))
 
 
 @pytest.mark.parametrize(

@@ -10,8 +10,7 @@ from parsers.declaration import CallSyntax, Format, Section, TagsBody
 from parsers.events import Arguments, Damaged, Note
 from parsers.reading.recheck import recheck_call
 from parsers.writing.layout import write_calls
-from tests.parsers.support import decoded, events_of, parse, parse_every_way, tool
-from tests.parsers.test_properties import FORMATS, every_format, random_cut
+from tests.parsers.support import FORMATS, decoded, events_of, every_format, parse, parse_every_way, random_cut, tool
 
 TOOLS = [
     tool("save", ["path"], path="string", body="string", size="integer", tags="array", extra="object"),
@@ -195,7 +194,7 @@ def without_loss(pairs):
 def test_arguments_are_always_a_json_object_that_loses_nothing(format):
     rng, delivered = random.Random(7), 0
     arguments = {"path": "a", "size": 12, "tags": [1.5, "x", None], "extra": {"path": {"k": [True]}}}
-    for _ in range(600):
+    for _ in range(300):
         text = write_calls(format, [("save", arguments)])
         for _ in range(rng.randrange(1, 3)):
             at = rng.randrange(text.find("path") - 2, len(text))

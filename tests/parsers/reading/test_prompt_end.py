@@ -4,6 +4,7 @@ import pytest
 
 import parsers
 from parsers import Position, position_after
+from parsers.formats import find_format
 from parsers.writing.layout import prompt_after_reasoning, prompt_in_reasoning
 
 TURN = "<|start|>user<|message|>Hi<|end|><|start|>assistant"
@@ -26,10 +27,14 @@ TURN = "<|start|>user<|message|>Hi<|end|><|start|>assistant"
     ],
 )
 def test_positions(format, prompt, position):
-    assert position_after(parsers.find_format(format), prompt) is position
+    assert position_after(find_format(format), prompt) is position
 
 
-@pytest.mark.parametrize("format", [f for f in parsers.FORMATS.values() if f.calls], ids=lambda format: format.name)
+@pytest.mark.parametrize(
+    "format",
+    [each for each in parsers.FORMATS.values() if parsers.reasoning_span(each)],
+    ids=lambda format: format.name,
+)
 def test_a_session_starts_where_the_position_says(format):
     for prompt in (prompt_in_reasoning(format), prompt_in_reasoning(format) + "Hm" + prompt_after_reasoning(format)):
         session = parsers.open_session(format, [], prompt)
