@@ -16,7 +16,10 @@ _STRING_KEYWORDS = {"pattern", "format", "minLength", "maxLength"}
 
 
 def lark_regex(pattern: str, ascii_classes: str = "") -> str:
-    """The pattern, escaped to stand between Lark's slashes. The named classes match only ASCII."""
+    """The pattern, escaped to stand between Lark's slashes.
+
+    Classes match any script, but for those whose letters are in `ascii_classes`, such as `d` for digits.
+    """
     from llguidance import regex_to_lark  # It is slow to import, and a program that only parses never needs it.
 
     return regex_to_lark(pattern, ascii_classes)
@@ -99,7 +102,7 @@ class Lark(Rules):
             unanchored = re.sub(r"(?<![\\\[])\^|(?<!\\)\$(?![^\[]*\])", "", pattern)
             parts.append(f"/{start}(?:{lark_regex(unanchored, 'dw')}){end}/")
         if node.get("format") in STRING_FORMATS:
-            parts.append(f"/{lark_regex(STRING_FORMATS[node['format']])}/")
+            parts.append(f"/{lark_regex(STRING_FORMATS[node['format']], 'd')}/")
         if "minLength" in node or "maxLength" in node:
             parts.append(f"/(?s:.{{{node.get('minLength', 0)},{node.get('maxLength', '')}}})/")
         return " & ".join(parts) or ANY_TEXT

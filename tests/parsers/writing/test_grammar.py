@@ -62,6 +62,16 @@ def test_a_model_that_turns_to_prose_after_a_call_can_stop():
     assert not vocabulary.accepts(GrammarSpec(SCHEMAS), "\n".join([call] * 33))
 
 
+@pytest.mark.parametrize("name", ["qwen-xml", "gemma4", "pythonic", "hermes"])
+def test_a_date_has_only_ascii_digits(name):
+    format, spec = (
+        parsers.FORMATS[name],
+        GrammarSpec({"f": {"properties": {"day": {"type": "string", "format": "date"}}}}),
+    )
+    good, bad = (write_calls(format, [("f", {"day": day})]) for day in ("2030-01-11", "٢٠٣٠-01-11"))
+    assert speller(format, True).accepts(spec, good) and not speller(format, True).accepts(spec, bad)
+
+
 def test_whitespace_is_bounded():
     hermes = parsers.FORMATS["hermes"]
     vocabulary, text = speller(hermes, True), write_calls(hermes, [("label", {"a": 1, "b": 2})])
