@@ -49,7 +49,7 @@ from parsers.loading.toml_file import named_format, to_toml
 from parsers.markers import MarkerSet
 from parsers.reading.prompt_end import Position, begun_call, position_after
 from parsers.reading.recheck import recheck_call
-from parsers.schema.extensions import LARK_KEYWORD, RUST_PATTERNS_KEYWORD, without_rare_formats
+from parsers.schema.special_keywords import LARK_KEYWORD, RUST_PATTERNS_KEYWORD, without_rare_formats
 from parsers.schema.strict_syntax import standard_schema
 from parsers.schema.types import JSON_TYPES
 from parsers.schema.walk import SUBSCHEMA_KEYWORDS, nested_values, resolve_ref

@@ -56,8 +56,10 @@ class TagsBody:
     opener: str
     """What stands before a value. It has a `{key}` hole, and may have a `{type}`."""
     closer: str
-    """What stands after a value. If it is empty, a value ends at the next parameter or with the call. If it has a
-    `{key}` hole, arrays and objects may be nested tags.
+    """What stands after a value.
+
+    If it is empty, a value ends at the next parameter or with the call. If it has a `{key}` hole, arrays and objects
+    may be nested tags.
     """
     variants: tuple[str, ...] = ()
     """Other openers that models write. They are read, and never written."""

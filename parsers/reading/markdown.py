@@ -23,9 +23,7 @@ _OUTLASTS_A_PARAGRAPH = re.compile("```|~~~")
 _FRESH_START = re.compile(r".*\n\r?\n(?=\S)", re.DOTALL)
 
 _QUOTE_FAMILIES = ('"', "＂", "“”„‟⹂", "‘’‚‛", "«»", "‹›", "「」", "『』", "〝〞〟", "﹁﹂", "﹃﹄", "｢｣")
-"""Unicode's Quotation_Mark, without the plain apostrophe. Languages turn these either way, so any mark closes any other
-of its family.
-"""
+"""Unicode's Quotation_Mark, without apostrophes. Languages turn marks either way, so any closes any of its family."""
 _FAMILY_OF = {mark: family for family in _QUOTE_FAMILIES for mark in family}
 _INLINE_SIGNS = re.compile(rf"\\?`+|\\\\|</?(?:code|pre)\b|[{''.join(_QUOTE_FAMILIES)}]")
 

@@ -68,13 +68,12 @@ class MessageReader(TurnReader):
             tape.rewind(start)
             if not is_real or (is_quoted and tape.is_spelled_out(marker)):
                 return False
-            may_be_a_draft = is_quoted and self._tool_name(header) and not is_own_token
-            # If no valid draft call follows, only code in the answer keeps this as text. Elsewhere it is read as a
-            # damaged call.
-            if may_be_a_draft and (
-                (is_draft := (yield from self.read_draft())) or (in_answer and place is MarkerPlace.CODE)
-            ):
-                return is_draft
+            if is_quoted and self._tool_name(header) and not is_own_token:
+                if (yield from self.read_draft()):
+                    return True
+                # No valid call follows. In the answer's code that is text, and anywhere else it is a damaged call.
+                if in_answer and place is MarkerPlace.CODE:
+                    return False
         yield from self._next_messages()
         return True
 
@@ -87,6 +86,7 @@ class MessageReader(TurnReader):
             yield from tape.skip_rest()
             return True
         tape.rewind(start)
+        # A header with no body, or a channel with no name, is only a mention.
         if not header.complete or header.channel == "":
             self.mentions.has_mention |= is_tag
             return False

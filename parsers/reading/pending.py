@@ -43,8 +43,7 @@ class PendingCall:
         self.is_reported = False
         """Whether some of this call, or of an earlier one under the same opener, has been emitted."""
         self.last_value: int | None = None
-        """The offset at which the latest string began. If it never closed, it has swallowed whatever followed the call.
-        """
+        """The offset at which the latest string began. If it never closed, it has swallowed the call's end."""
         self.value_closers: set[str] = set()
         """The closers of the call's raw values. Nothing in such a value is escaped, so it may quote any marker."""
         self.quotable_openers: Collection[str] = ()

@@ -44,6 +44,7 @@ class SectionReader:
         self._wrapper = ""
         """The wrapper that is open, if any."""
         self._bare = False
+        """Whether the current call has no marker before it. This and `_by_id` are handed to each `PendingCall`."""
         self._by_id = True
         self._recipient: str | None = None
         self._count = 0
@@ -72,6 +73,7 @@ class SectionReader:
                 return True
             if (yield from self._read_call()):
                 continue
+            # No call starts here. What is left to decide is whether the section ends, and with what.
             if tape.cut_off and (self._count or self._could_be_cut_off(start + len(opener))):
                 yield from self._skip_damage(None)
                 return True
@@ -183,12 +185,12 @@ class SectionReader:
                 return True
             except Mismatch:
                 pending = reader.pending
-                is_meant = (
-                    not in_prose or self._certainty is Certainty.DRAFT or (pending.name and pending.may_be_declared)
-                )
+                names_a_tool = pending.name and pending.may_be_declared
+                is_meant = not in_prose or self._certainty is Certainty.DRAFT or names_a_tool
                 if pending.is_committed and (is_meant or pending.is_reported):
                     yield from self._skip_damage(pending)
                     return True
+            # This spelling did not match, so go back and try the next.
             if self._rewind_or_report_damage(start):
                 return True
             if section.call.opener and not lacks_wrapper:

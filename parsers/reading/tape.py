@@ -51,7 +51,7 @@ class Tape:
         """Whether a reader wanted more text than the turn holds."""
         self.wakes: Callable[[str], object] = len
         self.sink: Sink = discard
-        """While a reader waits, a chunk for which `wakes` is false goes straight here, and the reader sleeps on."""
+        """While a reader waits, `wakes` says whether a chunk needs it. Any other chunk goes straight to `sink`."""
         self.marker_tokens: Collection[str] = ()
         """The markers, and parts of markers, that the vocabulary has as single tokens."""
         self.marker_token_offsets: set[int] = set()

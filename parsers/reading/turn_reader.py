@@ -27,12 +27,13 @@ class TurnReader(TextReader):
         self.tools = context.tools
         self.in_call = False
         self.reads_calls = bool(self.tools.declared) or not self.tools.known
+        """With no tools in the request, call markup is only text."""
         self.call_starts = markers.call_starts.texts if self.reads_calls else frozenset()
         if not self.tools.known:
+            # Only a declared tool's name can show that a bracket starts a call.
             self.call_starts -= markers.bare_starts
-        super().__init__(
-            context, {*self.call_starts, *(markers.call_markup if self.reads_calls else ()), *more_markers}
-        )
+        call_markup = markers.call_markup if self.reads_calls else ()
+        super().__init__(context, {*self.call_starts, *call_markup, *more_markers})
         self.addresses_the_user = False
         """Whether the text is in a message whose header addresses the user. A call there is only a draft."""
         self._has_called = False
@@ -61,6 +62,7 @@ class TurnReader(TextReader):
                 yield from self._read_whole_answer()
             if not (marker := (yield from tape.until(watched, self.destination.write))):
                 break
+            # Whatever is not structure is written out as text.
             is_bracket = marker in self.markers.bare_starts and not (yield from self._could_be_bare_call())
             if is_bracket or (self.destination is self.reasoning and tape.is_spelled_out(marker)):
                 self.destination.write(tape.take(marker))
@@ -198,6 +200,7 @@ class TurnReader(TextReader):
         if place is MarkerPlace.CODE and self.destination is self.content and not self.content.started:
             place = yield from self._place_after_leading_space()
         is_in_prose = place is MarkerPlace.PROSE and self.destination is self.content and not self.addresses_the_user
+        # Finding the place may itself have given up on the text, and written it out.
         if self.tape.offset > start:
             found = True
         elif is_in_prose and (not is_bare or mentions.starts_a_line()):
@@ -205,14 +208,10 @@ class TurnReader(TextReader):
                 self._has_called = True
                 self.pass_structure(was_a_call=True)
         else:
-            found = start >= self._drafts_until and (
-                yield from self.read_draft(may_stand=place is not MarkerPlace.QUOTATION)
-            )
-            if (
-                not found
-                and marker in markers.wrappers.texts
-                and (place is not MarkerPlace.PROSE or self.addresses_the_user)
-            ):
+            may_stand = place is not MarkerPlace.QUOTATION
+            found = start >= self._drafts_until and (yield from self.read_draft(may_stand))
+            is_quoted = place is not MarkerPlace.PROSE or self.addresses_the_user
+            if not found and is_quoted and marker in markers.wrappers.texts:
                 found = yield from self._keep_quoted_opening(marker)
             elif not found and is_in_prose and self.tape.cut_off:
                 found = yield from self._drop_cut_off_call()
@@ -231,9 +230,7 @@ class TurnReader(TextReader):
         return MarkerPlace.CODE if prose_follows else MarkerPlace.PROSE
 
     def _read_section_in_prose(self, marker: str) -> Reading[bool]:
-        """First try the cautious reading, which needs a real call. If there is none, decide between damage and a
-        mention.
-        """
+        """First try the reading that needs a real call. If there is none, decide between damage and a mention."""
         if (yield from SectionReader(self.context, self.report, Certainty.AMBIGUOUS).read()):
             return True
         if marker in self.markers.bare_starts or marker in self.markers.wordlike_starts:
@@ -242,9 +239,7 @@ class TurnReader(TextReader):
         return is_meant and (yield from SectionReader(self.context, self.report, Certainty.CERTAIN).read())
 
     def _drop_cut_off_call(self) -> Reading[bool]:
-        """Drop a bare call in mid-line that the limit cut off. A complete one stays text, since words might have
-        followed.
-        """
+        """Drop a bare call in mid-line that the limit cut off. A complete one stays text: words might have followed."""
         start, events = self.tape.offset, list[Event]()
         yield from SectionReader(self.context, events.append, Certainty.AMBIGUOUS).read()
         if events != [Note("cut_off_call", dropped=True)]:

@@ -7,7 +7,7 @@ its references point into one `$defs` at its root.
 import json
 from typing import Any
 
-from parsers.schema.extensions import LARK_KEYWORD
+from parsers.schema.special_keywords import LARK_KEYWORD
 from parsers.schema.strict_syntax import standard_pattern
 from parsers.schema.types import JSON_TYPES
 from parsers.schema.walk import COMBINATORS, SUBSCHEMA_KEYWORDS, Json, Schema, map_schemas, nested_values, resolve_ref

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from parsers.declaration import EnvelopeBody, Format, JsonBody
-from parsers.schema.extensions import has_grammar, has_rare_format, without_grammars
+from parsers.schema.special_keywords import has_grammar, has_rare_format, without_grammars
 from parsers.schema.tidy import tidy_arguments
 from parsers.schema.walk import Json
 from parsers.writing.argument_rules import arguments_rule
@@ -31,8 +31,7 @@ class CallPrefix:
     closing: str = ""
     """The closers that `schema` keeps the model from writing, which we add afterwards."""
     grammar: str | None = None
-    """In place of `schema`, GBNF for all that the model writes next, through the closers of the call and its section.
-    """
+    """In place of `schema`, GBNF for the rest of the call, through its closer and its section's."""
 
 
 def force_call(
@@ -49,6 +48,7 @@ def force_call(
     """
     layout, call = next(layouts(format)), format.calls[0].call
     body, index = call.body, len(earlier)
+    has_marker = bool(layout.opening or call.opener)
     if with_grammar and any(has_grammar(each) or has_rare_format(each) for each in tools.values()):
         with_schema = False
     # `head` is as much of the text before the arguments as we write ourselves.
@@ -59,17 +59,14 @@ def force_call(
         if with_schema and isinstance(body, JsonBody | EnvelopeBody):
             schema = without_grammars(expressible_arguments(tools)[name])
             closing = write_part(format, layout.after, name, index) + layout.closing
-    elif (
-        isinstance(body, EnvelopeBody)
-        and (with_schema or layout.opening or call.opener)
-        and "{name}" not in call.opener
-    ):
+    elif isinstance(body, EnvelopeBody) and "{name}" not in call.opener and (with_schema or has_marker):
         # The model writes the whole envelope, and so chooses the tool.
         head = layout.before.removesuffix(body.before)
         if with_schema:
             schema = _schema_for_any_envelope(body, tools)
             closing = layout.after.removeprefix(body.after) + layout.closing
     else:
+        # We stop before the name, so that the model chooses the tool.
         head = layout.before.partition("{name}")[0]
     opener = write_part(format, head, name, index)
     written = write_lead(format, earlier) + opener
@@ -78,9 +75,8 @@ def force_call(
     alone = (write_lead(format, ()) + opener).rstrip(" ")
     grammar = None
     if with_grammar and schema is None:
-        grammar = _grammar_for_rest_of_call(
-            format, tools, written[len(lead) :] + layout.before.removeprefix(head), index
-        )
+        unwritten = written[len(lead) :] + layout.before.removeprefix(head)
+        grammar = _grammar_for_rest_of_call(format, tools, unwritten, index)
     return CallPrefix(lead, alone, schema, closing, grammar)
 
 
@@ -98,6 +94,7 @@ def _grammar_for_rest_of_call(format: Format, tools: Mapping[str, Json], before:
 
 
 def is_whole_json(text: str) -> bool:
+    """Whether the text is one complete JSON value, as it is once a model has satisfied a schema."""
     try:
         json.loads(text)
     except (ValueError, RecursionError):
@@ -106,6 +103,7 @@ def is_whole_json(text: str) -> bool:
 
 
 def _schema_for_any_envelope(body: EnvelopeBody, tools: Mapping[str, Json]) -> Json:
+    """The schema of an envelope that names any one of the tools, and holds that tool's arguments."""
     envelopes, definitions = [], dict[str, Json]()
     for name, arguments in expressible_arguments(tools).items():
         arguments = without_grammars(arguments)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from parsers.declaration import EnvelopeBody, Format, JsonBody
 from parsers.delimiter import HOLE, delimiter
-from parsers.schema.extensions import has_grammar, without_grammars
+from parsers.schema.special_keywords import has_grammar, without_grammars
 from parsers.schema.walk import Json
 from parsers.writing.argument_rules import arguments_rule
 from parsers.writing.lark import ANY_TEXT, Lark, lark_regex

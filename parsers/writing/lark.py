@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Mapping
 
-from parsers.schema.extensions import LARK_KEYWORD, has_grammar
+from parsers.schema.special_keywords import LARK_KEYWORD, has_grammar
 from parsers.schema.walk import Json
 from parsers.writing.regex_tree import SURROGATES, Chars
 from parsers.writing.rules import Detail, Rules, either

@@ -4,7 +4,7 @@ import math
 from contextlib import suppress
 from fractions import Fraction
 
-from parsers.schema.extensions import LARK_KEYWORD
+from parsers.schema.special_keywords import LARK_KEYWORD
 from parsers.schema.walk import Json
 from parsers.writing.custom_grammar import read_lark
 from parsers.writing.patterns import read_pattern

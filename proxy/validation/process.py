@@ -52,9 +52,7 @@ def validator_for(schema: Any, rust_patterns: bool, keywords: dict[str, Any] | N
 
 
 def first_error(validator: Any, value: Any) -> str | None:
-    """Say what is wrong with the value. This costs far more than `is_valid`: it builds an error for each failing
-    branch.
-    """
+    """Say what is wrong with the value. This costs far more than `is_valid`, as it explains each failing branch."""
     try:
         validator.validate(value)
     except ValueError as error:

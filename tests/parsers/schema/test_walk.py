@@ -2,7 +2,7 @@
 
 import pytest
 
-from parsers.schema.extensions import LARK_KEYWORD, has_grammar
+from parsers.schema.special_keywords import LARK_KEYWORD, has_grammar
 from parsers.schema.tidy import tidy_schema
 from parsers.schema.walk import SUBSCHEMA_KEYWORDS, map_schemas, resolve_ref
 

@@ -7,7 +7,7 @@ import jsonschema_rs
 from llguidance import LLMatcher, grammar_from
 
 import parsers
-from parsers.schema.extensions import LARK_KEYWORD
+from parsers.schema.special_keywords import LARK_KEYWORD
 from parsers.writing.call_prefix import force_call
 from parsers.writing.layout import write_calls
 from tests.parsers.support import decoded
