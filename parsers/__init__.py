@@ -1,6 +1,12 @@
 """Parser sessions: a model's raw output in, reasoning, content and calls out.
 
-This is the package's public face. The proxy imports only from here, which `make lint` checks.
+This is the package's public face. The proxy imports only from here, which `make lint` checks. Behind it:
+
+- `declaration` says what a format is. `formats/` declares the known ones, and `loading/` reads one from a file.
+- `session` is where reading starts. It drives the readers in `reading/`, and returns `events`.
+- `writing/` writes calls, call prefixes and grammars from the same declarations.
+- `detection/` finds a model's format, and its template's traits, from rendered probes.
+- `schema/` has what reading, writing and the proxy's validation need to know of JSON Schema.
 """
 
 from parsers.declaration import Between, Format
@@ -36,15 +42,18 @@ from parsers.events import (
     never_live,
 )
 from parsers.format_markers import markers_of
-from parsers.formats import FORMATS, find_format
+from parsers.formats import FORMATS
 from parsers.leaks import LeakWatch
+from parsers.loading.stored_json import dump_format, load_format
 from parsers.loading.toml_file import named_format, to_toml
 from parsers.markers import MarkerSet
 from parsers.reading.prompt_end import Position, begun_call, position_after
 from parsers.reading.recheck import recheck_call
-from parsers.schema.types import JSON_TYPES, resolve_ref
+from parsers.schema.special_keywords import LARK_KEYWORD, RUST_PATTERNS_KEYWORD, without_rare_formats
+from parsers.schema.strict_syntax import standard_schema
+from parsers.schema.types import JSON_TYPES
+from parsers.schema.walk import SUBSCHEMA_KEYWORDS, nested_values, resolve_ref
 from parsers.session import Session, Vocabulary, open_session
-from parsers.storage import dump_format, load_format
 from parsers.tool_names import ChatTools
 from parsers.writing.call_prefix import CallPrefix, force_call, is_whole_json
 from parsers.writing.continuation import answer_opener, closed_reasoning, empty_answer, still_to_write
@@ -60,8 +69,7 @@ from parsers.writing.layout import (
     write_calls,
 )
 from parsers.writing.outline import build_outline
-from parsers.writing.schemas import LARK_KEYWORD, RUST_PATTERNS_KEYWORD, expressible_schema, without_rare_formats
-from parsers.writing.spelling import standard_schema
+from parsers.writing.schemas import expressible_schema
 
 __all__ = [
     "FORMATS",
@@ -75,6 +83,7 @@ __all__ = [
     "PROBE_TOOLS",
     "PROBE_VARIABLES",
     "RUST_PATTERNS_KEYWORD",
+    "SUBSCHEMA_KEYWORDS",
     "THINK_TAGS",
     "TOOLLESS",
     "Arguments",
@@ -115,13 +124,13 @@ __all__ = [
     "empty_answer",
     "expressible_schema",
     "fill_holes",
-    "find_format",
     "fit_to_template",
     "force_call",
     "is_whole_json",
     "load_format",
     "markers_of",
     "named_format",
+    "nested_values",
     "never_live",
     "open_session",
     "position_after",

@@ -1,6 +1,8 @@
-"""Finding markup in a reply's content, which shows that its format was the wrong one.
+"""Finding markup in a reply's content, which shows that the reply was read in the wrong format.
 
-Nothing here knows a format. What Markdown sets apart as code or as a quotation is never a leak.
+Nothing here knows a format. What Markdown sets apart as code or as a quotation is never a leak. The patterns for that
+are rougher than `reading/markdown.py` on purpose. That module follows a text line by line in Python, to judge one
+marker exactly. These run over every reply, so they must be cheap, and to miss a leak only loses a warning.
 """
 
 import re
@@ -12,7 +14,7 @@ from parsers.tool_names import ChatTools
 
 Leak = Literal["call", "special_token"]
 
-_WINDOW = 8192
+_WINDOW_CHARACTERS = 8192
 _FENCE = re.compile(r"^[ \t>]*(?:(?:[-+*]|\d{1,9}[.)])[ \t]+)?(`{3,}(?![^\n]*`)|~{3,})([^\n]*)", re.MULTILINE)
 _QUOTED = re.compile(
     r"(?:\A\n*|\n\n)(?:(?: {4}|\t)[^\n]*\n*)+"  # indented code
@@ -26,11 +28,11 @@ _IDEOGRAPH = r"\u3000-\u9fff\uac00-\ud7af\uff00-\uff5b"
 _WORDS_BEFORE = re.compile(rf"""(?:[\w,:;] [(*]*|(?<![^\s(])["'“‘«]|[{_IDEOGRAPH}])\Z""")
 _WORDS_AFTER = re.compile(rf""" [\w(]|["'”’».,;:!?)*{_IDEOGRAPH}]""")
 
-_BETWEEN = (
+_BEFORE_ARGUMENTS = (
     r"""(?:<[^<>\n]{1,80}>|\[[A-Z_]{2,32}\]|"\w+"\s*:|\w+="\w*"|:\d+|json|commentary|Action Input|[\s"',:>]){0,24}+"""
 )
-"""What stands between a tool's name and its arguments, in any format."""
-_OBJECT = re.compile(_BETWEEN + r"""\{\s*(?:\}|(?:\\?["'])?([\w.-]{1,64})(?:\\?["'])?\s*:)""")
+"""Matches whatever stands between a tool's name and its arguments, in any format."""
+_OBJECT = re.compile(_BEFORE_ARGUMENTS + r"""\{\s*(?:\}|(?:\\?["'])?([\w.-]{1,64})(?:\\?["'])?\s*:)""")
 _ONLY_MARKUP = re.compile(r"""["']?(?:\S|\s(?!\w+\s)){0,160}""")
 _TAGGED_KEY = re.compile(r"""(?:<|=["']?|key[^<>\s]*>)(?=([\w.-]+)["'<>])""")
 _AFTER_ARGUMENTS = re.compile(r'\},\s*"name":\s*"\Z')
@@ -44,7 +46,7 @@ _MARKED_CALL = re.compile(
 
 
 class LeakWatch:
-    """Finds something shaped like a call, or else a special token. It reads and forgets a few paragraphs at a time."""
+    """Looks through a reply's content for a call or a special token, keeping only a few paragraphs at a time."""
 
     def __init__(self, tools: ChatTools, special_tokens: Collection[str]) -> None:
         self._tools, self._special_tokens = tools, frozenset(special_tokens)
@@ -53,16 +55,20 @@ class LeakWatch:
 
     def add(self, text: str) -> None:
         self._unread += text
-        if len(self._unread) > _WINDOW:
+        if len(self._unread) > _WINDOW_CHARACTERS:
             text, start = self._unread, 0
-            while len(text) - start > _WINDOW:
-                breaks = (text.rfind(gap, start + _WINDOW // 2, start + _WINDOW) for gap in ("\n\n", "\n", ". ", " "))
-                end = next((at for at in breaks if at >= 0), start + _WINDOW)
+            while len(text) - start > _WINDOW_CHARACTERS:
+                breaks = (
+                    text.rfind(gap, start + _WINDOW_CHARACTERS // 2, start + _WINDOW_CHARACTERS)
+                    for gap in ("\n\n", "\n", ". ", " ")
+                )
+                end = next((at for at in breaks if at >= 0), start + _WINDOW_CHARACTERS)
                 self._read(text[start:end])
                 start = end
             self._unread = text[start:]
 
     def finish(self) -> Leak | None:
+        """What leaked, if anything did. A call is reported in preference to a special token."""
         self._read(self._unread)
         self._unread = ""
         return min(self._found, default=None)
@@ -92,7 +98,7 @@ class LeakWatch:
 
 
 def _spans_of(tokens: frozenset[str], text: str) -> Iterator[tuple[int, int]]:
-    """A vocabulary may have thousands, and a regex of them all would hold up the event loop while it compiles."""
+    """Find the tokens in the text. One regex of thousands of tokens would hold up the event loop while it compiled."""
     beginnings, lengths = _index(tokens)
     for at in (found.start() for found in beginnings.finditer(text)) if tokens else ():
         yield from ((at, at + length) for length in lengths if text[at : at + length] in tokens)
@@ -104,12 +110,12 @@ def _index(tokens: frozenset[str]) -> tuple[re.Pattern[str], set[int]]:
 
 
 def _is_mentioned(text: str, start: int, end: int) -> bool:
-    """As a word of a sentence is, or between quotation marks."""
+    """Whether this stretch stands as a word in a sentence does, or between quotation marks."""
     return bool(_WORDS_BEFORE.search(text, max(start - 8, 0), start) and _WORDS_AFTER.match(text, end))
 
 
 def _holds_a_call(text: str, tools: ChatTools) -> bool:
-    """A marker of calls and then a body, or a tool's name and then only markup before one of its parameters."""
+    """Look for a call marker and then a body, or for a tool's name with only markup before one of its keys."""
     if _MARKED_CALL.search(text):
         return True
     for function in (tool.get("function", tool) for tool in tools):
@@ -121,7 +127,7 @@ def _holds_a_call(text: str, tools: ChatTools) -> bool:
 
 
 def _begins_a_call(text: str, start: int, end: int, keys: Collection[str]) -> bool:
-    """The tool's name stands from `start` to `end`."""
+    """Whether the tool's name, which stands from `start` to `end`, is followed by arguments."""
     before = text[max(start - 16, 0) : start]
     if keyword := _KEYWORD.match(text, end):
         return bool(_BEFORE_A_PYTHON_CALL.search(before)) and (keyword[1] is None or keyword[1] in keys)

@@ -2,29 +2,29 @@
 
 from dataclasses import dataclass
 
-from parsers.declaration import Between, Call, EnvelopeBody, Section
+from parsers.declaration import Between, CallSyntax, EnvelopeBody, Section
 
 
 @dataclass(frozen=True)
 class Supplement:
-    """Additions to a detected format."""
+    """Additions to a detected format. The fields that `Format` also has mean the same here."""
 
     models: str
     clues: tuple[str, ...]
-    """It applies if all of these are in the template, its prompts or the special tokens."""
+    """The supplement applies if all of these are in the template, its prompts or the special tokens."""
     calls: tuple[Section, ...] = ()
     reasoning: tuple[Between, ...] = ()
     answer: Between | None = None
     ends: tuple[str, ...] = ()
     tokens: tuple[str, ...] = ()
-    """Special tokens that tell the format, for a server that does not list its own."""
+    """Special tokens that identify the format, for a server that does not list its own."""
 
 
 SUPPLEMENTS = (
     Supplement(
         "Phi-4-mini",
         clues=("functools[",),
-        calls=(Section(Call("functools", EnvelopeBody(array=Between("[", "]"))), separator=", "),),
+        calls=(Section(CallSyntax("functools", EnvelopeBody(array=Between("[", "]"))), separator=", "),),
     ),
     Supplement(
         "Hunyuan A13B",

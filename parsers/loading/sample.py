@@ -4,8 +4,6 @@ import json
 from dataclasses import replace
 from typing import Any
 
-from llguidance import LLMatcher
-
 from parsers.declaration import Format
 from parsers.events import collect
 from parsers.loading.tables import FormatError
@@ -13,6 +11,7 @@ from parsers.session import open_session
 from parsers.writing.call_prefix import force_call
 from parsers.writing.grammar import GrammarSpec, build_grammar
 from parsers.writing.layout import WrittenCall, answer_span, reasoning_span, write_calls
+from parsers.writing.schemas import grammar_error
 
 _THOUGHT, _ANSWER = "Is it cold?", "It is mild."
 _CALLS: list[WrittenCall] = [("weather", {"city": "Oslo", "days": 3}), ("clock", {"zone": "CET"})]
@@ -24,10 +23,11 @@ _TOOLS = [{"name": name, "parameters": schema} for name, schema in _SCHEMAS.item
 
 
 def check_samples(format: Format) -> None:
-    """Of a declaration that keeps the rules. Raises `FormatError`."""
+    """Raise `FormatError` if a sample fails. The declaration must have passed `check_rules`."""
     answer = answer_span(format)
     said = answer.opener + _ANSWER + answer.closer
-    _read_back(format, "messages" if format.messages else "answer" if format.answer else "", said, content=_ANSWER)
+    answer_key = "answer" if format.answer else ""
+    _read_back(format, "messages" if format.messages else answer_key, said, content=_ANSWER)
     spans = {"messages": reasoning_span(format)} if format.messages else {}
     for key, span in (spans | {f"reasoning[{at}]": span for at, span in enumerate(format.reasoning)}).items():
         assert span
@@ -58,6 +58,6 @@ def _read_back(format: Format, key: str, text: str, **expected: object) -> None:
 
 def _check_grammars(format: Format, key: str) -> None:
     force_call(format, _SCHEMAS, _CALLS[:1], with_schema=False, with_grammar=True)
-    for demand in (GrammarSpec(_SCHEMAS), GrammarSpec(_SCHEMAS, prose=True), GrammarSpec(prose=True)):
-        if error := LLMatcher.validate_grammar(build_grammar(format, demand, {})):
+    for spec in (GrammarSpec(_SCHEMAS), GrammarSpec(_SCHEMAS, prose=True), GrammarSpec(prose=True)):
+        if error := grammar_error(build_grammar(format, spec, {})):
             raise FormatError(key, f"no grammar can be built for it: {error.splitlines()[0]}")

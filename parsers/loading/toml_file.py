@@ -6,11 +6,9 @@ from dataclasses import fields, is_dataclass
 from pathlib import Path
 from typing import Any
 
-import tomlkit
-
 from parsers.declaration import Format
 from parsers.formats import FORMATS, find_format
-from parsers.loading.rules import check_line_breaks, check_rules
+from parsers.loading.declaration_rules import check_line_breaks, check_rules
 from parsers.loading.sample import check_samples
 from parsers.loading.tables import FormatError, advice, format_from
 
@@ -23,7 +21,7 @@ _PREFACE = """\
 
 
 def named_format(name_or_path: str) -> Format:
-    """A declared format, or else the one in this file. Raises `ValueError`, with one line for the user."""
+    """The declared format of this name, or else the one in this file. A `ValueError` has one line for the user."""
     try:
         return find_format(name_or_path)
     except ValueError:
@@ -40,7 +38,7 @@ def named_format(name_or_path: str) -> Format:
 
 
 def from_toml(data: bytes) -> Format:
-    """Raises `FormatError`."""
+    """Load a file's bytes and check the result in every way. Raises `FormatError`."""
     try:
         table = tomllib.loads(data.decode(json.detect_encoding(data)))  # UTF-8, or what its byte-order mark says
     except UnicodeDecodeError as error:
@@ -56,20 +54,26 @@ def from_toml(data: bytes) -> Format:
 
 
 def to_toml(format: Format) -> str:
-    return _PREFACE + tomlkit.dumps(_written(format))
+    import tomlkit  # Only printing a format needs it, so other commands start without it.
+
+    return _PREFACE + tomlkit.dumps(_as_toml_value(format))
 
 
-def _written(value: Any) -> Any:
-    """A key that has its default is left out, unless it is part of what a body is."""
+def _as_toml_value(value: Any) -> Any:
+    """A key that has its default is left out, but for a body's `kind` and an envelope's text."""
     if is_dataclass(value):
         table = {field.name: getattr(value, field.name) for field in fields(value)}
         defaults = {
             field.name: field.default for field in fields(value) if field.name not in ("kind", "before", "after")
         }
         names = sorted(table, key=lambda name: name != "kind")
-        return {name: _written(table[name]) for name in names if name not in defaults or table[name] != defaults[name]}
+        return {
+            name: _as_toml_value(table[name]) for name in names if name not in defaults or table[name] != defaults[name]
+        }
     if isinstance(value, tuple):
-        return list(map(_written, value))
+        return list(map(_as_toml_value, value))
     if isinstance(value, str):
+        import tomlkit
+
         return tomlkit.string(value, literal='"' in value and "'" not in value and value.isprintable())
     return False if value is None else value

@@ -4,18 +4,30 @@ import json
 import re
 from collections.abc import Mapping
 
-from llguidance import regex_to_lark
-
-from parsers.writing.regular import SURROGATES, Chars
+from parsers.schema.special_keywords import LARK_KEYWORD, has_grammar
+from parsers.schema.walk import Json
+from parsers.writing.regex_tree import SURROGATES, Chars
 from parsers.writing.rules import Detail, Rules, either
-from parsers.writing.scalars import FORMATS
-from parsers.writing.schemas import LARK_KEYWORD, Json, for_guidance, has_grammar
+from parsers.writing.scalars import STRING_FORMATS
+from parsers.writing.schemas import for_guidance
 
 ANY_TEXT = "/(?s:.*)/"
 _STRING_KEYWORDS = {"pattern", "format", "minLength", "maxLength"}
 
 
+def lark_regex(pattern: str, ascii_classes: str = "") -> str:
+    """The pattern, escaped to stand between Lark's slashes.
+
+    Classes match any script, but for those whose letters are in `ascii_classes`, such as `d` for digits.
+    """
+    from llguidance import regex_to_lark  # It is slow to import, and a program that only parses never needs it.
+
+    return regex_to_lark(pattern, ascii_classes)
+
+
 class Lark(Rules):
+    """Writes a grammar in Lark, for the bundled engine."""
+
     details = (Detail(),)
 
     def __init__(self, marker_ids: Mapping[str, int]) -> None:
@@ -38,7 +50,7 @@ class Lark(Rules):
         return None if has_grammar(schema) else self.rule(f"%json {for_guidance(schema)}")
 
     def markup(self, text: str) -> str:
-        """A marker is its own token."""
+        """A marker that has a token of its own must be that token."""
         parts = enumerate(self._splitter.split(text))
         return " ".join(f"<[{self._ids[part]}]>" if at % 2 else self.quoted(part) for at, part in parts if part)
 
@@ -53,7 +65,8 @@ class Lark(Rules):
 
     def raw(self, node: Json, closer: str) -> str:
         if LARK_KEYWORD in node:
-            # To intersect a client's grammar with anything can use up the lexer's fuel, which fails the request.
+            # Intersecting a client's grammar with anything can exceed the lexer's limit on work, which fails the
+            # request.
             return self.up_to(closer, self.free_of(node, closer.strip() or closer))
         text = self._raw_text(node)
         if text != ANY_TEXT and not self._split_at_token(closer)[1]:
@@ -75,7 +88,7 @@ class Lark(Rules):
         return self.rule(f"{text} {self.quoted(closer)}", "r{}[lazy]")
 
     def _split_at_token(self, text: str) -> tuple[str, str]:
-        """The ordinary text that markup begins with, and the rest."""
+        """Split markup into the ordinary text before its first marker token, and the rest."""
         lead = self._splitter.split(text, maxsplit=1)[0]
         return lead, text[len(lead) :]
 
@@ -87,9 +100,9 @@ class Lark(Rules):
         if pattern := node.get("pattern"):
             start, end = "" if pattern.startswith("^") else "(?s:.*)", "" if pattern.endswith("$") else "(?s:.*)"
             unanchored = re.sub(r"(?<![\\\[])\^|(?<!\\)\$(?![^\[]*\])", "", pattern)
-            parts.append(f"/{start}(?:{regex_to_lark(unanchored, 'dw')}){end}/")
-        if node.get("format") in FORMATS:
-            parts.append(f"/{regex_to_lark(FORMATS[node['format']])}/")
+            parts.append(f"/{start}(?:{lark_regex(unanchored, 'dw')}){end}/")
+        if node.get("format") in STRING_FORMATS:
+            parts.append(f"/{lark_regex(STRING_FORMATS[node['format']], 'd')}/")
         if "minLength" in node or "maxLength" in node:
             parts.append(f"/(?s:.{{{node.get('minLength', 0)},{node.get('maxLength', '')}}})/")
         return " & ".join(parts) or ANY_TEXT

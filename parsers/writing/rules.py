@@ -1,4 +1,4 @@
-"""Building a grammar, rule by rule, in the notation that Lark and GBNF share. A back end has the rest."""
+"""Building a grammar, rule by rule, in the notation that Lark and GBNF share. A subclass for each has the rest."""
 
 import math
 from abc import ABC, abstractmethod
@@ -8,22 +8,33 @@ from dataclasses import dataclass
 from functools import cache
 from itertools import groupby
 
-from parsers.writing.regular import ANY_TEXT, NOTHING, Chars, Choice, Regular, Repeat, Series, in_quotes, without
+from parsers.schema.walk import Json
+from parsers.writing.regex_tree import (
+    ANY_TEXT,
+    NOTHING,
+    Alternation,
+    Chars,
+    Regex,
+    Repeat,
+    Series,
+    in_quotes,
+    without_marker,
+)
 from parsers.writing.scalars import numbers_of, strings_of
-from parsers.writing.schemas import Json
 
 _SIGNS = {(0, 1): "?", (0, None): "*", (1, None): "+"}
 # Anything longer gets a name, which keeps shared branches shared and parentheses shallow.
-_LONGEST_INLINE = 72
-_CHARACTERS_A_STEP = 16
+_MAX_INLINE_LENGTH = 72
+_CHARACTERS_PER_STEP = 16
 
 
 def either(options: Iterable[str]) -> str:
+    """An expression for any one of the options."""
     return "(" + " | ".join(option.strip() or '""' for option in dict.fromkeys(options)) + ")"
 
 
 class _TooLarge(Exception):
-    pass
+    """The rules have used up their allowance."""
 
 
 @dataclass(frozen=True)
@@ -37,8 +48,10 @@ class Detail:
 
 
 class Rules(ABC):
+    """A grammar that is being built. Each method returns an expression, or the name of a rule that it has added."""
+
     details: tuple[Detail, ...]
-    """From the closest to the cheapest."""
+    """The levels of detail to try, from the most faithful to the cheapest."""
 
     def __init__(self) -> None:
         self._allowance = math.inf
@@ -62,6 +75,7 @@ class Rules(ABC):
         return name
 
     def rule(self, body: str, kind: str = "r{}") -> str:
+        """Name an expression, reusing the name that an equal one has. `kind` is the pattern for the name."""
         if (body, kind) not in self._names:
             self._names[body, kind] = self.define(kind.format(len(self._rules)), body).removesuffix("[lazy]")
         self.spend(1)
@@ -71,16 +85,16 @@ class Rules(ABC):
         return self.rule(body, "T{}")
 
     def once(self, build: Callable[..., str], *arguments: object) -> str:
-        """Most strings and numbers of a schema are alike, and each kind is built only once."""
+        """Call `build`, or reuse its result for equal arguments. Most strings and numbers of a schema are alike."""
         key = repr(arguments), build.__name__
-        self.spend(len(key[0]) // _CHARACTERS_A_STEP)
+        self.spend(len(key[0]) // _CHARACTERS_PER_STEP)
         if key not in self._names:
             self._names[key] = build(*arguments)
         return self._names[key]
 
     @contextmanager
-    def attempt(self, allowance: int) -> Iterator[None]:
-        """If the block spends more than `allowance`, it ends there and its rules are taken back."""
+    def within(self, allowance: int) -> Iterator[None]:
+        """If the block spends more than `allowance`, it ends there without an error, and its rules are taken back."""
         self._allowance, rules, names = allowance, len(self._rules), len(self._names)
         try:
             yield
@@ -92,20 +106,20 @@ class Rules(ABC):
         finally:
             self._allowance = math.inf
 
-    def regular(self, root: Regular) -> str:
-        """A terminal. `root` must match something."""
+    def regex(self, root: Regex) -> str:
+        """A terminal for the regex, which must match at least one text."""
 
         @cache
-        def written(node: Regular) -> str:
+        def written(node: Regex) -> str:
             self.spend(1)
             if isinstance(node, Chars):
-                return self.quoted(_single(node)) or self.characters(node)
-            if isinstance(node, Choice):
+                return self.quoted(_single_character(node)) or self.characters(node)
+            if isinstance(node, Alternation):
                 text = either(map(written, node.parts))
             elif isinstance(node, Series):
-                runs = groupby(node.parts, lambda part: bool(_single(part)))
+                runs = groupby(node.parts, lambda part: bool(_single_character(part)))
                 words = (
-                    self.quoted("".join(map(_single, run))) if plain else " ".join(map(written, run))
+                    self.quoted("".join(map(_single_character, run))) if plain else " ".join(map(written, run))
                     for plain, run in runs
                 )
                 text = " ".join(words) or '""'
@@ -114,23 +128,22 @@ class Rules(ABC):
                 # llguidance's GBNF reader drops the parentheses between two repeats, so the inner one needs a name.
                 part = f"({part})" if sign and not isinstance(node.part, Repeat) else self.terminal(part)
                 text = part + (sign or f"{{{node.least},{'' if node.most is None else node.most}}}")
-            return text if len(text) <= _LONGEST_INLINE else self.terminal(text)
+            return text if len(text) <= _MAX_INLINE_LENGTH else self.terminal(text)
 
         return self.terminal(written(root))
 
     def string(self, node: Json, quote: str, closer: str = "") -> str:
-        """A string that fits `node`, in quotes and with escapes. It stands in a value that `closer` would end."""
-        return self.regular(in_quotes(without(strings_of(node), closer), quote))
+        """A string that fits `node`, in quotes and with escapes. It may not hold `closer`, which ends its value."""
+        return self.regex(in_quotes(without_marker(strings_of(node), closer), quote))
 
     def free_of(self, node: Json, marker: str) -> str:
         """A string that fits `node`, with no escapes, and that does not run on past `marker`."""
-        text = without(strings_of(node), marker)
-        return self.regular(without(ANY_TEXT, marker) if text is NOTHING else text)
+        text = without_marker(strings_of(node), marker)
+        return self.regex(without_marker(ANY_TEXT, marker) if text is NOTHING else text)
 
     def number(self, node: Json) -> str:
-        return self.json({key: node[key] for key in node if "$ref" not in str(node[key])}) or self.regular(
-            numbers_of(node)
-        )
+        without_references = {key: node[key] for key in node if "$ref" not in str(node[key])}
+        return self.json(without_references) or self.regex(numbers_of(node))
 
     def json(self, schema: Json) -> str | None:
         """JSON that fits the schema, if the grammar's reader can compile that itself."""
@@ -141,14 +154,16 @@ class Rules(ABC):
         """The whole grammar."""
 
     @abstractmethod
-    def quoted(self, text: str) -> str: ...
+    def quoted(self, text: str) -> str:
+        """An expression for exactly this text."""
 
     @abstractmethod
-    def characters(self, allowed: Chars) -> str: ...
+    def characters(self, allowed: Chars) -> str:
+        """An expression for one character of the set."""
 
     @abstractmethod
     def markup(self, text: str) -> str:
-        """Our own text, which may hold markers."""
+        """An expression for the format's own text, which may hold markers."""
 
     @abstractmethod
     def raw(self, node: Json, closer: str) -> str:
@@ -159,7 +174,7 @@ class Rules(ABC):
         """A string that fits `node`, with no escapes, which the next `opener` ends."""
 
 
-def _single(node: Regular) -> str:
-    """The one character that the node stands for, if it does."""
+def _single_character(node: Regex) -> str:
+    """The only character that the node matches, or the empty string if it is no such node."""
     is_single = isinstance(node, Chars) and len(node.ranges) == 1 and node.ranges[0][0] == node.ranges[0][1]
     return chr(node.ranges[0][0]) if isinstance(node, Chars) and is_single else ""

@@ -6,7 +6,7 @@ from typing import Any
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
 
-class _Bytes:
+class _ByteVocabulary:
     """A vocabulary in which each byte is a token."""
 
     eos_token_id, bos_token_id = 256, None
@@ -18,11 +18,11 @@ class _Bytes:
 
 @cache
 def _tokenizer() -> LLTokenizer:
-    return LLTokenizer(TokenizerWrapper(_Bytes()), slices=[])
+    return LLTokenizer(TokenizerWrapper(_ByteVocabulary()), slices=[])
 
 
 class FollowsGrammar:
-    """A keyword for jsonschema-rs. A grammar that does not compile, or outgrows llguidance's limits, says nothing."""
+    """Our Lark keyword, for jsonschema-rs. A grammar that llguidance cannot compile or afford accepts any text."""
 
     def __init__(self, schema: Any, definition: Any, path: Any) -> None:
         self._definition = definition

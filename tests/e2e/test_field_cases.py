@@ -8,7 +8,7 @@ from openai import AsyncOpenAI, UnprocessableEntityError
 from parsers.loading.toml_file import to_toml
 from tests.fakes import ALL, FakeMinimal, Script
 from tests.outside import shared_cases
-from tests.parsers.test_fault_cases import format_of, is_damaged
+from tests.parsers.support import format_of, is_damaged
 from tests.proxy.rig import tokenizer_for
 from tests.serving import in_process
 

@@ -6,8 +6,7 @@ import parsers
 from tests.engine_adapter.gguf_model import gguf_of
 from tests.engine_adapter.real_servers import llama_server
 from tests.outside import SMALL_MODEL, program
-from tests.parsers.forced import SCHEMAS, following, forced, one_of, read_valid_call
-from tests.parsers.test_gbnf import ARITHMETIC
+from tests.parsers.writing.gbnf_support import ARITHMETIC, SCHEMAS, following, forced, one_of, read_valid_call
 from tests.serving import CLIENT
 
 CONTROL_TOKENS = ("<tool_call>", "</tool_call>", "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>", '<|"|>')

@@ -8,7 +8,7 @@ from click.testing import CliRunner
 import parsers
 from proxy.cli import main
 from tests.fakes import CHATML
-from tests.parsers.test_templates import INVENTED
+from tests.parsers.detection.templates import INVENTED
 from tests.proxy.cli.test_replay import CAPTURES, parsed_side, replay
 from tests.proxy.rig import rig, tokenizer_for
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from engine_adapter.local.metrics import Metrics as EngineMetrics
+from engine_adapter.local.metrics import EngineMetrics
 from proxy.budget import Budget
 from proxy.server.metrics import Metrics
 from proxy.settings import Settings

@@ -53,7 +53,7 @@ async def test_prose_is_discarded_and_a_named_call_is_begun_through_its_name(raw
 @pytest.mark.parametrize("choice", [REQUIRED, ONLY_WEATHER], ids=["required", "named"])
 async def test_every_format_recovers_from_prose(tmp_path, format, choice):
     span, answer = reasoning_span(format), answer_span(format)
-    thought = span.opener + "Hm" + span.closer
+    thought = span.opener + "Hm" + span.closer if span else ""
     target = thought + (answer.opener + answer.closer) * format.always_answers
     target += write_calls(format, [("weather", {"city": "Oslo"})])
     folder = tokenizer_for(tmp_path, format.name, CHATML)
@@ -64,7 +64,7 @@ async def test_every_format_recovers_from_prose(tmp_path, format, choice):
             return target.removeprefix(raw.added())
 
         outcome = await raw.ask(thought + answer.opener + "Sunny, I guess.", go_on, tool_choice=choice)
-    assert (outcome.reasoning, outcome.content) == ("Hm", None)
+    assert (outcome.reasoning, outcome.content) == ("Hm" if span else None, None)
     assert [(name, json.loads(arguments)) for name, arguments in outcome.calls] == [("weather", {"city": "Oslo"})]
 
 

@@ -15,7 +15,7 @@ from engine_adapter.local.http.protocol import MAX_OUTLINE_SIZE, read_request
 from engine_adapter.local.sequence import SamplingParams, Sequence
 from parsers.formats import FORMATS
 from parsers.writing.layout import write_calls
-from parsers.writing.outline import MOST_MEMBERS, build_outline
+from parsers.writing.outline import MAX_MEMBERS, build_outline
 from tests.engine_adapter.local import tiny
 from tests.engine_adapter.local.served import complete, served
 from tests.parsers.support import tool
@@ -130,7 +130,7 @@ def test_an_outline_is_small_and_plain_whatever_the_schemas():
     tools = {"odd": odd, "tree": tree} | {f"tool{number}": TOOLS["sail"] for number in range(1000)}
     start, outline = time.process_time(), outline_of(HERMES, tools)
     assert time.process_time() - start < 1
-    assert outline.size() < 100 * (len(tools) + MOST_MEMBERS) < MAX_OUTLINE_SIZE
+    assert outline.size() < 100 * (len(tools) + MAX_MEMBERS) < MAX_OUTLINE_SIZE
     assert [part.opener for part in outline.parts[0].parts] == ['"fine": "']
 
 
