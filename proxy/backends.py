@@ -50,7 +50,7 @@ class Backend:
 
     def headers(self, caller_headers: Headers) -> Headers:
         """The headers for the upstream. If callers authenticate with our keys, the upstream's own key replaces them."""
-        if not (self.settings.api_key and self.settings.upstream_key):
+        if not self.settings.lends_upstream_key:
             return caller_headers
         others = {name: value for name, value in caller_headers.items() if name != "x-api-key"}
         return others | {"authorization": f"Bearer {self.settings.upstream_key}"}

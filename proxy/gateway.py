@@ -141,7 +141,8 @@ class Gateway:
         return await count_chat_tokens(model, conversation, headers)
 
     async def _policy(self, request: Request) -> Policy:
-        return await offloaded(lambda: Policy(request, self._settings), tools=len(request.tools))
+        size = sum(len(message.content) for message in request.messages) if request.tools else 0
+        return await offloaded(lambda: Policy(request, self._settings), size=size, tools=len(request.tools))
 
     async def model(self, name: str | None, headers: Headers) -> Model:
         served = await self.choose(name, headers)

@@ -19,6 +19,7 @@ class Job:
         self.base_model = context.settings.name or context.model.base_name
         """The name for metrics, which no client can invent."""
         self.format, self.tools = context.model.format, context.policy.tools
+        self.settings = context.settings
         self.prompt_tokens = mode.prompt_tokens
         self.reports = [Report() for _ in range(context.request.n)]
         mode.attach_reply_infos([report.reply_info for report in self.reports])
@@ -42,7 +43,7 @@ class Job:
         """The Chat field for reasoning: the operator's, or else the one that the server used or usually uses."""
         usual = self._context.model.card.reasoning_key
         used = next(filter(None, (report.reply_info.reasoning_keys for report in self.reports)), [usual])
-        return self._context.settings.reasoning_key or (usual if usual in used else min(used))
+        return self.settings.reasoning_key or (usual if usual in used else min(used))
 
     async def run(self, emit: Emit) -> None:
         """`emit` is first called once the engine has accepted the request. Cancelling this cancels the generation."""
@@ -55,7 +56,7 @@ class Job:
         try:
             async with asyncio.TaskGroup() as group:
                 for index, report in enumerate(self.reports):
-                    sink = emit_and_record if self._context.settings.capture else emit
+                    sink = emit_and_record if self.settings.capture else emit
                     group.create_task(Turn(self._mode, index, report, sink).run())
         except ExceptionGroup as failures:
             raise failures.exceptions[0] from None

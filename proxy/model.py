@@ -61,7 +61,7 @@ class Model:
         traits = self.traits
         yield f"It is taken for a model that {'reasons' if self.can_reason else 'does not reason'}."
         if self.checked_renderer:
-            yield "The model's own files give the same prompts, so we render those of a kind that has been checked."
+            yield "Long prompts are rendered here, and each new message is checked against the server."
         shown = {"tools": traits.shows_tools, "past calls": traits.shows_calls, "results": traits.shows_results}
         dropped = [what for what, is_shown in shown.items() if self.format.calls and not is_shown]
         if traits.thought_in_content:

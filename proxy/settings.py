@@ -114,7 +114,7 @@ class Access(BaseModel):
     """Access"""
 
     api_key: list[ApiKey] = Field(
-        [], repr=False, description="A key that callers must send, on every route but the probes and metrics."
+        [], repr=False, description="A key that callers must send, on every route but the health checks and metrics."
     )
     allow_origin: list[Annotated[str, AfterValidator(_origin)]] = Field(
         [], description="A web origin whose pages may call us; * allows all. Other browser requests are refused."
@@ -147,7 +147,7 @@ class ExistingServer(BaseModel):
         "If the server has several models, --model says whose it is.",
     )
     render: Literal["auto", "server"] = Field(
-        "auto", description="auto renders a prompt here once its kind has been checked against the server's renderer."
+        "auto", description="auto renders long prompts here, and checks each new message against the server's renderer."
     )
     pacing: Literal["auto", "off"] = Field(
         "auto", description="auto asks the server for several tokens in an event where no client can tell."
@@ -262,6 +262,11 @@ class Settings(Operating, Limits, Storing, EngineOptions, Parsing, ExistingServe
     def upstream_model(self) -> str | None:
         """The upstream's model that the operator has named."""
         return self.model if self.upstream and "model" in self.model_fields_set else None
+
+    @property
+    def lends_upstream_key(self) -> bool:
+        """Whether callers authenticate with our keys, and reach the upstream under the operator's."""
+        return bool(self.api_key and self.upstream_key)
 
     @model_validator(mode="after")
     def _fit_together(self) -> Self:

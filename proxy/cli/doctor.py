@@ -14,7 +14,7 @@ class DoctorSettings(Settings):
     """The flags of `serve`, and those that only `doctor` has."""
 
     requests: Path | None = Field(
-        None, description="Your own requests, to send in place of the probes: JSON Lines, or a folder of captures."
+        None, description="Your own requests, to send in place of the checks: JSON Lines, or a folder of captures."
     )
     repeats: PositiveInt = Field(3, description="How often each of those is sent, both directly and through the proxy.")
     concurrency: PositiveInt = Field(1, le=256, description="How many of them are in progress at once.")

@@ -51,7 +51,7 @@ def show_capture(file: Path, format_name: str | None) -> None:
                 format, tools, generation.prompt, vocabulary=vocabulary, reads_bare_json=generation.reads_bare_json
             )
             console.print(_table(_rows(session, generation), coloured=console.color_system is not None))
-        click.secho(visible(f"Sent to the client at the time (finish reason: {choice.finish})"), bold=True)
+        click.secho(visible(f"Sent to the client at the time (finish reason: {choice.finish or 'none'})"), bold=True)
         click.echo(visible_json(choice.result))
     if capture.shadow:
         click.secho(visible(f"Relayed in shadow mode: {capture.shadow}"), bold=True)

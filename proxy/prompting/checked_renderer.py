@@ -1,11 +1,11 @@
 """Rendering and tokenising a prompt here, where that has been checked to give the same ids as the server's renderer.
 
 A server tokenises the whole history on every turn, while we tokenise only what is new. But only the server knows the
-operator's template and defaults, and a wrong prompt is worse than a slow one. So a request with anything new about it
-is rendered by both and compared. After one difference, the server renders every later prompt.
+operator's template and defaults, and a wrong prompt is worse than a slow one. So the server sees every message once:
+it renders each request's new messages, and its ids are compared with ours. After one difference, it renders everything.
 
-"New" is judged by two things. A request's context is its tools, variables and system messages. Its features are coarse
-facts about its messages, such as their order and size.
+The whole request is compared if its context or one of its features is new. The context is the tools, variables and
+system messages. Features are coarse facts about the messages, such as their order and size.
 """
 
 import logging
@@ -14,14 +14,13 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from datetime import date
 from hashlib import sha256
-from itertools import pairwise, takewhile
-from time import monotonic
+from itertools import chain, pairwise, takewhile
 from typing import Any
 
 from cachetools import LRUCache
 
 from engine_adapter import Conversation, Headers, Json, dumps
-from parsers import PROBE_TOOLS, PROBES
+from parsers import PROBES
 from proxy.offload import offloaded
 from proxy.prompting.codec import Codec, EncodedPrompt
 from proxy.prompting.renderers import LocalRenderer, ServerRenderer, unless_refused
@@ -30,19 +29,19 @@ from proxy.prompting.shield import SEAL
 log = logging.getLogger(__name__)
 
 SAMPLE_PERIOD = 50
-"""Of the requests that have nothing new about them, one in this many is still compared."""
-CANARY_SECONDS = 2.0
-"""After this long with no comparison, a short probe (the canary) is compared, in case the server has restarted."""
+"""Of the requests with a known context and features, one in this many is still compared whole."""
+MIN_LOCAL_BYTES = 4096
+"""A request with less than this is cheaper for the server to render than for us to render and compare."""
 _MAX_CONTEXTS = 1024
+_MAX_PREFIXES = 16_384
+_PREFIXES_KEPT_PER_REQUEST = 4
+"""A client may rewrite its last few messages on the next turn, so the prefixes before those are remembered too."""
 _MAX_FEATURES_PER_CONTEXT = 512
 _RESHAPED_PROBES = {"parts", "result in parts", "bare tool"}
 """The probes that a server changes before its template sees them, so that ours may differ harmlessly."""
 _SIGNS_IN_JSON = (*"\\<>&'[", ": {", "null", "true", "false")
 """Parts of a call's arguments that templates escape or print in different ways. So are the numbers below."""
 _NUMBERS_IN_JSON = [re.compile(pattern) for pattern in (r"\d\.", r"\de", r"\d{16}")]
-
-_CanaryKey = tuple[bool, bool]
-"""Whether there is a system message, and whether there are tools. A template may have a default for either."""
 
 
 class CheckedRenderer:
@@ -53,7 +52,8 @@ class CheckedRenderer:
         self.is_trusted = True
         self._checked = LRUCache[bytes, set[Hashable]](_MAX_CONTEXTS)
         """For each context, the features that have been seen to render alike in it."""
-        self._checked_at: dict[_CanaryKey, float] = {}
+        self._checked_prefixes = LRUCache[bytes, bool](_MAX_PREFIXES)
+        """Hashes of the conversations whose every message the server has rendered as we do."""
         self._day = date.today()
         self._known_requests = 0
 
@@ -66,40 +66,40 @@ class CheckedRenderer:
 
     async def render(self, conversation: Conversation, headers: Headers) -> EncodedPrompt:
         """Our own text where that is known to be right, and otherwise the server's prompt."""
-        if not self.is_trusted or _ends_in_an_answer(conversation.messages):
+        messages = conversation.messages
+        if not self.is_trusted or _ends_in_an_answer(messages) or _is_small(conversation):
             return await self._server.render(conversation, headers)
         if self._day != date.today():  # A template may print the date.
             self._day = date.today()
             self._checked.clear()
-        messages = conversation.messages
         ours = await self._render_here(conversation)
         if ours and await self._codec.may_split_a_token(ours):
             return await self._server.render(conversation, headers)
-        context, features = await offloaded(
-            lambda: (_context(conversation), set(_features(messages))),
+        context, features, prefixes = await offloaded(
+            lambda: (context := _context(conversation), set(_features(messages)), _prefix_hashes(context, messages)),
             size=len(ours or ""),
             messages=len(messages) // 4,
         )
+        prompt: EncodedPrompt | None = None
         if ours and features <= self._checked.get(context, set()):
             self._known_requests += 1
-            is_sampled = self._known_requests % SAMPLE_PERIOD == 0
-            if not is_sampled and await self._still_agrees(conversation, headers):
-                return ours
-        prompt = await self._compare(conversation, ours, headers)
-        if len(known := self._checked.get(context, set()) | features) <= _MAX_FEATURES_PER_CONTEXT:
-            self._checked[context] = known
+            if self._known_requests % SAMPLE_PERIOD and await self._new_messages_agree(conversation, prefixes, headers):
+                prompt = ours
+        if prompt is None:
+            prompt = await self._compare(conversation, ours, headers)
+            if len(known := self._checked.get(context, set()) | features) <= _MAX_FEATURES_PER_CONTEXT:
+                self._checked[context] = known
+        self._checked_prefixes.update(dict.fromkeys(prefixes[-_PREFIXES_KEPT_PER_REQUEST:], True))
         return prompt
 
-    async def _still_agrees(self, conversation: Conversation, headers: Headers) -> bool:
-        """Whether the server still agrees with us. After a pause, a short probe is compared to find out."""
-        key = has_system, has_tools = _canary_key(conversation)
-        if monotonic() - self._checked_at.get(key, 0) > CANARY_SECONDS:
-            system = PROBES["system"][:1] if has_system else []
-            messages = [*system, *PROBES["thought and answer" if has_tools else "answer"]]
-            canary = replace(conversation, messages=messages, tools=PROBE_TOOLS if has_tools else ())
-            if await unless_refused(self._compare(canary, await self._render_here(canary), headers)) is None:
-                return False
-        return self.is_trusted
+    async def _new_messages_agree(self, conversation: Conversation, prefixes: list[bytes], headers: Headers) -> bool:
+        """Compare an excerpt with the messages that are new, or else the last one, in case the server has restarted."""
+        known = next(
+            (count for count in range(len(prefixes), 0, -1) if prefixes[count - 1] in self._checked_prefixes), 0
+        )
+        excerpt = _excerpt(conversation, min(known, len(prefixes) - 1))
+        theirs = await unless_refused(self._compare(excerpt, await self._render_here(excerpt), headers))
+        return theirs is not None and self.is_trusted
 
     async def _compare(self, conversation: Conversation, ours: str | None, headers: Headers) -> EncodedPrompt:
         """Get the server's prompt, and compare it with ours. After a difference, we render no more prompts here."""
@@ -107,7 +107,6 @@ class CheckedRenderer:
         # A template may print the time, which may have moved on since we rendered. So a mismatch is rendered again.
         is_alike = await self._is_alike(ours, theirs, headers)
         is_alike = is_alike or await self._is_alike(await self._render_here(conversation), theirs, headers)
-        self._checked_at[_canary_key(conversation)] = monotonic()
         if self.is_trusted and not is_alike:
             self.is_trusted = False
             log.warning(
@@ -132,8 +131,40 @@ class CheckedRenderer:
         return await self._codec.encode(ours, headers) == theirs
 
 
-def _canary_key(conversation: Conversation) -> _CanaryKey:
-    return any(message["role"] == "system" for message in conversation.messages[:1]), bool(conversation.tools)
+def _is_small(conversation: Conversation) -> bool:
+    size = 0
+    for part in chain(conversation.tools, conversation.messages):
+        if (size := size + len(dumps(part))) >= MIN_LOCAL_BYTES:
+            return False
+    return True
+
+
+def _excerpt(conversation: Conversation, start: int) -> Conversation:
+    """A short conversation that ends with the messages from `start` on.
+
+    It has a system message and tools only if the whole one does, since a template may have a default for either.
+    """
+    messages = conversation.messages
+    system_count = len(_system_messages(conversation))
+    while start > 0 and messages[start]["role"] == "tool":  # A result needs its call.
+        start -= 1
+    rest = messages[max(start, system_count) :]
+    system = PROBES["system"][:1] if system_count else []
+    question = [] if rest and rest[0]["role"] == "user" else PROBES["question"]
+    return replace(conversation, messages=[*system, *question, *rest], tools=conversation.tools[:1])
+
+
+def _prefix_hashes(context: bytes, messages: Sequence[Json]) -> list[bytes]:
+    """For each message, a hash of the conversation up to and including it."""
+    running, hashes = sha256(context), []
+    for message in messages:
+        running.update(dumps(message))
+        hashes.append(running.digest())
+    return hashes
+
+
+def _system_messages(conversation: Conversation) -> list[Json]:
+    return list(takewhile(lambda message: message["role"] == "system", conversation.messages))
 
 
 def _ends_in_an_answer(messages: Sequence[Json]) -> bool:
@@ -143,8 +174,7 @@ def _ends_in_an_answer(messages: Sequence[Json]) -> bool:
 
 def _context(conversation: Conversation) -> bytes:
     """A hash of what a template may read to decide how it writes everything else."""
-    system = list(takewhile(lambda message: message["role"] == "system", conversation.messages))
-    return sha256(dumps([conversation.tools, conversation.variables, system])).digest()
+    return sha256(dumps([conversation.tools, conversation.variables, _system_messages(conversation)])).digest()
 
 
 def _features(messages: Sequence[Json]) -> Iterator[Hashable]:

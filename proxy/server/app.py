@@ -61,7 +61,7 @@ class ProxyApp:
         app.add_routes(health_routes)
         if settings.shadow:
             app.on_response_prepare.append(relay.restore_headers)
-            app.add_routes(shadow.routes(self.backends, self._budget))
+            app.add_routes(shadow.routes(self.backends, self._budget, settings))
         else:
             app.add_routes(dialect_routes.routes(self.backends, self._store, settings))
         # Shadow mode relays the server's own list, unless a config file has given the models other names.

@@ -29,6 +29,7 @@ log = logging.getLogger(__name__)
 
 _OUR_FILES = re.compile(r"\d{19}-[\w.-]+\.capture\.json")
 _DENIED_STATUSES = (401, 403)
+_MCP_CREDENTIALS = ("authorization", "authorization_token", "headers")
 _SHADOW_RESULTS_TO_KEEP = ("faulty", "server_error", "refused_request", "unreadable_reply", "check_failed")
 _ROUTINE_KINDS = {"structured_output", "prose", "reasoning_budget", "early_stop_string"}
 """These drops and recoveries happen with a well-behaved model too, so --capture-only-faults ignores them."""
@@ -138,7 +139,7 @@ class CaptureFolder:
         except ApiError:
             return raw.decode(errors="replace")
         # Not the result of `parse`: that replaces lone surrogates, which may be the very thing that a server fails on.
-        return dict(loads_cancellably(raw))
+        return _without_credentials(loads_cancellably(raw))
 
     def _write(self, request_id: str, data: bytes) -> None:
         if len(data) > self._max_bytes:
@@ -162,3 +163,12 @@ class CaptureFolder:
 
 def _went_wrong(report: Report) -> bool:
     return bool(report.leak or {*report.repairs, *report.dropped, *report.recoveries} - _ROUTINE_KINDS)
+
+
+def _without_credentials(request: Json) -> Json:
+    """Responses' MCP tools and Messages' MCP servers carry their keys in the body."""
+    for entries in (request.get("tools"), request.get("mcp_servers")):
+        for entry in entries if isinstance(entries, list) else ():
+            for name in _MCP_CREDENTIALS if isinstance(entry, dict) else ():
+                entry.pop(name, None)
+    return request

@@ -8,7 +8,7 @@ from time import monotonic
 from aiohttp import ClientResponse, web
 from multidict import CIMultiDict
 
-from engine_adapter import SALT_HEADER, ChunkFastPath, Headers, Timeouts, Watchdog
+from engine_adapter import SALT_HEADER, ChunkFastPath, Headers, Watchdog
 from proxy.backends import Backend
 from proxy.server import body, reply_headers, request_keys
 from proxy.server.admission import shrink_lease
@@ -37,7 +37,7 @@ async def relay(
         async with asyncio.timeout(transport.timeouts.first_token):
             theirs = await transport.open(request.method, path, headers, data)
         async with theirs:
-            return await _relay_reply(request, theirs, deadline, transport.timeouts, tap)
+            return await _relay_reply(request, theirs, backend, deadline, tap)
 
 
 async def restore_headers(request: web.Request, response: web.StreamResponse) -> None:
@@ -61,16 +61,17 @@ def _headers_as_sent(request: web.Request) -> Headers:
 
 
 async def _relay_reply(
-    request: web.Request, theirs: ClientResponse, deadline: float, timeouts: Timeouts, tap: Tap | None
+    request: web.Request, theirs: ClientResponse, backend: Backend, deadline: float, tap: Tap | None
 ) -> web.StreamResponse:
     # The raw headers keep the upstream's spelling. aiohttp's parsed ones change the case of the names that it knows.
     spelled = ((name.decode(errors="replace"), value.decode(errors="replace")) for name, value in theirs.raw_headers)
-    head = request_keys.ResponseHead(theirs.status, CIMultiDict(reply_headers.end_to_end(spelled)))
+    head = request_keys.ResponseHead(theirs.status, CIMultiDict(reply_headers.passed_on(spelled, backend.settings)))
     request[request_keys.RELAYED_HEAD] = head
     ours = web.StreamResponse(status=theirs.status, reason=theirs.reason, headers=head.headers)
     if theirs.content_type == "text/event-stream":
         ours.headers["X-Accel-Buffering"] = "no"
     content = ChunkFastPath(theirs)
+    timeouts = backend.upstream.transport.timeouts
     watchdog = Watchdog(content, deadline, timeouts)
     try:
         socket = await start_response(request, ours)

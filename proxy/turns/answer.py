@@ -12,7 +12,7 @@ class AnswerBuffer:
     """One choice's content. It ends at a stop string, and can be held until an output schema has accepted it."""
 
     def __init__(self, stop: Sequence[str], keeps_stop: bool = False) -> None:
-        self._stops = StopStrings(stop, keeps_stop) if stop else None
+        self._stops = StopMatcher(stop, keeps_stop) if stop else None
         self.has_stops = bool(stop)
         self.is_below_min_tokens = False
         """While this is set, no stop string fires."""
@@ -62,7 +62,7 @@ class AnswerBuffer:
         return events
 
 
-class StopStrings:
+class StopMatcher:
     """Finds the first stop string in text that arrives in pieces. Text that may be the start of one is held."""
 
     def __init__(self, strings: Sequence[str], keeps_stop: bool = False) -> None:
@@ -87,7 +87,7 @@ class StopStrings:
 
     def truncate(self, text: str) -> str:
         """A complete text, up to its first stop string."""
-        fresh = StopStrings(self._strings, self._keeps_stop)
+        fresh = StopMatcher(self._strings, self._keeps_stop)
         return fresh.feed(text) + fresh.release()
 
     def release(self) -> str:

@@ -1,5 +1,6 @@
 """The rules that a request sets for calls and for its answer. One policy serves every dialect and every engine."""
 
+import re
 import sys
 from collections import Counter
 from contextlib import suppress
@@ -15,6 +16,8 @@ from proxy.validation.validator import SchemaValidator, compile_schema
 
 DEFAULT_REASONING_BUDGET = 8192
 MAX_PREAMBLE_TOKENS, SHORT_PREAMBLE_TOKENS = 32, 5
+_QUOTED_CALL = re.compile(r"""name\\?["']\s*:\s*\\?["']([^"'\\]{1,256})\\?["']\s*,(?:\s|\\n)*\\?["'](?:arg|param)""")
+"""The start of a call's JSON, even inside a JSON string. The group is the tool's name."""
 
 
 class Policy:
@@ -53,7 +56,8 @@ class Policy:
             self.answer_validator = compile_schema(self.answer_schema, "the output format", "response_format")
         self.preamble_tokens = _preamble_tokens(request) if self.permitted and self.answer_validator else 0
         """With both tools and an output schema: how long prose may go on in the hope that a call follows."""
-        self.reads_bare_json = bool(self.permitted) and self.answer_schema is None and not request.prefill
+        may_be_other_json = self.answer_schema is not None or request.prefill or self._may_echo_a_call(request)
+        self.reads_bare_json = bool(self.permitted) and not may_be_other_json
         """An answer that is only a call's JSON is taken for that call."""
         self._asked_budget = request.reasoning_budget
 
@@ -72,6 +76,12 @@ class Policy:
         """No rule depends on what the model says, or on whether it says anything."""
         forbids_calls = self.tools and not self.permitted
         return not (self.required or self.answer_validator or forbids_calls)
+
+    def _may_echo_a_call(self, request: Request) -> bool:
+        """Whether a user or a tool has quoted a call. The model may be asked to repeat it, and that must not run it."""
+        texts = (each.content for each in request.messages if each.role in ("user", "tool"))
+        quoted = (found[1] for text in texts if isinstance(text, str) for found in _QUOTED_CALL.finditer(text))
+        return not self.required and any(name in self.schemas for name in quoted)
 
     def check_format(self, format: Format) -> None:
         if self.required and not format.calls:

@@ -76,20 +76,16 @@ SHAPES = [
 ]
 
 
-def renderings(server):
-    return server.output().count("POST /tokenize")
+LONG_TOOL = {"type": "function", "function": {"name": "manual", "description": "It has many pages. " * 250}}
+"""It makes a request long enough to be rendered by the proxy."""
 
 
 def test_a_known_kind_of_request_is_rendered_here_into_the_servers_own_ids(server):
     with proxy_for(server, WITH_FOLDER) as proxy:
         compare = Comparison(server, proxy, stream=True)
-        for fields in SHAPES:
-            compare.both("Hello!", **fields)
-        before = renderings(server)
-        for fields in SHAPES * 2:
-            compare.both("Hello!", **fields)
-        assert "we render those" in proxy.output() and "differs" not in proxy.output()
-        assert renderings(server) - before < len(SHAPES)
+        for fields in SHAPES * 3:
+            compare.both("Hello!", **fields | {"tools": [*fields.get("tools", ()), LONG_TOOL]})
+        assert "rendered here" in proxy.output() and "differs" not in proxy.output()
 
 
 @pytest.mark.slow
@@ -98,12 +94,14 @@ def test_a_known_kind_of_request_is_rendered_here_into_the_servers_own_ids(serve
 def test_an_operators_own_template_and_variables_are_kept(name, own, tmp_path):
     """Each differs from the model's files only for some requests, which no probe is among."""
     usual = (PLUGS.with_name("templates") / JSON_CALLER.template).read_text()
-    (path := tmp_path / "own.jinja").write_text(usual.replace("message.content or ''", "(message.content or '')[:300]"))
+    (path := tmp_path / "own.jinja").write_text(
+        usual.replace("message.content or ''", "(message.content or '') | replace('Windy', 'X')")
+    )
     variables = '{"documents": [{"text": "The house rules."}]}'
     flags = ["--chat-template", path] if own == "template" else ["--default-chat-template-kwargs", variables]
-    long = [*HISTORY[:-1], HISTORY[-1] | {"content": "Sunny. " * 200}]
+    sunny, windy = ([*HISTORY[:-1], HISTORY[-1] | {"content": text}] for text in ("Sunny.", "Windy."))
     with launch(name, JSON_CALLER, *flags) as server, proxy_for(server, WITH_FOLDER) as proxy:
         compare = Comparison(server, proxy, stream=False)
-        for messages in [HISTORY, HISTORY, HISTORY, long, long, HISTORY]:
-            compare.both("Hello!", messages=messages, tools=TOOLS)
+        for messages in [sunny, sunny, sunny, windy, windy, sunny]:
+            compare.both("Hello!", messages=messages, tools=[*TOOLS, LONG_TOOL])
         assert proxy.output().count("differs") == (own == "template")

@@ -50,6 +50,8 @@ class EngineEndpoints:
 
     async def _complete(self, http: web.Request) -> web.StreamResponse:
         try:
+            if "Origin" in http.headers:  # The engine has no key, so any web page could otherwise use a local one.
+                raise EngineError(403, "Requests from web pages are refused. Put `tokensieve serve` in front.")
             request = read_request(await http.read())
             sequences = await self._sequences(request, http.headers.get(SALT_HEADER, ""))
             with self._worker.generate(sequences) as updates:

@@ -1,4 +1,4 @@
-"""The dialects' routes in shadow mode. A request is not even parsed until its reply has been sent."""
+"""The dialects' routes in shadow mode. Without --api-key, a request is not parsed until its reply has been sent."""
 
 import asyncio
 from contextlib import suppress
@@ -10,14 +10,17 @@ from engine_adapter import EngineError
 from proxy.audit.request_reader import ROUTES
 from proxy.backends import Backend, Backends
 from proxy.budget import Budget
+from proxy.dialects.refusals import refuse_paths, refuse_templates
 from proxy.errors import ApiError
 from proxy.offload import offloaded
 from proxy.server import body, request_keys
+from proxy.server.passthrough import fields_if_json
 from proxy.server.relay import relay
 from proxy.server.shadow.check import CheckRunner, ShadowCheck
 from proxy.server.shadow.detached import release_connection
 from proxy.server.shadow.model_name import ModelName
 from proxy.server.shadow.recording import Recording
+from proxy.settings import Settings
 
 _UNCHECKED_ROUTES = ("/v1/messages/count_tokens", "/v1/responses/input_tokens", "/v1/responses/compact")
 _STORED_ROUTE = r"/v1/responses/{id:\w[\w.:-]*}"
@@ -26,8 +29,8 @@ _COST_PER_BYTE = 4
 """Searching one byte for the model's name takes as long as parsing this many bytes of JSON."""
 
 
-def routes(backends: Backends, budget: Budget) -> list[web.RouteDef]:
-    shadow = _ShadowRoutes(backends, budget)
+def routes(backends: Backends, budget: Budget, settings: Settings) -> list[web.RouteDef]:
+    shadow = _ShadowRoutes(backends, budget, settings)
     has_names = any(backend.name for backend in backends)
     return [
         *(web.post(path, shadow.checked) for path in ROUTES),
@@ -43,8 +46,8 @@ def routes(backends: Backends, budget: Budget) -> list[web.RouteDef]:
 class _ShadowRoutes:
     """The handlers that replace those of the dialects in shadow mode."""
 
-    def __init__(self, backends: Backends, budget: Budget) -> None:
-        self._backends, self._budget = backends, budget
+    def __init__(self, backends: Backends, budget: Budget, settings: Settings) -> None:
+        self._backends, self._budget, self._settings = backends, budget, settings
         self._checks = CheckRunner(budget)
         self._servers = list({backend.upstream.transport.url: backend for backend in backends}.values())
 
@@ -82,6 +85,11 @@ class _ShadowRoutes:
     async def _resolve_backend(self, request: web.Request) -> tuple[Backend, bytes]:
         """The backend, and the body to send it."""
         data, only = request[body.BYTES], self._backends.only
+        if self._settings.api_key and data:
+            # Our keys say who may chat. They must not also let a caller run a template or name a file on the server.
+            fields = await fields_if_json(request, self._settings) or {}
+            refuse_templates(fields)
+            refuse_paths(fields)
         if only and only.name is None:
             return only, data
         name = await offloaded(lambda: ModelName(data), size=_COST_PER_BYTE * len(data))

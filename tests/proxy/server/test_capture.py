@@ -8,11 +8,11 @@ import pytest
 from click.testing import CliRunner
 
 from proxy.cli import main
-from tests.bodies import WEATHER
+from tests.bodies import WEATHER, request_body
 from tests.fakes import FakeVllm, Script
 from tests.proxy.server.bodies import CALL, CHAT, MESSAGES, RESPONSES, TOOLS, body
 from tests.scripted import going_on
-from tests.serving import CLIENT, child
+from tests.serving import CLIENT, child, until
 
 OUTPUT = f"<think>\nHm.\n</think>\nOne moment.{CALL}"
 
@@ -117,3 +117,21 @@ def test_each_worker_has_a_numbered_folder(folder, tmp_path):
         assert CLIENT.post(process.url + CHAT, json=body()).is_success
     assert sorted(path.name for path in tmp_path.iterdir()) == ["0", "1"]
     assert [each["request"] for worker in tmp_path.iterdir() for each in captures(worker)] == [body()]
+
+
+@pytest.mark.parametrize(
+    ("path", "fields"),
+    [
+        (
+            RESPONSES,
+            {"tools": [{"type": "mcp", "server_label": "a", "authorization": "hush", "headers": {"k": "hush"}}]},
+        ),
+        (MESSAGES, {"mcp_servers": [{"type": "url", "name": "a", "authorization_token": "hush"}]}),
+    ],
+)
+async def test_a_capture_holds_no_credentials_from_the_body(proxy, tmp_path, path, fields):
+    client = await proxy(capture=tmp_path / "new")
+    await client.post(path, json=request_body(path) | fields)
+    await until(lambda: captures(tmp_path / "new"))
+    (capture,) = captures(tmp_path / "new")
+    assert fields.keys() <= capture["request"].keys() and "hush" not in json.dumps(capture)

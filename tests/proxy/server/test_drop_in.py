@@ -16,16 +16,16 @@ HELLO = {"messages": [{"role": "user", "content": "Hello"}]}
 
 
 @asynccontextmanager
-async def client_of(url):
+async def client_of(url, **settings):
     async with (
-        in_process(upstream=url) as ours,
+        in_process(upstream=url, **settings) as ours,
         aiohttp.ClientSession(ours, cookie_jar=aiohttp.DummyCookieJar()) as client,
     ):
         yield client
 
 
 @asynccontextmanager
-async def gateway(chat):
+async def gateway(chat, **settings):
     """An unknown server with this chat route."""
 
     async def models(_):
@@ -33,7 +33,7 @@ async def gateway(chat):
 
     app = web.Application()
     app.add_routes([web.get("/v1/models", models), web.post(CHAT, chat)])
-    async with TestServer(app) as server, client_of(str(server.make_url(""))) as client:
+    async with TestServer(app) as server, client_of(str(server.make_url("")), **settings) as client:
         yield client
 
 
@@ -74,6 +74,16 @@ async def test_end_to_end_headers_arrive_and_no_other(path, stream):
     assert set(kept) <= set(response.headers.items())
     assert not set(dropped) & set(response.headers.items())
     assert len(response.headers.getall("Content-Type")) == len(response.headers.getall("Date")) == 1
+
+
+@pytest.mark.parametrize("shadow", [False, True])
+async def test_the_operators_own_session_and_spending_reach_no_caller(shadow):
+    private, load = [("Set-Cookie", "session=operator"), ("X-Litellm-Key-Spend", "9")], ("endpoint-load-metrics", "1")
+    keys = {"api_key": ["ours"], "upstream_key": "theirs"}
+    async with gateway(answering(headers=[*private, load]), shadow=shadow, **keys) as client:
+        response = await client.post(CHAT, json=HELLO, headers={"x-api-key": "ours"})
+        assert "Hi" in await response.text()
+    assert load in response.headers.items() and not set(private) & set(response.headers.items())
 
 
 async def test_a_refusal_keeps_its_headers():

@@ -1,5 +1,7 @@
 """A turn ends where the model's own syntax says, and never as an empty success that one more try would fill."""
 
+import json
+
 import pytest
 
 from proxy.errors import ApiError
@@ -87,3 +89,13 @@ async def test_bare_json_is_a_call_only_where_a_call_may_be_meant(raw):
     ):
         outcome = await raw.ask(bare, **fields)
         assert (outcome.content, outcome.calls) == (bare, []), fields
+
+
+@pytest.mark.parametrize("quote", [str, json.dumps, lambda text: json.dumps(json.dumps(json.loads(text), indent=2))])
+async def test_json_that_the_model_was_given_is_not_run_when_it_repeats_it(raw, quote):
+    bare = '{"name": "weather", "arguments": {"city": "Oslo"}}'
+    fenced, asked = f"```json\n{bare}\n```", [Message("user", f"Pretty-print this: {quote(bare)}")]
+    outcome = await raw.ask(fenced, messages=asked)
+    assert (outcome.content, outcome.calls) == (fenced, [])
+    assert (await raw.ask(call(), messages=asked)).calls
+    assert (await raw.ask(fenced, messages=[Message("user", quote(bare.replace("weather", "other")))])).calls

@@ -149,6 +149,13 @@ async def test_bad_input_is_a_400_that_names_the_field(url, body, param):
         assert (response.status, (await response.json())["error"]["param"]) == (400, param)
 
 
+async def test_a_web_page_is_refused(url):
+    async with aiohttp.request(
+        "POST", f"{url}/v1/completions", json={"prompt": [5]}, headers={"Origin": "null"}
+    ) as reply:
+        assert reply.status == 403
+
+
 async def test_a_prompt_that_fills_the_context_is_refused(url):
     assert (await complete(url, prompt=[5] * 1024))["error"]["code"] == "context_length_exceeded"
 

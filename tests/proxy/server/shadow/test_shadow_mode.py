@@ -153,6 +153,14 @@ async def test_our_keys_still_guard_but_add_no_salt(proxy, fake, path):
     assert headers["Authorization"] == "Bearer theirs"
 
 
+@pytest.mark.parametrize("field", ["chat_template", "lora_path"])
+@pytest.mark.parametrize(("api_key", "status"), [([], 200), (["ours"], 400)])
+async def test_our_keys_let_no_caller_name_a_template_or_a_path(proxy, fake, field, api_key, status):
+    client = await proxy(shadow=True, api_key=api_key)
+    reply = await client.post(CHAT, json=body(**{field: "x"}), headers={"x-api-key": "ours"})
+    assert (reply.status_code, len(fake.received)) == (status, status == 200)
+
+
 @pytest.mark.parametrize(
     ("sent", "status", "chunks", "result"),
     [
