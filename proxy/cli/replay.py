@@ -59,7 +59,8 @@ def show_capture(file: Path, format_name: str | None) -> None:
         click.secho(visible(f"Choice {fault.choice}, {fault.kind}: {fault.detail}"), fg="red")
     if failure := capture.error:
         failed = "Without --shadow it would fail" if capture.shadow == "refused_request" else "The request failed"
-        click.secho(visible(f"{failed} with {failure.status}, {failure.code}: {failure.message}"), fg="red")
+        status = f"{failure.status}, {failure.code}" if failure.code else failure.status
+        click.secho(visible(f"{failed} with {status}: {failure.message}"), fg="red")
     if capture.request is not None and not capture.choices:
         click.secho("The request", bold=True)
         click.echo(visible_json(capture.request))

@@ -6,7 +6,6 @@ import subprocess
 import sys
 import weakref
 from array import array
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
@@ -144,8 +143,8 @@ def compile_all(launches, architecture):
 @pytest.mark.parametrize("kind", REAL_HEADS)
 def test_every_launch_compiles_for_sm_80_and_sm_90(kind, launches):
     run_on_meta(kind, **REAL_HEADS[kind])
-    with ThreadPoolExecutor() as pool:  # The compiler releases the GIL.
-        list(pool.map(partial(compile_all, launches), [80, 90]))
+    for architecture in (80, 90):
+        compile_all(launches, architecture)
 
 
 @pytest.mark.usefixtures("without_capture")
