@@ -85,22 +85,22 @@ class _DialectRoutes:
 
     async def list_input_items(self, http_request: web.Request) -> web.Response:
         await self._authorize(http_request)
-        response_id, archive = http_request.match_info["id"], self._archive(http_request)
-        return json_response(await responses.list_input_items(response_id, http_request.query, archive))
+        response_id, stored = http_request.match_info["id"], self._stored_responses(http_request)
+        return json_response(await responses.list_input_items(response_id, http_request.query, stored))
 
     async def get_response(self, http_request: web.Request) -> web.Response:
         await self._authorize(http_request)
         if http_request.query.get("stream") == "true":
             raise ApiError(400, "A stored response cannot be streamed again.", param="stream")
-        return json_response(await self._archive(http_request).response(http_request.match_info["id"]))
+        return json_response(await self._stored_responses(http_request).response(http_request.match_info["id"]))
 
     async def delete_response(self, http_request: web.Request) -> web.Response:
         await self._authorize(http_request)
         response_id = http_request.match_info["id"]
-        await self._archive(http_request).delete(response_id)
+        await self._stored_responses(http_request).delete(response_id)
         return json_response({"id": response_id, "object": "response.deleted", "deleted": True})
 
-    def _archive(self, http_request: web.Request) -> responses.StoredResponses:
+    def _stored_responses(self, http_request: web.Request) -> responses.StoredResponses:
         return responses.StoredResponses(self._store, http_request.headers, self._settings.max_body_bytes)
 
     async def _authorize(self, http_request: web.Request) -> None:
@@ -125,10 +125,10 @@ class _DialectRoutes:
     ) -> tuple[TranslatedRequest, TranslatedRequest | None]:
         """The second translation is for a retry with the prompt truncated, if the request allows that."""
         data = await body.read_json(http_request, self._settings)
-        archive = self._archive(http_request)
+        stored = self._stored_responses(http_request)
         cost = http_request[body.COST]
-        translation = await responses.read(data, cost.once_parsed, archive)
-        http_request[body.COST] = cost.with_stored(archive.bytes_read)
+        translation = await responses.read(data, cost.once_parsed, stored)
+        http_request[body.COST] = cost.with_stored(stored.bytes_read)
         return translation, responses.with_truncation(data, translation)
 
     async def _resolve_backend(self, http_request: web.Request, request: Request) -> tuple[Backend, Request, Headers]:
