@@ -44,7 +44,7 @@ _SHAPE_THE_REPLY = {
 _UNUSUAL_VALUES = {"reasoning_effort", "max_tokens", "top_logprobs"}
 """OpenAI's fields. They count as extra only with a value that OpenAI lacks, such as a number for an effort."""
 _OURS = {"constraint"}
-"""The bundled engine's field. A client's value for it must never reach a raw route."""
+"""The bundled engine's field. It counts as chat-only so that a client's value is refused, and never reaches it."""
 _CHAT_ONLY = _SET_THE_PROMPT | _SHAPE_THE_REPLY | _UNUSUAL_VALUES | _OURS
 _DEFAULTS = {
     "add_generation_prompt": True,

@@ -164,7 +164,7 @@ class Format:
     models: str = ""
     """The models that write it, as `tokensieve formats` lists them."""
     calls: tuple[Section, ...] = ()
-    """The spellings of calls. Every one is read, and the first is the one that we write."""
+    """The spellings of calls. Every one is read. We write the first, unless the template uses another."""
     reasoning: tuple[Between, ...] = ()
     """The markers around reasoning. Every pair is read, and the first is the one that we write."""
     answer: Between | None = None

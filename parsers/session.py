@@ -1,4 +1,4 @@
-"""A session reads one choice's output. It does no I/O, and knows only a format and the tools."""
+"""A session reads one generation's output. It does no I/O, and knows only a format and the tools."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field

@@ -11,7 +11,7 @@ _INLINING = ("separate_reasoning", "reasoning_format")
 
 
 class Extensions(RequestObject):
-    """The fields of `Request.extra` that we act on. They still go to the server. As on servers, `1` may mean true."""
+    """The fields of `Request.extra` that we act on. Most also go to the server. As on servers, `1` may mean true."""
 
     model_config = ConfigDict(strict=False)
 

@@ -101,11 +101,11 @@ class Gateway:
         policy.check_format(model.format)
         extensions = Extensions.read(request.extra)
         chat_only = model.engine.chat_only(without(request.extra, *(PREFILL_FIELDS if request.prefill else ())))
-        as_sent = bool(chat_only) or _leaves_grammar_to_the_server(request, model)
+        needs_chat_route = bool(chat_only) or _leaves_grammar_to_the_server(request, model)
         context = RequestContext(model, request, policy, extensions, self._settings, headers)
         mode: Mode
-        if as_sent or model.chat_mode_reason or has_media(request, model):
-            mode = ChatMode(context, as_sent)
+        if needs_chat_route or model.chat_mode_reason or has_media(request, model):
+            mode = ChatMode(context, needs_chat_route)
         else:
             max_length = model.card.context_length and model.card.context_length - 1
             prompt = await build_prompt(model, request, policy.shown_tools, self._settings, headers, max_length)

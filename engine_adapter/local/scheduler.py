@@ -51,7 +51,7 @@ class Scheduler:
                 continue
             plan[sequence] = end
             if end - table.computed > 1:
-                # Without pages, prompts gain nothing from sharing a step, and a later one may reuse this one's cache.
+                # The general runner takes one prompt a step: it cannot batch, and the next may reuse this one's cache.
                 budget = budget - (end - table.computed) if self._runner.paged else 0
             # Pages are published before they are computed, so that choices which arrive together share their prompt.
             self.pages.publish(table, tokens, end)

@@ -40,7 +40,7 @@ class Bundled(GenericAdapter):
         )
 
     def chat_only(self, fields: Mapping[str, Any]) -> list[str]:
-        """With no chat route to fall back on, refuse each extra field that asks for what nobody here does."""
+        """There is no chat route, so refuse each extra field that neither the engine nor the proxy implements."""
         given = {name for name, value in raw_route_fields(fields).items() if value}
         unknown = given - _HONOURED - _DONE_BY_THE_PROXY - _CHANGE_NO_ANSWER
         if refused := [*super().chat_only(fields), *sorted(unknown)]:

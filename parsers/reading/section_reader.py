@@ -18,7 +18,10 @@ from parsers.reading.tape import Mismatch, ReaderContext, Reading
 
 _TAG_NAME = re.compile(r"[\w -]*")
 _MAX_TAG_NAME_LENGTH = 32
-_START_OF_A_CALL = re.compile(r"\s*[\w.:-]*\s*(?:[{\[<(].*)?", re.ASCII | re.DOTALL)
+_QUOTED_NAME = r"""["'][\w.:-]*(?:["'](?: \w*(?:=["']?[\w.:-]*["']?)?)*)?"""
+"""Any start of a name in quotes, and of the attributes after it."""
+_START_OF_A_CALL = re.compile(rf"\s*(?:[\w.:-]*|{_QUOTED_NAME})\s*(?:>\s*)?(?:[{{\[<(].*)?", re.ASCII | re.DOTALL)
+"""What may follow an opener in a call that was cut off: a name, the end of its tag, and the start of a body."""
 
 
 class Certainty(Enum):
@@ -44,8 +47,8 @@ class SectionReader:
         self._wrapper = ""
         """The wrapper that is open, if any."""
         self._bare = False
-        """Whether the current call has no marker before it. This and `_by_id` are handed to each `PendingCall`."""
-        self._by_id = True
+        """Whether the current call has no marker before it. Each `PendingCall` is told."""
+        self._opener_is_a_token = True
         self._recipient: str | None = None
         self._count = 0
         """How many calls have been read, valid or damaged."""
@@ -56,7 +59,7 @@ class SectionReader:
         """Read from a marker that can start a section. Returns False, with nothing consumed, for a mere mention."""
         tape, markers, start = self._tape, self._markers, self._tape.offset
         opener = yield from tape.next(markers.call_starts)
-        self._by_id = not tape.is_spelled_out(opener)
+        self._opener_is_a_token = not tape.is_spelled_out(opener)
         self._wrapper = yield from (
             self._misspelt_wrapper() if opener in markers.wrapper_prefixes.texts else tape.accept(markers.wrappers)
         )
@@ -99,7 +102,9 @@ class SectionReader:
 
     def new_call(self) -> PendingCall:
         is_draft = self._certainty is Certainty.DRAFT
-        return PendingCall(self._context.tools, self._emit, self._is_live, self._bare, self._by_id, is_draft)
+        return PendingCall(
+            self._context.tools, self._emit, self._is_live, self._bare, self._opener_is_a_token, is_draft
+        )
 
     def deliver(self, calls: list[PendingCall]) -> None:
         """Emit finished calls. All are checked first, so a Python list is emitted whole or not at all."""

@@ -24,7 +24,7 @@ class CallPrefix:
 
     lead: str
     """The text to put after the prompt: the section so far, with its earlier calls, through this call's opening."""
-    alone: str
+    without_earlier_calls: str
     """`lead` without the earlier calls. Feeding it brings a new session to the same state, and repeats no call."""
     schema: Json | None = None
     """The JSON that the model must write next, for a server that can enforce a schema."""
@@ -72,12 +72,12 @@ def force_call(
     written = write_lead(format, earlier) + opener
     # A space belongs to the token after it, so a prompt that ends in one is unlike any that the model has seen.
     lead = written.rstrip(" ")
-    alone = (write_lead(format, ()) + opener).rstrip(" ")
+    without_earlier_calls = (write_lead(format, ()) + opener).rstrip(" ")
     grammar = None
     if with_grammar and schema is None:
         unwritten = written[len(lead) :] + layout.before.removeprefix(head)
         grammar = _grammar_for_rest_of_call(format, tools, unwritten, index)
-    return CallPrefix(lead, alone, schema, closing, grammar)
+    return CallPrefix(lead, without_earlier_calls, schema, closing, grammar)
 
 
 def _grammar_for_rest_of_call(format: Format, tools: Mapping[str, Json], before: str, index: int) -> str:

@@ -12,7 +12,9 @@ To add a request field, choose one of four treatments, and add the field to its 
 
     Honour it    Declare it in the dialect's `body.py`, or in `CommonFields` if it is the same in all three. Copy it to
                  a field of `Request` (proxy/request.py) in the dialect's `reader.py`, or to a field of `Sampling` in
-                 `CommonFields.sampling`. A field that is declared but not copied has no effect.
+                 `CommonFields.sampling`. Then act on it: a rule about calls is stated in `Policy`, enforced in
+                 `PolicyFilter` (both in proxy/turns/) and checked for shadow mode in proxy/audit/checker.py. Test the
+                 reading in tests/proxy/dialects/, and the effect in tests/proxy/turns/.
     Refuse it    Add it to the dialect's table in `refusals.py`, and do not declare it.
     Pass it on   The server gets it unchanged, through `Request.extra`. Chat does so with every field that is neither
                  declared nor refused. For Responses and Messages, list it in `server_fields.py`. If we must act on it

@@ -32,13 +32,13 @@ from proxy.turns.retry import Retry
 class ChatMode(Mode):
     """Starts generations on the server's chat route."""
 
-    def __init__(self, context: RequestContext, as_sent: bool) -> None:
-        """With `as_sent`, the server gets the client's own parameters, because one of them works only on this route.
+    def __init__(self, context: RequestContext, needs_chat_route: bool) -> None:
+        """`needs_chat_route` says that the request has a field or a grammar that only this route can honour.
 
-        Such a parameter may change the prompt, so no retry continues it.
+        The server then gets the client's own parameters. They may change the prompt, so no retry continues it.
         """
         super().__init__(context)
-        self._as_sent = as_sent
+        self._needs_chat_route = needs_chat_route
         self._beams: asyncio.Task[list[Stream]] | None = None
 
     async def prepare(self) -> None:
@@ -53,17 +53,19 @@ class ChatMode(Mode):
             self.prompt_ending = self._ending_after_prefill()
         else:
             self.prompt_ending = await prompt_ending(model, conversation, headers)
-        self._can_continue = (
+        self._can_continue_message = (
             abilities.continues_chat
             and model.format_is_known
-            and not (model.format.messages or request.prefill or self._as_sent)
+            and not (model.format.messages or request.prefill or self._needs_chat_route)
         )
-        self._can_append = abilities.takes_output_so_far and model.renderer is not None and not conversation.has_media
+        self._can_append_raw_text = (
+            abilities.takes_output_so_far and model.renderer is not None and not conversation.has_media
+        )
 
     @property
     def resumes_under_schema(self) -> bool:
-        keeps_reasoning = self._can_append or not self.model.can_reason or self._template_takes_reasoning
-        return self._can_continue and keeps_reasoning
+        keeps_reasoning = self._can_append_raw_text or not self.model.can_reason or self._template_takes_reasoning
+        return self._can_continue_message and keeps_reasoning
 
     @property
     def may_reason(self) -> bool:
@@ -71,7 +73,7 @@ class ChatMode(Mode):
 
     def generation(self, index: int, max_tokens: int | None, retries: Sequence[Retry]) -> Generation:
         generation = super().generation(index, max_tokens, retries)
-        if not self._as_sent:
+        if not self._needs_chat_route:
             return generation
         return replace(
             generation, needs_chat_route=True, streams=self.request.stream, stop=self.request.stop, stop_is_final=True
@@ -82,7 +84,7 @@ class ChatMode(Mode):
         # If a retry could not keep the reasoning, the server gets the schema at once, as it would directly.
         if self.policy.answers_only_in_json and not (self.may_reason and self.resumes_under_schema):
             generation, start = await self.with_answer_schema(generation), GenerationStart("", is_json=True)
-        elif self._as_sent and self.policy.required and conversation.tools:
+        elif self._needs_chat_route and self.policy.required and conversation.tools:
             conversation = self._with_required_call(Retry("call", "missing_call"))
         if self.context.extensions.use_beam_search:
             return await self._beam(conversation, generation), start
@@ -95,12 +97,12 @@ class ChatMode(Mode):
             generation = await self.with_answer_schema(generation)
         if retry.forces_a_call:
             # The second time, the server's own `tool_choice` forces the call, in case our way is what failed.
-            if not self._can_continue or (retry.follows_a_failed_force and conversation.tools):
+            if not self._can_continue_message or (retry.follows_a_failed_force and conversation.tools):
                 return await self._ask_again(self._with_required_call(retry), reasoning, retry, generation)
             prefix, generation = await self.with_call_prefix(retry, unshielded, generation)
-        elif not (self.resumes_under_schema and (reasoning or self._can_append)):
+        elif not (self.resumes_under_schema and (reasoning or self._can_append_raw_text)):
             return await self._ask_again(conversation, reasoning, retry, generation)
-        extend = self._append_to_prompt if self._can_append else self._append_as_message
+        extend = self._append_to_prompt if self._can_append_raw_text else self._append_as_message
         conversation, ending = extend(conversation, retry, reasoning, prefix.lead if prefix else "")
         start = GenerationStart(ending, reasoning=reasoning, call_prefix=prefix, is_json=retry.goal == "json")
         return self._chat(conversation, start, generation)

@@ -231,7 +231,7 @@ class PolicyFilter:
             if is_no_better or self._is_repeat(call):
                 return ()
         if schema_error:
-            earlier = self._accepted_in_run(call.start)
+            earlier = self._accepted_in_section(call.start)
             self._enqueue_repair(Retry("repair", "broken_schema", call.name, call.start, earlier, fallback=call))
             return ()
         self._accepted_calls.append(call)
@@ -277,7 +277,7 @@ class PolicyFilter:
         elif not self._is_forced:
             self.first_refusal = self.first_refusal or description
             tool = name if keeps_tool else None
-            self._enqueue_repair(Retry("repair", "damaged_call", tool, start, self._accepted_in_run(start)))
+            self._enqueue_repair(Retry("repair", "damaged_call", tool, start, self._accepted_in_section(start)))
         return ()
 
     def _enqueue_repair(self, repair: Retry) -> None:
@@ -291,8 +291,8 @@ class PolicyFilter:
         self._accepted_calls.append(repair.fallback)
         return self._send(repair.fallback)
 
-    def _accepted_in_run(self, start: int) -> list[Call]:
-        """This generation's valid calls in the run of calls that begins at the offset `start`."""
+    def _accepted_in_section(self, start: int) -> list[Call]:
+        """This generation's valid calls in the section of calls that begins at the offset `start`."""
         return [call for call in self._accepted_calls[self._accepted_before :] if call.start == start]
 
 

@@ -54,7 +54,7 @@ class GenerationOutput:
         self._open_session = partial(open_session, is_live=is_live, reads_bare_json=policy.reads_bare_json)
         self._budget = sys.maxsize if budget is None else budget
         self._detokenizer = model.codec.detokenizer()
-        self._prefix_text = start.call_prefix.alone.replace(SEAL, "") if start.call_prefix else ""
+        self._prefix_text = start.call_prefix.without_earlier_calls.replace(SEAL, "") if start.call_prefix else ""
         self._final_closers = [
             end for end in self._format.ends if any(end == s.call.closer for s in self._format.calls)
         ]

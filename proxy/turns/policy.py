@@ -102,7 +102,8 @@ class Policy:
     def reasoning_budget(self, limit: int | None, room: int | None) -> int | None:
         """The most tokens of reasoning, given `max_tokens` as `limit` and the `room` that the context has left.
 
-        A required call keeps a quarter of the tokens for itself, unless the client's own budget leaves it any.
+        Before a required call, the client's own budget wins if it leaves any tokens for the call. Otherwise reasoning
+        gets three quarters of them.
         """
         if not self.required:
             return self._asked_budget

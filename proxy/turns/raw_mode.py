@@ -118,7 +118,7 @@ class RawMode(Mode):
         return await self._append(start, answer_opener(self.model.format, start.text))
 
     async def _prompt_with_kept_output(self, output: GenerationOutput, retry: Retry) -> GenerationStart:
-        """A repair keeps the output up to the bad call's run. Any other retry keeps only the reasoning, closed."""
+        """A repair keeps the output before the section with the bad call. Other retries keep only the reasoning."""
         text, span = "".join(output.pieces), reasoning_span(self.model.format)
         end = len(text) if output.in_reasoning else output.session.reasoning_end
         if span is None or end is None or (retry.goal == "repair" and retry.start > end):

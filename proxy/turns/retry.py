@@ -29,9 +29,9 @@ class Retry:
     tool: str | None = None
     """The only tool to offer. None offers all that are permitted."""
     start: int = 0
-    """For a repair: the offset in the output at which the bad call's run of calls began."""
+    """For a repair: the offset in the output at which the section with the bad call began."""
     earlier: Sequence[Call] = ()
-    """For a repair: the valid calls before the bad one in that run."""
+    """For a repair: the valid calls before the bad one in that section."""
     fallback: Call | None = None
     """For a repair: the call as first written, if that is better than none."""
     follows_a_failed_force: bool = False
@@ -54,7 +54,7 @@ class Progress:
     retries: Sequence[Retry]
     repair: Retry | None
     """The retry for the next bad call, if one is waiting."""
-    has_called: bool
+    attempted_a_call: bool
     """A call was delivered, or the model wrote one without being forced and we refused it."""
     last_refused_tool: str | None
     has_content: bool
@@ -71,7 +71,7 @@ class Progress:
 
 def next_retry(policy: Policy, progress: Progress) -> Retry | None:
     tried = [retry.goal for retry in progress.retries]
-    if progress.repair or progress.has_called:
+    if progress.repair or progress.attempted_a_call:
         return progress.repair
     if progress.lacks_grammar:
         return Retry("grammar", "structured_output")
@@ -79,7 +79,7 @@ def next_retry(policy: Policy, progress: Progress) -> Retry | None:
         if tried.count("call") >= MAX_FORCED_CALLS:
             return None
         cause = "reasoning_budget" if progress.over_budget else "missing_call"
-        # The first time, the model chooses the tool. The second time, it writes the call that we refused again.
+        # The first time, the model chooses the tool. The second time, we offer only the tool of any refused call.
         return Retry("call", cause, progress.last_refused_tool if tried else None, follows_a_failed_force=bool(tried))
     # If the client has an answer already, reasoning that is left open after it needs no retry.
     if progress.in_reasoning and not tried and (progress.over_budget or not progress.has_content):

@@ -214,7 +214,7 @@ class Turn:
         progress = Progress(
             self._retries,
             repair=filter.repair,
-            has_called=bool(filter.sent_calls or filter.first_refusal),
+            attempted_a_call=bool(filter.sent_calls or filter.first_refusal),
             last_refused_tool=filter.last_refused_tool,
             has_content=filter.answer.has_begun,
             in_reasoning=self._unforced_output.in_reasoning and not self._met_a_client_stop,
@@ -286,7 +286,7 @@ class Turn:
 
     @property
     def _uncounted_tokens(self) -> int:
-        """A token that showed only that the model will not reason does not count toward the client's limit."""
+        """We discard the token at which we halt a generation that was only to reason, so it is not counted."""
         return 1 if self._filter.halted and self._only_reasons else 0
 
     @property

@@ -1,6 +1,7 @@
 """What holds for every format and any text, tried on seeded random turns."""
 
 import random
+from dataclasses import replace
 
 import parsers
 from parsers.events import Arguments, Call, CallOpened, Content, Damaged, Reasoning
@@ -79,6 +80,18 @@ def test_a_prefix_cut_by_the_limit_gives_only_complete_calls_and_no_markup(forma
             assert result["tool_calls"] == expected["tool_calls"][: len(result["tool_calls"])], text[:end]
             prose = f"{result['content']} {result['reasoning_content']}"
             assert not any(marker in prose for marker in markup), text[:end]
+
+
+@every_format
+def test_a_call_with_no_wrapper_leaves_no_markup_wherever_it_is_cut_after_its_opener(format):
+    for section in () if format.messages else format.calls:
+        if section.call.opener and not section.required:
+            unwrapped = replace(format, calls=(replace(section, opener="", closer=""),))
+            text = write_calls(unwrapped, [("save", {"body": "beans"})]).strip()
+            opener = max((each for each in markers_of(format).call_openers if text.startswith(each)), key=len)
+            for end in range(len(opener), len(text)):
+                result = decoded(parse(format, [f"Hi\n{text[:end]}"], TOOLS, finish="length"))
+                assert result["content"].strip() == "Hi", text[:end]
 
 
 @every_format
