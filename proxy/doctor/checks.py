@@ -104,7 +104,7 @@ class BuiltinCheck:
 
     def find_fault(self, reply: CheckReply) -> str | None:
         if self.calls and not reply.calls:
-            return f"no call in the first {_MAX_TEXT_CHARS} characters" if reply.was_abandoned else "no call"
+            return f"no call: stopped after {_MAX_TEXT_CHARS} characters" if reply.was_abandoned else "no call"
         for call in reply.calls:
             if call.name not in self.calls:
                 return f"a call to {call.name}"

@@ -18,6 +18,7 @@ ALL = [
     "hybrids",
     "enforcement",
     "calls",
+    "checks",
     "accuracy",
     "chart",
 ]
