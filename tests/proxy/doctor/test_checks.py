@@ -131,7 +131,7 @@ async def test_a_model_that_rambles_is_not_waited_for(examine):
 
     status, output, rows = await examine(FakeVllm, rambler, {"parser": True}, first_token_timeout=5)
     assert (status, rows["a call"], rows["no call allowed"]) == (1, ["FAIL no call"] * 2, ["ok", "ok"])
-    assert "none in the first 500 characters" in output
+    assert "no call: stopped after 500 characters" in output
 
 
 async def test_a_model_that_calls_without_end_is_judged_by_its_first_calls(examine):
