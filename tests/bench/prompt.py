@@ -45,8 +45,9 @@ async def measure():
             cold.append((await timed(raw.gateway, Request(None, history[:-2])))[0])
             took, job = await timed(raw.gateway, Request(None, history))
             warm.append(took)
-            prompt = job._source._start
-            assert prompt.tokens == raw.fake.vocabulary.encode(prompt.text)
+            await raw.ask("Done.", messages=history, tools=())
+            sent = raw.fake.generations[0]
+            assert sent.prompt_ids == raw.fake.vocabulary.encode(sent.prompt)
         rows = [[f"{job.prompt_tokens:,}", min(cold), min(warm), min(cold) / min(warm)]]
         print_table("Preparing a conversation, ms (ids are identical)", ["tokens", "cold", "next turn", "ratio"], rows)
 

@@ -110,14 +110,9 @@ def main():
         proxies = {
             BARE: start(rig.helper("relay_bare", source.url)),
             OURS: start(rig.proxy(source, rig.REMOTE)),
-            UNPACED: start(rig.proxy(source, rig.REMOTE, "--pacing", "off", *rig.AS_THE_SERVER_RENDERS)),
+            UNPACED: start(rig.proxy(source, rig.REMOTE, "--pacing", "off")),
         }
-        urls = {
-            "none": source.url,
-            BARE: proxies[BARE].url,
-            "tokensieve, rendering the prompt itself": proxies[OURS].url,
-            "tokensieve, with the server's /tokenize": proxies[UNPACED].url,
-        }
+        urls = {"none": source.url, BARE: proxies[BARE].url, OURS: proxies[OURS].url}
         medians = uvloop.run(first_token_medians(urls))
         print_table(
             "Time to the first token of a small request with one tool, median of 200",
