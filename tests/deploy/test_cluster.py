@@ -212,8 +212,8 @@ def test_a_release_of_the_first_chart_upgrades(namespace, tmp_path, reuse):
     assert after["strategy"]["rollingUpdate"]["maxSurge"] == 0
     for template in (before, after["template"]):
         del engine_of(template["spec"])["startupProbe"], engine_of(template["spec"])["livenessProbe"]
-        del proxy_of(template["spec"])["livenessProbe"]
-    assert after["template"] == before, "nothing but the probes has changed"
+        del proxy_of(template["spec"])["livenessProbe"], proxy_of(template["spec"])["image"]
+    assert after["template"] == before, "nothing but the probes and the proxy's version has changed"
 
 
 def test_a_release_changes_its_strategy(namespace):

@@ -73,7 +73,7 @@ def test_the_sidecar_serves_a_real_model_on_vllm_as_its_own_user_or_any_other(im
         for user, uid in [(None, 2000), ("1000650000:0", 1000650000)]:
             with serve(image, server.folder, user, **variables) as proxy:
                 check_a_call_and_a_stop(proxy, uid)
-                assert "we render those" in proxy.output(), "the mounted tokenizer was read"
+                assert "Long prompts are rendered here" in proxy.output(), "the mounted tokenizer was read"
         assert "POST /v1/completions" in server.output(), "raw mode"
 
 
@@ -89,11 +89,16 @@ def test_the_gpu_image_can_compile_an_extension_as_triton_does(gpu_image):
     assert gpu_image.run("sh", "-c", script, scratch=["/tmp"]) == (0, "")
 
 
+def test_the_gpu_image_has_the_kernels_for_hybrids(gpu_image):
+    status, output = gpu_image.run("python", "-c", "import fla.ops.gated_delta_rule", scratch=["/tmp"])
+    assert status == 0, output
+
+
 def test_the_gpu_image_is_the_sidecar_with_every_extra():
     extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"].keys()
     sidecar, gpu = instructions("Dockerfile"), instructions("Dockerfile.gpu")
     (_, install), (_, variables) = [(word, text) for word, text in sidecar if [word, text] not in gpu]
     command, _, wanted = install.rpartition(" ")
-    assert set(re.findall(r"\w+", wanted)) == extras - {"engine"}
+    assert set(re.findall(r"\w+", wanted)) == extras - {"cuda", "engine"}
     assert ["RUN", f"{command} '.[{','.join(sorted(extras))}]'"] in gpu
     assert ["ENV", variables + " HF_HOME=/models"] in gpu
