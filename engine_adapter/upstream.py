@@ -178,6 +178,7 @@ class Upstream:
             server = self._server
             if server is None or server.owners != owners or server.outages != self.transport.outages:
                 kind = self._kind or await identify(self.transport, entries, credentials)
+                self.transport.reuses_connections = kind.adapter.reuses_connections
                 server = self._server = ServerState(kind, kind.adapter(self.transport, self._context_length), owners)
         server.engine.prefix = prefix
         server.take_list(entries, headers)

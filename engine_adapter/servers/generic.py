@@ -56,6 +56,8 @@ class GenericAdapter(EngineAdapter):
     """Where the server has its OpenAI routes. `Upstream` sets it."""
     protected_route = "/v1/models"
     """A cheap route that needs the server's key, if the server has one. It is used to check a caller's key."""
+    reuses_connections = True
+    """Whether a connection may be kept open for another request."""
     sampling_names: ClassVar[Mapping[str, str | None]] = {}
     """The server's names for the fields of `Sampling`, where they differ. None marks a field that it lacks."""
     raw_fields: ClassVar[Json] = {

@@ -25,6 +25,9 @@ class LlamaCpp(GenericAdapter):
         takes_ids=True, renders=True, json_schema=True, grammar=True, continues_chat=True, takes_output_so_far=True
     )
     protected_route = "/props"
+    # An idle connection holds one of llama.cpp's few threads, and other requests can wait seconds for it. It also
+    # closes a connection after a stream, though it promises to keep it.
+    reuses_connections = False
     sampling_names: ClassVar[Mapping[str, str | None]] = {"repetition_penalty": "repeat_penalty"}
 
     async def describe(self, model: str, headers: Headers) -> ModelCard:
@@ -56,7 +59,7 @@ class LlamaCpp(GenericAdapter):
             response_fields=_RESPONSE_FIELDS,
         )
         reader = _LlamaCppReader(top, generation.reply_info)
-        return self.transport.stream("/completion", body, _with_connection_close(generation).headers, reader)
+        return self.transport.stream("/completion", body, generation.headers, reader)
 
     def chat(self, conversation: Conversation, generation: Generation) -> Stream:
         async def was_cut_off(output: str) -> bool:
@@ -69,9 +72,7 @@ class LlamaCpp(GenericAdapter):
 
         if (conversation.continue_final or conversation.output_so_far is not None) and not conversation.has_media:
             return deferred_stream(continue_raw)
-        return with_salvage(
-            self.chat_stream(conversation, _with_connection_close(generation)), was_cut_off, bool(conversation.tools)
-        )
+        return with_salvage(self.chat_stream(conversation, generation), was_cut_off, bool(conversation.tools))
 
     def chat_body(self, conversation: Conversation, generation: Generation) -> Json:
         if not conversation.continue_final:
@@ -111,11 +112,6 @@ def with_properties(card: ModelCard, properties: Json) -> ModelCard:
         renders_tools=(properties.get("chat_template_caps") or {}).get("supports_tools"),
         enforced_calls="all",
     )
-
-
-def _with_connection_close(generation: Generation) -> Generation:
-    """Do not reuse this request's connection. llama.cpp closes it after a stream, though it promises to keep it."""
-    return replace(generation, headers={**generation.headers, "Connection": "close"})
 
 
 class _LlamaCppReader(EventReader):

@@ -55,6 +55,8 @@ class Transport:
         self.timeouts = timeouts
         self.outages = 0
         """How often the server could not be reached. After an outage, another server may have the address."""
+        self.reuses_connections = True
+        """`Upstream` sets it from the adapter, once it knows the server's kind."""
         self._socket = socket
         self._scheme_advice = " If it speaks plain HTTP, use http://." if address.scheme == "https" else ""
         self._max_event_bytes, self._reserve = max_event_bytes, reserve
@@ -78,6 +80,8 @@ class Transport:
 
     async def open(self, method: str, path: str, headers: Headers, data: bytes | None) -> aiohttp.ClientResponse:
         """Send a request with its path, headers and body unchanged. Call it, and read the response, under `guard`."""
+        if not self.reuses_connections:
+            headers = CIMultiDict(headers, Connection="close")
         url, payload = URL(self.url + path, encoded=True), aiohttp.BytesPayload(data) if data else None
         return await self._session.request(method, url, headers=headers, data=payload, allow_redirects=False)
 

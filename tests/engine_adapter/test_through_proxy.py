@@ -3,15 +3,16 @@
 import asyncio
 from functools import partial
 
+import httpx
 import pytest
 
 from tests import fakes
-from tests.bodies import CLOCK, WEATHER
+from tests.bodies import CLOCK, WEATHER, request_body
 from tests.engine_adapter.asking import asking
 from tests.engine_adapter.connected import CALL
 from tests.fakes import Refusal, Script
-from tests.replies import MESSAGES, PATHS, Reply
-from tests.serving import free_port
+from tests.replies import CHAT, MESSAGES, PATHS, Reply
+from tests.serving import free_port, in_process, until
 
 pytestmark = pytest.mark.usefixtures("empty_model_cache")
 
@@ -146,3 +147,18 @@ async def test_sglang_gets_its_sampling_defaults_from_the_tokenizer_flag(hermes_
     ):
         await ask()
     assert (fake.generations[0].path, fake.generations[0].body["temperature"]) == ("/v1/completions", 0.6)
+
+
+@pytest.mark.parametrize("settings", [{}, {"mode": "chat"}, {"shadow": True}], ids=["raw", "chat", "shadow"])
+@pytest.mark.parametrize(("server", "header"), [(fakes.FakeLlamaCpp, "close"), (fakes.FakeVllm, None)])
+async def test_connections_are_reused_except_to_llama_cpp(hermes_folder, server, header, settings):
+    async with (
+        server(hermes_folder) as fake,
+        in_process(upstream=fake.url, **settings) as url,
+        httpx.AsyncClient(base_url=url, verify=False) as client,
+    ):
+        await until(lambda: any(seen.path != "/v1/models" for seen in fake.requests))
+        reply = await client.post(CHAT, json=request_body(CHAT, stream=True))
+    assert reply.is_success and len(fake.generations) == 1
+    # The list of models is what shows the server's kind.
+    assert {seen.headers.get("Connection") for seen in fake.requests if seen.path != "/v1/models"} == {header}
